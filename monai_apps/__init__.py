@@ -1,0 +1,1 @@
+"""melapath: tumour detection and BAP1 and BRAF prediction on H&E slides of melanoma."""

@@ -1,0 +1,1 @@
+"""The manifest, its labels, and patient splits."""

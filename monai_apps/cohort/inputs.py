@@ -1,0 +1,63 @@
+"""INPUT of a command: a manifest, slide files or folders."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from monai_apps.cohort.manifest import Case, identity_problems, patient_from_name, read_manifest
+from monai_apps.errors import UserError, listed
+from monai_apps.slides.dicom import series_in
+
+TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xlsm"}
+SLIDE_SUFFIXES = {
+    *(".svs", ".tif", ".tiff", ".ndpi", ".vms", ".vmu", ".scn", ".mrxs", ".svslide", ".bif", ".czi", ".avs"),
+    *(".dcm", ".png", ".jpg", ".jpeg"),
+    # These do not open, but a row that says so is better than a slide passed over in silence.
+    *(".isyntax", ".vsi", ".qptiff", ".kfb", ".btf"),
+}
+
+
+def gather_cases(
+    inputs: Sequence[Path],
+    *,
+    labelled: bool = False,
+    mpp: float | None = None,
+    tumor_label: str | None = None,
+    skip: Path | None = None,
+) -> list[Case]:
+    """`skip` is the output folder, whose pictures are not slides even if it lies in an input folder."""
+    cases = []
+    for path in inputs:
+        if not path.exists():
+            raise UserError(f"{path}: no such file or folder; check the path")
+        if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
+            cases += read_manifest(path, labelled=labelled, mpp=mpp, tumor_label=tumor_label)
+            continue
+        slides = slides_in(path, skip) if path.is_dir() else [(path, path.stem)]
+        cases += [Case(slide=file, slide_id=name, patient=patient_from_name(file), mpp=mpp) for file, name in slides]
+    if problems := identity_problems(cases):
+        raise UserError(listed(problems))
+    return cases
+
+
+def slides_in(folder: Path, skip: Path | None = None) -> list[tuple[Path, str]]:
+    """Every slide at any depth, with its default id."""
+    folder = folder.resolve()
+    skip = skip.resolve() if skip and skip.resolve() != folder and skip.resolve().is_relative_to(folder) else None
+    files = [
+        file
+        for file in sorted(folder.rglob("*"))
+        if file.suffix.lower() in SLIDE_SUFFIXES
+        and not file.is_dir()
+        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+        and not (skip and file.is_relative_to(skip))
+    ]
+    slides = [(file, file.stem) for file in files if file.suffix.lower() != ".dcm"]
+    dicom = [file for file in files if file.suffix.lower() == ".dcm"]
+    series = series_in(dicom) if dicom else []
+    folders = [levels[0].parent for levels in series]
+    for first, *other_levels in series:
+        has_own_folder = other_levels and folders.count(first.parent) == 1
+        slides.append((first, first.parent.name if has_own_folder else first.stem))
+    if not slides:
+        raise UserError(f"{folder}: no slides in this folder; name slide files, a folder of them or a manifest")
+    return sorted(slides)

@@ -1,0 +1,146 @@
+"""The manifest: one row a slide."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from monai_apps.cohort.labels import BIOMARKERS, parse_label
+from monai_apps.cohort.tables import parse_number, read_table
+from monai_apps.errors import UserError, listed
+from monai_apps.slides.reader import open_slide
+from monai_apps.slides.survey import Survey
+
+KNOWN_COLUMNS = {"slide", "slide_id", "patient", "annotation", "mpp", "split", "site", *BIOMARKERS}
+TCGA_PATIENT = re.compile(r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}(?![0-9A-Z])", re.IGNORECASE)
+# An id names a folder among the batch's own files.
+UNSAFE_ID = re.compile(r"^\.|[/\\\x00-\x1f]|\.(csv|html)$", re.IGNORECASE)
+MAX_ID_BYTES = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """One slide, with what is known about it."""
+
+    slide: Path
+    slide_id: str
+    patient: str = ""
+    annotation: Path | None = None
+    tumor_label: str | None = None
+    mpp: float | None = None
+    split: str = ""
+    site: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+    covariates: dict[str, str] = field(default_factory=dict)
+    row: int | None = None
+
+    @property
+    def where(self) -> str:
+        return str(self.slide) if self.row is None else f"row {self.row}"
+
+    def survey(self) -> Survey:
+        return Survey(open_slide(self.slide, self.mpp), self.annotation, self.tumor_label)
+
+
+def patient_from_name(slide: Path) -> str:
+    barcode = TCGA_PATIENT.search(slide.name)
+    return barcode.group().upper() if barcode else ""
+
+
+def read_manifest(
+    path: Path, *, labelled: bool = True, mpp: float | None = None, tumor_label: str | None = None
+) -> list[Case]:
+    """Read a manifest, or list all that is wrong with it.
+
+    `mpp` serves rows that have none. Without `labelled`, labels and splits are not read, so that they cannot stand in
+    the way of a prediction.
+    """
+    table = read_table(path, ["slide"])
+    cases, problems = [], []
+    for number, cells in table.to_dict("index").items():
+        case, wrong = parse_row(number, cells, path.absolute().parent, labelled)
+        problems += [f"row {number}: {problem}" for problem in wrong]
+        if cells["slide"]:
+            cases.append(replace(case, mpp=case.mpp or mpp, tumor_label=tumor_label))
+    problems += identity_problems(cases) + patient_conflicts(cases)
+    if problems or not cases:
+        raise UserError(f"{path}: {listed(problems or ['no slides; add one row for each'])}")
+    return cases
+
+
+def parse_row(number: int, cells: dict[str, str], folder: Path, labelled: bool) -> tuple[Case, list[str]]:
+    problems = [] if cells["slide"] else ["no slide is named; fill in the path or remove the row"]
+    parsed = {}
+    for column in (*BIOMARKERS, "split") if labelled else ():
+        try:
+            if label := parse_label(column, cells.get(column, "")):
+                parsed[column] = label
+        except ValueError as error:
+            problems.append(str(error))
+    mpp = None
+    if cells.get("mpp", "").casefold() not in ("", "na", "n/a", "nan"):
+        try:
+            mpp = parse_number(cells["mpp"])
+        except ValueError:
+            mpp = math.nan
+        if not 0 < mpp < math.inf:
+            problems.append(f"mpp '{cells['mpp']}' is not a positive number; write µm per pixel, such as 0.25")
+    slide = locate(cells["slide"], folder)
+    annotation = cells.get("annotation", "")
+    case = Case(
+        slide=slide,
+        slide_id=cells.get("slide_id") or slide.stem,
+        patient=cells.get("patient") or patient_from_name(slide),
+        annotation=None if annotation in ("", "NA", "N/A") else locate(annotation, folder),
+        mpp=mpp,
+        split=parsed.pop("split", ""),
+        site=cells.get("site", ""),
+        labels=parsed,
+        covariates={column: cell for column, cell in cells.items() if column not in KNOWN_COLUMNS},
+        row=number,
+    )
+    return case, problems
+
+
+def locate(cell: str, folder: Path) -> Path:
+    return folder / cell.strip('"').replace("\\", "/").replace("\0", "")
+
+
+def identity_problems(cases: Sequence[Case]) -> list[str]:
+    problems = []
+    # Ids that differ only in case would share a folder on Windows and macOS.
+    by_id: dict[str, Case] = {}
+    by_file: dict[Path, Case] = {}
+    for case in cases:
+        if not case.slide_id or UNSAFE_ID.search(case.slide_id) or len(case.slide_id.encode()) > MAX_ID_BYTES:
+            problems.append(f"{case.where}: the slide_id {case.slide_id!r} cannot name a folder; give another")
+        first = by_id.setdefault(case.slide_id.casefold(), case)
+        twin = by_file.setdefault(case.slide.resolve(), case)
+        if first is not case:
+            problems.append(
+                f"{case.where}: the slide_id '{case.slide_id}' is also that of {first.where}; "
+                "give each slide its own in a manifest's slide_id column"
+            )
+        elif twin.patient != case.patient:
+            problems.append(
+                f"{case.where}: {case.slide.name} is under patient '{case.patient}' here and '{twin.patient}' "
+                f"in {twin.where}; correct one"
+            )
+    return problems
+
+
+def patient_conflicts(cases: Sequence[Case]) -> list[str]:
+    seen: dict[tuple[str, str], dict[str, Case]] = defaultdict(dict)
+    for case in cases:
+        for column, value in (case.labels | {"split": case.split}).items():
+            if case.patient and value:
+                seen[case.patient, column].setdefault(value, case)
+    return [
+        f"patient '{patient}' has {column} "
+        + " and ".join(f"'{value}' in {case.where}" for value, case in values.items())
+        + f"; a patient has one {column}"
+        for (patient, column), values in seen.items()
+        if len(values) > 1
+    ]

@@ -1,0 +1,56 @@
+"""The three ways in which work ends without an answer."""
+
+import errno
+from collections.abc import Sequence
+
+SHOWN_PROBLEMS = 20
+WRITE_FIXES = {
+    **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], "make room and run the same command again"),
+    **dict.fromkeys([errno.EACCES, errno.EROFS], "check the permissions, or choose another folder"),
+}
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message names the file, the cause and the fix."""
+
+    exit_status = 2
+
+
+class SlideError(UserError):
+    """One slide is unusable: its status is `failed`."""
+
+    exit_status = 1
+    status = "failed"
+
+
+class NoCall(Exception):
+    """The slide was read, but holds no honest answer."""
+
+    status = "no_call"
+
+
+def explain(error: BaseException | None) -> tuple[str, int] | None:
+    """The line and exit status for an error that is no bug of ours, however deeply MONAI has wrapped it."""
+    while error is not None:
+        if isinstance(error, UserError):
+            return f"error: {error}", error.exit_status
+        if isinstance(error, OSError) and error.errno in WRITE_FIXES:
+            where = f"{error.filename}: " if error.filename else ""
+            return f"error: {where}{error.strerror}; {WRITE_FIXES[error.errno]}", 2
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def listed(problems: Sequence[str]) -> str:
+    """One problem stays on the message's line; several get a line each."""
+    if len(problems) == 1:
+        return problems[0]
+    lines = [f"{len(problems)} problems", *problems[:SHOWN_PROBLEMS]]
+    if len(problems) > SHOWN_PROBLEMS:
+        lines.append(f"and {len(problems) - SHOWN_PROBLEMS} more")
+    return "\n  ".join(lines)
+
+
+def some(names: Sequence[str], count: int = 3) -> str:
+    more = f" and {len(names) - count} more" if len(names) > count else ""
+    return ", ".join(names[:count]) + more

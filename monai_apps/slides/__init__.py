@@ -1,0 +1,1 @@
+"""Pixels and geometry: readers, the tile grid, tissue and outlines."""

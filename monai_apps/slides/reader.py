@@ -1,0 +1,85 @@
+"""A slide, read in microns. Positions are (x, y) in level-0 pixels as OpenSlide counts them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from monai_apps.errors import SlideError
+from monai_apps.slides.decoders import read_header
+from monai_apps.slides.dicom import series_in
+from monai_apps.slides.isolation import isolated
+from monai_apps.slides.resample import read_boxes
+from monai_apps.slides.scale import resolve_mpp
+
+SYNTHETIC_MARK = "melapath synthetic slide"
+MAX_SIDE_PX = 1_000_000
+# A level that is this little too coarse still serves: downsamples of 64.08 and pixels of 0.2527 µm are usual.
+LEVEL_TOLERANCE = 1.02
+# The side of a block in stored pixels: 27 MB, and few stored tiles cut by its edge.
+BLOCK_PX = 3000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slide:
+    """Holds no open file, so it can be pickled, forked and kept by the thousand."""
+
+    path: Path
+    mpp: float
+    decoder: str
+    levels: tuple[tuple[int, int], ...]
+    bounds_origin: tuple[int, int]
+    """Where the scanned area starts. QuPath counts from here."""
+    synthetic: bool
+
+    @property
+    def width(self) -> int:
+        return self.levels[0][0]
+
+    @property
+    def height(self) -> int:
+        return self.levels[0][1]
+
+    def downsample(self, level: int) -> np.ndarray:
+        """Per axis: OpenSlide's single figure, the mean of both, drifts in the far corner of a long slide."""
+        return np.divide(self.levels[0], self.levels[level])
+
+    def level_for(self, shrink: float) -> int:
+        """The coarsest level that is fine enough for a picture `shrink` times smaller than level 0."""
+        fine = [n for n in range(len(self.levels)) if self.downsample(n).min() <= shrink * LEVEL_TOLERANCE]
+        return max(fine, default=0)
+
+    def block_side(self, shrink: float) -> float:
+        """The side, in level-0 pixels, of a block that is worth reading at once."""
+        return float(BLOCK_PX * self.downsample(self.level_for(shrink)).min())
+
+    def read(self, boxes: np.ndarray, size: tuple[int, int], level: int | None = None) -> np.ndarray:
+        """Neighbouring boxes (left, top, right, bottom) of one size, as uint8 (n, height, width, 3)."""
+        if level is None:
+            level = self.level_for((boxes[0, 2] - boxes[0, 0]) / size[0])
+        on_level = boxes / np.tile(self.downsample(level), 2)
+        return isolated(read_boxes, self.path, self.decoder, level, self.levels[level], on_level, size)
+
+
+def open_slide(path: Path | str, mpp: float | None = None) -> Slide:
+    """`path` is a slide file, or a folder with one DICOM series. `mpp` overrides the file."""
+    path = Path(path).absolute()
+    if path.is_dir():
+        series = series_in(sorted(file for file in path.iterdir() if file.suffix.lower() == ".dcm"))
+        if len(series) != 1:
+            raise SlideError(f"a folder with {len(series)} DICOM series; name one file of the slide")
+        path = series[0][0]
+    if not path.is_file():
+        raise SlideError(f"no such file as {path}; check the path, which is relative to the manifest")
+    header = isolated(read_header, path)
+    if max(header.levels[0]) > MAX_SIDE_PX:
+        raise SlideError(f"{max(header.levels[0]):,} px long, and the limit is {MAX_SIDE_PX:,}; crop it")
+    properties = header.properties
+    return Slide(
+        path=path,
+        mpp=resolve_mpp(properties, mpp),
+        decoder=header.decoder,
+        levels=header.levels,
+        bounds_origin=(int(properties.get("openslide.bounds-x", 0)), int(properties.get("openslide.bounds-y", 0))),
+        synthetic=SYNTHETIC_MARK in properties.get("openslide.comment", ""),
+    )
