@@ -1,0 +1,76 @@
+"""The folder that `melapath tiles` writes: which tiles training would see, slide by slide."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from monai_apps.cohort.labels import TUMORNET_COVER
+from monai_apps.cohort.manifest import Case
+from monai_apps.errors import NoCall, SlideError
+from monai_apps.files import claim, replacing, write_csv
+from monai_apps.progress import say, track
+from monai_apps.reports.picture import SlidePicture
+from monai_apps.slides.grid import Tiling, boxes_of
+from monai_apps.slides.survey import Survey
+from monai_apps.slides.tiles import TileReader, list_tiles
+
+TILE_COLUMNS = ["col", "row", "x", "y", "width", "height", "tumor_fraction"]
+SLIDE_COLUMNS = ["slide_id", "status", "reason", "mpp", "tiles", "tumor_tiles", "reader"]
+TILE_EDGE, TUMOR_FILL, OUTLINE = (0, 60, 130, 160), (255, 215, 0, 90), (0, 160, 110, 255)
+
+
+def check_cohort(cases: Sequence[Case], tiling: Tiling, out: Path, save: bool) -> pd.DataFrame:
+    with claim(out):
+        rows = [check_slide(case, tiling, out / case.slide_id, save) for case in track(cases, len(cases), "Tiling")]
+        table = pd.DataFrame(rows, columns=SLIDE_COLUMNS).astype({"tumor_tiles": "Int64"})
+        write_csv(out / "slides.csv", table)
+    return table
+
+
+def check_slide(case: Case, tiling: Tiling, folder: Path, save: bool) -> dict[str, Any]:
+    row: dict[str, Any] = {"slide_id": case.slide_id, "status": "ok", "tiles": 0}
+    tiles, survey = pd.DataFrame(columns=TILE_COLUMNS), None
+    remove_earlier(folder)
+
+    def save_tiles(cells: np.ndarray, pixels: np.ndarray) -> None:
+        for (col, line), tile in zip(cells, pixels, strict=True):
+            with replacing(folder / "tiles" / f"{col}_{line}.png") as partial:
+                Image.fromarray(tile).save(partial, compress_level=1)
+
+    try:
+        opened = case.survey()
+        row |= {"mpp": opened.slide.mpp, "reader": opened.slide.decoder}
+        reader = TileReader(opened.slide, tiling)
+        survey = opened.with_overview()
+        tiles = list_tiles(survey, reader, save_tiles if save else None)
+        tumor_tiles = int((tiles.tumor_fraction >= TUMORNET_COVER).sum()) if case.annotation else None
+        row |= {"reason": reader.remark, "tiles": len(tiles), "tumor_tiles": tumor_tiles}
+    except (SlideError, NoCall) as error:
+        row |= {"status": error.status, "reason": str(error)}
+        say(f"{case.slide_id}: {error.status}: {error}")
+        remove_earlier(folder)
+    if survey:
+        write_csv(folder / "tiles.csv", tiles)
+        write_overview(folder / "overview.png", survey, tiles, row)
+    return row
+
+
+def remove_earlier(folder: Path) -> None:
+    """Tiles of another size must not mix with these."""
+    for file in (folder / "tiles.csv", folder / "overview.png", *folder.glob("tiles/[0-9]*_[0-9]*.png")):
+        file.unlink(missing_ok=True)
+
+
+def write_overview(path: Path, survey: Survey, tiles: pd.DataFrame, row: dict[str, Any]) -> None:
+    picture = SlidePicture(survey)
+    fills = [TUMOR_FILL if fraction >= TUMORNET_COVER else None for fraction in tiles.tumor_fraction]
+    picture.boxes(boxes_of(tiles), fills, TILE_EDGE)
+    summary = f"{len(tiles)} tissue tiles (blue)" if row["status"] == "ok" else f"{row['status']}: {row['reason']}"
+    if row["status"] == "ok" and survey.tumor is not None:
+        picture.outline(survey.tumor, OUTLINE)
+        summary += f", of which {row['tumor_tiles']} (yellow) are at least half inside the outline (green)"
+    picture.save(path, [row["slide_id"], summary])

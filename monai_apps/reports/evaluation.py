@@ -1,0 +1,33 @@
+"""`metrics.csv` and its plots, for training's `eval/` and for `melapath evaluate`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from monai_apps.files import write_csv
+from monai_apps.reports.plots import plot_roc
+from monai_apps.stats.metrics import describe_auc, describe_gaps, metrics_table
+from monai_apps.stats.scores import Scores
+
+
+def write_evaluation(out: Path, all_scores: Sequence[Scores]) -> pd.DataFrame:
+    metrics = metrics_table(all_scores)
+    for scores in all_scores:
+        if scores.variant == "":
+            plot_roc(out / f"{scores.model}_roc.png", scores, metrics)
+    write_csv(out / "metrics.csv", metrics.round(10))
+    return metrics
+
+
+def headline(metrics: pd.DataFrame) -> pd.DataFrame:
+    """What the bundle predicts with, over all sites."""
+    return metrics[(metrics.variant == "") & (metrics.site == "")]
+
+
+def summary(metrics: pd.DataFrame) -> str:
+    return "\n".join(
+        f"{row.model} {row.split or 'all'} {row.level}s: AUC {describe_auc(row)}, n = {row.n}; "
+        + "; ".join(filter(None, [f"slides: {describe_gaps(row)}", row.note]))
+        for row in headline(metrics).itertuples()
+    )

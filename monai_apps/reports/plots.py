@@ -1,0 +1,78 @@
+"""ROC curves and learning curves."""
+
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from monai_apps.files import replacing
+from monai_apps.stats.auc import roc_curve
+from monai_apps.stats.bootstrap import roc_band
+from monai_apps.stats.metrics import describe_auc, describe_gaps
+from monai_apps.stats.scores import LEVELS, Scores
+
+
+def new_figure(rows: int, columns: int, size: tuple[float, float] = (4.4, 4.6)) -> tuple[Figure, np.ndarray]:
+    figure = Figure(figsize=(max(size[0] * columns, 6), size[1] * rows), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def save_figure(figure: Figure, path: Path, title: str, note: str = "") -> None:
+    figure.suptitle(f"{title}\n{note}" if note else title, parse_math=False)
+    with replacing(path) as partial:
+        figure.savefig(partial, dpi=110)
+
+
+def draw_roc(axes: Axes, rows: pd.DataFrame, metrics: Any, name: str, band: bool = True) -> None:
+    """`rows` has patient, label and probability; `metrics` is their row of the metrics table."""
+    label = f"{name}: {describe_auc(metrics)}\nn = {metrics.n}; slides: {describe_gaps(metrics)}"
+    labels, probabilities = rows.label.to_numpy(int), rows.probability.to_numpy(float)
+    curve = ([], []) if pd.isna(metrics.auc) else roc_curve(labels, probabilities)[:2]
+    (line,) = axes.plot(*curve, label=label)
+    if band and pd.notna(metrics.auc_low):
+        rates = np.linspace(0, 1, 101)
+        low, high = roc_band(labels, probabilities, rows.patient.to_numpy(), rates)
+        axes.fill_between(rates, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    axes.plot([0, 1], [0, 1], color="0.8", linewidth=0.8, linestyle=":")
+    axes.set(xlabel="1 − specificity", ylabel="Sensitivity", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    axes.legend(loc="lower right", fontsize=7.5, title="AUC (95% interval)", title_fontsize=8)
+
+
+def plot_roc(path: Path, scores: Scores, metrics: pd.DataFrame) -> None:
+    own = metrics[(metrics.model == scores.model) & (metrics.variant == scores.variant) & (metrics.site == "")]
+    levels = [level for level in LEVELS if level in set(own.level)]
+    figure, (panels,) = new_figure(1, len(levels))
+    for axes, level in zip(panels, levels, strict=True):
+        axes.set_title(f"{level.capitalize()}s")
+        for row in own[own.level == level].itertuples():
+            draw_roc(axes, scores.rows(level, scores.slides[scores.slides.split == row.split]), row, row.split or "all")
+    save_figure(figure, path, f"{scores.model}: ROC, with 95% bands from resampling patients", scores.note)
+
+
+def draw_curves(panels: Sequence[Axes], curves: pd.DataFrame, name: str) -> None:
+    loss, area = panels
+    (line,) = area.plot(curves.epoch, curves.val_auc, marker=".", label=textwrap.fill(name, 30))
+    loss.plot(curves.epoch, curves.train_loss, color=line.get_color(), marker=".")
+    loss.plot(curves.epoch, curves.val_loss, color=line.get_color(), marker=".", linestyle="--")
+    loss.set(xlabel="Epoch", ylabel="Loss (solid: training, dashed: validation)")
+    area.set(xlabel="Epoch", ylabel="Validation AUC")
+    for axes in panels:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    if name:
+        area.legend(fontsize=8)
+
+
+def plot_learning_curves(path: Path, curves: pd.DataFrame, model: str, note: str) -> None:
+    stages = curves.groupby("stage", sort=False)
+    figure, grid = new_figure(len(stages), 2, (5, 3.8))
+    for panels, (stage, of_stage) in zip(grid, stages, strict=True):
+        panels[0].set_title(f"{stage} stage" if len(stages) > 1 else "")
+        for fold, own in of_stage.groupby("fold", dropna=False):
+            draw_curves(panels, own, "" if pd.isna(fold) else f"fold {int(fold)}")
+    save_figure(figure, path, f"{model}: learning curves", note)

@@ -1,0 +1,1 @@
+"""AUC, intervals and tests, with the patient as the unit."""

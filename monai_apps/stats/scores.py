@@ -1,0 +1,157 @@
+"""Predictions joined with the truth, at the level of tiles, slides and patients."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from monai_apps.cohort.labels import BIOMARKERS, CALL_THRESHOLD, CLASSES, TUMORNET_COVER
+from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.tables import parse_number, read_table
+from monai_apps.errors import NoCall, SlideError, UserError, listed, some
+from monai_apps.progress import say
+from monai_apps.slides.grid import boxes_of, cover_of_boxes
+
+LEVELS = ("tile", "slide", "patient")
+STATUSES = ("ok", "no_call", "failed")
+VARIANT_PREFIX = "probability_"
+TILE_COLUMNS = ["slide_id", "label", "cover", "probability"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    """What one variant of one model made of a cohort."""
+
+    model: str
+    variant: str
+    slides: pd.DataFrame
+    """slide_id, patient, split, site, status (or `missing`), label, probability."""
+    tiles: pd.DataFrame
+    """slide_id, label, cover, probability, of the slides that are `ok`."""
+    threshold: float
+    note: str
+
+    def rows(self, level: str, slides: pd.DataFrame) -> pd.DataFrame:
+        """patient, label and probability of each unit among `slides`."""
+        answered = slides[slides.status == "ok"]
+        tiles = self.tiles.merge(answered[["slide_id", "patient"]])
+        if level == "tile":
+            return tiles
+        if self.model == "tumornet":
+            # As in the paper, a slide stands twice: with the mean of its tumour tiles, and with that of the rest.
+            answered = tiles.groupby(["slide_id", "patient", "label"], as_index=False).probability.mean()
+        if level == "slide":
+            return answered
+        return answered.groupby(["patient", "label"], as_index=False).probability.mean()
+
+
+def read_scores(path: Path, cases: Sequence[Case]) -> list[Scores]:
+    """Read a predictions table, and the tile tables beside it if there are any."""
+    table = read_predictions(path, cases)
+    by_id = {case.slide_id: case for case in cases}
+    if strangers := sorted(set(table.slide_id) - set(by_id)):
+        raise UserError(f"{path}: {some(strangers)} not in the manifest; give the manifest that these slides are in")
+    scores = []
+    for model, rows in table.groupby("model"):
+        labelled = [case for case in cases if (case.annotation if model == "tumornet" else model in case.labels)]
+        if unlabelled := set(rows.slide_id) - {case.slide_id for case in labelled}:
+            say(f"{model}: {len(unlabelled)} of {len(rows)} slides have no label in the manifest and are left out")
+        if len(unlabelled) < len(rows):
+            scores += variants_of(str(model), rows.set_index("slide_id"), labelled, path.parent)
+    if not scores:
+        raise UserError(
+            f"{path}: the manifest labels none of these slides; fill in its bap1, braf or annotation column"
+        )
+    return scores
+
+
+def read_predictions(path: Path, cases: Sequence[Case]) -> pd.DataFrame:
+    table = read_table(path, ["slide_id", "probability"])
+    if "model" not in table:
+        labelled = [name for name in BIOMARKERS if any(name in case.labels for case in cases)]
+        if len(labelled) != 1:
+            raise UserError(f"{path}: no model column; add one that says bap1 or braf")
+        table["model"] = labelled[0]
+    table["model"] = table.model.str.casefold()
+    empty = table.probability.str.casefold().isin(["", "na", "nan", "n/a"])
+    if "status" not in table:
+        table["status"] = np.where(empty, "no_call", "ok")
+    table["status"] = table.status.str.casefold()
+    table["probability"] = [as_probability(cell) for cell in table.probability]
+    checks = {
+        f"the model must be one of {', '.join(CLASSES)}": ~table.model.isin(CLASSES),
+        f"the status must be one of {', '.join(STATUSES)}": ~table.status.isin(STATUSES),
+        "this slide and model stand twice; keep one row": table.duplicated(["slide_id", "model"]),
+        "the probability must be a number from 0 to 1": (table.status == "ok")
+        & (table.model != "tumornet")
+        & table.probability.isna(),
+    }
+    if problems := sorted((row, rule) for rule, broken in checks.items() for row in table.index[broken]):
+        raise UserError(f"{path}: {listed([f'row {row}: {rule}' for row, rule in problems])}")
+    return table
+
+
+def as_probability(cell: str) -> float:
+    try:
+        value = parse_number(cell)
+    except ValueError:
+        return np.nan
+    return value if 0 <= value <= 1 else np.nan
+
+
+def variants_of(model: str, rows: pd.DataFrame, cases: Sequence[Case], folder: Path) -> list[Scores]:
+    predicted = rows.to_dict("index")
+    records, tile_tables = [], [pd.DataFrame(columns=TILE_COLUMNS).astype(dict.fromkeys(TILE_COLUMNS[1:], float))]
+    for case in cases:
+        row = predicted.get(case.slide_id, {"status": "missing", "probability": np.nan})
+        status = row["status"]
+        label = CLASSES[model].index(case.labels[model]) if model in case.labels else np.nan
+        tiles_file = folder / case.slide_id / f"{model}_tiles.csv"
+        if status == "ok" and (model == "tumornet" or tiles_file.is_file()):
+            try:
+                tile_tables.append(labelled_tiles(tiles_file, case, label))
+            except (SlideError, NoCall) as error:
+                say(f"{case.slide_id}: {error}")
+                status = error.status
+        records.append(
+            {
+                "slide_id": case.slide_id,
+                "patient": case.patient or row.get("patient") or f"slide {case.slide_id}",
+                "split": case.split or row.get("split", ""),
+                "site": case.site,
+                "status": status,
+                "label": label,
+                "probability": row["probability"],
+            }
+        )
+    slides, tiles = pd.DataFrame(records), pd.concat(tile_tables, ignore_index=True)
+    tiles["slide_id"] = tiles.slide_id.astype(slides.slide_id.dtype)
+    if model != "tumornet" and set(tiles.slide_id) != set(slides.slide_id[slides.status == "ok"]):
+        # Tile figures from only some of the slides would pass for those of all.
+        tiles = tiles.loc[[], TILE_COLUMNS]
+    thresholds = [parse_number(cell) for cell in rows.get("threshold", []) if cell]
+    common = {
+        "model": model,
+        "threshold": thresholds[0] if thresholds else CALL_THRESHOLD,
+        "note": next((note for note in rows.get("note", []) if note), ""),
+    }
+    variants = [Scores(variant="", slides=slides, tiles=tiles[TILE_COLUMNS], **common)]
+    for column in sorted(column for column in tiles if column.startswith(VARIANT_PREFIX)):
+        own = tiles.assign(probability=tiles[column]).dropna(subset="probability")[TILE_COLUMNS]
+        means = slides.slide_id.map(own.groupby("slide_id").probability.mean())
+        # A fold scores only its own validation slides; the other folds' are not gaps.
+        covered = slides.assign(probability=means)[means.notna() | (slides.status != "ok")]
+        variants.append(Scores(variant=column.removeprefix(VARIANT_PREFIX), slides=covered, tiles=own, **common))
+    return variants
+
+
+def labelled_tiles(path: Path, case: Case, label: float) -> pd.DataFrame:
+    if not path.is_file():
+        raise UserError(f"{path}: no such file; TumorNet is judged on its tiles, so keep them beside the predictions")
+    tiles = pd.read_csv(path).assign(slide_id=case.slide_id, label=label, cover=np.nan)
+    if np.isnan(label):
+        tiles["cover"] = cover_of_boxes(case.survey().tumor, boxes_of(tiles))
+        tiles["label"] = (tiles.cover >= TUMORNET_COVER).astype(float)
+    return tiles

@@ -1,0 +1,1 @@
+"""MLflow: runs, their comparison, and the registry."""

@@ -1,0 +1,101 @@
+"""One MLflow run. Once it has started, no fault of the server stops the work that it records."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from monai_apps.progress import say
+from monai_apps.tracking.client import connect, experiment_id, without_passwords
+from monai_apps.version import code_version
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+PARENT_TAG = "mlflow.parentRunId"
+BUNDLE_ARTIFACT = "bundle"
+SECONDS_BETWEEN_TRIES = 60
+
+
+class Run:
+    """What cannot be sent waits, in order, and is tried again a minute later and at the end."""
+
+    def __init__(self, client: "MlflowClient", run_id: str) -> None:
+        self.client = client
+        self.id = run_id
+        self.waiting: list[Callable[[], object]] = []
+        self.next_try = 0.0
+
+    @classmethod
+    def start(cls, name: str, parent: str | None = None, resume: str | None = None) -> "Run":
+        from mlflow.exceptions import MlflowException
+
+        client = connect()
+        if resume:
+            try:
+                client.update_run(resume, status="RUNNING")
+                return cls(client, resume)
+            except MlflowException:
+                say(f"MLflow no longer has run {resume}, so a new one starts")
+        experiment = client.get_run(parent).info.experiment_id if parent else experiment_id(client)
+        tags = {"code_version": code_version()} | ({PARENT_TAG: parent} if parent else {})
+        return cls(client, client.create_run(experiment, tags=tags, run_name=name).info.run_id)
+
+    def nested(self, name: str) -> "Run":
+        """The child of this name, which is new unless this run was resumed."""
+        child = Run(self.client, "")
+
+        def find_or_create() -> None:
+            self.flush()
+            experiment = self.client.get_run(self.id).info.experiment_id
+            children = self.client.search_runs([experiment], f"tags.`{PARENT_TAG}` = '{self.id}'")
+            found = next((run for run in children if run.info.run_name == name), None)
+            child.id = (found or self.client.create_run(experiment, None, {PARENT_TAG: self.id}, name)).info.run_id
+
+        child.send(find_or_create)
+        return child
+
+    def send(self, request: Callable[[], object]) -> None:
+        self.waiting.append(request)
+        if time.monotonic() >= self.next_try:
+            self.flush()
+
+    def flush(self) -> None:
+        while self.waiting:
+            try:
+                self.waiting[0]()
+            except Exception as error:  # Whatever went wrong with the record, the model matters more.
+                cause = without_passwords(" ".join(str(error).split()))[:150]
+                say(f"warning: MLflow does not answer ({cause}); the work goes on")
+                self.next_try = time.monotonic() + SECONDS_BETWEEN_TRIES
+                return
+            self.waiting.pop(0)
+
+    def log(
+        self,
+        *,
+        params: Mapping[str, Any] = {},
+        tags: Mapping[str, Any] = {},
+        metrics: Mapping[str, float] = {},
+        step: int = 0,
+    ) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
+        now = int(time.time() * 1000)
+        batch = (
+            [Metric(key, float(value), now, step) for key, value in metrics.items() if math.isfinite(value)],
+            [Param(key, str(value)) for key, value in params.items()],
+            [RunTag(key, str(value)) for key, value in tags.items()],
+        )
+        self.send(lambda: self.client.log_batch(self.id, *batch))
+
+    def upload(self, path: Path, folder: str | None = None) -> None:
+        """A file, or a folder under its own name."""
+        self.send(lambda: self.client.log_artifact(self.id, str(path), folder))
+
+    def end(self, status: str = "FINISHED") -> None:
+        self.waiting.append(lambda: self.client.set_terminated(self.id, status))
+        self.flush()
+        if self.waiting:
+            say("warning: the MLflow run is incomplete; everything is in the output folder")
