@@ -1,0 +1,35 @@
+"""Cross-entropy over tiles, whether they come as a batch or as a grid."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+OFF_TUMOR = -1
+
+
+class TileLoss(nn.Module):
+    """The mean over the tiles whose label is not `OFF_TUMOR`.
+
+    `balance` is the training tiles' labels; class c then weighs N / (2 N_c). torch's own weighted mean divides by the
+    batch's weights, which cancels them where a batch is one slide and so one class.
+    """
+
+    def __init__(
+        self, balance: Sequence[int] | None = None, label_smoothing: float = 0, auxiliary_weight: float = 0.4
+    ) -> None:
+        super().__init__()
+        counts = torch.ones(2) if balance is None else torch.as_tensor(balance).bincount(minlength=2)
+        self.weights = counts.sum() / (2 * counts)
+        self.label_smoothing = label_smoothing
+        self.auxiliary_weight = auxiliary_weight
+
+    def forward(self, logits: torch.Tensor | tuple[torch.Tensor, torch.Tensor], labels: torch.Tensor) -> torch.Tensor:
+        if isinstance(logits, tuple):
+            return self(logits[0], labels) + self.auxiliary_weight * self(logits[1], labels)
+        self.weights = self.weights.to(labels.device)
+        losses = F.cross_entropy(
+            logits.float(), labels, reduction="none", ignore_index=OFF_TUMOR, label_smoothing=self.label_smoothing
+        )
+        return (losses * self.weights[labels]).sum() / (labels != OFF_TUMOR).sum()

@@ -1,0 +1,61 @@
+"""Weights: from timm's hub, from a file, or from a trained bundle. None of these runs pickled code."""
+
+import pickle
+from pathlib import Path
+
+import safetensors.torch
+import timm
+import torch
+from torch import nn
+
+from monai_apps.errors import UserError
+from monai_apps.networks.classifier import TileClassifier
+
+Weights = dict[str, torch.Tensor]
+
+
+def read_weights(path: Path) -> Weights:
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        weights = torch.load(path, map_location="cpu", weights_only=True)
+        return dict(weights.get("state_dict", weights))
+    except FileNotFoundError as error:
+        raise UserError(f"{path}: no such weights; check the path") from error
+    except (pickle.UnpicklingError, safetensors.SafetensorError, RuntimeError, EOFError, AttributeError) as error:
+        raise UserError(f"{path}: damaged, or more than plain weights; give a state dict or safetensors") from error
+
+
+def load_pretrained(network: nn.Module, pretrained: bool | str, head_only: bool = False) -> nn.Module:
+    """Fill all but the final layers. `pretrained` is True (ImageNet), False, a weights file or a trained bundle."""
+    if not pretrained:
+        return network
+    if not isinstance(network, TileClassifier):
+        raise UserError("pretrained works only with a TileClassifier; for another network, give --pretrained False")
+    weights = donor_weights(network, pretrained)
+    own = {key: value for key, value in network.state_dict().items() if not network.is_head(key)}
+    fitting = {key: weights[key] for key in own if key in weights and weights[key].shape == own[key].shape}
+    optional = ("AuxLogits", "num_batches_tracked")
+    if any(key.startswith("backbone.") and not any(word in key for word in optional) for key in own.keys() - fitting):
+        raise UserError(f"{pretrained}: these are not weights of {network.name}; give the --backbone that they are for")
+    network.load_state_dict(fitting, strict=False)
+    if head_only:
+        for key, parameter in network.named_parameters():
+            parameter.requires_grad = network.is_head(key)
+    return network
+
+
+def donor_weights(network: TileClassifier, pretrained: bool | str) -> Weights:
+    if pretrained is True:
+        try:
+            weights = timm.create_model(network.name, pretrained=True, **network.options).state_dict()
+        except Exception as error:  # The hub's client raises errors of its own and of its HTTP library.
+            raise UserError(
+                f"cannot download the weights of {network.name} ({' '.join(str(error).split())[:150]}); "
+                "give --pretrained a weights file, or False"
+            ) from error
+    else:
+        path = Path(str(pretrained))
+        weights = read_weights(path / "models" / "model.pt" if path.is_dir() else path)
+    ours = any(key.startswith("backbone.") for key in weights)
+    return weights if ours else {f"backbone.{key}": value for key, value in weights.items()}

@@ -1,0 +1,93 @@
+"""Slides into tiles, in microns. MONAI's own slide classes pick a level and do not resample."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import Dataset
+from monai.transforms import MultiSampleTrait, Transform
+
+from monai_apps.errors import SlideError
+from monai_apps.parallel import map_ahead
+from monai_apps.slides.grid import Tiling
+from monai_apps.slides.reader import Slide, open_slide
+from monai_apps.slides.survey import Survey
+from monai_apps.slides.tiles import TileReader, list_tiles
+from monai_apps.transforms.cache import TileCache
+
+Record = Mapping[Hashable, Any]
+
+
+def slide_of(record: Record) -> Slide:
+    slide = record["slide"]
+    return slide if isinstance(slide, Slide) else open_slide(slide, record.get("mpp"))
+
+
+class ListTilesd(Transform, MultiSampleTrait):
+    """Turn {"slide": path} into one dictionary for each tissue tile, without pixels.
+
+    Reads the optional keys `mpp` and `annotation`. Adds col, row, x, y, width, height and tumor_fraction.
+    """
+
+    def __init__(
+        self, tile_um: float, tile_px: int, max_background: float = 0.5, tumor_label: str | None = None
+    ) -> None:
+        self.tiling = Tiling(tile_um, tile_px, max_background)
+        self.tumor_label = tumor_label
+
+    def __call__(self, data: Record) -> list[dict[Hashable, Any]]:
+        slide = slide_of(data)
+        survey = Survey(slide, Path(data["annotation"]) if data.get("annotation") else None, self.tumor_label)
+        tiles = list_tiles(survey, TileReader(slide, self.tiling))
+        return [{**data, "slide": slide, **tile} for tile in tiles.to_dict("records")]
+
+
+class LoadTiled(Transform):
+    """Turn {"slide", "col", "row"} into the same with `image`, uint8 (3, tile_px, tile_px), and the slide's path."""
+
+    def __init__(self, tile_um: float, tile_px: int, cache: TileCache | None = None) -> None:
+        self.tiling = Tiling(tile_um, tile_px)
+        self.cache = cache
+
+    def __call__(self, data: Record) -> dict[Hashable, Any]:
+        slide, col, row = slide_of(data), data["col"], data["row"]
+        tile = self.cache.get(slide, self.tiling, col, row) if self.cache else None
+        if tile is None:
+            cells, reader = np.array([[col, row]]), TileReader(slide, self.tiling)
+            if not (0 <= col < reader.grid.cols and 0 <= row < reader.grid.rows):
+                raise SlideError(f"{slide.path}: no tile at column {col}, row {row}; list the tiles with ListTilesd")
+            try:
+                (tile,) = reader.read(cells)
+            except SlideError as error:
+                raise SlideError(f"{slide.path}: {error}") from error
+            if self.cache:
+                self.cache.put(slide, self.tiling, cells, tile[None])
+        return {**data, "slide": str(slide.path), "image": torch.from_numpy(tile).permute(2, 0, 1)}
+
+
+class WSITileDataset(Dataset):
+    """Tiles by their coordinates. `data` holds what `LoadTiled` takes; a batch is loaded on threads."""
+
+    def __init__(
+        self,
+        data: Sequence[Record],
+        tile_um: float,
+        tile_px: int,
+        cache: TileCache | None = None,
+        transform: Callable[..., Any] | None = None,
+    ) -> None:
+        super().__init__(data, transform)
+        self.load = LoadTiled(tile_um, tile_px, cache)
+
+    @property
+    def labels(self) -> list[int]:
+        return [record["label"] for record in self.data]
+
+    def _transform(self, index: int) -> Any:
+        return self.transform(self.load(self.data[index]))
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        # Random transforms stay on this thread, so that a seed gives one result.
+        return [self.transform(tile) for tile in map_ahead(self.load, (self.data[index] for index in indices))]
