@@ -1,6 +1,7 @@
 """The manifest: one row a slide."""
 
 import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from monai_apps.cohort.labels import BIOMARKERS, parse_label
 from monai_apps.cohort.tables import parse_number, read_table
 from monai_apps.errors import UserError, listed
+from monai_apps.files import digest, stamp
 from monai_apps.slides.reader import open_slide
 from monai_apps.slides.survey import Survey
 
@@ -39,6 +41,22 @@ class Case:
     @property
     def where(self) -> str:
         return str(self.slide) if self.row is None else f"row {self.row}"
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.slide, self.annotation] if self.annotation else [self.slide]
+
+    def fingerprint(self) -> str:
+        """Changes with anything about this slide that could change its result."""
+        files = self.files
+        # DICOM and MIRAX keep their pixels in other files than the one that is named.
+        if self.slide.suffix.lower() == ".dcm":
+            files += sorted(self.slide.parent.glob("*.[dD][cC][mM]"))
+        elif self.slide.suffix.lower() == ".mrxs":
+            files += sorted(self.slide.with_suffix("").glob("*"))
+        elif os.path.isdir(self.slide):  # noqa: PTH112 (Path.is_dir raises on an unreadable or overlong path)
+            files += sorted(self.slide.glob("*"))
+        return digest([stamp(file) for file in files], self.mpp, self.tumor_label)
 
     def survey(self) -> Survey:
         return Survey(open_slide(self.slide, self.mpp), self.annotation, self.tumor_label)

@@ -10,6 +10,7 @@ from torch import nn
 
 from monai_apps.errors import UserError
 from monai_apps.networks.classifier import TileClassifier
+from monai_apps.tracking.registry import model_folder
 
 Weights = dict[str, torch.Tensor]
 
@@ -55,7 +56,7 @@ def donor_weights(network: TileClassifier, pretrained: bool | str) -> Weights:
                 "give --pretrained a weights file, or False"
             ) from error
     else:
-        path = Path(str(pretrained))
+        path = model_folder(str(pretrained))
         weights = read_weights(path / "models" / "model.pt" if path.is_dir() else path)
     ours = any(key.startswith("backbone.") for key in weights)
     return weights if ours else {f"backbone.{key}": value for key, value in weights.items()}

@@ -7,7 +7,7 @@ import pandas as pd
 
 from monai_apps.files import write_csv
 from monai_apps.reports.plots import plot_roc
-from monai_apps.stats.metrics import describe_auc, describe_gaps, metrics_table
+from monai_apps.stats.metrics import FIGURES, describe_auc, describe_gaps, metrics_table
 from monai_apps.stats.scores import Scores
 
 
@@ -31,3 +31,14 @@ def summary(metrics: pd.DataFrame) -> str:
         + "; ".join(filter(None, [f"slides: {describe_gaps(row)}", row.note]))
         for row in headline(metrics).itertuples()
     )
+
+
+def flat_metrics(metrics: pd.DataFrame, variant: str = "") -> dict[str, float]:
+    """Names such as `test_patient_auc`, the same for every bundle. Stages and `outlines` add their name."""
+    flat = {}
+    for suffix in ("", "independent", "outlines"):
+        own = metrics[(metrics.variant == "_".join(filter(None, [variant, suffix]))) & (metrics.site == "")]
+        for row in own.to_dict("records"):
+            for figure in ["auc"] if suffix else ["n", *FIGURES, "no_call", "failed"]:
+                flat["_".join(filter(None, [row["split"], row["level"], figure, suffix]))] = row[figure]
+    return flat

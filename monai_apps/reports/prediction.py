@@ -12,7 +12,7 @@ DECIMALS = 6
 
 
 def call_for(model: str, probability: float | None) -> str:
-    return "" if probability is None else CLASSES[model][probability >= CALL_THRESHOLD]
+    return "" if probability is None else CLASSES[model][int(probability >= CALL_THRESHOLD)]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """The folder that a prediction writes."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import pandas as pd
 from monai_apps.files import write_csv, write_text
 from monai_apps.reports.geojson import write_geojson
 from monai_apps.reports.heatmap import write_heatmap
-from monai_apps.reports.prediction import DECIMALS, Prediction, call_for
+from monai_apps.reports.prediction import DECIMALS, Prediction, call_for, in_words
 from monai_apps.slides.survey import Survey
 
 COLUMNS = [
@@ -18,6 +19,7 @@ COLUMNS = [
     *("tumor_from", "threshold", "note"),
 ]
 PATIENT_COLUMNS = ["patient", "model", "status", "reason", "call", "probability", "slides", "tumor_mm2", "note"]
+SHOWN_ROWS = 12
 
 
 class SlideFolder:
@@ -51,12 +53,20 @@ class SlideFolder:
         write_text(self.receipt, json.dumps({"inputs": inputs, "row": prediction.row()}))
 
 
-def write_tables(out: Path, rows: Sequence[dict[str, Any]]) -> pd.DataFrame:
+def write_tables(out: Path, rows: Sequence[dict[str, Any]]) -> None:
     table = pd.DataFrame(rows).astype({"probability": float, "tumor_mm2": float})
     table = table[COLUMNS + [column for column in table if column not in COLUMNS]]
     write_csv(out / "patients.csv", patient_table(table))
     write_csv(out / "predictions.csv", table)
-    return table
+
+
+def summary(rows: Sequence[dict[str, Any]], out: Path) -> str:
+    """Every answer of a small batch; of a large one, the first failures."""
+    shown = rows if len(rows) <= SHOWN_ROWS else [row for row in rows if row["status"] == "failed"][:SHOWN_ROWS]
+    counts = ", ".join(f"{count} {status}" for status, count in Counter(row["status"] for row in rows).items())
+    notes = sorted({f"{row['model']} was {row['note']}" for row in rows if row["note"]})
+    answers = [f"{row['slide_id']}, {row['model']}: {in_words(row)}" for row in shown]
+    return "\n".join([*answers, f"{counts}: {out / 'predictions.csv'}", *notes])
 
 
 def patient_table(slides: pd.DataFrame) -> pd.DataFrame:

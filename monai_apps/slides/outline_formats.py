@@ -35,11 +35,9 @@ class Outline:
 
 def read_outlines(path: Path, qupath_origin: tuple[int, int] = (0, 0)) -> list[Outline]:
     """The areas of a file in its order, in level-0 pixels. QuPath's coordinates start at `qupath_origin`."""
-    if not path.is_file():
-        raise SlideError(f"no such annotation file as {path}; check the path, which is relative to the manifest")
-    if path.stat().st_size > MAX_FILE_MB * 1e6:
-        raise SlideError(f"{path.name} is over {MAX_FILE_MB} MB; export the annotations without detections")
     try:
+        if path.stat().st_size > MAX_FILE_MB * 1e6:
+            raise SlideError(f"{path.name} is over {MAX_FILE_MB} MB; export the annotations without detections")
         if path.suffix.lower() in (".json", ".geojson"):
             outlines = list(GeoJson(qupath_origin).outlines(json.loads(path.read_bytes())))
         else:
@@ -53,7 +51,7 @@ def read_outlines(path: Path, qupath_origin: tuple[int, int] = (0, 0)) -> list[O
         cause = f"no {error}" if isinstance(error, KeyError) else error
         raise SlideError(f"{path.name} cannot be read as outlines ({cause}); {EXPORT_AGAIN}") from error
     except OSError as error:
-        raise SlideError(f"{path.name} cannot be opened ({error.strerror}); check its permissions") from error
+        raise SlideError(f"{path}: {error.strerror}; check the path, which is relative to the manifest") from error
     return [outline for outline in outlines if outline.shape.area > 0]
 
 

@@ -61,16 +61,22 @@ class Slide:
         return isolated(read_boxes, self.path, self.decoder, level, self.levels[level], on_level, size)
 
 
+def slide_file(path: Path) -> Path:
+    try:
+        if not path.is_dir():
+            with path.open("rb"):
+                return path
+        series = series_in(sorted(file for file in path.iterdir() if file.suffix.lower() == ".dcm"))
+    except OSError as error:
+        raise SlideError(f"{path}: {error.strerror}; check the path, which is relative to the manifest") from error
+    if len(series) != 1:
+        raise SlideError(f"a folder with {len(series)} DICOM series; name one file of the slide")
+    return series[0][0]
+
+
 def open_slide(path: Path | str, mpp: float | None = None) -> Slide:
     """`path` is a slide file, or a folder with one DICOM series. `mpp` overrides the file."""
-    path = Path(path).absolute()
-    if path.is_dir():
-        series = series_in(sorted(file for file in path.iterdir() if file.suffix.lower() == ".dcm"))
-        if len(series) != 1:
-            raise SlideError(f"a folder with {len(series)} DICOM series; name one file of the slide")
-        path = series[0][0]
-    if not path.is_file():
-        raise SlideError(f"no such file as {path}; check the path, which is relative to the manifest")
+    path = slide_file(Path(path).absolute())
     header = isolated(read_header, path)
     if max(header.levels[0]) > MAX_SIDE_PX:
         raise SlideError(f"{max(header.levels[0]):,} px long, and the limit is {MAX_SIDE_PX:,}; crop it")

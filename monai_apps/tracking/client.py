@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -66,10 +67,10 @@ def connect() -> "MlflowClient":
         ) from error
 
 
-def experiment_id(client: "MlflowClient") -> str:
+def experiment_id(client: "MlflowClient", name: str | None = None) -> str:
     from mlflow.exceptions import MlflowException
 
-    name = os.environ.get("MLFLOW_EXPERIMENT_NAME", DEFAULT_EXPERIMENT)
+    name = name or os.environ.get("MLFLOW_EXPERIMENT_NAME", DEFAULT_EXPERIMENT)
     uri = tracking_uri()
     beside_database = Path(uri.removeprefix(SQLITE)).with_name("mlartifacts").as_uri() if SQLITE in uri else None
     try:
@@ -81,3 +82,16 @@ def experiment_id(client: "MlflowClient") -> str:
     if experiment.lifecycle_stage != "active":
         raise UserError(f"the MLflow experiment '{name}' was deleted; restore it, or set MLFLOW_EXPERIMENT_NAME")
     return experiment.experiment_id
+
+
+def serve_ui(port: int) -> None:
+    """Replace this process with MLflow's server."""
+    uri = tracking_uri()
+    if uri.startswith(("http://", "https://")):
+        raise UserError(f"MLFLOW_TRACKING_URI names a server already; open {without_passwords(uri)}")
+    if uri.startswith(SQLITE) and not Path(uri.removeprefix(SQLITE)).is_file():
+        raise UserError(f"{uri.removeprefix(SQLITE)}: no runs here; start this in the folder where you trained")
+    # Job execution serves none of our features, and takes 2 GB.
+    settings = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    options = ["--backend-store-uri", uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    os.execve(sys.executable, [sys.executable, "-m", "mlflow", "server", *options], os.environ | settings)

@@ -28,7 +28,9 @@ class Run:
         self.next_try = 0.0
 
     @classmethod
-    def start(cls, name: str, parent: str | None = None, resume: str | None = None) -> "Run":
+    def start(
+        cls, name: str, parent: str | None = None, resume: str | None = None, experiment: str | None = None
+    ) -> "Run":
         from mlflow.exceptions import MlflowException
 
         client = connect()
@@ -38,16 +40,15 @@ class Run:
                 return cls(client, resume)
             except MlflowException:
                 say(f"MLflow no longer has run {resume}, so a new one starts")
-        experiment = client.get_run(parent).info.experiment_id if parent else experiment_id(client)
+        within = client.get_run(parent).info.experiment_id if parent else experiment_id(client, experiment)
         tags = {"code_version": code_version()} | ({PARENT_TAG: parent} if parent else {})
-        return cls(client, client.create_run(experiment, tags=tags, run_name=name).info.run_id)
+        return cls(client, client.create_run(within, tags=tags, run_name=name).info.run_id)
 
     def nested(self, name: str) -> "Run":
         """The child of this name, which is new unless this run was resumed."""
         child = Run(self.client, "")
 
         def find_or_create() -> None:
-            self.flush()
             experiment = self.client.get_run(self.id).info.experiment_id
             children = self.client.search_runs([experiment], f"tags.`{PARENT_TAG}` = '{self.id}'")
             found = next((run for run in children if run.info.run_name == name), None)

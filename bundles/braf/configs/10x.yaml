@@ -1,0 +1,2 @@
+# An overlay: tiles at 1 µm per pixel.
+tile_um: 299

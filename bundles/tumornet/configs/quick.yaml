@@ -1,0 +1,27 @@
+# An overlay for a CPU: a pretrained ResNet-18 and a short schedule.
+backbone: resnet18.tv_in1k
+pretrained: true
+epochs: 4
+tiles_per_epoch: 640
+val_tiles_per_slide: 64
+batch_size: 32
+tiles_per_pass: 32
+learning_rate: 0.0003
+hue: 0.05
+average_decay: 0
+
+# No zoom, which would blur the size of nuclei, and milder colours: a short run cannot learn to undo them.
+augmentation#transforms:
+- _target_: monai_apps.transforms.ToUnitRange
+- _target_: monai_apps.transforms.RandFlip
+- _target_: monai_apps.transforms.RandQuarterTurn
+- {_target_: monai_apps.transforms.RandColorJitter, brightness: 0.15, saturation: 0.25, hue: "@hue", contrast: 0.2}
+optimizer:
+  _target_: torch.optim.AdamW
+  params: $@network.parameters()
+  lr: "@learning_rate"
+  weight_decay: "@weight_decay"
+lr_scheduler:
+  _target_: torch.optim.lr_scheduler.CosineAnnealingLR
+  optimizer: "@optimizer"
+  T_max: "@epochs"

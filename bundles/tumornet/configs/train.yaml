@@ -1,0 +1,212 @@
+# TumorNet: tumour against other tissue, by the BRAF paper's recipe.
+#
+#   python -m monai.bundle run training --config_file bundles/tumornet/configs/train.yaml \
+#       --manifest cohort.csv --output_dir runs/tumornet
+#
+# Each key below is also an option: --epochs 10.
+
+manifest: null          # the cohort's table, one row a slide
+output_dir: null        # becomes the trained bundle
+dataset_dir: .          # where a relative manifest is looked for
+independent: false      # true declares that a given bundle with no eval/splits.csv saw none of these patients
+mpp: null               # µm per pixel, for rows of the manifest that give none
+tumor_label: null       # the name of the outlines that are tumour, if it is not "tumor"
+run_name: null          # in MLflow; by default the name of output_dir
+parent_run: null        # the id of an MLflow run to nest this one in
+seed: 0
+
+backbone: inception_v3  # a timm name
+pretrained: false       # true for ImageNet, or the path of weights or of a trained bundle
+head_only: false        # with pretrained weights, train the last layer alone
+tile_um: 149.5          # 20x; 299 is 10x, and 598 is 5x
+tile_px: 299
+max_background: 0.5     # the share of glass that a tile may hold
+
+epochs: 154             # the paper's 150,000 steps on its BRAF cohort
+patience: 30            # epochs with no gain in validation AUC before the run ends
+batch_size: 400         # tiles in one optimiser step
+tiles_per_pass: 50      # tiles in memory at once, and so in one batch norm
+learning_rate: $0.001 if @pretrained else 0.1
+weight_decay: 0.00004
+label_smoothing: 0.069  # DeepPATH's 0.1 over three outputs, one of them unused
+average_decay: 0.9999   # of the weights that are validated and kept; 0 for no average
+min_crop_area: 0.1
+hue: 0.2                # in turns
+max_steps: null         # cuts each stage short
+tiles_per_epoch: null   # by default every training tile
+val_tiles_per_slide: null  # for choosing the epoch; the reported metrics take every tile
+cache_gb: 100           # decoded tiles on disk, in output_dir, while the run lasts
+
+# --- The workflow. Change any component here, or in an overlay.
+
+model: tumornet
+bundle_root: {_target_: monai_apps.inference.workflow.bundle_root}
+device: {_target_: monai_apps.inference.ranks.default_device}
+amp: $torch.device(@device).type == 'cuda'
+
+training:
+- {_target_: monai_apps.inference.workflow.check_command_line, model: tumornet, recipe: train.yaml, required: [manifest, output_dir]}
+- $@job.begin()
+- $@job.fit('train')
+- $@job.save_bundle()
+- $@job.evaluate()
+- $@job.publish_results()
+run: "%training"
+
+job:
+  _target_: monai_apps.training.job.TrainingJob
+  tiles: "@tiles"
+  output_dir: "@output_dir"
+  run_name: "@run_name"
+  parent_run: "@parent_run"
+cohort:
+  _target_: monai_apps.training.cohort.TrainingCohort
+  model: "@model"
+  manifest: "@manifest"
+  dataset_dir: "@dataset_dir"
+  seed: "@seed"
+  pretrained: "@pretrained"
+  independent: "@independent"
+  mpp: "@mpp"
+  tumor_label: "@tumor_label"
+cache:
+  _target_: monai_apps.transforms.TileCache
+  folder: "@output_dir"
+  gigabytes: "@cache_gb"
+tiles:
+  _target_: monai_apps.training.tiles.CohortTiles
+  cohort: "@cohort"
+  tile_um: "@tile_um"
+  tile_px: "@tile_px"
+  max_background: "@max_background"
+  cache: "@cache"
+  device: "@device"
+
+network_def:
+  _target_: monai_apps.networks.TileClassifier
+  backbone: "@backbone"
+  auxiliary_head: $@tile_px >= 299  # on smaller tiles Inception's auxiliary head has nothing left to pool
+  drop_rate: 0.2
+preprocessing:
+  _target_: Compose
+  transforms:
+  - _target_: monai_apps.transforms.ToUnitRange
+initial_network:
+  _target_: monai_apps.networks.load_pretrained
+  network: "@network_def"
+  pretrained: "@pretrained"
+  head_only: "@head_only"
+network: $@initial_network.to(@device)
+augmentation:
+  _target_: Compose
+  transforms:
+  - _target_: monai_apps.transforms.ToUnitRange
+  - {_target_: monai_apps.transforms.RandResizedCrop, area: ["@min_crop_area", 1], aspect: [0.75, 1.33]}
+  - {_target_: monai_apps.transforms.RandFlip, vertical: false}
+  - {_target_: monai_apps.transforms.RandColorJitter, shift: 0.1255, saturation: 0.5, hue: "@hue", contrast: 0.5}
+loss:
+  _target_: monai_apps.networks.TileLoss
+  label_smoothing: "@label_smoothing"
+  auxiliary_weight: 0.4
+optimizer:
+  _target_: timm.optim.RMSpropTF  # torch's RMSprop is another algorithm at this epsilon
+  params: {_target_: timm.optim.param_groups_weight_decay, model: "@network", weight_decay: "@weight_decay"}
+  lr: "@learning_rate"
+  alpha: 0.9
+  momentum: 0.9
+  eps: 1.0
+lr_scheduler:
+  _target_: torch.optim.lr_scheduler.StepLR
+  optimizer: "@optimizer"
+  step_size: 15
+  gamma: 0.16
+average:
+  _target_: monai_apps.training.handlers.WeightAverage
+  network: "@network"
+  decay: "@average_decay"
+
+train:
+  network: "@network"
+  dataset:
+    _target_: monai_apps.transforms.WSITileDataset
+    data: $@tiles.records('train')
+    tile_um: "@tile_um"
+    tile_px: "@tile_px"
+    cache: "@cache"
+  dataloader:
+    _target_: ThreadDataLoader
+    dataset: "@train#dataset"
+    batch_sampler:
+      _target_: monai_apps.training.batches.ShuffledBatches
+      dataset: "@train#dataset"
+      batch_size: "@batch_size"
+      tiles_per_epoch: "@tiles_per_epoch"
+      seed: "@seed"
+  inferer: {_target_: SimpleInferer}
+  best:
+    _target_: monai_apps.training.validation.KeepBest
+    network: $@average.averaged
+    validator: "@validate#evaluator"
+    path: $@job.weights_file('model')
+    patience: "@patience"
+  curves:
+    _target_: monai_apps.training.handlers.Curves
+    validator: "@validate#evaluator"
+    run: $@job.run_of()
+  handlers:
+  - "@average"
+  - {_target_: LrScheduleHandler, lr_scheduler: "@lr_scheduler", print_lr: false}
+  - {_target_: ValidationHandler, validator: "@validate#evaluator", interval: 1}
+  - "@train#best"
+  - "@train#curves"
+  - _target_: monai_apps.training.checkpoint.Checkpoint
+    path: $@job.checkpoint_file('train')
+    parts:
+      network: "@network"
+      averaged: $@average.averaged
+      optimizer: "@optimizer"
+      lr_scheduler: "@lr_scheduler"
+      best: "@train#best"
+      curves: "@train#curves"
+  trainer:
+    _target_: monai_apps.training.trainer.TileTrainer
+    device: "@device"
+    amp: "@amp"
+    seed: "@seed"
+    max_epochs: "@epochs"
+    max_steps: "@max_steps"
+    tiles_per_pass: "@tiles_per_pass"
+    train_data_loader: "@train#dataloader"
+    prepare_batch: {_target_: monai_apps.transforms.PrepareOnDevice, transform: "@augmentation"}
+    network: "@train#network"
+    inferer: "@train#inferer"
+    loss_function: "@loss"
+    optimizer: "@optimizer"
+    train_handlers: "@train#handlers"
+
+validate:
+  dataset:
+    _target_: monai_apps.transforms.WSITileDataset
+    data: $@tiles.records('val', per_slide=@val_tiles_per_slide)
+    tile_um: "@tile_um"
+    tile_px: "@tile_px"
+    cache: "@cache"
+  dataloader:
+    _target_: ThreadDataLoader
+    dataset: "@validate#dataset"
+    batch_sampler: {_target_: monai_apps.training.batches.ordered_batches, dataset: "@validate#dataset", batch_size: "@tiles_per_pass"}
+  inferer: {_target_: SimpleInferer}
+  key_metric:
+    val_auc: {_target_: monai_apps.training.validation.ValidationAUC, level: tile}
+  handlers: []
+  evaluator:
+    _target_: SupervisedEvaluator
+    device: "@device"
+    amp: "@amp"
+    val_data_loader: "@validate#dataloader"
+    prepare_batch: {_target_: monai_apps.transforms.PrepareOnDevice, transform: "@preprocessing"}
+    network: $@average.averaged
+    inferer: "@validate#inferer"
+    key_val_metric: "@validate#key_metric"
+    val_handlers: "@validate#handlers"
+    decollate: false

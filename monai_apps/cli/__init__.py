@@ -1,0 +1,1 @@
+"""The `melapath` command: parse, call, print."""

@@ -1,0 +1,1 @@
+"""The generated cohort, and the demo that trains on it."""

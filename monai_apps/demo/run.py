@@ -1,0 +1,40 @@
+"""`melapath demo`: the whole path, from a cohort to calls, with the commands that a user would type."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from monai_apps.cohort.inputs import gather_cases
+from monai_apps.cohort.manifest import read_manifest
+from monai_apps.demo.cohort import generate_cohort
+from monai_apps.inference.batch import exit_status, predict
+from monai_apps.inference.model import load_model
+from monai_apps.progress import say
+from monai_apps.training.launch import config_files, train
+
+# The tiles are the papers' size on the glass; fewer pixels for each is what makes the demo quick.
+SETTINGS: dict[str, dict[str, Any]] = {
+    "tumornet": {"tile_px": 64},
+    "bap1": {"tile_px": 96, "tiles_per_epoch": 256},
+    "braf": {"tile_px": 64},
+}
+
+
+def run_demo(out: Path) -> int:
+    manifest = out / "cohort" / "cohort.csv"
+    if not manifest.is_file():
+        say(f"Drawing a synthetic cohort in {manifest.parent}")
+        generate_cohort(manifest.parent)
+    for model, settings in SETTINGS.items():
+        settings = {"manifest": str(manifest), "output_dir": str(out / model), **settings}
+        if model != "tumornet":
+            settings["tumornet"] = str(out / "tumornet")
+        options = shlex.join(word for key, value in settings.items() for word in (f"--{key}", str(value)))
+        configs = shlex.quote(",".join(config_files(model, ["quick"])))
+        say(f"\n$ python -m monai.bundle run training --config_file {configs} {options}")
+        train(model, ["quick"], settings)
+    slides = [case.slide for case in read_manifest(manifest) if case.split == "test"]
+    say(f"\nPredicting {len(slides)} test slides, without their outlines")
+    table = predict(gather_cases(slides), [load_model(out / model) for model in SETTINGS], out / "predictions")
+    say(f"Heat maps: {out / 'predictions' / slides[0].stem}, and so on. Runs: `melapath ui`")
+    return exit_status(table)

@@ -1,0 +1,1 @@
+"""The trained bundle's format, and slide + trained bundles -> result."""

@@ -1,0 +1,127 @@
+"""The format of a trained bundle. What is written here must open in every later version."""
+
+import json
+import re
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from monai_apps.errors import UserError
+from monai_apps.files import digest, file_digest, write_text
+from monai_apps.reports.prediction import SYNTHETIC_NOTE
+from monai_apps.slides.decoders import ICC_POLICY
+from monai_apps.slides.grid import Tiling
+from monai_apps.tracking.registry import register
+
+FORMAT_VERSION = 1
+METADATA = "configs/metadata.json"
+INFERENCE_CONFIG = "configs/inference.yaml"
+TUMORNET_FOLDER = "models/tumornet"
+SHAREABLE_FOLDERS = ("configs", "models", "docs")
+"""All but `eval`, which names patients."""
+TRAINED_IDS = ("network_def", "region_network_def", "preprocessing")
+"""The ids of `inference.yaml` that must be as they were in training."""
+
+
+def recipe_folder(model: str) -> Path:
+    """The untrained bundle: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return (package if (package / "bundles").is_dir() else package.parent) / "bundles" / model
+
+
+def weights_name(network: str, fold: int | None) -> str:
+    return f"models/{network}.pt" if fold is None else f"models/fold{fold}/{network}.pt"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained:
+    """The `melapath` section of a trained bundle's metadata.json."""
+
+    format_version: int = FORMAT_VERSION
+    model: str
+    tile_um: float
+    tile_px: int
+    max_background: float
+    icc_profile: str = ICC_POLICY
+    threshold: float
+    tumor_cover: float | None
+    folds: list[int]
+    synthetic: bool
+    checksums: dict[str, str]
+    """SHA-256 of each weights file, and of the metadata of the TumorNet inside."""
+    settings_digest: str
+    code_version: str
+    mlflow_run: str
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.tile_um, self.tile_px, self.max_background)
+
+    @property
+    def note(self) -> str:
+        return SYNTHETIC_NOTE if self.synthetic else ""
+
+    @property
+    def has_tumornet(self) -> bool:
+        return f"{TUMORNET_FOLDER}/{METADATA}" in self.checksums
+
+    @property
+    def identity(self) -> str:
+        return digest(asdict(self))
+
+    def write(self, root: Path, metadata: dict[str, Any]) -> None:
+        write_text(root / METADATA, json.dumps(metadata | {"melapath": asdict(self)}, indent=2) + "\n")
+
+    def verify(self, root: Path) -> None:
+        for name, checksum in self.checksums.items():
+            if not (root / name).is_file() or file_digest(root / name) != checksum:
+                raise UserError(f"{root / name}: missing or damaged; copy the trained bundle again")
+        if self.has_tumornet:
+            read_trained(root / TUMORNET_FOLDER).verify(root / TUMORNET_FOLDER)
+
+
+def read_trained(root: Path) -> Trained:
+    try:
+        section = json.loads((root / METADATA).read_bytes()).get("melapath")
+        if section is None:
+            raise UserError(f"{root}: this bundle is not trained; give the output_dir of a training")
+        if section["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{root}: a bundle of format {section['format_version']}, and this melapath reads up to "
+                f"{FORMAT_VERSION}; upgrade melapath"
+            )
+        return Trained(**section)
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise UserError(f"{root}: not a trained bundle (no {METADATA}); give the output_dir of a training") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{root / METADATA}: damaged; copy the trained bundle again") from error
+
+
+def copy_shareable(root: Path, to: Path) -> None:
+    for folder in SHAREABLE_FOLDERS:
+        shutil.copytree(root / folder, to / folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+
+
+def publish_bundle(root: Path, name: str | None, alias: str) -> str:
+    trained = read_trained(root)
+    trained.verify(root)
+    if not (root / "docs/README.md").is_file():
+        raise UserError(f"{root}: its training has not finished; run the training command again")
+    name = name or trained.model
+    tags = {"training_run": trained.mlflow_run, "code_version": trained.code_version}
+    version = register([root / folder for folder in SHAREABLE_FOLDERS], name, alias, trained.note, tags)
+    return f"models:/{name}@{alias} is version {version}" + (f", {trained.note}" if trained.note else "")
+
+
+def references(config: Any) -> set[str]:
+    """The top-level ids that a piece of config refers to."""
+    return set(re.findall(r"@(\w+)", repr(config)))
+
+
+def trained_part(config: dict[str, Any]) -> dict[str, Any]:
+    """The `TRAINED_IDS` of a config, with all that they refer to."""
+    keys = set(TRAINED_IDS) & set(config)
+    while more := (references([config[key] for key in keys]) & set(config)) - keys:
+        keys |= more
+    return {key: value for key, value in config.items() if key in keys}

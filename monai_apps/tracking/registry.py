@@ -1,0 +1,66 @@
+"""Trained bundles in MLflow's model registry."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from monai_apps.errors import UserError
+from monai_apps.files import digest
+from monai_apps.tracking.client import connect, tracking_uri, without_passwords
+from monai_apps.tracking.runs import BUNDLE_ARTIFACT, Run
+
+ADDRESS = re.compile(r"models:/(?P<name>[^/@]+)(@(?P<alias>[^/@]+)|/(?P<version>\d+))")
+ALIAS = re.compile(r"(?!latest$|v\d+$)[\w-]+", re.IGNORECASE | re.ASCII)
+
+
+def model_folder(model: str | Path) -> Path:
+    """A folder as it is; `models:/name@alias` or `models:/name/3` after a download, which is kept."""
+    if not str(model).startswith("models:"):
+        return Path(model)
+    if (address := ADDRESS.fullmatch(str(model))) is None:
+        raise UserError(f"{model}: not a registry address; write models:/NAME@ALIAS or models:/NAME/VERSION")
+    client = connect()
+    from mlflow.exceptions import MlflowException
+
+    try:
+        if address["alias"]:
+            version = client.get_model_version_by_alias(address["name"], address["alias"])
+        else:
+            version = client.get_model_version(address["name"], address["version"])
+        # Each version has a run of its own, which never changes, so the run names the files.
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "melapath"
+        folder = cache / digest(version.run_id, version.source)
+        if not folder.is_dir():
+            cache.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=cache) as partial:
+                download = Path(client.download_artifacts(version.run_id or "", BUNDLE_ARTIFACT, partial))
+                if not folder.is_dir():
+                    download.rename(folder)
+    except MlflowException as error:
+        where = without_passwords(tracking_uri())
+        raise UserError(f"{model}: not to be had from {where} ({error.message}); run melapath publish") from error
+    return folder
+
+
+def register(folders: list[Path], name: str, alias: str, description: str, tags: dict[str, str]) -> str:
+    """Upload `folders` as a new version of `name`, point `alias` at it, and return the version."""
+    if not ALIAS.fullmatch(alias) or not re.fullmatch(r"[\w.-]+", name):
+        raise UserError(f"'{name}@{alias}' cannot be registered; use letters, digits, - and _, and no 'latest'")
+    from mlflow.exceptions import MlflowException
+
+    run = Run.start(f"publish {name}@{alias}", experiment="melapath-published")
+    client = run.client
+    try:
+        for folder in folders:
+            client.log_artifact(run.id, str(folder), BUNDLE_ARTIFACT)
+        if not client.search_registered_models(f"name = '{name}'"):
+            client.create_registered_model(name)
+        source = f"{client.get_run(run.id).info.artifact_uri}/{BUNDLE_ARTIFACT}"
+        version = client.create_model_version(name, source, run.id, tags, description=description).version
+        client.set_registered_model_alias(name, alias, version)
+    except MlflowException as error:
+        run.end("FAILED")
+        raise UserError(without_passwords(f"MLflow did not take the model ({error.message}); try again")) from error
+    run.end()
+    return str(version)

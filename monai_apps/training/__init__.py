@@ -1,0 +1,1 @@
+"""From a manifest to a trained bundle, and the papers' experiments."""

@@ -1,0 +1,125 @@
+"""Who is trained on, validated on and tested on. Nothing here reads a pixel."""
+
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+
+import pandas as pd
+
+from monai_apps.cohort.labels import CLASSES
+from monai_apps.cohort.manifest import Case, read_manifest
+from monai_apps.cohort.splits import draw_folds, with_splits
+from monai_apps.errors import UserError, listed
+from monai_apps.files import digest, file_digest
+from monai_apps.tracking.registry import model_folder
+from monai_apps.training.leaks import FITTED_SPLITS, read_donor
+
+
+class TrainingCohort:
+    """With `folds`, they cover `train` and `val` together; `fold` keeps one of them."""
+
+    def __init__(
+        self,
+        model: str,
+        manifest: str,
+        dataset_dir: str = ".",
+        seed: int = 0,
+        tumornet: str | None = None,
+        pretrained: bool | str = False,
+        independent: bool = False,
+        folds: int | None = None,
+        fold: int | None = None,
+        mpp: float | None = None,
+        tumor_label: str | None = None,
+    ) -> None:
+        self.model = model
+        self.manifest = Path(dataset_dir) / manifest
+        self.tumornet = read_donor(model_folder(tumornet), independent) if tumornet else None
+        if self.tumornet and self.tumornet.trained.model != "tumornet":
+            raise UserError(f"{tumornet}: a {self.tumornet.trained.model} bundle; give --tumornet a trained TumorNet")
+        self.donors = [self.tumornet] if self.tumornet else []
+        if isinstance(pretrained, str) and (weights_from := bundle_of(model_folder(pretrained))):
+            self.donors.append(read_donor(weights_from, independent))
+        fixed = {patient: split for donor in reversed(self.donors) for patient, split in donor.splits.items()}
+        self.everyone = with_splits(read_manifest(self.manifest, mpp=mpp, tumor_label=tumor_label), seed, fixed)
+        self.cases = [case for case in self.everyone if self.is_labelled(case)]
+        self.refuse_unusable_rows()
+        for donor in self.donors:
+            donor.refuse_leak(self.cases)
+        self.fold_of = self.drawn_folds(folds, fold, seed) if folds else {}
+        self.folds = [] if not folds else list(range(folds)) if fold is None else [fold]
+
+    def is_labelled(self, case: Case) -> bool:
+        return case.annotation is not None if self.model == "tumornet" else self.model in case.labels
+
+    def refuse_unusable_rows(self) -> None:
+        column = "annotation" if self.model == "tumornet" else self.model
+        problems = [] if self.cases else [f"no slide has a value in the column '{column}'; fill it in"]
+        for case in self.cases:
+            rules = {
+                "no patient; fill in the patient column": not case.patient,
+                "no split, though other rows have one; fill it in, or remove the column": not case.split,
+                "no outline and no TumorNet, so normal tissue would be learnt as tumour; "
+                "fill in the annotation column, or give --tumornet": not case.annotation and not self.tumornet,
+                **{f"no such file as {file}; check the path": not file.exists() for file in case.files},
+            }
+            problems += [f"{case.where}: {rule}" for rule, broken in rules.items() if broken]
+        if problems:
+            raise UserError(f"{self.manifest}: {listed(problems)}")
+
+    def drawn_folds(self, folds: int, fold: int | None, seed: int) -> dict[str, int]:
+        labels = {case.patient: case.labels[self.model] for case in self.cases if case.split in FITTED_SPLITS}
+        if folds < 2 or fold not in (None, *range(folds)):
+            raise UserError(f"folds is {folds} and fold is {fold}; give 2 or more folds, and a fold counted from 0")
+        counts = Counter(labels.values())
+        for name in CLASSES[self.model]:
+            if counts[name] < folds:
+                raise UserError(
+                    f"{self.manifest}: {counts[name]} '{name}' patients outside the test split cannot fill {folds} "
+                    "folds; add patients, or lower --folds"
+                )
+        return draw_folds(labels, folds, seed)
+
+    def role(self, case: Case, fold: int | None) -> str:
+        """The split, which for a fold is `val` for its own patients and `train` for the other folds'."""
+        if fold is None or case.patient not in self.fold_of:
+            return case.split
+        return "val" if self.fold_of[case.patient] == fold else "train"
+
+    @property
+    def digest(self) -> str:
+        """The same for the same slides, outlines, labels and splits, wherever the files lie."""
+        return digest(
+            sorted(
+                digest(
+                    [case.slide_id, case.patient, case.split, case.site, case.mpp, case.labels.get(self.model)],
+                    case.slide.is_file() and case.slide.stat().st_size,
+                    case.annotation and file_digest(case.annotation),
+                )
+                for case in self.cases
+            )
+        )
+
+    def splits_table(self, left_out: dict[str, str]) -> pd.DataFrame:
+        """Every row of the manifest, and the patients that a donor was fitted on, who are thereby in this model too."""
+        inherited = {patient: donor.splits[patient] for donor in self.donors for patient in donor.fitted}
+        rows = []
+        for case in self.everyone:
+            reason = left_out.get(case.slide_id, "") if self.is_labelled(case) else "no label"
+            fitted = case.patient in inherited or (not reason and case.split in FITTED_SPLITS)
+            rows.append([case.slide_id, case.patient, case.split, self.fold_of.get(case.patient), fitted, reason])
+        outsiders: Collection[str] = inherited.keys() - {case.patient for case in self.everyone}
+        rows += [["", patient, inherited[patient], None, True, "in an earlier bundle"] for patient in sorted(outsiders)]
+        columns = ["slide_id", "patient", "split", "fold", "fitted", "left_out"]
+        return pd.DataFrame(rows, columns=columns).astype({"fold": "Int64"})
+
+
+def bundle_of(weights: Path) -> Path | None:
+    """The trained bundle that `pretrained` names, also where it names a weights file inside one."""
+    if weights.is_dir():
+        return weights
+    return next((folder.parent for folder in weights.parents[:2] if is_models_folder(folder)), None)
+
+
+def is_models_folder(folder: Path) -> bool:
+    return folder.name == "models" and (folder.parent / "configs" / "metadata.json").is_file()

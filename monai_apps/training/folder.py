@@ -1,0 +1,52 @@
+"""`output_dir` while a run is under way: what is done, and whether this command may write there."""
+
+import json
+import shutil
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from monai_apps.errors import UserError
+from monai_apps.files import write_text
+from monai_apps.inference.stored import METADATA, SHAREABLE_FOLDERS, read_trained
+
+CHECKPOINTS = "checkpoints"
+PROGRESS = f"{CHECKPOINTS}/progress.json"
+OWN_FOLDERS = (*SHAREABLE_FOLDERS, "eval", CHECKPOINTS)
+
+
+@dataclass
+class Progress:
+    """Stands in `output_dir` from the start of a run until its very end."""
+
+    settings_digest: str
+    mlflow_run: str = ""
+    fitted: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each finished fold: its `curves`, and the validation metrics of each stage's `best` epoch."""
+
+    def save(self, root: Path) -> None:
+        write_text(root / PROGRESS, json.dumps(asdict(self)))
+
+
+def open_progress(root: Path, settings_digest: str) -> Progress | None:
+    """Where to go on from, or None if this very training has finished there."""
+    elsewhere = "choose another --output_dir, or delete this one"
+    if (root / PROGRESS).is_file():
+        progress = Progress(**json.loads((root / PROGRESS).read_bytes()))
+        if progress.settings_digest == settings_digest:
+            return progress
+        if progress.fitted or any((root / CHECKPOINTS).glob("*.pt")):
+            raise UserError(f"{root}: holds an unfinished run with other settings or data; {elsewhere}")
+    elif (root / METADATA).is_file() and (root / "models").is_dir():
+        if read_trained(root).settings_digest == settings_digest:
+            return None
+        raise UserError(f"{root}: holds a model trained with other settings or data; {elsewhere}")
+    elif taken := [name for name in OWN_FOLDERS if any((root / name).glob("[!.]*"))]:
+        raise UserError(f"{root}: its folder '{taken[0]}' would be overwritten; choose another --output_dir")
+    return Progress(settings_digest)
+
+
+def close_progress(root: Path) -> None:
+    for leftover in root.rglob(".partial-*"):
+        leftover.unlink()
+    shutil.rmtree(root / CHECKPOINTS)

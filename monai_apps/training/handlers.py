@@ -1,0 +1,99 @@
+"""Handlers that average weights, keep ranks alike, and record the curves."""
+
+import copy
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from ignite.engine import Engine, Events
+from torch import nn
+
+from monai_apps.inference import ranks
+from monai_apps.progress import SECONDS_BETWEEN_LINES, say
+from monai_apps.tracking.runs import Run
+
+
+class WeightAverage:
+    """TensorFlow's moving average of weights and batch-norm statistics, in `averaged`. A `decay` of 0 is none.
+
+    Early on the decay is (1 + step) / (10 + step), so that a short run does not end with its initial weights.
+    """
+
+    def __init__(self, network: nn.Module, decay: float) -> None:
+        self.network = network
+        self.decay = decay
+        self.averaged = copy.deepcopy(network) if decay else network
+
+    def attach(self, engine: Engine) -> None:
+        if self.decay:
+            engine.add_event_handler(Events.ITERATION_COMPLETED, self.update)
+
+    @torch.no_grad()
+    def update(self, engine: Engine) -> None:
+        decay = min(self.decay, (1 + engine.state.iteration) / (10 + engine.state.iteration))
+        averaged, latest = (
+            [tensor for tensor in network.state_dict().values() if tensor.is_floating_point()]
+            for network in (self.averaged, self.network)
+        )
+        torch._foreach_lerp_(averaged, latest, 1 - decay)
+
+
+class ShareBatchNorm:
+    """Before validating, give every rank the first one's batch-norm statistics: those are the ones saved."""
+
+    def attach(self, engine: Any) -> None:
+        if ranks.count() > 1:
+            engine.add_event_handler(Events.STARTED, lambda: [dist.broadcast(b, 0) for b in engine.network.buffers()])
+
+
+class Curves:
+    """Each epoch's loss and validation metrics: printed, sent to MLflow, and kept for `eval/`."""
+
+    def __init__(self, validator: Engine, run: Run | None, stage: str = "tile", fold: int | None = None) -> None:
+        self.validator = validator
+        self.run = run
+        self.stage = stage
+        self.fold = fold
+        self.rows: list[dict[str, Any]] = []
+        self.last_line = time.monotonic()
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.EPOCH_STARTED, self.note_learning_rate)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self.show_step)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self.record)
+
+    def note_learning_rate(self, engine: Any) -> None:
+        self.learning_rate = float(engine.optimizer.param_groups[0]["lr"])
+
+    def show(self, engine: Engine, text: str) -> None:
+        if ranks.is_writer():
+            where = "" if self.fold is None else f"Fold {self.fold}, {self.stage} stage, "
+            say(f"{where}epoch {engine.state.epoch} of {engine.state.max_epochs}: {text}")
+        self.last_line = time.monotonic()
+
+    def show_step(self, engine: Any) -> None:
+        if time.monotonic() - self.last_line > SECONDS_BETWEEN_LINES:
+            self.show(engine, f"step {len(engine.losses)} of {engine.state.epoch_length}")
+
+    def record(self, engine: Engine) -> None:
+        values = {
+            "train_loss": sum(ranks.from_all(engine.state.metrics["train_loss"])) / ranks.count(),
+            "val_loss": self.validator.state.metrics["val_loss"],
+            "val_auc": self.validator.state.metrics["val_auc"],
+            "learning_rate": self.learning_rate,
+        }
+        epoch = engine.state.epoch
+        self.rows.append({"fold": self.fold, "stage": self.stage, "epoch": epoch, "step": engine.state.iteration})
+        self.rows[-1] |= values
+        if self.run:
+            prefix = "" if self.stage == "tile" else f"{self.stage}_"
+            self.run.log(metrics={prefix + key: value for key, value in values.items()}, step=epoch)
+        if self.stage == "tile" or epoch % 10 == 0 or epoch == engine.state.max_epochs:
+            self.show(engine, f"loss {values['train_loss']:.3f}, validation AUC {values['val_auc']:.3f}")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self.rows}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rows = state["rows"]

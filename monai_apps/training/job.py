@@ -1,0 +1,182 @@
+"""The steps that `train.yaml` lists under `training`. The components that they run stand in the config."""
+
+import gc
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from monai.bundle import ConfigParser
+
+from monai_apps.errors import SlideError, UserError
+from monai_apps.files import claim, write_csv
+from monai_apps.inference import ranks
+from monai_apps.inference.stored import SHAREABLE_FOLDERS, read_trained, weights_name
+from monai_apps.inference.workflow import running_config
+from monai_apps.progress import say
+from monai_apps.reports.evaluation import flat_metrics, summary
+from monai_apps.reports.model_card import write_model_card
+from monai_apps.reports.plots import plot_learning_curves
+from monai_apps.stats.pairing import PAIRED_SCORES
+from monai_apps.tracking.runs import BUNDLE_ARTIFACT, Run
+from monai_apps.training import settings
+from monai_apps.training.export import write_bundle
+from monai_apps.training.folder import CHECKPOINTS, Progress, close_progress, open_progress
+from monai_apps.training.held_out import evaluate_held_out
+from monai_apps.training.leaks import SPLITS_FILE
+from monai_apps.training.tiles import CohortTiles
+
+
+def step(method: Callable[..., None]) -> Callable[..., None]:
+    """MONAI skips `finalize` after an error, so each step closes the run and frees the folder itself."""
+
+    @wraps(method)
+    def guarded(job: "TrainingJob", *arguments: Any) -> None:
+        if job.finished:
+            return
+        try:
+            method(job, *arguments)
+        except BaseException as error:
+            job.close("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
+            raise
+
+    return guarded
+
+
+class TrainingJob:
+    progress: Progress
+    metrics: pd.DataFrame | None
+
+    def __init__(
+        self, tiles: CohortTiles, output_dir: str, run_name: str | None = None, parent_run: str | None = None
+    ) -> None:
+        self.tiles = tiles
+        self.cohort = tiles.cohort
+        self.root = Path(output_dir)
+        self.run_name = run_name or self.root.resolve().name
+        self.parent_run = parent_run
+        self.run: Run | None = None
+        self.fold_runs: dict[int | None, Run] = {}
+        self.claims = ExitStack()
+        self.finished = False
+
+    def parser(self, fold: int | None) -> ConfigParser:
+        """The config anew for one fold: its own networks and engines, on the cohort and cache that all share."""
+        shared = {"job": self, "tiles": self.tiles, "cohort": self.cohort, "cache": self.tiles.cache}
+        return ConfigParser(running_config() | shared | ({} if fold is None else {"fold": fold}))
+
+    def weights_file(self, network: str, fold: int | None = None) -> Path:
+        return self.root / weights_name(network, fold)
+
+    def checkpoint_file(self, stage: str, fold: int | None = None) -> Path:
+        return self.root / CHECKPOINTS / f"{stage}-{fold}.pt"
+
+    def run_of(self, fold: int | None = None) -> Run | None:
+        if self.run and fold is not None and fold not in self.fold_runs:
+            self.fold_runs[fold] = self.run.nested(f"fold{fold}")
+            self.fold_runs[fold].log(params=self.parameters | {"fold": fold})
+        return self.fold_runs.get(fold, self.run)
+
+    @step
+    def begin(self) -> None:
+        """Everything that can be refused quickly, and then the tiling."""
+        if ranks.launched() != ranks.count():
+            raise UserError("torchrun needs the overlay multi_gpu.yaml; add it to --config_file")
+        parser = self.parser(None)
+        if ranks.is_writer():
+            self.claims.enter_context(claim(self.root))
+        pretrained = parser.get_parsed_content("pretrained")
+        progress = open_progress(self.root, settings.settings_digest(running_config(), pretrained, self.cohort))
+        ranks.wait_for_all()
+        if progress is None:
+            say(f"{self.root} already holds this training, finished")
+            self.close()
+            return
+        self.progress = progress
+        self.parameters = settings.parameters(parser, self.cohort)
+        if ranks.is_writer():
+            self.run = Run.start(self.run_name, self.parent_run, resume=progress.mlflow_run)
+            self.run.log(params=self.parameters, tags={"model": self.cohort.model})
+            progress.mlflow_run = self.run.id
+            progress.save(self.root)
+        self.splits = self.cohort.splits_table(self.tiles.left_out)
+        if self.run:
+            self.run.log(tags={"training_data": "synthetic" if self.tiles.synthetic else "user's cohort"})
+            write_csv(self.root / SPLITS_FILE, self.splits)
+            say(describe_splits(self.splits))
+
+    @step
+    def fit(self, *stages: str) -> None:
+        """Run each stage's `trainer`, for each fold. A stage is a section with `network`, `best` and `curves`."""
+        folds: list[int | None] = [*self.cohort.folds] or [None]
+        for fold in folds:
+            if str(fold) in self.progress.fitted:
+                continue
+            parser, curves, best = self.parser(fold), [], {}
+            for stage in stages:
+                # The network first: MONAI builds the other components in no fixed order, and some draw numbers.
+                torch.manual_seed(parser.get_parsed_content("seed") + (fold or 0))
+                parser.get_parsed_content(f"{stage}#network")
+                parser.get_parsed_content(f"{stage}#trainer").run()
+                curves += parser.get_parsed_content(f"{stage}#curves").rows
+                best[stage] = parser.get_parsed_content(f"{stage}#best").metrics
+            self.progress.fitted[str(fold)] = {"curves": curves, "best": best}
+            if ranks.is_writer():
+                self.progress.save(self.root)
+                for stage in stages:
+                    self.checkpoint_file(stage, fold).unlink(missing_ok=True)
+            del parser
+            gc.collect()  # Engines and their handlers refer to each other, and hold the fold's networks.
+
+    @step
+    def save_bundle(self) -> None:
+        if ranks.is_writer():
+            write_bundle(self.root, running_config(), self.tiles, self.progress)
+        ranks.wait_for_all()
+
+    @step
+    def evaluate(self) -> None:
+        self.metrics = evaluate_held_out(self.root, self.tiles)
+
+    @step
+    def publish_results(self) -> None:
+        """The model card, and the run's record in MLflow. Nothing that names a patient or shows a slide is sent."""
+        if self.run is None or self.metrics is None:
+            self.close()
+            return
+        trained, out = read_trained(self.root), self.root / "eval"
+        curves = pd.DataFrame([row for fitted in self.progress.fitted.values() for row in fitted["curves"]])
+        write_csv(out / "curves.csv", curves.astype({"fold": "Int64"}))
+        plot_learning_curves(out / "learning_curves.png", curves, trained.model, trained.note)
+        write_model_card(self.root / "docs/README.md", vars(trained), self.parameters, self.splits, self.metrics)
+        self.run.log(metrics=flat_metrics(self.metrics))
+        for fold in self.cohort.folds:
+            (self.run_of(fold) or self.run).log(metrics=flat_metrics(self.metrics, f"fold{fold}"))
+        for name in ("metrics.csv", "curves.csv", PAIRED_SCORES, "learning_curves.png", f"{trained.model}_roc.png"):
+            self.run.upload(out / name, "results")
+        for name in SHAREABLE_FOLDERS:
+            self.run.upload(self.root / name, BUNDLE_ARTIFACT)
+        self.close()
+        close_progress(self.root)
+        say(f"{summary(self.metrics)}\nTrained bundle: {self.root}")
+        if self.metrics.failed.any():
+            say(f"error: held-out slides failed; the reasons are in {out / 'predictions.csv'}")
+            sys.exit(SlideError.exit_status)
+
+    def close(self, status: str = "FINISHED") -> None:
+        for run in filter(None, [self.run, *self.fold_runs.values()]):
+            run.end(status)
+        self.run, self.fold_runs, self.finished = None, {}, True
+        self.claims.close()
+
+
+def describe_splits(splits: pd.DataFrame) -> str:
+    used = splits[splits.left_out == ""]
+    parts = [f"{name} {own.patient.nunique()} ({len(own)} slides)" for name, own in used.groupby("split")]
+    reasons = Counter(splits.left_out[(splits.left_out != "") & (splits.slide_id != "")])
+    return "\n".join([f"Patients: {', '.join(parts)}", *(f"{n} slides left out: {why}" for why, n in reasons.items())])

@@ -1,0 +1,144 @@
+"""The labelled tiles of a training cohort, as coordinates."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from monai_apps.cohort.labels import CLASSES, TUMORNET_COVER
+from monai_apps.cohort.manifest import Case
+from monai_apps.errors import NoCall, SlideError, UserError, listed
+from monai_apps.inference import ranks
+from monai_apps.inference.model import SlideModel, load_model
+from monai_apps.inference.scoring import SlideScorer
+from monai_apps.progress import track
+from monai_apps.slides.grid import Tiling
+from monai_apps.slides.reader import Slide
+from monai_apps.slides.tiles import TileReader, list_tiles
+from monai_apps.training.cohort import TrainingCohort
+from monai_apps.training.leaks import FITTED_SPLITS
+from monai_apps.transforms.cache import TileCache
+
+
+@dataclass(frozen=True)
+class SlideTiles:
+    case: Case
+    slide: Slide
+    tiles: pd.DataFrame
+    """col, row and label."""
+    left_out: str = ""
+
+
+class CohortTiles:
+    """`tumor_cover` is the share of tumour that a biomarker's tile must exceed. TumorNet takes every tissue tile."""
+
+    def __init__(
+        self,
+        cohort: TrainingCohort,
+        tile_um: float,
+        tile_px: int,
+        device: torch.device,
+        max_background: float = 0.5,
+        tumor_cover: float | None = None,
+        one_slide_per_patient: bool = False,
+        cache: TileCache | None = None,
+    ) -> None:
+        if cohort.model != "tumornet" and (tumor_cover is None or not 0 <= tumor_cover < 1):
+            raise UserError(f"tumor_cover is {tumor_cover}; give a share from 0 to below 1")
+        self.cohort = cohort
+        self.tiling = Tiling(tile_um, tile_px, max_background)
+        self.device = device
+        self.tumor_cover = tumor_cover
+        self.one_slide_per_patient = one_slide_per_patient
+        self.cache = cache
+
+    @cached_property
+    def slides(self) -> list[SlideTiles]:
+        """A failed slide stops the run now: training without it would quietly change the cohort."""
+        self.for_every_case(self.check, "Checking slides")
+        needed = self.cohort.tumornet and any(case.annotation is None for case in self.cohort.cases)
+        tumornet = load_model(self.cohort.tumornet.root, self.device) if self.cohort.tumornet and needed else None
+        return self.for_every_case(partial(self.index, tumornet=tumornet), "Tiling")
+
+    def for_every_case(self, work: Any, what: str) -> list[Any]:
+        results = []
+        mine = ranks.my_share(self.cohort.cases)
+        for case in track(mine, len(mine), what):
+            try:
+                results.append(work(case))
+            except SlideError as error:
+                results.append(SlideError(f"{case.where} ({case.slide_id}): {error}"))
+        results = ranks.rejoin(results)
+        if failures := [str(result) for result in results if isinstance(result, SlideError)]:
+            raise SlideError(f"{self.cohort.manifest}: {listed(failures)}")
+        return results
+
+    def check(self, case: Case) -> None:
+        """What can be known from a file's header, for all slides before hours are spent on any."""
+        TileReader(case.survey().slide, self.tiling)
+
+    def index(self, case: Case, tumornet: SlideModel | None) -> SlideTiles:
+        survey = case.survey()
+        reader = TileReader(survey.slide, self.tiling)
+        fitted = case.split in FITTED_SPLITS
+        sink = partial(self.cache.put, survey.slide, self.tiling) if self.cache and fitted else None
+        none = pd.DataFrame(columns=["col", "row", "label"])
+        try:
+            if not fitted and not self.one_slide_per_patient:
+                _ = survey.tumor  # A wrong outline is better found now than after training.
+                return SlideTiles(case, survey.slide, none)
+            if self.tumor_cover is None:
+                tiles = list_tiles(survey, reader, sink)
+                tiles["label"] = (tiles.tumor_fraction >= TUMORNET_COVER).astype(int)
+            else:
+                cells = SlideScorer(survey).tumor_cells(self.tiling, self.tumor_cover, tumornet)
+                tiles = reader.grid.table(reader.kept_cells(cells, sink))
+                tiles["label"] = CLASSES[self.cohort.model].index(case.labels[self.cohort.model])
+            if tiles.empty:
+                raise NoCall("no tumour tiles")
+        except NoCall as reason:
+            return SlideTiles(case, survey.slide, none, str(reason) if fitted else "")
+        return SlideTiles(case, survey.slide, tiles[none.columns])
+
+    @cached_property
+    def passed_over(self) -> set[str]:
+        """With `one_slide_per_patient`, all but each patient's slide with the most tumour tiles."""
+        if not self.one_slide_per_patient:
+            return set()
+        ordered = sorted(self.slides, key=lambda own: (len(own.tiles), own.case.slide_id))
+        largest = {own.case.patient: own.case.slide_id for own in ordered}
+        return {own.case.slide_id for own in ordered} - set(largest.values())
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        reasons = {own.case.slide_id: own.left_out for own in self.slides if own.left_out}
+        return reasons | dict.fromkeys(self.passed_over, "the patient has a slide with more tumour")
+
+    @property
+    def synthetic(self) -> bool:
+        return any(own.slide.synthetic for own in self.slides) or any(
+            donor.trained.synthetic for donor in self.cohort.donors
+        )
+
+    def records(self, role: str, fold: int | None = None, per_slide: int | None = None) -> list[dict[str, Any]]:
+        """For a `WSITileDataset`: the tiles of `train` or `val`, at most `per_slide` of each slide."""
+        records = []
+        for own in self.slides:
+            if self.cohort.role(own.case, fold) == role and own.case.slide_id not in self.passed_over:
+                tiles = own.tiles
+                if per_slide and len(tiles) > per_slide:
+                    tiles = tiles.iloc[np.random.default_rng(0).permutation(len(tiles))[:per_slide]]
+                shared = {"slide": own.slide, "slide_id": own.case.slide_id}
+                records += [shared | tile for tile in tiles.to_dict("records")]
+        present = {record["label"] for record in records}
+        for label, name in enumerate(CLASSES[self.cohort.model]):
+            if label not in present:
+                where = f"the {role} split" + ("" if fold is None else f" of fold {fold}")
+                raise UserError(
+                    f"{self.cohort.manifest}: {where} has no '{name}' tiles of {self.tiling.tile_um:g} µm; "
+                    "add such patients to it, and see with `melapath tiles` that their tumour fills whole tiles"
+                )
+        return records
