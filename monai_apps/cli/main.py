@@ -100,6 +100,42 @@ def evaluate(
 
 
 @app.command()
+def experiment(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="Such as bap1 or braf-transfer, or a YAML file.")],
+    manifest: Manifest,
+    out: Out,
+    overlay: Annotated[list[str] | None, typer.Option(help="For every member, such as quick. Repeats.")] = None,
+    setting: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="For every member. Repeats.")
+    ] = None,
+    external: Annotated[Path | None, typer.Option(help="The manifest of a second cohort to test on.")] = None,
+    tumornet: Annotated[str | None, typer.Option(help="For members that do not train their own.")] = None,
+    mpp: Mpp = None,
+    tumor_label: TumorLabel = None,
+) -> None:
+    """Run one of the papers' experiments: its trainings, tables and figures."""
+    from monai_apps.training.experiment import Sweep
+    from monai_apps.training.experiment_plan import parse_settings, read_plan
+
+    about_slides = {key: value for key, value in {"mpp": mpp, "tumor_label": tumor_label}.items() if value is not None}
+    plan = read_plan(name, overlay or [], parse_settings(setting or []) | about_slides)
+    raise typer.Exit(Sweep(plan, manifest, out, external, tumornet).run())
+
+
+@app.command()
+def compare(
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="A trained bundle's folder, or a run's id or name in MLflow.")
+    ],
+    out: Out,
+) -> None:
+    """Rank runs on their validation patients, and test them against each other."""
+    from monai_apps.tracking.compare import compare
+
+    print(compare(runs, out))
+
+
+@app.command()
 def publish(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
     alias: Annotated[str, typer.Option(help="The alias that will point at this version.")] = "champion",

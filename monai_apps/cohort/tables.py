@@ -73,7 +73,7 @@ def body(path: Path, header: list[str], rows: Iterable[tuple[int, list[str]]], m
     repeated = [name for name, count in Counter(header).items() if name and count > 1]
     if repeated:
         raise UserError(f"{path}: the column '{repeated[0]}' stands twice; remove or rename one")
-    records = {}
+    records: dict[int, list[str]] = {}
     for number, raw in rows:
         cells = [unescape(cell.strip()) for cell in raw]
         if not any(cells) or [column_name(cell) for cell in cells] == header:

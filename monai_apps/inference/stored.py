@@ -24,10 +24,15 @@ TRAINED_IDS = ("network_def", "region_network_def", "preprocessing")
 """The ids of `inference.yaml` that must be as they were in training."""
 
 
-def recipe_folder(model: str) -> Path:
-    """The untrained bundle: inside the package in a wheel, beside it in a checkout."""
+def shipped(folder: str) -> Path:
+    """`bundles` or `mlflow`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parents[1]
-    return (package if (package / "bundles").is_dir() else package.parent) / "bundles" / model
+    return package / folder if (package / folder).is_dir() else package.parent / folder
+
+
+def recipe_folder(model: str) -> Path:
+    """The untrained bundle."""
+    return shipped("bundles") / model
 
 
 def weights_name(network: str, fold: int | None) -> str:

@@ -26,15 +26,16 @@ class TileClassifier(nn.Module):
         super().__init__()
         self.name = backbone
         self.auxiliary_head = auxiliary_head and backbone.split(".")[0] == "inception_v3"
-        self.options = options | ({"aux_logits": True} if self.auxiliary_head else {})
+        self.options: dict[str, Any] = options | ({"aux_logits": True} if self.auxiliary_head else {})
         try:
-            self.backbone: Any = timm.create_model(backbone, num_classes=2, **self.options)
+            created: Any = timm.create_model(backbone, num_classes=2, **self.options)
         except RuntimeError as error:
             nearest = difflib.get_close_matches(backbone, timm.list_models(), 1, 0)[0]
             raise UserError(f"backbone '{backbone}': {error}; give a timm name, such as {nearest}") from error
-        self.num_features: int = self.backbone.head_hidden_size
+        self.backbone = created
+        self.num_features: int = created.head_hidden_size
         for name in ("mean", "std"):
-            self.register_buffer(name, torch.tensor(self.backbone.pretrained_cfg[name]).view(3, 1, 1))
+            self.register_buffer(name, torch.tensor(created.pretrained_cfg[name]).view(3, 1, 1))
         for module in list(self.backbone.modules()):
             if xavier and isinstance(module, nn.Conv2d):
                 nn.init.xavier_normal_(module.weight)

@@ -33,8 +33,8 @@ def draw_roc(axes: Axes, rows: pd.DataFrame, metrics: Any, name: str, band: bool
     """`rows` has patient, label and probability; `metrics` is their row of the metrics table."""
     label = f"{name}: {describe_auc(metrics)}\nn = {metrics.n}; slides: {describe_gaps(metrics)}"
     labels, probabilities = rows.label.to_numpy(int), rows.probability.to_numpy(float)
-    curve = ([], []) if pd.isna(metrics.auc) else roc_curve(labels, probabilities)[:2]
-    (line,) = axes.plot(*curve, label=label)
+    false, true = np.empty((2, 0)) if pd.isna(metrics.auc) else np.array(roc_curve(labels, probabilities)[:2])
+    (line,) = axes.plot(false, true, label=label)
     if band and pd.notna(metrics.auc_low):
         rates = np.linspace(0, 1, 101)
         low, high = roc_band(labels, probabilities, rows.patient.to_numpy(), rates)

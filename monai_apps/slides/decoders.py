@@ -3,6 +3,7 @@
 Every decoder gives 8-bit RGB, white where nothing was scanned, and ignores ICC profiles.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.util import find_spec
@@ -65,7 +66,7 @@ class OpenSlideDecoder:
 
 class CuCimDecoder:
     def __init__(self, path: Path) -> None:
-        from cucim import CuImage
+        from cucim.clara import CuImage
 
         self.image = CuImage(str(path))
         self.downsamples = self.image.resolutions["level_downsamples"]
@@ -92,7 +93,11 @@ class PillowDecoder:
         return self.pixels[y : y + height, x : x + width]
 
 
-DECODERS = {"openslide": OpenSlideDecoder, "cucim": CuCimDecoder, "pillow": PillowDecoder}
+DECODERS: dict[str, Callable[[Path], Decoder]] = {
+    "openslide": OpenSlideDecoder,
+    "cucim": CuCimDecoder,
+    "pillow": PillowDecoder,
+}
 
 
 def open_decoder(path: Path, name: str) -> Decoder:
@@ -124,7 +129,7 @@ def suits_cucim(reference: OpenSlideDecoder) -> bool:
     if slide.properties["openslide.vendor"] not in ("aperio", "generic-tiff") or find_spec("cucim") is None:
         return False
     with tifffile.TiffFile(reference.path) as tiff:
-        tiled = [page.keyframe for page in tiff.pages if page.keyframe.is_tiled]
+        tiled = [page for page in tiff.pages if isinstance(page, tifffile.TiffPage) and page.is_tiled]
         if not all(page.compression in CUCIM_COMPRESSIONS and page.samplesperpixel == 3 for page in tiled):
             return False
     try:

@@ -86,6 +86,7 @@ def serve(descriptor: int) -> None:
         os.dup2(printed.fileno(), 1)
         while stream.peek(1):  # type: ignore[attr-defined]
             function, arguments = pickle.load(stream)
+            answer: tuple[Any, Exception | None]
             try:
                 answer = function(*arguments), None
             except SlideError as error:

@@ -125,7 +125,8 @@ class Asap(Format):
         for annotation in root.iter("Annotation"):
             if annotation.get("Type", "").lower() not in ("polygon", "spline", "rectangle"):
                 continue
-            groups, group = [], annotation.get("PartOfGroup", "None")
+            groups: list[str] = []
+            group = annotation.get("PartOfGroup", "None")
             while group != "None" and group not in groups and len(groups) < MAX_NESTING:
                 groups.append(group)
                 group = parents.get(group, "None")

@@ -1,12 +1,14 @@
 """The rows of `metrics.csv`. What cannot be computed stays empty, and the note says why."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from monai_apps.cohort.labels import CLASSES
+from monai_apps.files import unescape
 from monai_apps.stats.auc import auc, delong_interval
 from monai_apps.stats.bootstrap import cluster_interval
 from monai_apps.stats.scores import LEVELS, Scores
@@ -26,6 +28,11 @@ def metrics_table(all_scores: Sequence[Scores]) -> pd.DataFrame:
                     identity = {"model": scores.model, "variant": scores.variant, "level": level}
                     records.append(identity | {"split": split, "site": site} | measure(scores, level, slides))
     return pd.DataFrame(records, columns=COLUMNS).astype(dict.fromkeys(FIGURES, float))
+
+
+def read_metrics(path: Path) -> pd.DataFrame:
+    text = ["variant", "split", "site", "note"]
+    return pd.read_csv(path, converters=dict.fromkeys(text, unescape))
 
 
 def groups(scores: Scores) -> Iterator[tuple[str, str, pd.DataFrame]]:

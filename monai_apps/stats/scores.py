@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -132,7 +133,7 @@ def variants_of(model: str, rows: pd.DataFrame, cases: Sequence[Case], folder: P
         # Tile figures from only some of the slides would pass for those of all.
         tiles = tiles.loc[[], TILE_COLUMNS]
     thresholds = [parse_number(cell) for cell in rows.get("threshold", []) if cell]
-    common = {
+    common: dict[str, Any] = {
         "model": model,
         "threshold": thresholds[0] if thresholds else CALL_THRESHOLD,
         "note": next((note for note in rows.get("note", []) if note), ""),

@@ -4,42 +4,59 @@ import os
 import re
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from monai_apps.errors import UserError
 from monai_apps.files import digest
 from monai_apps.tracking.client import connect, tracking_uri, without_passwords
 from monai_apps.tracking.runs import BUNDLE_ARTIFACT, Run
 
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities.model_registry import ModelVersion
+
 ADDRESS = re.compile(r"models:/(?P<name>[^/@]+)(@(?P<alias>[^/@]+)|/(?P<version>\d+))")
 ALIAS = re.compile(r"(?!latest$|v\d+$)[\w-]+", re.IGNORECASE | re.ASCII)
+
+
+def find_version(client: "MlflowClient", model: str) -> "ModelVersion":
+    from mlflow.exceptions import MlflowException
+
+    if (address := ADDRESS.fullmatch(model)) is None:
+        raise UserError(f"{model}: not a registry address; write models:/NAME@ALIAS or models:/NAME/VERSION")
+    try:
+        if address["alias"]:
+            version = client.get_model_version_by_alias(address["name"], address["alias"])
+        else:
+            version = client.get_model_version(address["name"], address["version"])
+    except MlflowException as error:
+        where = without_passwords(tracking_uri())
+        raise UserError(f"{model}: not in the registry at {where}; check the name, or run melapath publish") from error
+    if "training_run" not in version.tags:
+        raise UserError(f"{model}: not a melapath bundle; register one with melapath publish")
+    return version
 
 
 def model_folder(model: str | Path) -> Path:
     """A folder as it is; `models:/name@alias` or `models:/name/3` after a download, which is kept."""
     if not str(model).startswith("models:"):
         return Path(model)
-    if (address := ADDRESS.fullmatch(str(model))) is None:
-        raise UserError(f"{model}: not a registry address; write models:/NAME@ALIAS or models:/NAME/VERSION")
     client = connect()
     from mlflow.exceptions import MlflowException
 
-    try:
-        if address["alias"]:
-            version = client.get_model_version_by_alias(address["name"], address["alias"])
-        else:
-            version = client.get_model_version(address["name"], address["version"])
-        # Each version has a run of its own, which never changes, so the run names the files.
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "melapath"
-        folder = cache / digest(version.run_id, version.source)
-        if not folder.is_dir():
-            cache.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=cache) as partial:
+    version = find_version(client, str(model))
+    # Each version has a run of its own, which never changes, so the run names the files.
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "melapath"
+    folder = cache / digest(version.run_id, version.source)
+    if not folder.is_dir():
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as partial:
+            try:
                 download = Path(client.download_artifacts(version.run_id or "", BUNDLE_ARTIFACT, partial))
-                if not folder.is_dir():
-                    download.rename(folder)
-    except MlflowException as error:
-        where = without_passwords(tracking_uri())
-        raise UserError(f"{model}: not to be had from {where} ({error.message}); run melapath publish") from error
+            except MlflowException as error:
+                raise UserError(f"{model}: its files cannot be downloaded; try again, or publish it again") from error
+            if not folder.is_dir():
+                download.rename(folder)
     return folder
 
 

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 PARENT_TAG = "mlflow.parentRunId"
 BUNDLE_ARTIFACT = "bundle"
+RESULTS_ARTIFACT = "results"
 SECONDS_BETWEEN_TRIES = 60
 
 
@@ -37,6 +39,7 @@ class Run:
         if resume:
             try:
                 client.update_run(resume, status="RUNNING")
+                client.set_tag(resume, "code_version", code_version())
                 return cls(client, resume)
             except MlflowException:
                 say(f"MLflow no longer has run {resume}, so a new one starts")
@@ -56,6 +59,11 @@ class Run:
 
         child.send(find_or_create)
         return child
+
+    def adopt(self, run_id: str) -> None:
+        """Nest a run here that an earlier start of the same sweep finished."""
+        with suppress(Exception):  # The run may be in another store, or deleted; its results are on disk.
+            self.client.set_tag(run_id, PARENT_TAG, self.id)
 
     def send(self, request: Callable[[], object]) -> None:
         self.waiting.append(request)

@@ -1,14 +1,14 @@
 """Who is trained on, validated on and tested on. Nothing here reads a pixel."""
 
 from collections import Counter
-from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 from monai_apps.cohort.labels import CLASSES
 from monai_apps.cohort.manifest import Case, read_manifest
-from monai_apps.cohort.splits import draw_folds, with_splits
+from monai_apps.cohort.splits import draw_folds, shuffled, with_splits
 from monai_apps.errors import UserError, listed
 from monai_apps.files import digest, file_digest
 from monai_apps.tracking.registry import model_folder
@@ -31,6 +31,8 @@ class TrainingCohort:
         fold: int | None = None,
         mpp: float | None = None,
         tumor_label: str | None = None,
+        use_outlines: bool = True,
+        train_share: float = 1,
     ) -> None:
         self.model = model
         self.manifest = Path(dataset_dir) / manifest
@@ -43,7 +45,13 @@ class TrainingCohort:
         fixed = {patient: split for donor in reversed(self.donors) for patient, split in donor.splits.items()}
         self.everyone = with_splits(read_manifest(self.manifest, mpp=mpp, tumor_label=tumor_label), seed, fixed)
         self.cases = [case for case in self.everyone if self.is_labelled(case)]
+        if not use_outlines:
+            self.cases = [
+                replace(case, annotation=None) if case.split in FITTED_SPLITS else case for case in self.cases
+            ]
         self.refuse_unusable_rows()
+        self.set_aside = self.beyond_share(train_share, seed)
+        self.cases = [case for case in self.cases if case.patient not in self.set_aside]
         for donor in self.donors:
             donor.refuse_leak(self.cases)
         self.fold_of = self.drawn_folds(folds, fold, seed) if folds else {}
@@ -66,6 +74,17 @@ class TrainingCohort:
             problems += [f"{case.where}: {rule}" for rule, broken in rules.items() if broken]
         if problems:
             raise UserError(f"{self.manifest}: {listed(problems)}")
+
+    def beyond_share(self, share: float, seed: int) -> set[str]:
+        """The training patients that `train_share` leaves out, class by class. A smaller share is part of a larger."""
+        if not 0 < share <= 1:
+            raise UserError(f"train_share is {share}; give a share above 0, up to 1")
+        labels = {case.patient: case.labels.get(self.model) for case in self.cases if case.split == "train"}
+        set_aside: set[str] = set()
+        for name in set(labels.values()):
+            patients = shuffled([patient for patient, label in labels.items() if label == name], seed)
+            set_aside.update(patients[max(1, round(share * len(patients))) :])
+        return set_aside
 
     def drawn_folds(self, folds: int, fold: int | None, seed: int) -> dict[str, int]:
         labels = {case.patient: case.labels[self.model] for case in self.cases if case.split in FITTED_SPLITS}
@@ -106,9 +125,10 @@ class TrainingCohort:
         rows = []
         for case in self.everyone:
             reason = left_out.get(case.slide_id, "") if self.is_labelled(case) else "no label"
+            reason = "beyond train_share" if case.patient in self.set_aside else reason
             fitted = case.patient in inherited or (not reason and case.split in FITTED_SPLITS)
             rows.append([case.slide_id, case.patient, case.split, self.fold_of.get(case.patient), fitted, reason])
-        outsiders: Collection[str] = inherited.keys() - {case.patient for case in self.everyone}
+        outsiders = inherited.keys() - {case.patient for case in self.everyone}
         rows += [["", patient, inherited[patient], None, True, "in an earlier bundle"] for patient in sorted(outsiders)]
         columns = ["slide_id", "patient", "split", "fold", "fitted", "left_out"]
         return pd.DataFrame(rows, columns=columns).astype({"fold": "Int64"})

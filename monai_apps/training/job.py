@@ -23,7 +23,7 @@ from monai_apps.reports.evaluation import flat_metrics, summary
 from monai_apps.reports.model_card import write_model_card
 from monai_apps.reports.plots import plot_learning_curves
 from monai_apps.stats.pairing import PAIRED_SCORES
-from monai_apps.tracking.runs import BUNDLE_ARTIFACT, Run
+from monai_apps.tracking.runs import BUNDLE_ARTIFACT, RESULTS_ARTIFACT, Run
 from monai_apps.training import settings
 from monai_apps.training.export import write_bundle
 from monai_apps.training.folder import CHECKPOINTS, Progress, close_progress, open_progress
@@ -158,7 +158,7 @@ class TrainingJob:
         for fold in self.cohort.folds:
             (self.run_of(fold) or self.run).log(metrics=flat_metrics(self.metrics, f"fold{fold}"))
         for name in ("metrics.csv", "curves.csv", PAIRED_SCORES, "learning_curves.png", f"{trained.model}_roc.png"):
-            self.run.upload(out / name, "results")
+            self.run.upload(out / name, RESULTS_ARTIFACT)
         for name in SHAREABLE_FOLDERS:
             self.run.upload(self.root / name, BUNDLE_ARTIFACT)
         self.close()

@@ -23,7 +23,7 @@ class Donor:
     fitted: set[str]
 
     def refuse_leak(self, cases: Sequence[Case]) -> None:
-        held_out = {case.patient for case in cases if case.split in ("test", "calibration")}
+        held_out = {case.patient for case in cases if case.split not in FITTED_SPLITS}
         if leaked := sorted(held_out & self.fitted):
             raise UserError(
                 f"{self.root} was fitted on test patients of this run ({some(leaked)}), which would flatter its "

@@ -51,7 +51,7 @@ def settings_digest(config: dict[str, Any], pretrained: bool | str, cohort: Trai
     is_file = isinstance(pretrained, str) and Path(pretrained).is_file()
     return digest(
         {key: value for key, value in config.items() if key not in INCIDENTAL},
-        file_digest(Path(pretrained)) if is_file else weights_origin(pretrained, cohort),
+        file_digest(Path(str(pretrained))) if is_file else weights_origin(pretrained, cohort),
         [donor.trained.identity for donor in cohort.donors],
         cohort.digest,
     )

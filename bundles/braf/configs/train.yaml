@@ -24,6 +24,8 @@ tile_um: 149.5          # 20x; 299 is 10x, and 598 is 5x
 tile_px: 299
 max_background: 0.5     # the share of glass that a tile may hold
 tumor_cover: 0.5        # a tile must be more than this much tumour
+use_outlines: true      # false trains and validates on TumorNet's tiles even where there are outlines
+train_share: 1          # of the training patients
 one_slide_per_patient: false  # true keeps each patient's slide with the most tumour, as the paper did
 
 epochs: 154             # the paper's 150,000 steps on its BRAF cohort
@@ -74,6 +76,8 @@ cohort:
   independent: "@independent"
   mpp: "@mpp"
   tumor_label: "@tumor_label"
+  use_outlines: "@use_outlines"
+  train_share: "@train_share"
 cache:
   _target_: monai_apps.transforms.TileCache
   folder: "@output_dir"

@@ -1,0 +1,93 @@
+"""Runs ranked on validation, and tested against each other where they share their patients."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from scipy.stats import false_discovery_control
+
+from monai_apps.errors import UserError
+from monai_apps.stats.auc import paired_delong
+from monai_apps.stats.metrics import MIN_PATIENTS_PER_CLASS, read_metrics
+from monai_apps.stats.pairing import PAIRED_SCORES
+
+PAIR_COLUMNS = ["split", "first", "second", "patients", "left_out", "auc_difference", "z", "p", "p_adjusted", "note"]
+
+
+@dataclass(frozen=True)
+class RunResults:
+    name: str
+    metrics: pd.DataFrame
+    scores: pd.DataFrame
+
+    @classmethod
+    def read(cls, name: str, folder: Path) -> "RunResults":
+        if not (folder / "metrics.csv").is_file() or not (folder / PAIRED_SCORES).is_file():
+            raise UserError(f"{name}: no results; give a finished training's output_dir, or its run in MLflow")
+        metrics = read_metrics(folder / "metrics.csv")
+        return cls(name, metrics, pd.read_csv(folder / PAIRED_SCORES, dtype={"patients": str}))
+
+    def row(self, split: str, level: str) -> dict[str, Any]:
+        own = self.metrics.query("variant == '' and site == '' and split == @split and level == @level")
+        return own.iloc[0].to_dict() if len(own) else {}
+
+    def of(self, split: str) -> pd.DataFrame:
+        return self.scores[self.scores.split == split].set_index(["unit", "label"])
+
+    def patients(self, split: str) -> str:
+        return next(iter(self.of(split).patients), "")
+
+
+def rank(runs: Sequence[RunResults]) -> pd.DataFrame:
+    """By validation AUC of patients, ties going to that of tiles. Test figures are shown, and never rank."""
+    if len(models := sorted({run.metrics.model.iloc[0] for run in runs})) > 1:
+        raise UserError(f"these runs predict different things ({', '.join(models)}); compare runs of one model")
+    same_patients = len({run.patients("val") for run in runs}) == 1
+    records = []
+    for run in runs:
+        record = {"run": run.name, "val_tile_auc": run.row("val", "tile").get("auc")}
+        for split in ("val", "test"):
+            row = run.row(split, "patient")
+            record |= {f"{split}_{key}": row.get(key) for key in ("auc", "auc_low", "auc_high", "patients")}
+            record |= {f"{split}_{key}": row.get(key) for key in ("no_call", "failed")}
+        warning = "" if same_patients else "not validated on the same patients, so the ranking is not fair"
+        records.append(record | {"note": "; ".join(filter(None, [warning, run.row("val", "patient").get("note")]))})
+    table = pd.DataFrame(records).sort_values(["val_auc", "val_tile_auc"], ascending=False, kind="stable")
+    table.insert(0, "rank", range(1, len(table) + 1))
+    return table.convert_dtypes()
+
+
+def paired_tests(runs: Sequence[RunResults]) -> pd.DataFrame:
+    """DeLong's test for every pair. `p_adjusted` is Benjamini and Hochberg's, over the pairs of a split."""
+    records = [
+        {"split": split, "first": first.name, "second": second.name} | paired_test(first, second, split)
+        for split in ("val", "test")
+        for first, second in itertools.combinations(runs, 2)
+        if first.patients(split) or second.patients(split)
+    ]
+    table = pd.DataFrame(records, columns=PAIR_COLUMNS).astype({"patients": "Int64", "left_out": "Int64"})
+    table = table.astype(dict.fromkeys(["auc_difference", "z", "p", "p_adjusted"], float))
+    for _, tested in table.dropna(subset="p").groupby("split"):
+        table.loc[tested.index, "p_adjusted"] = false_discovery_control(tested.p)
+    return table
+
+
+def paired_test(first: RunResults, second: RunResults, split: str) -> dict[str, Any]:
+    if first.patients(split) != second.patients(split):
+        return {"note": "not scored on the same patients, so no paired test"}
+    everyone = pd.DataFrame({"a": first.of(split).probability, "b": second.of(split).probability}).reset_index()
+    both = everyone.dropna()
+    counts = {"patients": both.unit.nunique(), "left_out": everyone.unit.nunique() - both.unit.nunique()}
+    if min((both.label == label).sum() for label in (0, 1)) < MIN_PATIENTS_PER_CLASS:
+        return counts | {"note": f"too few patients for a test (it takes {MIN_PATIENTS_PER_CLASS} in each class)"}
+    test = paired_delong(both.label.to_numpy(), both.a.to_numpy(), both.b.to_numpy())
+    notes = {
+        f"{counts['left_out']} patients had no answer from one run or both": counts["left_out"],
+        "the scores leave no variance to test with": test.p is None,
+        "approximate, since each patient stands once as tumour and once as other tissue": not both.unit.is_unique,
+    }
+    note = "; ".join(note for note, applies in notes.items() if applies)
+    return counts | {"auc_difference": test.difference, "z": test.z, "p": test.p, "note": note}
