@@ -1,6 +1,7 @@
 """Each command imports what it needs when it runs: torch alone takes seconds, and `--help` needs none of it."""
 
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -157,6 +158,8 @@ def ui(port: Annotated[int, typer.Option(help="The port on 127.0.0.1.")] = 5000)
 
 
 def main() -> None:
+    # `import monai` imports Holoscan where the deploy extra is installed; only the packaged app runs it.
+    warnings.filterwarnings("ignore", "Current stack size")
     try:
         app()
     except Exception as error:

@@ -5,7 +5,8 @@ import io
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def column_name(header: str) -> str:
     return re.sub(r"\s+", "_", header.strip().casefold())
 
 
-def read_table(path: Path, required: Collection[str], max_rows: int = MAX_ROWS) -> pd.DataFrame:
+def read_table(path: Path, required: Collection[str]) -> pd.DataFrame:
     """Every cell as stripped text. The index is the row number that a spreadsheet shows."""
     if not path.is_file():
         raise UserError(f"{path}: no such file; check the path")
@@ -33,15 +34,22 @@ def read_table(path: Path, required: Collection[str], max_rows: int = MAX_ROWS) 
     try:
         for reading in sheets(path) if path.suffix.lower() in (".xlsx", ".xlsm") else separations(path):
             rows = enumerate(reading, 1)
-            for _, cells in islice(rows, HEADER_WITHIN):
-                header = [column_name(cell) for cell in cells]
-                if set(required) <= set(header):
-                    return body(path, header, rows, max_rows)
+            if header := find_header(rows, required):
+                return body(path, header, rows)
     except UnicodeDecodeError as error:
         raise UserError(f"{path}: not UTF-8 text; save it as 'CSV UTF-8' or as .xlsx") from error
     except (csv.Error, zipfile.BadZipFile, KeyError, OSError) as error:
         raise UserError(f"{path}: cannot be read as a table ({error}); save it again as CSV or .xlsx") from error
     raise UserError(f"{path}: no header row with {' and '.join(repr(name) for name in required)}; add that column")
+
+
+def find_header(rows: Iterator[tuple[int, list[str]]], required: Collection[str]) -> list[str] | None:
+    with suppress(csv.Error):  # Quotes make no sense under the wrong separator.
+        for _, cells in islice(rows, HEADER_WITHIN):
+            header = [column_name(cell) for cell in cells]
+            if set(required) <= set(header):
+                return header
+    return None
 
 
 def separations(path: Path) -> Iterable[Iterable[list[str]]]:
@@ -50,7 +58,7 @@ def separations(path: Path) -> Iterable[Iterable[list[str]]]:
     head = text.splitlines()[:HEADER_WITHIN]
     # A header of one column fits every separator, so the most frequent goes first.
     for separator in sorted(SEPARATORS, key=lambda sign: -sum(sign in line for line in head)):
-        yield csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        yield csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
 
 
 def sheets(path: Path) -> Iterable[Iterable[list[str]]]:
@@ -69,7 +77,7 @@ def shown(value: object, number_format: str | None) -> str:
     return "" if value is None else str(value)
 
 
-def body(path: Path, header: list[str], rows: Iterable[tuple[int, list[str]]], max_rows: int) -> pd.DataFrame:
+def body(path: Path, header: list[str], rows: Iterable[tuple[int, list[str]]]) -> pd.DataFrame:
     repeated = [name for name, count in Counter(header).items() if name and count > 1]
     if repeated:
         raise UserError(f"{path}: the column '{repeated[0]}' stands twice; remove or rename one")
@@ -80,8 +88,8 @@ def body(path: Path, header: list[str], rows: Iterable[tuple[int, list[str]]], m
             continue
         if any(cells[len(header) :]):
             raise UserError(f"{path}: row {number} has more cells than the header; quote cells that hold the separator")
-        if len(records) == max_rows:
-            raise UserError(f"{path}: more than {max_rows:,} rows; split the table")
+        if len(records) == MAX_ROWS:
+            raise UserError(f"{path}: more than {MAX_ROWS:,} rows; split the table")
         records[number] = (cells + [""] * len(header))[: len(header)]
     table = pd.DataFrame(list(records.values()), index=list(records), columns=header, dtype=object)
     return table.loc[:, [bool(name) for name in header]]

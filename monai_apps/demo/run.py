@@ -1,10 +1,10 @@
 """`melapath demo`: the whole path, from a cohort to calls, with the commands that a user would type."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from monai_apps.cohort.inputs import gather_cases
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.demo.cohort import generate_cohort
 from monai_apps.inference.batch import exit_status, predict
@@ -33,8 +33,8 @@ def run_demo(out: Path) -> int:
         configs = shlex.quote(",".join(config_files(model, ["quick"])))
         say(f"\n$ python -m monai.bundle run training --config_file {configs} {options}")
         train(model, ["quick"], settings)
-    slides = [case.slide for case in read_manifest(manifest) if case.split == "test"]
+    slides = [replace(case, annotation=None) for case in read_manifest(manifest) if case.split == "test"]
     say(f"\nPredicting {len(slides)} test slides, without their outlines")
-    table = predict(gather_cases(slides), [load_model(out / model) for model in SETTINGS], out / "predictions")
-    say(f"Heat maps: {out / 'predictions' / slides[0].stem}, and so on. Runs: `melapath ui`")
+    table = predict(slides, [load_model(out / model) for model in SETTINGS], out / "predictions")
+    say(f"Heat maps: {out / 'predictions' / slides[0].slide_id}, and so on. Runs: `melapath ui`")
     return exit_status(table)

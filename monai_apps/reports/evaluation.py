@@ -26,11 +26,13 @@ def headline(metrics: pd.DataFrame) -> pd.DataFrame:
 
 
 def summary(metrics: pd.DataFrame) -> str:
-    return "\n".join(
-        f"{row.model} {row.split or 'all'} {row.level}s: AUC {describe_auc(row)}, n = {row.n}; "
-        + "; ".join(filter(None, [f"slides: {describe_gaps(row)}", row.note]))
-        for row in headline(metrics).itertuples()
-    )
+    lines = []
+    for (model, split), own in headline(metrics).groupby(["model", "split"], sort=False):
+        rows = list(own.itertuples())
+        lines.append(f"{model}, {split or 'all'} (slides: {describe_gaps(rows[0])})")
+        lines += [f"  {row.n} {row.level}s: AUC {describe_auc(row)}" for row in rows]
+    notes = dict.fromkeys(note for cell in headline(metrics).note for note in cell.split("; ") if note)
+    return "\n".join([*lines, *(f"Note: {note}" for note in notes)])
 
 
 def flat_metrics(metrics: pd.DataFrame, variant: str = "") -> dict[str, float]:

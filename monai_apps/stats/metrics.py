@@ -31,8 +31,9 @@ def metrics_table(all_scores: Sequence[Scores]) -> pd.DataFrame:
 
 
 def read_metrics(path: Path) -> pd.DataFrame:
-    text = ["variant", "split", "site", "note"]
-    return pd.read_csv(path, converters=dict.fromkeys(text, unescape))
+    text = dict.fromkeys(["variant", "split", "site", "note"], str)
+    table = pd.read_csv(path, dtype=text, keep_default_na=False, na_values=dict.fromkeys(FIGURES, ""))
+    return table.assign(site=table.site.map(unescape))
 
 
 def groups(scores: Scores) -> Iterator[tuple[str, str, pd.DataFrame]]:

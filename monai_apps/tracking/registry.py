@@ -46,7 +46,7 @@ def model_folder(model: str | Path) -> Path:
 
     version = find_version(client, str(model))
     # Each version has a run of its own, which never changes, so the run names the files.
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "melapath"
+    cache = Path(os.environ.get("MELAPATH_CACHE") or Path.home() / ".cache/melapath")
     folder = cache / digest(version.run_id, version.source)
     if not folder.is_dir():
         cache.mkdir(parents=True, exist_ok=True)

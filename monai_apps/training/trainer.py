@@ -37,7 +37,8 @@ class TileTrainer(SupervisedTrainer):
         self.add_event_handler(Events.ITERATION_COMPLETED(every=STEPS_BETWEEN_CHECKS), self.check_loss)
         self.add_event_handler(Events.EPOCH_COMPLETED, self.check_loss)
         if max_steps:
-            self.add_event_handler(Events.ITERATION_COMPLETED(once=max_steps), self.terminate_epoch)
+            # Not the method itself: ignite would pass it the engine, as a flag that skips the validation.
+            self.add_event_handler(Events.ITERATION_COMPLETED(once=max_steps), lambda: self.terminate_epoch())
             self.add_event_handler(Events.EPOCH_COMPLETED, self.stop_at_max_steps)
         self._register_handlers(handlers)
 

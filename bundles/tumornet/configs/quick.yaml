@@ -20,6 +20,7 @@ optimizer:
   _target_: torch.optim.AdamW
   params: $@network.parameters()
   lr: "@learning_rate"
+  fused: true
   weight_decay: "@weight_decay"
 lr_scheduler:
   _target_: torch.optim.lr_scheduler.CosineAnnealingLR

@@ -1,0 +1,25 @@
+# Everything goes into .venv; uv itself goes into .tools.
+PYTHON ?= python3
+UV := .tools/bin/uv
+BIN := .venv/bin
+
+.PHONY: install demo test lint gpu
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/python -m pip install --quiet "uv>=0.9"
+
+install: $(UV)
+	$(UV) sync --frozen --all-extras --python $(PYTHON)
+
+demo: install
+	$(BIN)/melapath demo --out melapath-demo
+
+test: install
+	$(BIN)/pytest --numprocesses 2 --dist loadscope
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,128 @@
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+from filelock import FileLock
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Workers that each spin on every core slow one another down tenfold.
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+# The real tiles are too large for small slides, and the real networks too slow for a test.
+SMALL = {"tile_um": 64, "tile_px": 32}
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """Fill a folder once for all workers, and return it."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def make(name, fill):
+        with FileLock(base / f"{name}.lock"):
+            if not (base / f"{name}.done").exists():
+                fill(base / name)
+                (base / f"{name}.done").touch()
+        return base / name
+
+    return make
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_mlflow(once):
+    folder = once("mlflow", Path.mkdir)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder / 'mlflow.db'}")
+        patch.setenv("MELAPATH_CACHE", str(folder / "cache"))
+        patch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+        patch.delenv("MLFLOW_EXPERIMENT_NAME", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def reference():
+    folder = os.environ.get("MELAPATH_REFERENCE_DATA")
+    if not folder:
+        pytest.skip("MELAPATH_REFERENCE_DATA does not name the folder of public reference data")
+    return Path(folder).resolve()
+
+
+@pytest.fixture
+def melapath(monkeypatch, capsys):
+    """Run the command in this process."""
+    from monai_apps.cli.main import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["melapath", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=stop.value.code, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def cohort(once):
+    from monai_apps.demo.cohort import generate_cohort
+
+    patients = {"train": 12, "val": 4, "test": 8}
+    return once("cohort", lambda folder: generate_cohort(folder, patients, (640, 448))) / "cohort.csv"
+
+
+@pytest.fixture(scope="session")
+def fit(cohort, tmp_path_factory):
+    """Train with quick.yaml on small tiles, and return the bundle. A user's mistake is raised unwrapped."""
+    from monai_apps.errors import UserError
+    from monai_apps.training.launch import train
+
+    def run(model, out=None, overlays=("quick",), **settings):
+        out = out or tmp_path_factory.mktemp(model)
+        settings = {"manifest": cohort, "output_dir": out, **SMALL, **settings}
+        try:
+            train(model, overlays, {key: str(v) if isinstance(v, Path) else v for key, v in settings.items()})
+        except RuntimeError as error:
+            cause = error
+            while cause and not isinstance(cause, UserError):
+                cause = cause.__cause__
+            raise cause or error from None
+        return out
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tumornet(once, fit):
+    return once("tumornet", lambda out: fit("tumornet", out, epochs=3))
+
+
+@pytest.fixture(scope="session")
+def braf(once, fit, tumornet):
+    return once("braf", lambda out: fit("braf", out, tumornet=tumornet))
+
+
+@pytest.fixture(scope="session")
+def bap1(once, fit, tumornet):
+    return once("bap1", lambda out: fit("bap1", out, tumornet=tumornet, folds=2, tile_px=40, epochs=4))
+
+
+@pytest.fixture
+def edited(cohort, tmp_path):
+    """A copy of the manifest, changed by a function of its table."""
+
+    def write(change, name="edited.csv"):
+        table = pd.read_csv(cohort, dtype=object)
+        for column in ("slide", "annotation"):
+            table[column] = [str(cohort.parent / path) for path in table[column]]
+        change(table).to_csv(tmp_path / name, index=False)
+        return tmp_path / name
+
+    return write

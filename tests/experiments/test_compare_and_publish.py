@@ -1,0 +1,38 @@
+import pandas as pd
+import pytest
+
+from monai_apps.cohort.manifest import read_manifest
+from monai_apps.inference.stored import read_trained
+from monai_apps.stats.auc import paired_delong
+from monai_apps.tracking.registry import model_folder
+
+
+def test_compare_ranks_on_validation_and_pairs_patients(melapath, fit, braf, cohort, tumornet, tmp_path):
+    weak = fit("braf", tumornet=tumornet, max_steps=1, learning_rate=1e-7)
+    result = melapath("compare", weak, read_trained(braf).mlflow_run, "--out", tmp_path)
+    assert result.status == 0
+    assert pd.read_csv(tmp_path / "ranking.csv").run.tolist() == ["braf", str(weak)]
+    tested = [pd.read_csv(one / "eval/predictions.csv").query("split == 'test'") for one in (braf, weak)]
+    labels = (pd.read_csv(cohort).query("split == 'test'").braf == "mutant").to_numpy(int)
+    expected = paired_delong(labels, *(table.probability.to_numpy() for table in tested))
+    (row,) = pd.read_csv(tmp_path / "paired_tests.csv").query("split == 'test'").itertuples()
+    assert (row.patients, row.auc_difference, row.p) == pytest.approx((8, expected.difference, expected.p))
+
+
+def test_compare_says_when_the_patients_differ(melapath, fit, braf, bap1, edited, tmp_path):
+    other = fit("braf", manifest=edited(lambda table: table.drop(index=[12, 23])), max_steps=1)
+    result = melapath("compare", braf, other, "--out", tmp_path)
+    assert "not validated on the same patients" in result.out
+    assert pd.read_csv(tmp_path / "paired_tests.csv").p.isna().all()
+    assert "predict different things" in melapath("compare", braf, bap1, "--out", tmp_path).err
+
+
+def test_an_alias_works_where_a_folder_does(melapath, braf, cohort, tmp_path):
+    case = read_manifest(cohort)[-1]
+    assert "models:/braf@champion is version" in melapath("publish", braf, "--alias", "champion").out
+    assert melapath("predict", case.slide, "--model", "models:/braf@champion", "--out", tmp_path).status == 0
+    expected = pd.read_csv(braf / "eval/predictions.csv").probability.iloc[-1]
+    assert pd.read_csv(tmp_path / "predictions.csv").probability.item() == expected
+    assert not (model_folder("models:/braf@champion") / "eval").exists()
+    result = melapath("predict", case.slide, "--model", "models:/braf@nobody", "--out", tmp_path)
+    assert (result.status, "not in the registry" in result.err) == (2, True)

@@ -1,0 +1,70 @@
+"""The sweep's own logic. benchmarks/experiments.sh runs every shipped experiment."""
+
+import os
+import subprocess
+
+import pandas as pd
+import pytest
+from PIL import Image
+
+from monai_apps.inference.stored import read_trained, shipped
+from monai_apps.tracking.client import connect
+from monai_apps.training.experiment_plan import read_plan
+
+TINY = ["--overlay", "quick", "--set", "tile_px=32", "--set", "tile_um=64", "--set", "max_steps=2"]
+
+
+def parent_of(out):
+    return connect().get_run((out / ".mlflow_run").read_text())
+
+
+@pytest.mark.parametrize("file", sorted((shipped("mlflow") / "experiments").glob("*.yaml")), ids=lambda file: file.stem)
+def test_every_shipped_experiment_names_real_members(file):
+    plan = read_plan(file.stem, ["quick"], {"epochs": 1})
+    donors = {None, *(member.name for member in plan.tumornets)}
+    assert all(member.tumornet in donors and member.settings["epochs"] == 1 for member in plan.members)
+
+
+def test_a_sweep_survives_a_failed_member_and_skips_finished_ones(melapath, edited, tmp_path):
+    plan, out = tmp_path / "mine.yaml", tmp_path / "out"
+    plan.write_text(
+        "title: Mine\nmodel: braf\nreport: cohort_size\nmembers:\n  broken: {settings: {backbone: resnet1}}\n"
+        + "".join(f"  share-{share}: {{settings: {{train_share: {share}}}}}\n" for share in (0.3, 0.6, 1))
+    )
+    own = edited(lambda table: table[:20])
+    external = edited(lambda table: table[20:], "external.csv")
+    command = ["experiment", plan, "--manifest", own, "--external", external, "--out", out, *TINY]
+    assert melapath(*command).status == 1
+    table = pd.read_csv(out / "table.csv").set_index("member")
+    assert table.status.tolist() == ["finished"] * 3 + ["failed"]
+    assert table.train_slides[:3].tolist() == [4, 8, 12]
+    assert table.external_patients[:3].tolist() == [4] * 3
+    assert "resnet1" in (out / "failures.csv").read_text()
+    assert pd.read_csv(out / "power_law.csv").basis.str.contains("extrapolation|no answer|within").all()
+    parent, weights = parent_of(out), (out / "share-1/models/model.pt").stat().st_mtime_ns
+    assert {"table.csv", "roc.png", "cohort_size.png"} <= {f.path for f in connect().list_artifacts(parent.info.run_id)}
+    member = connect().get_run(read_trained(out / "share-1").mlflow_run)
+    assert member.data.tags["mlflow.parentRunId"] == parent.info.run_id
+    assert "external_patient_auc" in member.data.metrics
+
+    plan.write_text(plan.read_text().replace("resnet1}", "resnet18.tv_in1k}"))
+    assert melapath(*command).status == 0
+    assert (out / "share-1/models/model.pt").stat().st_mtime_ns == weights
+    assert (parent_of(out).info.run_id, parent_of(out).info.status) == (parent.info.run_id, "FINISHED")
+
+
+def test_mlflow_run_ends_with_the_bap1_papers_tables(edited, tmp_path):
+    manifest = edited(lambda table: table.drop(index=range(4, 12)))
+    (tmp_path / "small.yaml").write_text("title: Small\nmodel: bap1\nreport: bap1\nmembers: {256um: {}}\n")
+    options = " ".join([*TINY, "--set", "folds=2"])
+    parameters = [f"-Pexperiment={tmp_path / 'small.yaml'}", f"-Pmanifest={manifest}", f"-Poptions={options}"]
+    command = ["mlflow", "run", shipped("mlflow"), "--env-manager", "local", *parameters]
+    subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true"})
+    (out,) = (file.parent for file in tmp_path.rglob("table6.csv"))
+    table = pd.read_csv(out / "table6.csv")
+    assert table.fold.tolist() == ["fold0", "fold1", "ensemble"] * 2
+    assert table.n.tolist() == [8] * 6
+    uploaded = {file.path for file in connect().list_artifacts(parent_of(out).info.run_id)}
+    assert {"table3.csv", "table4.csv", "table5.csv", "table6.csv", "figure5.png"} <= uploaded
+    assert "figure5_with_slides.png" not in uploaded
+    assert Image.open(out / "figure5_with_slides.png").width > Image.open(out / "figure5.png").width
