@@ -23,3 +23,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu: install
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: no GPU here')"
+	$(BIN)/pytest tests/speed tests/bundles
+	$(BIN)/python benchmarks/speed.py --out runs/speed
+	$(BIN)/python benchmarks/engines.py --out runs/speed

@@ -25,4 +25,4 @@ done
 melapath experiment braf-external --out "$out/braf-external" "${small[@]}" --set tile_px=32 \
     --external "$out/cohort/external.csv"
 melapath experiment braf-architectures --out "$out/braf-architectures" "${small[@]}" --set tile_px=75 --set tile_um=400
-melapath experiment bap1 --out "$out/bap1" "${small[@]}" --set tile_px=40
+melapath experiment bap1 --out "$out/bap1" "${small[@]}" --set tile_px=40 --set folds=3

@@ -5,25 +5,18 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Annotated, Any
 
 import pandas as pd
-import typer
 
+from common import Out, new_app, quick
 from monai_apps.cohort.inputs import gather_cases
 from monai_apps.demo.cohort import generate_cohort
 from monai_apps.inference.batch import predict
 from monai_apps.inference.model import load_model
 from monai_apps.stats.metrics import describe_auc, describe_gaps, read_metrics
-from monai_apps.training.launch import config_files, train
+from monai_apps.training.launch import config_files
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-Out = Annotated[Path, typer.Option()]
-
-
-def quick(model: str, manifest: Path, folder: Path, **settings: Any) -> Path:
-    train(model, ["quick"], {"manifest": str(manifest), "output_dir": str(folder), **settings})
-    return folder
+app = new_app()
 
 
 def show(folder: Path, level: str, variant: str = "") -> None:

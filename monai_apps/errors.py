@@ -1,7 +1,9 @@
 """The three ways in which work ends without an answer."""
 
 import errno
+import importlib
 from collections.abc import Sequence
+from types import ModuleType
 
 SHOWN_PROBLEMS = 20
 WRITE_FIXES = {
@@ -54,3 +56,10 @@ def listed(problems: Sequence[str]) -> str:
 def some(names: Sequence[str], count: int = 3) -> str:
     more = f" and {len(names) - count} more" if len(names) > count else ""
     return ", ".join(names[:count]) + more
+
+
+def require_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(f'this needs the {extra} extra; in melapath\'s folder, run pip install ".[{extra}]"') from error

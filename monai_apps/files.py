@@ -4,9 +4,11 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from filelock import FileLock, Timeout
@@ -66,6 +68,26 @@ def claim(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """Written after a slide's files, it says what they were computed from, so that a later run can keep them."""
+
+    path: Path
+
+    def write(self, inputs: str, result: Any, files: Iterable[Path]) -> None:
+        sizes = {file.name: file.stat().st_size for file in files if file.is_file()}
+        write_text(self.path, json.dumps({"inputs": inputs, "result": result, "sizes": sizes}))
+
+    def read(self, inputs: str) -> Any:
+        """The result, or None unless the inputs are the same and every file is still whole."""
+        try:
+            receipt = json.loads(self.path.read_bytes())
+            whole = all(self.path.with_name(name).stat().st_size == size for name, size in receipt["sizes"].items())
+        except (FileNotFoundError, ValueError):
+            return None
+        return receipt["result"] if whole and receipt["inputs"] == inputs else None
 
 
 def file_digest(path: Path) -> str:

@@ -6,6 +6,7 @@ CLASSES = {"tumornet": ("other", "tumor"), "bap1": ("retained", "lost"), "braf":
 """The second class is the one whose probability a model gives."""
 BIOMARKERS = ("bap1", "braf")
 CALL_THRESHOLD = 0.5
+INDETERMINATE = "indeterminate"
 TUMORNET_COVER = 0.5
 """A tile that is at least this much outlined is tumour to TumorNet."""
 

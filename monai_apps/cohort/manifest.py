@@ -1,8 +1,8 @@
 """The manifest: one row a slide."""
 
 import math
-import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,10 +12,11 @@ from monai_apps.cohort.labels import BIOMARKERS, parse_label
 from monai_apps.cohort.tables import parse_number, read_table
 from monai_apps.errors import UserError, listed
 from monai_apps.files import digest, stamp
-from monai_apps.slides.reader import open_slide
+from monai_apps.slides.reader import file_stamps, open_slide
 from monai_apps.slides.survey import Survey
 
-KNOWN_COLUMNS = {"slide", "slide_id", "patient", "annotation", "mpp", "split", "site", *BIOMARKERS}
+IHC_FILES = ("ihc_slide", "ihc_annotation")
+KNOWN_COLUMNS = {"slide", "slide_id", "patient", "annotation", "mpp", "split", "site", *BIOMARKERS, *IHC_FILES}
 TCGA_PATIENT = re.compile(r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}(?![0-9A-Z])", re.IGNORECASE)
 # An id names a folder among the batch's own files.
 UNSAFE_ID = re.compile(r"^\.|[/\\\x00-\x1f]|\.(csv|html)$", re.IGNORECASE)
@@ -34,6 +35,8 @@ class Case:
     mpp: float | None = None
     split: str = ""
     site: str = ""
+    ihc_slide: Path | None = None
+    ihc_annotation: Path | None = None
     labels: dict[str, str] = field(default_factory=dict)
     covariates: dict[str, str] = field(default_factory=dict)
     row: int | None = None
@@ -43,20 +46,17 @@ class Case:
         return str(self.slide) if self.row is None else f"row {self.row}"
 
     @property
+    def facts(self) -> dict[str, str]:
+        """The clinical columns, which a fused model may use."""
+        return self.covariates | {"site": self.site}
+
+    @property
     def files(self) -> list[Path]:
         return [self.slide, self.annotation] if self.annotation else [self.slide]
 
     def fingerprint(self) -> str:
         """Changes with anything about this slide that could change its result."""
-        files = self.files
-        # DICOM and MIRAX keep their pixels in other files than the one that is named.
-        if self.slide.suffix.lower() == ".dcm":
-            files += sorted(self.slide.parent.glob("*.[dD][cC][mM]"))
-        elif self.slide.suffix.lower() == ".mrxs":
-            files += sorted(self.slide.with_suffix("").glob("*"))
-        elif os.path.isdir(self.slide):  # noqa: PTH112 (Path.is_dir raises on an unreadable or overlong path)
-            files += sorted(self.slide.glob("*"))
-        return digest([stamp(file) for file in files], self.mpp, self.tumor_label)
+        return digest(file_stamps(self.slide), self.annotation and stamp(self.annotation), self.mpp, self.tumor_label)
 
     def survey(self) -> Survey:
         return Survey(open_slide(self.slide, self.mpp), self.annotation, self.tumor_label)
@@ -106,15 +106,21 @@ def parse_row(number: int, cells: dict[str, str], folder: Path, labelled: bool) 
         if not 0 < mpp < math.inf:
             problems.append(f"mpp '{cells['mpp']}' is not a positive number; write µm per pixel, such as 0.25")
     slide = locate(cells["slide"], folder)
-    annotation = cells.get("annotation", "")
+
+    def optional_file(column: str) -> Path | None:
+        return None if cells.get(column, "") in ("", "NA", "N/A") else locate(cells[column], folder)
+
     case = Case(
         slide=slide,
         slide_id=cells.get("slide_id") or slide.stem,
-        patient=cells.get("patient") or patient_from_name(slide),
-        annotation=None if annotation in ("", "NA", "N/A") else locate(annotation, folder),
+        # macOS spells an accented letter in two code points, which must not make a second patient.
+        patient=unicodedata.normalize("NFC", cells.get("patient") or patient_from_name(slide)),
+        annotation=optional_file("annotation"),
+        ihc_slide=optional_file("ihc_slide"),
+        ihc_annotation=optional_file("ihc_annotation"),
         mpp=mpp,
         split=parsed.pop("split", ""),
-        site=cells.get("site", ""),
+        site=unicodedata.normalize("NFC", cells.get("site", "")),
         labels=parsed,
         covariates={column: cell for column, cell in cells.items() if column not in KNOWN_COLUMNS},
         row=number,

@@ -50,18 +50,17 @@ def deal(
     return dealt
 
 
+def strata_of(cases: Sequence[Case]) -> dict[str, tuple[str, ...]]:
+    known: dict[str, dict[str, str]] = defaultdict(dict)
+    for case in cases:
+        known[case.patient] |= case.labels | ({"outlined": "yes"} if case.annotation else {})
+    return {patient: tuple(own.get(name, "") for name in (*BIOMARKERS, "outlined")) for patient, own in known.items()}
+
+
 def with_splits(cases: Sequence[Case], seed: int, fixed: Mapping[str, str] | None = None) -> list[Case]:
     """Keep the manifest's splits or, if it has none, draw them. A draw does not move the patients in `fixed`."""
     splits = {case.patient: case.split for case in cases if case.split}
-    if not splits:
-        known: dict[str, dict[str, str]] = defaultdict(dict)
-        for case in cases:
-            known[case.patient] |= case.labels | ({"outlined": "yes"} if case.annotation else {})
-        strata = {
-            patient: tuple(facts.get(name, "") for name in (*BIOMARKERS, "outlined"))
-            for patient, facts in known.items()
-        }
-        splits = deal(strata, SHARES, seed, fixed or {})
+    splits = splits or deal(strata_of(cases), SHARES, seed, fixed or {})
     return [replace(case, split=splits.get(case.patient, "")) for case in cases]
 
 

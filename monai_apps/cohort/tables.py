@@ -25,7 +25,7 @@ def column_name(header: str) -> str:
     return re.sub(r"\s+", "_", header.strip().casefold())
 
 
-def read_table(path: Path, required: Collection[str]) -> pd.DataFrame:
+def read_table(path: Path, required: Collection[str], any_of: Collection[str] = ()) -> pd.DataFrame:
     """Every cell as stripped text. The index is the row number that a spreadsheet shows."""
     if not path.is_file():
         raise UserError(f"{path}: no such file; check the path")
@@ -34,20 +34,25 @@ def read_table(path: Path, required: Collection[str]) -> pd.DataFrame:
     try:
         for reading in sheets(path) if path.suffix.lower() in (".xlsx", ".xlsm") else separations(path):
             rows = enumerate(reading, 1)
-            if header := find_header(rows, required):
+            if header := find_header(rows, required, any_of):
                 return body(path, header, rows)
     except UnicodeDecodeError as error:
         raise UserError(f"{path}: not UTF-8 text; save it as 'CSV UTF-8' or as .xlsx") from error
     except (csv.Error, zipfile.BadZipFile, KeyError, OSError) as error:
         raise UserError(f"{path}: cannot be read as a table ({error}); save it again as CSV or .xlsx") from error
-    raise UserError(f"{path}: no header row with {' and '.join(repr(name) for name in required)}; add that column")
+    wanted = " and ".join(filter(None, [*map(repr, required), " or ".join(map(repr, any_of))]))
+    raise UserError(
+        f"{path}: no header row with {wanted}; add that column" + ", or name another with --label" * bool(any_of)
+    )
 
 
-def find_header(rows: Iterator[tuple[int, list[str]]], required: Collection[str]) -> list[str] | None:
+def find_header(
+    rows: Iterator[tuple[int, list[str]]], required: Collection[str], any_of: Collection[str]
+) -> list[str] | None:
     with suppress(csv.Error):  # Quotes make no sense under the wrong separator.
         for _, cells in islice(rows, HEADER_WITHIN):
             header = [column_name(cell) for cell in cells]
-            if set(required) <= set(header):
+            if set(required) <= set(header) and (not any_of or set(any_of) & set(header)):
                 return header
     return None
 

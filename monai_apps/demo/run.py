@@ -36,5 +36,5 @@ def run_demo(out: Path) -> int:
     slides = [replace(case, annotation=None) for case in read_manifest(manifest) if case.split == "test"]
     say(f"\nPredicting {len(slides)} test slides, without their outlines")
     table = predict(slides, [load_model(out / model) for model in SETTINGS], out / "predictions")
-    say(f"Heat maps: {out / 'predictions' / slides[0].slide_id}, and so on. Runs: `melapath ui`")
+    say(f"Open {out / 'predictions/index.html'} in a browser. `melapath ui` shows the runs.")
     return exit_status(table)

@@ -6,9 +6,8 @@ import numpy as np
 import shapely
 from PIL import Image, ImageDraw, ImageFilter
 
-HAEMATOXYLIN = np.array([0.644, 0.717, 0.267])
-EOSIN = np.array([0.093, 0.954, 0.283])
-MELANIN = np.array([0.348, 0.653, 0.673])
+from monai_apps.slides.stain import EOSIN, HAEMATOXYLIN, PIGMENT
+
 GLASS = 244
 PATCH_UM = 256
 CORNERS = np.exp(2j * np.pi * np.arange(12) / 12)
@@ -29,7 +28,7 @@ class Look:
 
     def colours(self, haematoxylin: np.ndarray | float, eosin: np.ndarray | float, melanin: float = 0) -> np.ndarray:
         density = np.multiply.outer(haematoxylin, HAEMATOXYLIN * self.haematoxylin)
-        density = density + np.multiply.outer(eosin, EOSIN * self.eosin) + melanin * MELANIN
+        density = density + np.multiply.outer(eosin, EOSIN * self.eosin) + melanin * PIGMENT
         return (GLASS * np.exp(-density * self.tint)).astype(np.uint8)
 
 

@@ -1,12 +1,10 @@
 """Many slides through trained bundles. While one slide is scored, the next is surveyed and the last is written."""
 
-import copy
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 from monai.data import Dataset
@@ -16,91 +14,108 @@ from monai_apps.cohort.manifest import Case
 from monai_apps.errors import NoCall, SlideError, UserError
 from monai_apps.files import claim, digest
 from monai_apps.inference import ranks
-from monai_apps.inference.model import SlideModel
+from monai_apps.inference.call import blank_prediction, predict_slide, without_answer
+from monai_apps.inference.model import SlideModel, sharing_tumornet
 from monai_apps.inference.scoring import SlideScorer
+from monai_apps.inference.stored import read_facts
 from monai_apps.parallel import map_ahead
 from monai_apps.progress import say, track
-from monai_apps.reports.prediction import Prediction
+from monai_apps.reports.page import report_is_current, write_index, write_report
+from monai_apps.reports.prediction import Prediction, Row
 from monai_apps.reports.results import SlideFolder, summary, write_tables
-from monai_apps.slides.survey import Survey
 from monai_apps.version import code_version
-
-Row = dict[str, Any]
 
 
 @dataclass
 class Work:
-    """One slide on its way through the three steps."""
+    """One slide on its way through the steps."""
 
     case: Case
     inputs: dict[str, str]
+    """For each model, a digest of everything that its result depends on."""
     rows: dict[str, Row] = field(default_factory=dict)
-    survey: Survey | None = None
-    problem: SlideError | None = None
+    scorer: SlideScorer | None = None
     predictions: list[Prediction] = field(default_factory=list)
 
 
-def predict_rows(cases: Sequence[Case], models: Sequence[SlideModel], out: Path) -> list[Row]:
-    """Write each slide's files, and return one row for each slide and model. Finished slides are not scored again."""
-    identities = {model.name: (model.identity, model.tumornet and model.tumornet.identity) for model in models}
+class Batch:
+    """The steps of a prediction, which the Deploy app's operators also call. Finished slides are not scored again.
 
-    def prepare(case: Case) -> Work:
-        slide = case.fingerprint()
-        work = Work(case, {name: digest(slide, identity, code_version()) for name, identity in identities.items()})
-        for name, inputs in work.inputs.items():
-            if row := SlideFolder(out, case.slide_id, name).finished_row(inputs):
-                work.rows[name] = row
-        if len(work.rows) < len(models):
+    Training's `eval/` has no `reports`.
+    """
+
+    def __init__(self, models: Sequence[SlideModel], out: Path, reports: bool = True) -> None:
+        self.models = sharing_tumornet(models)
+        self.out = out
+        self.facts = {model.name: read_facts(model.root) for model in models} if reports else None
+
+    def load(self, case: Case) -> Work:
+        slide, work = case.fingerprint(), Work(case, {})
+        for model in self.models:
+            identities = (model.identity, model.tumornet and model.tumornet.identity, code_version())
+            work.inputs[model.name] = digest(slide, identities, model.trained.fusion and case.facts, bool(self.facts))
+            if row := SlideFolder(self.out, case.slide_id, model.name).finished_row(work.inputs[model.name]):
+                work.rows[model.name] = row
+        wanted = [model for model in self.models if model.name not in work.rows]
+        if wanted or not self.has_report(work):
             try:
-                work.survey = case.survey().with_overview()
+                work.scorer = SlideScorer(case.survey().with_overview(), wanted)
+                _ = work.scorer.survey.patches
             except SlideError as error:
-                work.problem = error
+                work.scorer = None
+                work.predictions = [without_answer(blank_prediction(case, model), error) for model in wanted]
         return work
 
-    def score(work: Work) -> Work:
-        wanted = [model for model in models if model.name not in work.rows]
-        scorer = SlideScorer(work.survey, wanted) if work.survey else None
-        for model in wanted:
-            note = model.trained.note or (model.tumornet.trained.note if model.tumornet else "")
-            blank = Prediction(
-                slide_id=work.case.slide_id, model=model.name, threshold=model.trained.threshold, note=note
-            )
-            try:
-                if scorer is None:
-                    raise work.problem or AssertionError
-                work.predictions.append(scorer.predict(model, blank))
-            except (SlideError, NoCall) as error:
-                work.predictions.append(replace(blank, status=error.status, reason=str(error)))
+    def has_report(self, work: Work) -> bool:
+        return self.facts is None or report_is_current(self.out, work.case, work.inputs)
+
+    def find_tumor(self, work: Work) -> Work:
+        for model in work.scorer.models if work.scorer else []:
+            tumornet = model if model.name == "tumornet" else None if work.case.annotation else model.tumornet
+            # `predict` meets the same fault again, and gives it to the row that it belongs to.
+            with suppress(SlideError, NoCall):
+                if work.scorer and tumornet:
+                    work.scorer.find_tumor(tumornet)
         return work
 
-    def write(work: Work) -> list[Row]:
+    def predict(self, work: Work) -> Work:
+        if work.scorer:
+            work.predictions = [predict_slide(work.case, model, work.scorer) for model in work.scorer.models]
+        return work
+
+    def write(self, work: Work) -> list[Row]:
+        survey = work.scorer.survey if work.scorer else None
         for prediction in work.predictions:
-            folder = SlideFolder(out, prediction.slide_id, prediction.model)
-            folder.write(prediction, work.survey, work.inputs[prediction.model])
-            work.rows[prediction.model] = prediction.row()
-        return [work.rows[model.name] | {"patient": work.case.patient} for model in models]
+            folder = SlideFolder(self.out, prediction.slide_id, prediction.model)
+            work.rows[prediction.model] = folder.write(
+                prediction, survey, work.inputs[prediction.model], bool(self.facts)
+            )
+        rows = [work.rows[model.name] | {"patient": work.case.patient} for model in self.models]
+        if self.facts is not None and (work.predictions or not self.has_report(work)):
+            write_report(self.out, work.case, work.inputs, rows, survey, self.facts)
+        return rows
 
-    mine = ranks.my_share(cases)
-    scored = map(score, map_ahead(prepare, mine, threads=1))
-    written = track(map_ahead(write, scored, threads=1), len(mine), "Predicting")
-    return [row for rows in ranks.rejoin(list(written)) for row in rows]
+    def rows(self, cases: Sequence[Case]) -> list[Row]:
+        """Write each slide's files, and return one row for each slide and model."""
+        mine = ranks.my_share(cases)
+        scored = map(self.predict, map_ahead(self.load, mine, threads=1))
+        written = track(map_ahead(self.write, scored, threads=1), len(mine), "Predicting")
+        return [row for rows in ranks.rejoin(list(written)) for row in rows]
+
+    def finish(self, rows: Sequence[Row]) -> None:
+        write_index(self.out, rows)
+        write_tables(self.out, rows)
+        say(summary(rows, self.out))
 
 
 def predict(cases: Sequence[Case], models: Sequence[SlideModel], out: Path) -> pd.DataFrame:
-    """A biomarker that holds no TumorNet of its own uses the one among `models`."""
-    by_name = {model.name: copy.copy(model) for model in models}
-    if len(by_name) < len(models):
-        raise UserError("two models of one kind would write the same files; run them into separate folders")
-    for model in by_name.values():
-        if model.name != "tumornet" and model.tumornet is None:
-            model.tumornet = by_name.get("tumornet")
+    batch = Batch(models, out)
     ranks.join()
     with claim(out) if ranks.is_writer() else nullcontext():
         ranks.wait_for_all()
-        rows = predict_rows(cases, list(by_name.values()), out)
+        rows = batch.rows(cases)
         if ranks.is_writer():
-            write_tables(out, rows)
-            say(summary(rows, out))
+            batch.finish(rows)
     return pd.DataFrame(rows)
 
 

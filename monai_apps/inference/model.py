@@ -1,9 +1,11 @@
-"""A trained bundle, loaded: tiles in, probabilities out."""
+"""A trained bundle, loaded: encoded tiles in, probabilities out."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,19 +13,17 @@ from monai.bundle import ConfigParser
 from monai.inferers import Inferer
 from torch import nn
 
-from monai_apps.errors import UserError
+from monai_apps.errors import SlideError, UserError
 from monai_apps.files import digest
-from monai_apps.inference.stored import INFERENCE_CONFIG, TUMORNET_FOLDER, read_trained, weights_name
+from monai_apps.inference.encoder import Encoded, TileEncoder
+from monai_apps.inference.stored import INFERENCE_CONFIG, TUMORNET_FOLDER, Trained, read_trained, weights_name
+from monai_apps.networks.familiarity import Familiarity
 from monai_apps.networks.folding import fold_batch_norm
+from monai_apps.networks.foundation import FrozenEncoder
+from monai_apps.networks.heads import SlideHead
 from monai_apps.networks.pretrained import read_weights
-from monai_apps.networks.region import lay_out, pick_up
+from monai_apps.stats.calibration import DECIMALS
 from monai_apps.stats.scores import VARIANT_PREFIX
-from monai_apps.transforms.batches import to_device
-
-# Measured: a CPU is fastest while a batch's activations stay in its caches.
-CPU_BATCH_PIXELS = 8 * 299**2
-GPU_BYTES_PER_PIXEL = 2000
-MAX_BATCH = 512
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,16 @@ class Member:
     """The one network of a bundle, or one fold of an ensemble."""
 
     fold: int | None
-    network: nn.Module
-    region_network: nn.Module | None
+    network: int
+    """Its place among the encoder's networks. Folds share a frozen encoder."""
+    head: SlideHead | None
+    familiarity: Familiarity | None
 
 
 class SlideModel:
-    """`network` and `region_network` are patterns: each member gets a copy, with its weights from `bundle_root`.
+    """`network` and `head` are patterns, which get their weights from `bundle_root`.
 
-    `plain` turns off batch-norm folding and half precision.
+    `plain` turns off batch-norm folding and half precision. Training passes `trained` before it has written it.
     """
 
     def __init__(
@@ -48,101 +50,147 @@ class SlideModel:
         preprocessing: Callable[[torch.Tensor], torch.Tensor],
         inferer: Inferer,
         device: torch.device | str,
-        region_network: nn.Module | None = None,
+        head: SlideHead | None = None,
         plain: bool = False,
+        resize_on_device: bool = False,
+        trained: Trained | None = None,
     ) -> None:
         self.root = Path(bundle_root)
-        self.trained = read_trained(self.root)
+        self.trained = trained or read_trained(self.root)
         self.trained.verify(self.root)
         self.name = self.trained.model
-        self.preprocessing = preprocessing
-        self.inferer = inferer
         self.device = torch.device(device)
-        self.plain = plain
-        self.batch_size = fitting_batch(self.device, self.trained.tile_px)
+        self.route = {"plain": plain, "resize_on_device": resize_on_device}
         folds: list[int | None] = [*self.trained.folds] or [None]
+        frozen = isinstance(network, FrozenEncoder)
+        networks = [self.loaded(network, "model", None)] if frozen else self.copies(network, "model", folds)
+        if not plain:
+            shape, generator = (1, 3, self.trained.tile_px, self.trained.tile_px), torch.Generator().manual_seed(0)
+            example = preprocessing(torch.randint(256, shape, dtype=torch.uint8, generator=generator).to(self.device))
+            networks = [fold_batch_norm(one, example) for one in networks]
+        self.encoder = TileEncoder(
+            networks,
+            preprocessing,
+            self.trained.tiling,
+            device,
+            self.trained.stain_normalization,
+            inferer,
+            plain,
+            resize_on_device,
+        )
+        heads = [None] * len(folds) if head is None else self.copies(head, "head", folds)
         self.members = [
-            Member(
-                fold,
-                self.made_fast(self.loaded(network, "model", fold)),
-                None if region_network is None else self.loaded(region_network, "region", fold),
-            )
-            for fold in folds
+            Member(fold, 0 if frozen else place, heads[place], self.familiarity(fold))
+            for place, fold in enumerate(folds)
         ]
-        self.tumornet = load_model(self.root / TUMORNET_FOLDER, device, plain) if self.trained.has_tumornet else None
+        self.tumornet = (
+            load_model(self.root / TUMORNET_FOLDER, device, **self.route) if self.trained.has_tumornet else None
+        )
 
-    def loaded(self, pattern: nn.Module, name: str, fold: int | None) -> nn.Module:
-        network, path = copy.deepcopy(pattern), self.root / weights_name(name, fold)
+    def copies(self, pattern: nn.Module, name: str, folds: list[int | None]) -> list[Any]:
+        return [self.loaded(copy.deepcopy(pattern), name, fold) for fold in folds]
+
+    def loaded(self, network: nn.Module, name: str, fold: int | None) -> nn.Module:
+        path = self.root / weights_name(name, fold)
         try:
             network.load_state_dict(read_weights(path))
         except RuntimeError as error:
             raise UserError(f"{path}: not weights of this network; run the bundle's config unchanged") from error
         return network.to(self.device).eval()
 
-    def made_fast(self, network: nn.Module) -> nn.Module:
-        if self.plain:
-            return network
-        shape, generator = (1, 3, self.trained.tile_px, self.trained.tile_px), torch.Generator().manual_seed(0)
-        example = torch.randint(256, shape, dtype=torch.uint8, generator=generator).to(self.device)
-        return fold_batch_norm(network, self.preprocessing(example))
+    def familiarity(self, fold: int | None) -> Familiarity | None:
+        name = weights_name("familiarity", fold)
+        return Familiarity(**read_weights(self.root / name)) if name in self.trained.checksums else None
+
+    @cached_property
+    def stored_identity(self) -> str:
+        return digest(self.trained.identity, (self.root / INFERENCE_CONFIG).read_text(encoding="utf-8"), self.route)
 
     @property
     def identity(self) -> str:
-        config = (self.root / INFERENCE_CONFIG).read_text(encoding="utf-8")
-        return digest(self.trained.identity, config, [member.fold for member in self.members], self.plain)
+        return digest(self.stored_identity, [member.fold for member in self.members])
 
-    def only(self, fold: int) -> "SlideModel":
+    @property
+    def note(self) -> str:
+        return self.trained.note or (self.tumornet.trained.note if self.tumornet else "")
+
+    def only(self, fold: int | None) -> "SlideModel":
+        """One fold of an ensemble; with None, the whole model."""
+        if fold is None:
+            return self
         alone = copy.copy(self)
-        alone.members = [member for member in self.members if member.fold == fold]
+        (member,) = (member for member in self.members if member.fold == fold)
+        alone.members, alone.encoder = [replace(member, network=0)], copy.copy(self.encoder)
+        alone.encoder.networks = [self.encoder.networks[member.network]]
         return alone
 
-    @torch.inference_mode()
-    def encode(self, pixels: np.ndarray) -> torch.Tensor:
-        """uint8 (n, px, px, 3) to (n, members, 2 logits and then any features), on the CPU."""
-        try:
-            tiles = self.preprocessing(to_device(torch.from_numpy(pixels), self.device).permute(0, 3, 1, 2))
-            options = {"with_features": True} if self.members[0].region_network else {}
-            with torch.autocast(self.device.type, enabled=self.device.type == "cuda" and not self.plain):
-                outputs = [self.inferer(tiles, member.network, **options) for member in self.members]
-            return torch.stack(outputs, dim=1).cpu().float()
-        except torch.OutOfMemoryError:
-            if len(pixels) == 1:
-                raise
-        # Outside the handler, whose traceback would keep the failed batch in memory.
-        self.batch_size = max(1, len(pixels) // 2)
-        return torch.cat([self.encode(half) for half in np.array_split(pixels, 2)])
+    @property
+    def needs_whole_slide(self) -> bool:
+        return self.members[0].head is not None
 
-    @torch.inference_mode()
-    def probabilities(self, cells: np.ndarray, encoded: torch.Tensor) -> dict[str, np.ndarray]:
-        """Columns for the tile table: `probability`, and one for each stage and fold of an ensemble."""
-        alone = encoded[..., :2].softmax(-1)[..., 1]
-        if self.members[0].region_network is None:
-            return {"probability": alone.mean(1).numpy()}
-        places = torch.tensor(cells.copy(), device=self.device)
-        by_fold, in_context = {}, []
-        for number, member in enumerate(self.members):
-            assert member.region_network is not None
-            grid = lay_out(places, encoded[:, number, 2:].to(self.device))
-            in_context.append(pick_up(places, member.region_network(grid[None])[0]).softmax(-1)[:, 1].cpu())
-            by_fold[f"{VARIANT_PREFIX}fold{member.fold}"] = in_context[-1].numpy()
-            by_fold[f"{VARIANT_PREFIX}fold{member.fold}_independent"] = alone[:, number].numpy()
-        return {
-            "probability": torch.stack(in_context).mean(0).numpy(),
-            f"{VARIANT_PREFIX}independent": alone.mean(1).numpy(),
-            **by_fold,
-        }
+    @torch.no_grad()
+    def columns(self, encoded: Encoded) -> dict[str, np.ndarray]:
+        """For the tile table: col, row, `probability`, and whichever others this model has."""
+        columns = self.with_heads(encoded) if self.needs_whole_slide else {"probability": alone(encoded).mean(1)}
+        if distances := [
+            m.familiarity.strangeness(encoded.features[:, m.network]) for m in self.members if m.familiarity
+        ]:
+            columns["strangeness"] = torch.stack(distances).mean(0)
+        if not columns["probability"].isfinite().all():
+            raise SlideError(f"the {self.name} network gives no finite score; train it again")
+        # Rounded before any comparison, so that the written numbers give the same calls.
+        rounded = {name: values.double().numpy().round(DECIMALS) for name, values in columns.items()}
+        return {"col": encoded.cells[:, 0], "row": encoded.cells[:, 1], **rounded}
+
+    def with_heads(self, encoded: Encoded) -> dict[str, torch.Tensor]:
+        cells, variants = torch.tensor(encoded.cells.copy()), {}
+        probabilities, attentions = [], []
+        for member in self.members:
+            assert member.head is not None
+            logits, attention = member.head.tile_outputs(cells, encoded.features[:, member.network])
+            probabilities.append(logits.softmax(-1)[:, 1].cpu())
+            attentions += [] if attention is None else [attention.cpu()]
+            if member.fold is not None:
+                variants[f"{VARIANT_PREFIX}fold{member.fold}"] = probabilities[-1]
+                variants |= {f"attention_fold{member.fold}": weights for weights in attentions[-1:]}
+                if encoded.logits.shape[-1]:
+                    variants[f"{VARIANT_PREFIX}fold{member.fold}_independent"] = alone(encoded)[:, member.network]
+        if encoded.logits.shape[-1]:
+            variants = {f"{VARIANT_PREFIX}independent": alone(encoded).mean(1), **variants}
+        if not attentions:
+            return {"probability": torch.stack(probabilities).mean(0), **variants}
+        # So that the weighted mean of these two columns is the mean of the folds' slide scores.
+        weights = torch.stack(attentions) + 1e-12
+        probability = (weights * torch.stack(probabilities)).sum(0) / weights.sum(0)
+        return {"probability": probability, "attention": weights.mean(0), **variants}
 
 
-def fitting_batch(device: torch.device, tile_px: int) -> int:
-    pixels = torch.cuda.mem_get_info(device)[0] / GPU_BYTES_PER_PIXEL if device.type == "cuda" else CPU_BATCH_PIXELS
-    return max(1, min(MAX_BATCH, int(pixels / tile_px**2)))
+def alone(encoded: Encoded) -> torch.Tensor:
+    """Each network's probability for each tile, with no regard to its neighbours."""
+    return encoded.logits.softmax(-1)[..., 1]
 
 
-def load_model(root: Path, device: torch.device | str | None = None, plain: bool = False) -> SlideModel:
-    """Build `slide_model` from the trained bundle's own inference.yaml."""
-    read_trained(root).verify(root)
+def sharing_tumornet(models: Sequence[SlideModel]) -> list[SlideModel]:
+    """A biomarker that holds no TumorNet of its own uses the one among `models`."""
+    by_name = {model.name: copy.copy(model) for model in models}
+    if len(by_name) < len(models):
+        raise UserError("two models of one kind would write the same files; run them into separate folders")
+    for model in by_name.values():
+        if model.name != "tumornet" and model.tumornet is None:
+            model.tumornet = by_name.get("tumornet")
+    return list(by_name.values())
+
+
+def load_model(root: Path, device: torch.device | str | None = None, **options: Any) -> SlideModel:
+    """Build `slide_model` from the trained bundle's own inference.yaml. `options` go to `SlideModel`."""
+    if "trained" not in options:
+        read_trained(root)
     if not (root / INFERENCE_CONFIG).is_file():
         raise UserError(f"{root / INFERENCE_CONFIG}: missing; copy the trained bundle again")
     parser = ConfigParser(ConfigParser.load_config_file(root / INFERENCE_CONFIG))
-    parser.update({"bundle_root": root, "slide_model#plain": plain} | ({"device": device} if device else {}))
-    return parser.get_parsed_content("slide_model")
+    parser.update({f"slide_model#{key}": value for key, value in options.items()})
+    parser.update({"bundle_root": root} | ({"device": device} if device else {}))
+    try:
+        return parser.get_parsed_content("slide_model")
+    except RuntimeError as error:
+        raise (error.__cause__ if isinstance(error.__cause__, UserError) else error) from None

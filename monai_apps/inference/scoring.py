@@ -1,139 +1,137 @@
-"""One slide through trained bundles: find the tumour, score it, and make the call or decline to."""
+"""One slide through trained bundles: find the tumour, and score its tiles."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
+import pandas as pd
 import torch
 
 from monai_apps.errors import NoCall, SlideError
+from monai_apps.inference.encoder import Encoded, read_encoded
 from monai_apps.inference.model import SlideModel
-from monai_apps.reports.prediction import DECIMALS, Prediction
-from monai_apps.slides.grid import Grid, Tiling
+from monai_apps.slides.grid import Grid, Tiling, at
 from monai_apps.slides.survey import Survey
-from monai_apps.slides.tiles import NO_WHOLE_TILE, TileReader
+from monai_apps.slides.tiles import NO_WHOLE_TILE
 
-MIN_TUMOR_TILES = 10
+Columns = dict[str, np.ndarray]
+
+
+@dataclass
+class Scored:
+    tiles: pd.DataFrame
+    """col, row, x, y, width, height, probability and the model's other columns, row by row."""
+    remark: str
+    encoded: Encoded | None = None
+    """Kept only by a model with a head."""
 
 
 @dataclass
 class Pass:
-    """Gathers one model's outputs, in full batches whatever the size of the blocks that arrive."""
+    """One model's way over one slide."""
 
     model: SlideModel
+    survey: Survey
     followers: list["Pass"] = field(default_factory=list)
-    """Models on TumorNet's own grid, which take its tumour tiles while their pixels are at hand."""
-    waiting: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
-    cells: list[np.ndarray] = field(default_factory=list)
-    encoded: list[torch.Tensor] = field(default_factory=list)
-    remark: str = ""
+    """Models on TumorNet's own grid, which take its tumour tiles while their pixels are on the device."""
 
-    def add(self, cells: np.ndarray, pixels: np.ndarray) -> None:
-        while len(cells):
-            room = max(1, self.model.batch_size - sum(len(part) for part, _ in self.waiting))
-            self.waiting.append((cells[:room], pixels[:room]))
-            if len(cells) >= room:
-                self.flush()
-            cells, pixels = cells[room:], pixels[room:]
+    def __post_init__(self) -> None:
+        self.stain = self.model.encoder.stain_map(self.survey)
 
-    def flush(self) -> None:
-        if not self.waiting:
-            return
-        cells, pixels = (np.concatenate(parts) for parts in zip(*self.waiting, strict=True))
-        self.waiting = []
-        self.cells.append(cells)
-        self.encoded.append(self.model.encode(pixels))
-        if self.followers:
-            found = self.columns(cells, self.encoded[-1])["probability"] >= self.model.trained.threshold
-            for follower in self.followers:
-                follower.add(cells[found], pixels[found])
+    def step(self, cells: np.ndarray, tiles: torch.Tensor) -> Encoded | Columns:
+        """Features are dropped at once unless a head needs them: a large slide's would fill the memory."""
+        encoded = self.model.encoder.encode(cells, tiles, self.stain)
+        return encoded if self.model.needs_whole_slide else self.model.columns(encoded)
 
-    def run(self, reader: TileReader, cells: np.ndarray) -> "Pass":
-        reader.kept_cells(cells, self.add)
-        for one in (self, *self.followers):
-            one.flush()
-            one.remark = reader.remark
-        return self
+    def step_all(self, cells: np.ndarray, tiles: torch.Tensor) -> list[Encoded | Columns | None]:
+        own = self.step(cells, tiles)
+        if not self.followers or isinstance(own, Encoded):
+            return [own]
+        found = np.flatnonzero(own["probability"] >= self.model.trained.threshold)
+        return [own, *(other.step(cells[found], tiles[found]) if len(found) else None for other in self.followers)]
 
-    def columns(self, cells: np.ndarray, encoded: torch.Tensor) -> dict[str, np.ndarray]:
-        columns = self.model.probabilities(cells, encoded)
-        if not np.isfinite(columns["probability"]).all():
-            raise SlideError(f"the {self.model.name} network gives no finite score; train it again")
-        # Rounded before any comparison, so that the written numbers give the same calls.
-        return {name: values.astype(float).round(DECIMALS) for name, values in columns.items()}
+    def run(self, cells: np.ndarray) -> list[Scored]:
+        """This model's result, and then its followers'."""
+        encoder = self.model.encoder
+        if encoder.cache:
+            encoded, remark = read_encoded(encoder.cached_file(self.survey, cells))
+            return [self.finish([encoded] if len(encoded.cells) else [], remark)]
+        reader = encoder.reader(self.survey)
+        steps = encoder.over_tiles(self.step_all, reader, cells)
+        passes = enumerate([self, *self.followers])
+        return [one.finish([step[place] for step in steps], reader.remark) for place, one in passes]
 
-    def scores(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        if not self.cells:
-            return np.empty((0, 2), int), {"probability": np.empty(0)}
-        cells = np.concatenate(self.cells)
-        return cells, self.columns(cells, torch.cat(self.encoded))
+    def finish(self, parts: Sequence[Encoded | Columns | None], remark: str) -> Scored:
+        batches = [part for part in parts if isinstance(part, dict)]
+        encoded = None
+        if whole := [part for part in parts if isinstance(part, Encoded)]:
+            encoded = Encoded.joined(whole)
+            batches = [self.model.columns(encoded)]
+        batches = batches or [{"col": np.empty(0, int), "row": np.empty(0, int), "probability": np.empty(0)}]
+        columns = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+        grid = Grid.over(self.survey.slide, self.model.trained.tiling)
+        tiles = grid.table(np.column_stack([columns["col"], columns["row"]])).assign(**columns)
+        return Scored(tiles.sort_values(["row", "col"], ignore_index=True), remark, encoded)
 
 
 class SlideScorer:
-    """Runs each TumorNet once on a slide, however many models need it."""
+    """Runs each TumorNet once on a slide, however many of `models` need it."""
 
     def __init__(self, survey: Survey, models: Sequence[SlideModel] = ()) -> None:
         self.survey = survey
         self.models = models
-        self.passes: dict[str, Pass] = {}
+        self.scored: dict[str, Scored] = {}
 
     def grid(self, tiling: Tiling) -> Grid:
         return Grid.over(self.survey.slide, tiling)
 
-    def tumornet_pass(self, tumornet: SlideModel) -> Pass:
-        if tumornet.identity not in self.passes:
-            followers = {
-                model.identity: Pass(model)
+    def find_tumor(self, tumornet: SlideModel) -> Scored:
+        tiling = tumornet.trained.tiling
+        if tumornet.identity not in self.scored:
+            grid = self.grid(tiling)
+            self.survey.require_scorable(tiling)
+            followers = [
+                model
                 for model in self.models
                 if self.survey.annotation is None
                 and model.tumornet is not None
                 and model.tumornet.identity == tumornet.identity
-                and model.trained.tiling == tumornet.trained.tiling
-            }
-            reader = TileReader(self.survey.slide, tumornet.trained.tiling)
-            own = Pass(tumornet, list(followers.values())).run(reader, self.survey.tissue_cells(reader.grid))
-            self.passes |= {tumornet.identity: own, **followers}
-        if not self.passes[tumornet.identity].cells:
+                and model.trained.tiling == tiling
+                and not model.encoder.cache
+            ]
+            own = Pass(tumornet, self.survey, [Pass(model, self.survey) for model in followers])
+            results = own.run(self.survey.tissue_cells(grid))
+            self.scored |= {model.identity: one for model, one in zip([tumornet, *followers], results, strict=True)}
+        if self.scored[tumornet.identity].tiles.empty:
             raise NoCall(NO_WHOLE_TILE)
-        return self.passes[tumornet.identity]
+        return self.scored[tumornet.identity]
 
-    def tumor_cells(self, tiling: Tiling, min_cover: float, tumornet: SlideModel | None) -> np.ndarray:
-        """The cells that are more than `min_cover` tumour: by the slide's outlines if it has any, else by TumorNet."""
+    def tumor_cover(self, tiling: Tiling, tumornet: SlideModel | None) -> np.ndarray:
+        """Each cell's share of tumour: by the slide's outlines if it has any, else by TumorNet."""
         grid = self.grid(tiling)
         self.survey.overview.require_he_tissue()
         if self.survey.tumor is not None:
-            cover = grid.cover_by_shape(self.survey.tumor)
-        elif tumornet is not None:
-            cells, columns = self.tumornet_pass(tumornet).scores()
-            theirs = self.grid(tumornet.trained.tiling)
-            found = theirs.lay_out(cells, columns["probability"] >= tumornet.trained.threshold)
-            cover = grid.cover_by_mask(found, theirs.step, theirs.step)
-        else:
+            return grid.cover_by_shape(self.survey.tumor)
+        if tumornet is None:
             raise SlideError(
                 "no outline and no TumorNet, so normal tissue would be scored as tumour; "
                 "give the slide an annotation, or add a TumorNet with another --model"
             )
-        return self.survey.tissue_cells(grid, cover > min_cover)
+        tiles, theirs = self.find_tumor(tumornet).tiles, self.grid(tumornet.trained.tiling)
+        found = theirs.lay_out(tiles[["col", "row"]].to_numpy(), tiles.probability >= tumornet.trained.threshold)
+        return grid.cover_by_mask(found, theirs.step, theirs.step)
 
-    def predict(self, model: SlideModel, blank: Prediction) -> Prediction:
-        tiling = model.trained.tiling
+    def tumor_cells(self, tiling: Tiling, min_cover: float, tumornet: SlideModel | None) -> np.ndarray:
+        cover = self.tumor_cover(tiling, tumornet)
+        self.survey.require_scorable(tiling)
+        cells = self.survey.tissue_cells(self.grid(tiling))
+        return cells[at(cover, cells) > min_cover]
+
+    def score(self, model: SlideModel) -> Scored:
+        """TumorNet scores all tissue, and a biomarker the tumour."""
         if model.trained.tumor_cover is None:
-            scored = self.tumornet_pass(model)
-        else:
-            wanted = self.tumor_cells(tiling, model.trained.tumor_cover, model.tumornet)
-            scored = self.passes.get(model.identity) or Pass(model).run(TileReader(self.survey.slide, tiling), wanted)
-        cells, columns = scored.scores()
-        tiles = self.grid(tiling).table(cells).assign(**columns).sort_values(["row", "col"], ignore_index=True)
-        answer = replace(blank, tiles=tiles, reason=scored.remark)
-        if model.name == "tumornet":
-            return replace(answer, tumor_mm2=area_mm2(int((tiles.probability >= blank.threshold).sum()), tiling))
-        tumor_from = "tumornet" if self.survey.annotation is None else "outlines"
-        answer = replace(answer, tumor_mm2=area_mm2(len(tiles), tiling), tumor_from=tumor_from)
-        if len(tiles) < MIN_TUMOR_TILES:
-            reason = f"{len(tiles)} tumour tiles, and a call takes {MIN_TUMOR_TILES}"
-            return replace(answer, status=NoCall.status, reason=reason)
-        return replace(answer, probability=round(float(tiles.probability.mean()), DECIMALS))
-
-
-def area_mm2(tiles: int, tiling: Tiling) -> float:
-    return round(tiles * (tiling.tile_um / 1000) ** 2, DECIMALS)
+            return self.find_tumor(model)
+        cells = self.tumor_cells(model.trained.tiling, model.trained.tumor_cover, model.tumornet)
+        if model.identity not in self.scored:
+            (self.scored[model.identity],) = Pass(model, self.survey).run(cells)
+        return self.scored[model.identity]

@@ -12,15 +12,18 @@ from monai_apps.files import digest, file_digest, write_text
 from monai_apps.reports.prediction import SYNTHETIC_NOTE
 from monai_apps.slides.decoders import ICC_POLICY
 from monai_apps.slides.grid import Tiling
+from monai_apps.stats.calibration import Calibration
+from monai_apps.stats.fusion import Fusion
 from monai_apps.tracking.registry import register
 
 FORMAT_VERSION = 1
 METADATA = "configs/metadata.json"
 INFERENCE_CONFIG = "configs/inference.yaml"
+SUMMARY = "docs/summary.json"
 TUMORNET_FOLDER = "models/tumornet"
 SHAREABLE_FOLDERS = ("configs", "models", "docs")
 """All but `eval`, which names patients."""
-TRAINED_IDS = ("network_def", "region_network_def", "preprocessing")
+TRAINED_IDS = ("network_def", "head_def", "preprocessing")
 """The ids of `inference.yaml` that must be as they were in training."""
 
 
@@ -48,10 +51,15 @@ class Trained:
     tile_um: float
     tile_px: int
     max_background: float
+    min_focus: float
+    stain_normalization: bool
     icc_profile: str = ICC_POLICY
     threshold: float
     tumor_cover: float | None
+    calibration: Calibration | None = None
+    fusion: Fusion | None = None
     folds: list[int]
+    has_tumornet: bool
     synthetic: bool
     checksums: dict[str, str]
     """SHA-256 of each weights file, and of the metadata of the TumorNet inside."""
@@ -61,15 +69,11 @@ class Trained:
 
     @property
     def tiling(self) -> Tiling:
-        return Tiling(self.tile_um, self.tile_px, self.max_background)
+        return Tiling(self.tile_um, self.tile_px, self.max_background, self.min_focus)
 
     @property
     def note(self) -> str:
         return SYNTHETIC_NOTE if self.synthetic else ""
-
-    @property
-    def has_tumornet(self) -> bool:
-        return f"{TUMORNET_FOLDER}/{METADATA}" in self.checksums
 
     @property
     def identity(self) -> str:
@@ -96,11 +100,31 @@ def read_trained(root: Path) -> Trained:
                 f"{root}: a bundle of format {section['format_version']}, and this melapath reads up to "
                 f"{FORMAT_VERSION}; upgrade melapath"
             )
-        return Trained(**section)
+        parts = {"calibration": Calibration, "fusion": Fusion}
+        return Trained(**section | {key: kind(**section[key]) for key, kind in parts.items() if section[key]})
     except (FileNotFoundError, NotADirectoryError) as error:
         raise UserError(f"{root}: not a trained bundle (no {METADATA}); give the output_dir of a training") from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{root / METADATA}: damaged; copy the trained bundle again") from error
+
+
+def read_finished(root: Path) -> Trained:
+    """A bundle that is fit to leave this machine."""
+    trained = read_trained(root)
+    trained.verify(root)
+    if not (root / SUMMARY).is_file():
+        raise UserError(f"{root}: its training has not finished; run the training command again")
+    return trained
+
+
+def read_facts(root: Path) -> dict[str, Any]:
+    """What a slide's report says about the model."""
+    trained = read_trained(root)
+    summary = json.loads((root / SUMMARY).read_bytes()) if (root / SUMMARY).is_file() else {}
+    return summary | {
+        "version": f"{trained.identity[:8]} (melapath {trained.code_version})",
+        "tile_um": trained.tile_um,
+    }
 
 
 def copy_shareable(root: Path, to: Path) -> None:
@@ -109,10 +133,7 @@ def copy_shareable(root: Path, to: Path) -> None:
 
 
 def publish_bundle(root: Path, name: str | None, alias: str) -> str:
-    trained = read_trained(root)
-    trained.verify(root)
-    if not (root / "docs/README.md").is_file():
-        raise UserError(f"{root}: its training has not finished; run the training command again")
+    trained = read_finished(root)
     name = name or trained.model
     tags = {"training_run": trained.mlflow_run, "code_version": trained.code_version}
     version = register([root / folder for folder in SHAREABLE_FOLDERS], name, alias, trained.note, tags)

@@ -25,6 +25,8 @@ TEXT_KEYS = {
     "pretrained",
     "tumor_label",
     "run_name",
+    "backbone",
+    "feature_cache",
 }
 WORDS = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None}
 NUMBER = re.compile(r"[-+]?\d*\.?\d+e[-+]?\d+", re.IGNORECASE)
@@ -85,6 +87,7 @@ def check_command_line(model: str, recipe: str, required: list[str]) -> None:
         if key not in defaults and key not in used and not isinstance(value, dict | list):
             nearest = difflib.get_close_matches(key, [name for name in defaults if name != "run"], 1, 0)[0]
             raise UserError(f"{recipe} of {model} has no key '{key}'; did you mean --{nearest}?")
+    defaults = dict.fromkeys(TEXT_KEYS) | defaults
     meant = {key: as_meant(key, typed.get(key, config[key]), defaults[key]) for key in defaults if key in config}
     workflow.parser.update({key: value for key, value in meant.items() if value is not config[key]})
     for key in required:
@@ -120,6 +123,8 @@ def as_meant(key: str, value: Any, default: Any) -> Any:
         raise UserError(f"{key} is {value!r}; give a whole number above 0")
     if type(default) in (int, float) and not isinstance(value, int | float):
         raise UserError(f"{key} is {value!r}; give a number")
+    if key == "error_rate" and not 0 < value < 0.5:
+        raise UserError(f"error_rate is {value!r}; give a share between 0 and 0.5, such as 0.1")
     return value
 
 

@@ -1,8 +1,18 @@
-"""The tile classifier, the U-Net over the tile grid, and their loss."""
+"""Tile classifiers, frozen encoders, the heads over their features, and the loss."""
 
 from monai_apps.networks.classifier import TileClassifier
+from monai_apps.networks.foundation import FrozenEncoder, load_encoder
+from monai_apps.networks.heads import AttentionPool, RegionUNet, slide_head
 from monai_apps.networks.loss import TileLoss
 from monai_apps.networks.pretrained import load_pretrained
-from monai_apps.networks.region import RegionUNet
 
-__all__ = ["RegionUNet", "TileClassifier", "TileLoss", "load_pretrained"]
+__all__ = [
+    "AttentionPool",
+    "FrozenEncoder",
+    "RegionUNet",
+    "TileClassifier",
+    "TileLoss",
+    "load_encoder",
+    "load_pretrained",
+    "slide_head",
+]

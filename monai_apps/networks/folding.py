@@ -14,6 +14,8 @@ def fold_batch_norm(network: nn.Module, example: torch.Tensor) -> nn.Module:
 
     The pairs are found by watching one pass, since torch.fx does not see through timm's fused norm and activation.
     """
+    if not any(isinstance(module, nn.BatchNorm2d) for module in network.modules()):
+        return network
     folded = copy.deepcopy(network)
     names = {module: name for name, module in folded.named_modules()}
     pairs: list[tuple[nn.Conv2d, nn.BatchNorm2d]] = []

@@ -15,12 +15,14 @@ from monai_apps.files import claim, replacing, write_csv
 from monai_apps.progress import say, track
 from monai_apps.reports.picture import SlidePicture
 from monai_apps.slides.grid import Tiling, boxes_of
+from monai_apps.slides.quality import BLURRED
 from monai_apps.slides.survey import Survey
 from monai_apps.slides.tiles import TileReader, list_tiles
 
-TILE_COLUMNS = ["col", "row", "x", "y", "width", "height", "tumor_fraction"]
+TILE_COLUMNS = ["col", "row", "x", "y", "width", "height", "tumor_fraction", "blurred"]
 SLIDE_COLUMNS = ["slide_id", "status", "reason", "mpp", "tiles", "tumor_tiles", "reader"]
 TILE_EDGE, TUMOR_FILL, OUTLINE = (0, 60, 130, 160), (255, 215, 0, 90), (0, 160, 110, 255)
+LEFT_OUT_EDGE = (230, 90, 0, 255)
 
 
 def check_cohort(cases: Sequence[Case], tiling: Tiling, out: Path, save: bool) -> pd.DataFrame:
@@ -33,7 +35,7 @@ def check_cohort(cases: Sequence[Case], tiling: Tiling, out: Path, save: bool) -
 
 def check_slide(case: Case, tiling: Tiling, folder: Path, save: bool) -> dict[str, Any]:
     row: dict[str, Any] = {"slide_id": case.slide_id, "status": "ok", "tiles": 0}
-    tiles, survey = pd.DataFrame(columns=TILE_COLUMNS), None
+    tiles, survey, flawed = pd.DataFrame(columns=TILE_COLUMNS), None, np.empty((0, 4))
     remove_earlier(folder)
 
     def save_tiles(cells: np.ndarray, pixels: np.ndarray) -> None:
@@ -44,18 +46,21 @@ def check_slide(case: Case, tiling: Tiling, folder: Path, save: bool) -> dict[st
     try:
         opened = case.survey()
         row |= {"mpp": opened.slide.mpp, "reader": opened.slide.decoder}
-        reader = TileReader(opened.slide, tiling)
+        reader = TileReader(opened.slide, tiling, keep_blurred=True)
         survey = opened.with_overview()
         tiles = list_tiles(survey, reader, save_tiles if save else None)
+        tiles["blurred"] = pd.MultiIndex.from_frame(tiles[["col", "row"]]).isin(reader.flawed[BLURRED])
+        flawed = reader.grid.boxes(np.reshape([cell for own in reader.flawed.values() for cell in own], (-1, 2)))
+        reason = "; ".join(filter(None, [reader.remark, survey.focus_problem(tiling)]))
         tumor_tiles = int((tiles.tumor_fraction >= TUMORNET_COVER).sum()) if case.annotation else None
-        row |= {"reason": reader.remark, "tiles": len(tiles), "tumor_tiles": tumor_tiles}
+        row |= {"reason": reason, "tiles": len(tiles), "tumor_tiles": tumor_tiles}
     except (SlideError, NoCall) as error:
         row |= {"status": error.status, "reason": str(error)}
         say(f"{case.slide_id}: {error.status}: {error}")
         remove_earlier(folder)
     if survey:
         write_csv(folder / "tiles.csv", tiles)
-        write_overview(folder / "overview.png", survey, tiles, row)
+        write_overview(folder / "overview.png", survey, tiles, flawed, row)
     return row
 
 
@@ -65,7 +70,7 @@ def remove_earlier(folder: Path) -> None:
         file.unlink(missing_ok=True)
 
 
-def write_overview(path: Path, survey: Survey, tiles: pd.DataFrame, row: dict[str, Any]) -> None:
+def write_overview(path: Path, survey: Survey, tiles: pd.DataFrame, flawed: np.ndarray, row: dict[str, Any]) -> None:
     picture = SlidePicture(survey)
     fills = [TUMOR_FILL if fraction >= TUMORNET_COVER else None for fraction in tiles.tumor_fraction]
     picture.boxes(boxes_of(tiles), fills, TILE_EDGE)
@@ -73,4 +78,7 @@ def write_overview(path: Path, survey: Survey, tiles: pd.DataFrame, row: dict[st
     if row["status"] == "ok" and survey.tumor is not None:
         picture.outline(survey.tumor, OUTLINE)
         summary += f", of which {row['tumor_tiles']} (yellow) are at least half inside the outline (green)"
+    if len(flawed):
+        picture.boxes(flawed, [(*LEFT_OUT_EDGE[:3], 50)] * len(flawed), LEFT_OUT_EDGE)
+        summary += f". No model scores the {len(flawed)} inked, blurred or unreadable tiles (orange)"
     picture.save(path, [row["slide_id"], summary])

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import matplotlib
 import numpy as np
+import pandas as pd
+import shapely
 
 from monai_apps.cohort.labels import CLASSES
 from monai_apps.reports.picture import SlidePicture
@@ -20,12 +22,28 @@ def colours(probabilities: np.ndarray) -> np.ndarray:
     return matplotlib.colormaps[COLOUR_MAP](probabilities.astype(float), bytes=True)[:, :3]
 
 
-def write_heatmap(path: Path, prediction: Prediction, survey: Survey) -> None:
+def shades(tiles: pd.DataFrame, column: str) -> np.ndarray:
+    """From 0 to 1. Attention has no ceiling, so its map runs up to the slide's 99th percentile."""
+    values = tiles[column].to_numpy(float)
+    return (values / np.quantile(values, 0.99)).clip(max=1) if column == "attention" else values
+
+
+def legend_of(model: str, column: str) -> str:
+    return "relative attention" if column == "attention" else f"probability of {CLASSES[model][1]}"
+
+
+def write_heatmap(
+    path: Path,
+    prediction: Prediction,
+    survey: Survey,
+    column: str = "probability",
+    outline: shapely.Geometry | None = None,
+) -> None:
     picture = SlidePicture(survey)
     if (tiles := prediction.tiles) is not None:
-        picture.boxes(
-            boxes_of(tiles), [(*colour, OPACITY) for colour in colours(tiles.probability.to_numpy()).tolist()]
-        )
+        picture.boxes(boxes_of(tiles), [(*colour, OPACITY) for colour in colours(shades(tiles, column)).tolist()])
+    if outline is not None:
+        picture.outline(outline, (230, 90, 0, 255))
     caption = [prediction.slide_id, f"{prediction.model}: {in_words(prediction.row())}"]
     caption.append(f"For research use. {prediction.note.capitalize()}")
-    picture.save(path, caption, (colours(np.linspace(0, 1, 256)), f"probability of {CLASSES[prediction.model][1]}"))
+    picture.save(path, caption, (colours(np.linspace(0, 1, 256)), legend_of(prediction.model, column)))

@@ -1,36 +1,57 @@
-"""A trained bundle's docs/README.md. It counts patients and names none."""
+"""A trained bundle's docs: the model card, and the few facts that each slide's report repeats. No patient is named."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from monai_apps.cohort.labels import CLASSES
 from monai_apps.files import write_text
+from monai_apps.reports.evaluation import Evaluation
+from monai_apps.reports.templating import render
 from monai_apps.stats.metrics import describe_auc, describe_gaps
 
 
+def split_sizes(splits: pd.DataFrame) -> list[dict[str, Any]]:
+    used = splits[(splits.slide_id != "") & (splits.left_out == "")]
+    sizes = used.groupby("split", as_index=False).agg(patients=("patient", "nunique"), slides=("slide_id", "size"))
+    return sizes.to_dict("records")
+
+
 def write_model_card(
-    path: Path, trained: Mapping[str, Any], settings: Mapping[str, Any], splits: pd.DataFrame, metrics: pd.DataFrame
+    path: Path, trained: Mapping[str, Any], settings: Mapping[str, Any], splits: pd.DataFrame, figures: Evaluation
 ) -> None:
-    templates = Environment(
-        loader=PackageLoader("monai_apps.reports"), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    templates.filters |= {
-        "auc": describe_auc,
-        "gaps": describe_gaps,
-        "share": lambda value: "" if pd.isna(value) else f"{value:.2f}",
-    }
-    own = splits[splits.slide_id != ""]
-    used = own[own.left_out == ""].groupby("split").agg(patients=("patient", "nunique"), slides=("slide_id", "size"))
-    card = templates.get_template("model_card.md").render(
+    metrics, own = figures.metrics, splits[splits.slide_id != ""]
+    card = render(
+        "model_card.md",
         trained=trained,
         classes=CLASSES[trained["model"]],
         settings={key: value for key, value in settings.items() if value is not None},
-        splits=used.itertuples(),
+        splits=split_sizes(splits),
         left_out=own.left_out[own.left_out != ""].value_counts().items(),
         metrics=list(metrics[(metrics.site == "") & ~metrics.variant.str.startswith("fold")].itertuples()),
+        warnings=figures.warnings,
+        auc=describe_auc,
+        gaps=describe_gaps,
+        share=lambda value: "" if pd.isna(value) else f"{value:.2f}",
     )
-    write_text(path, card + "\n")
+    write_text(path, card)
+
+
+def write_summary(path: Path, settings: Mapping[str, Any], splits: pd.DataFrame, figures: Evaluation) -> None:
+    level = "tile" if settings["model"] == "tumornet" else "patient"
+    results = [
+        {
+            "split": row.split,
+            "level": level,
+            "patients": row.patients,
+            "auc": describe_auc(row),
+            "gaps": describe_gaps(row),
+        }
+        for row in figures.headline[figures.headline.level == level].itertuples()
+    ]
+    cut_short = [f"training was cut short at {settings['max_steps']} steps"] if settings.get("max_steps") else []
+    summary = {"backbone": Path(settings["backbone"]).name, "splits": split_sizes(splits), "results": results}
+    write_text(path, json.dumps(summary | {"warnings": figures.warnings + cut_short}, indent=2) + "\n")

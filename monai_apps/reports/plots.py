@@ -1,7 +1,7 @@
-"""ROC curves and learning curves."""
+"""ROC curves, reliability plots, learning curves and box plots."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from scipy.special import betaincinv
 
+from monai_apps.cohort.labels import CLASSES
 from monai_apps.files import replacing
 from monai_apps.stats.auc import roc_curve
 from monai_apps.stats.bootstrap import roc_band
@@ -27,6 +29,14 @@ def save_figure(figure: Figure, path: Path, title: str, note: str = "") -> None:
     figure.suptitle(f"{title}\n{note}" if note else title, parse_math=False)
     with replacing(path) as partial:
         figure.savefig(partial, dpi=110)
+
+
+def draw_boxes(axes: Axes, groups: Mapping[str, Any]) -> None:
+    """Pairs of groups, the second of each in yellow."""
+    boxes = axes.boxplot(list(groups.values()), tick_labels=list(groups), patch_artist=True, medianprops={"color": "k"})
+    for number, box in enumerate(boxes["boxes"]):
+        box.set_facecolor(("#7c9cc8", "#f2d855")[number % 2])
+    axes.tick_params(labelsize=8)
 
 
 def draw_roc(axes: Axes, rows: pd.DataFrame, metrics: Any, name: str, band: bool = True) -> None:
@@ -53,6 +63,29 @@ def plot_roc(path: Path, scores: Scores, metrics: pd.DataFrame) -> None:
         for row in own[own.level == level].itertuples():
             draw_roc(axes, scores.rows(level, scores.slides[scores.slides.split == row.split]), row, row.split or "all")
     save_figure(figure, path, f"{scores.model}: ROC, with 95% bands from resampling patients", scores.note)
+
+
+def plot_reliability(path: Path, scores: Scores) -> None:
+    """Groups of equal size, each with Jeffreys' 95% interval; TumorNet's tiles are not independent, so have none."""
+    level = "tile" if scores.model == "tumornet" else "patient"
+    figure, ((axes,),) = new_figure(1, 1, (6, 5.4))
+    for split, slides in scores.slides.groupby("split"):
+        rows = scores.rows(level, slides).sort_values("probability")
+        if rows.empty:
+            continue
+        groups = rows.groupby(np.arange(len(rows)) * min(10, max(2, len(rows) // 10)) // len(rows))
+        stated, positive, count = groups.probability.mean(), groups.label.sum(), groups.size()
+        brier = np.square(rows.probability - rows.label).mean()
+        gaps = f"{(slides.status != 'ok').sum()} slides had no answer"
+        label = f"{split or 'all'}: Brier score {brier:.3f}, n = {len(rows)}; {gaps}"
+        (line,) = axes.plot(stated, positive / count, "o-", label=label)
+        if level == "patient":
+            low, high = (betaincinv(positive + 0.5, count - positive + 0.5, edge) for edge in (0.025, 0.975))
+            axes.vlines(stated, low, high, color=line.get_color(), alpha=0.4)
+        axes.legend(loc="upper left", fontsize=8)
+    axes.plot([0, 1], [0, 1], color="0.8", linewidth=0.8, linestyle=":")
+    axes.set(xlabel="Stated probability", ylabel=f"Share of {level}s that are {CLASSES[scores.model][1]}")
+    save_figure(figure, path, f"{scores.model}: reliability", scores.note)
 
 
 def draw_curves(panels: Sequence[Axes], curves: pd.DataFrame, name: str) -> None:

@@ -13,7 +13,7 @@ from monai_apps.slides.scale import FIX
 
 MAX_ENLARGEMENT = 1.5
 MAX_CELLS = 10_000_000
-LIMITS = {"tile_um": (8, 2048), "tile_px": (16, 2048), "max_background": (0, 1)}
+LIMITS = {"tile_um": (8, 2048), "tile_px": (16, 2048), "max_background": (0, 1), "min_focus": (0, 1)}
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Tiling:
     tile_um: float = 149.5
     tile_px: int = 299
     max_background: float = 0.5
+    min_focus: float = 0.2
 
     def __post_init__(self) -> None:
         for key, (low, high) in LIMITS.items():

@@ -1,15 +1,17 @@
 """A slide, read in microns. Positions are (x, y) in level-0 pixels as OpenSlide counts them."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from monai_apps.errors import SlideError
+from monai_apps.files import digest, stamp
 from monai_apps.slides.decoders import read_header
 from monai_apps.slides.dicom import series_in
 from monai_apps.slides.isolation import isolated
-from monai_apps.slides.resample import read_boxes
+from monai_apps.slides.resample import Request, read_boxes
 from monai_apps.slides.scale import resolve_mpp
 
 SYNTHETIC_MARK = "melapath synthetic slide"
@@ -30,6 +32,7 @@ class Slide:
     levels: tuple[tuple[int, int], ...]
     bounds_origin: tuple[int, int]
     """Where the scanned area starts. QuPath counts from here."""
+    vendor: str
     synthetic: bool
 
     @property
@@ -39,6 +42,9 @@ class Slide:
     @property
     def height(self) -> int:
         return self.levels[0][1]
+
+    def fingerprint(self) -> str:
+        return digest(file_stamps(self.path), self.mpp)
 
     def downsample(self, level: int) -> np.ndarray:
         """Per axis: OpenSlide's single figure, the mean of both, drifts in the far corner of a long slide."""
@@ -53,12 +59,34 @@ class Slide:
         """The side, in level-0 pixels, of a block that is worth reading at once."""
         return float(BLOCK_PX * self.downsample(self.level_for(shrink)).min())
 
-    def read(self, boxes: np.ndarray, size: tuple[int, int], level: int | None = None) -> np.ndarray:
-        """Neighbouring boxes (left, top, right, bottom) of one size, as uint8 (n, height, width, 3)."""
+    def request(self, boxes: np.ndarray, size: tuple[int, int], level: int | None = None) -> Request:
         if level is None:
             level = self.level_for((boxes[0, 2] - boxes[0, 0]) / size[0])
-        on_level = boxes / np.tile(self.downsample(level), 2)
-        return isolated(read_boxes, self.path, self.decoder, level, self.levels[level], on_level, size)
+        return Request(
+            path=self.path,
+            decoder=self.decoder,
+            level=level,
+            level_size=self.levels[level],
+            level_mpp=self.mpp * float(self.downsample(level).min()),
+            boxes=boxes / np.tile(self.downsample(level), 2),
+            size=size,
+        )
+
+    def read(self, boxes: np.ndarray, size: tuple[int, int], level: int | None = None) -> np.ndarray:
+        """Neighbouring boxes (left, top, right, bottom) of one size, as uint8 (n, height, width, 3)."""
+        return isolated(read_boxes, self.request(boxes, size, level))
+
+
+def file_stamps(path: Path) -> list[object]:
+    """DICOM and MIRAX keep their pixels in other files than the one that is named."""
+    files = [path]
+    if path.suffix.lower() == ".dcm":
+        files += sorted(path.parent.glob("*.[dD][cC][mM]"))
+    elif path.suffix.lower() == ".mrxs":
+        files += sorted(path.with_suffix("").glob("*"))
+    elif os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an unreadable or overlong path)
+        files += sorted(path.glob("*"))
+    return [stamp(file) for file in files]
 
 
 def slide_file(path: Path) -> Path:
@@ -87,5 +115,6 @@ def open_slide(path: Path | str, mpp: float | None = None) -> Slide:
         decoder=header.decoder,
         levels=header.levels,
         bounds_origin=(int(properties.get("openslide.bounds-x", 0)), int(properties.get("openslide.bounds-y", 0))),
+        vendor=properties.get("openslide.vendor", "image"),
         synthetic=SYNTHETIC_MARK in properties.get("openslide.comment", ""),
     )

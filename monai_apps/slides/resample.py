@@ -1,6 +1,8 @@
 """The one place where slide pixels change size. This code runs in the helpers of `isolation`."""
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,26 +13,75 @@ from monai_apps.slides.decoders import open_decoder
 BICUBIC_REACH = 2
 
 
-def read_boxes(
-    path: Path, decoder: str, level: int, level_size: tuple[int, int], boxes: np.ndarray, size: tuple[int, int]
-) -> np.ndarray:
-    """Decode the block around `boxes` once, and resample each box to `size` (width, height).
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Neighbouring boxes (left, top, right, bottom) of one size, in fractional pixels of `level`."""
 
-    A box is (left, top, right, bottom) in fractional pixels of `level`. The block has a margin for the kernel, so
-    that a box's pixels do not depend on which others were read with it.
-    """
-    boxes = np.clip(boxes, 0, level_size * 2)
-    shrink = (boxes[0, 2] - boxes[0, 0]) / size[0]
-    aligned = np.allclose(boxes, boxes.round(), rtol=0, atol=1e-3)
-    as_stored = aligned and np.allclose(boxes[:, 2:] - boxes[:, :2], size, rtol=0, atol=1e-2)
-    if as_stored:
-        boxes = boxes.round()
-    margin = 0 if as_stored else math.ceil(BICUBIC_REACH * max(shrink, 1)) + 1
-    start = np.maximum(np.floor(boxes[:, :2].min(axis=0)) - margin, 0).astype(int).tolist()
-    stop = np.minimum(np.ceil(boxes[:, 2:].max(axis=0)) + margin, level_size).astype(int).tolist()
-    block = open_decoder(path, decoder).read(level, start[0], start[1], stop[0] - start[0], stop[1] - start[1])
-    boxes = boxes - start * 2
-    if as_stored:
-        return np.stack([block[top:bottom, left:right] for left, top, right, bottom in boxes.astype(int)])
-    image = Image.fromarray(block)
-    return np.stack([np.asarray(image.resize(size, Image.Resampling.BICUBIC, tuple(box))) for box in boxes.tolist()])
+    path: Path
+    decoder: str
+    level: int
+    level_size: tuple[int, int]
+    level_mpp: float
+    boxes: np.ndarray
+    size: tuple[int, int]
+    """The width and height that each box is resampled to."""
+
+    @property
+    def margin(self) -> int:
+        """Room for the kernel, so that a box's pixels do not depend on which others were read with it."""
+        return math.ceil(BICUBIC_REACH * max((self.boxes[0, 2] - self.boxes[0, 0]) / self.size[0], 1) - 1e-6) + 1
+
+    @property
+    def window_origins(self) -> np.ndarray:
+        """Where each box's window starts: the stored pixels that a device needs to resample it."""
+        return np.floor(self.boxes[:, :2]).astype(int) - self.margin
+
+    @property
+    def window_side(self) -> int:
+        return math.ceil((self.boxes[0, 2:] - self.boxes[0, :2]).max() - 1e-6) + 2 * self.margin + 1
+
+
+class Block:
+    """The stored pixels around a request's boxes, decoded once."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        boxes = np.clip(request.boxes, 0, request.level_size * 2)
+        aligned = np.allclose(boxes, boxes.round(), rtol=0, atol=1e-3)
+        self.as_stored = aligned and np.allclose(boxes[:, 2:] - boxes[:, :2], request.size, rtol=0, atol=1e-2)
+        boxes, margin = (boxes.round(), 0) if self.as_stored else (boxes, request.margin)
+        self.start = np.maximum(np.floor(boxes[:, :2].min(axis=0)) - margin, 0).astype(int)
+        stop = np.minimum(np.ceil(boxes[:, 2:].max(axis=0)) + margin, request.level_size).astype(int)
+        decoder = open_decoder(request.path, request.decoder)
+        self.pixels = decoder.read(request.level, *self.start.tolist(), *(stop - self.start).tolist())
+        self.boxes = boxes - np.tile(self.start, 2)
+
+    @cached_property
+    def image(self) -> Image.Image:
+        return Image.fromarray(self.pixels)
+
+    def stored(self, number: int) -> np.ndarray:
+        left, top, right, bottom = self.boxes[number].round().astype(int)
+        return self.pixels[top:bottom, left:right]
+
+    def resampled(self, numbers: np.ndarray) -> np.ndarray:
+        size = self.request.size
+        tiles = np.empty((len(numbers), size[1], size[0], 3), np.uint8)
+        for tile, number in zip(tiles, numbers, strict=True):
+            box = tuple(self.boxes[number].tolist())
+            source = self.stored(number) if self.as_stored else self.image.resize(size, Image.Resampling.BICUBIC, box)
+            tile[:] = np.asarray(source)
+        return tiles
+
+    def windows(self, numbers: np.ndarray) -> np.ndarray:
+        """Zero beyond the block, where the kernel has no weight."""
+        side = self.request.window_side
+        windows = np.zeros((len(numbers), side, side, 3), np.uint8)
+        for window, (x, y) in zip(windows, self.request.window_origins[numbers] - self.start, strict=True):
+            part = self.pixels[max(y, 0) : y + side, max(x, 0) : x + side]
+            window[max(-y, 0) :, max(-x, 0) :][: part.shape[0], : part.shape[1]] = part
+        return windows
+
+
+def read_boxes(request: Request) -> np.ndarray:
+    return Block(request).resampled(np.arange(len(request.boxes)))

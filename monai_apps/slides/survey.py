@@ -1,20 +1,27 @@
-"""A slide's first look: its scale, its tissue, and whether its outlines belong to it."""
+"""A slide's first look: its scale, tissue, focus and stain, and whether its outlines belong to it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import shapely
+from PIL import Image
 
-from monai_apps.errors import SlideError
-from monai_apps.slides.grid import Grid, cells_of
+from monai_apps.errors import NoCall, SlideError
+from monai_apps.slides.decoders import CorruptPixels
+from monai_apps.slides.grid import Grid, Tiling, cells_of
 from monai_apps.slides.outlines import read_tumor
+from monai_apps.slides.quality import focus, ink_mask
 from monai_apps.slides.reader import Slide
+from monai_apps.slides.stain import stain_map
 from monai_apps.slides.tissue import Overview, read_overview
 
 MIN_SHARE_ON_SLIDE = 0.5
 MIN_SHARE_ON_TISSUE = 0.1
+PATCHES, PATCH_UM = 32, 96
+MAX_BLURRED_SHARE = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -32,11 +39,38 @@ class Survey:
         _ = self.overview
         return self
 
-    def tissue_cells(self, grid: Grid, within: np.ndarray | None = None) -> np.ndarray:
+    @cached_property
+    def patches(self) -> list[np.ndarray]:
+        """Small squares of tissue at 1 µm per pixel, from all over the slide, the same whatever the model."""
+        step, side = PATCH_UM / self.slide.mpp, max(1, round(PATCH_UM / max(1, self.slide.mpp)))
+        grid = Grid(step=step, cols=int(self.slide.width // step), rows=int(self.slide.height // step))
+        overview = self.overview
+        cells = cells_of(grid.cover_by_mask(overview.tissue, overview.step_x, overview.step_y) > 0.5)
+        patches = []
+        for box in grid.boxes(cells[np.linspace(0, len(cells) - 1, min(PATCHES, len(cells))).astype(int)]):
+            with suppress(CorruptPixels):  # Tiling counts these.
+                patches.append(self.slide.read(box[None], (side, side))[0])
+        return [patch for patch in patches if ink_mask(patch).mean() < 0.25]
+
+    @cached_property
+    def stain_map(self) -> np.ndarray:
+        return stain_map(np.array(self.patches)[..., ::2, :] if self.patches else np.empty((0, 3)))
+
+    def focus_problem(self, tiling: Tiling) -> str:
+        blurred = [focus(Image.fromarray(patch)) < tiling.min_focus for patch in self.patches]
+        if sum(blurred) > MAX_BLURRED_SHARE * len(blurred):
+            return f"out of focus: {np.mean(blurred):.0%} of the tissue is blurred; scan it again"
+        return ""
+
+    def require_scorable(self, tiling: Tiling) -> None:
+        self.overview.require_he_tissue()
+        if problem := self.focus_problem(tiling):
+            raise NoCall(problem)
+
+    def tissue_cells(self, grid: Grid) -> np.ndarray:
         """The cells that are worth decoding. Raises `NoCall` for a blank slide, or one that is not H&E."""
         self.overview.require_he_tissue()
-        likely = self.overview.likely_tissue(grid)
-        return cells_of(likely if within is None else likely & within)
+        return cells_of(self.overview.likely_tissue(grid))
 
     @cached_property
     def tumor(self) -> shapely.Geometry | None:

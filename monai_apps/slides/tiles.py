@@ -9,9 +9,12 @@ from monai_apps.errors import NoCall, SlideError
 from monai_apps.parallel import map_ahead
 from monai_apps.slides.decoders import CorruptPixels
 from monai_apps.slides.grid import Grid, Tiling, cover_of_boxes
+from monai_apps.slides.isolation import isolated
+from monai_apps.slides.quality import BLURRED, GOOD, INK, UNREADABLE, screen
 from monai_apps.slides.reader import Slide
+from monai_apps.slides.resample import Request
 from monai_apps.slides.survey import Survey
-from monai_apps.slides.tissue import MAX_UNREADABLE_SHARE, is_tissue
+from monai_apps.slides.tissue import MAX_UNREADABLE_SHARE
 
 # One corrupt stored tile touches up to four of ours, however small the slide.
 ALWAYS_TOLERATED = 4
@@ -20,11 +23,18 @@ TileSink = Callable[[np.ndarray, np.ndarray], None]
 
 
 class TileReader:
-    def __init__(self, slide: Slide, tiling: Tiling) -> None:
+    """Without `resample`, `tissue_tiles` yields windows of stored pixels, for a device to resample."""
+
+    def __init__(self, slide: Slide, tiling: Tiling, keep_blurred: bool = False, resample: bool = True) -> None:
         self.slide = slide
         self.tiling = tiling
         self.grid = Grid.over(slide, tiling)
-        self.unreadable: list[tuple[int, int]] = []
+        self.wanted = (GOOD, BLURRED) if keep_blurred else (GOOD,)
+        self.resample = resample
+        self.flawed: dict[str, list[tuple[int, int]]] = {UNREADABLE: [], INK: [], BLURRED: []}
+
+    def request(self, cells: np.ndarray) -> Request:
+        return self.slide.request(self.grid.boxes(cells), (self.tiling.tile_px, self.tiling.tile_px))
 
     def read(self, cells: np.ndarray) -> np.ndarray:
         """Neighbouring cells as uint8 (n, tile_px, tile_px, 3)."""
@@ -37,33 +47,30 @@ class TileReader:
         return np.split(cells[order], np.flatnonzero(np.diff(block[order])) + 1) if len(cells) else []
 
     def tissue_tiles(self, cells: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield (cells, pixels) for those of `cells` that decode and pass the background rule, in a fixed order."""
-        self.unreadable = []
-        read = 0
-        for kept, pixels in map_ahead(self.read_tissue, self.blocks(cells)):
-            read += len(kept)
-            if len(self.unreadable) > max(ALWAYS_TOLERATED, MAX_UNREADABLE_SHARE * len(cells)):
+        """Yield (cells, pixels) for those of `cells` that decode and are fit to score, in a fixed order."""
+        self.flawed = {verdict: [] for verdict in self.flawed}
+        unreadable, read = self.flawed[UNREADABLE], 0
+        for parts in map_ahead(self.read_screened, self.blocks(cells)):
+            for block, verdicts, pixels in parts:
+                for verdict, (col, row) in zip(verdicts, block.tolist(), strict=True):
+                    self.flawed.get(verdict, []).append((col, row))
+                if pixels is not None and len(pixels):
+                    read += len(pixels)
+                    yield block[np.isin(verdicts, self.wanted)], pixels
+            if len(unreadable) > max(ALWAYS_TOLERATED, MAX_UNREADABLE_SHARE * len(cells)):
                 break
-            if len(kept):
-                yield kept, pixels
         else:
-            if read >= len(self.unreadable):
+            if read >= len(unreadable):
                 return
-        raise SlideError(
-            f"{len(self.unreadable)} or more of its {len(cells)} tiles do not decode; copy or scan it again"
-        )
+        raise SlideError(f"{len(unreadable)} or more of its {len(cells)} tiles do not decode; copy or scan it again")
 
-    def read_tissue(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def read_screened(self, cells: np.ndarray) -> list[tuple[np.ndarray, list[str], np.ndarray | None]]:
         try:
-            pixels = self.read(cells)
+            return [(cells, *isolated(screen, self.request(cells), self.tiling, self.wanted, self.resample))]
         except CorruptPixels:
             if len(cells) == 1:
-                self.unreadable.append((int(cells[0, 0]), int(cells[0, 1])))
-                return cells[:0], np.empty((0, self.tiling.tile_px, self.tiling.tile_px, 3), np.uint8)
-            halves = [self.read_tissue(half) for half in np.array_split(cells, 2)]
-            return np.vstack([half[0] for half in halves]), np.vstack([half[1] for half in halves])
-        keep = np.array([is_tissue(tile, self.tiling.max_background) for tile in pixels])
-        return (cells, pixels) if keep.all() else (cells[keep], pixels[keep])
+                return [(cells, [UNREADABLE], None)]
+            return [part for half in np.array_split(cells, 2) for part in self.read_screened(half)]
 
     def kept_cells(self, cells: np.ndarray, sink: TileSink | None = None) -> np.ndarray:
         """The cells that `tissue_tiles` yields. Their pixels go to `sink`."""
@@ -76,7 +83,8 @@ class TileReader:
 
     @property
     def remark(self) -> str:
-        return f"{len(self.unreadable)} unreadable tiles left out" if self.unreadable else ""
+        counts = [f"{len(own)} {verdict}" for verdict, own in self.flawed.items() if own and verdict not in self.wanted]
+        return f"{', '.join(counts)} tiles left out" if counts else ""
 
 
 def list_tiles(survey: Survey, reader: TileReader, sink: TileSink | None = None) -> pd.DataFrame:

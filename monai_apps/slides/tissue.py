@@ -1,11 +1,11 @@
-"""What is tissue: coarsely on an overview of the slide, and then exactly on each tile."""
+"""Where the tissue is, on an overview of the slide, so that glass is never decoded at full size."""
 
 import itertools
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import shapely
-from PIL import Image
 
 from monai_apps.errors import NoCall, SlideError
 from monai_apps.parallel import map_ahead
@@ -15,16 +15,14 @@ from monai_apps.slides.reader import Slide
 
 # The long side: at least the first, if the slide has as many, and at most the second.
 OVERVIEW_PX = (1200, 2048)
-BACKGROUND_GREY = 220  # DeepPATH's rule
 MIN_CHROMA = 10
-# Eosin that is too pale for DeepPATH's rule still takes this much more green than red; glass does not.
-PALE_EOSIN = 15
 # Generous, since it only decides which tiles are worth decoding.
 MIN_OVERVIEW_TISSUE = 0.15
 # Low, since melanin can hide most of a tumour's stain.
 MIN_PINK_SHARE = 0.05
 MAX_UNREADABLE_SHARE = 0.05
 SMALLEST_RETRY_PX = 256
+SAMPLED_PIXELS = 50_000
 
 
 @dataclass(frozen=True)
@@ -41,20 +39,26 @@ class Overview:
 
     def tissue_area_in(self, shape: shapely.Geometry) -> float:
         """In level-0 pixels."""
-        every = 2
+        every = self.stride
         rows, cols = np.nonzero(self.tissue[::every, ::every])
         inside = shapely.contains_xy(shape, (cols * every + 0.5) * self.step_x, (rows * every + 0.5) * self.step_y)
         return float(inside.sum() * every**2 * self.step_x * self.step_y)
 
     @property
     def tissue_area(self) -> float:
-        return float(self.tissue.sum() * self.step_x * self.step_y)
+        return float(np.count_nonzero(self.tissue) * self.step_x * self.step_y)
+
+    @cached_property
+    def stride(self) -> int:
+        """Every so many rows and columns hold enough tissue pixels to estimate a share."""
+        return max(1, int((np.count_nonzero(self.tissue) / SAMPLED_PIXELS) ** 0.5))
 
     def require_he_tissue(self) -> None:
         if not self.tissue.any():
             dark = (self.pixels.max(axis=-1) < 40).mean() > 0.5
             raise NoCall("not H&E: the slide is dark, as in fluorescence" if dark else "no tissue found")
-        red, green, blue = self.pixels[self.tissue].astype(np.int16).T
+        sample = np.s_[:: self.stride, :: self.stride]
+        red, green, blue = self.pixels[sample][self.tissue[sample]].astype(np.int16).T
         pink = (red - green >= 3) & (blue - green >= 3) & (green >= 15)
         if pink.mean() < MIN_PINK_SHARE:
             raise NoCall("not H&E: nothing on the slide is pink or purple")
@@ -103,17 +107,3 @@ def tissue_mask(pixels: np.ndarray) -> np.ndarray:
     brightest, darkest = np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)
     coloured = brightest - darkest >= MIN_CHROMA
     return (coloured | (brightest < 180)) & (brightest > 8)
-
-
-def background_fraction(tile: np.ndarray) -> float:
-    """The papers' rule: the share of pixels with a grey value of 220 or more."""
-    return float((np.asarray(Image.fromarray(tile).convert("L")) >= BACKGROUND_GREY).mean())
-
-
-def is_tissue(tile: np.ndarray, max_background: float) -> bool:
-    sample = tile[::4, ::4]
-    if (sample[..., 0].astype(np.int16) - sample[..., 1] >= PALE_EOSIN).mean() > 0.75:
-        return True
-    # A sixteenth of the pixels settles all but close cases.
-    estimate = background_fraction(sample)
-    return (estimate if abs(estimate - max_background) > 0.1 else background_fraction(tile)) <= max_background

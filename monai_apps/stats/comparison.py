@@ -11,7 +11,8 @@ from scipy.stats import false_discovery_control
 
 from monai_apps.errors import UserError
 from monai_apps.stats.auc import paired_delong
-from monai_apps.stats.metrics import MIN_PATIENTS_PER_CLASS, read_metrics
+from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS
+from monai_apps.stats.metrics import read_metrics
 from monai_apps.stats.pairing import PAIRED_SCORES
 
 PAIR_COLUMNS = ["split", "first", "second", "patients", "left_out", "auc_difference", "z", "p", "p_adjusted", "note"]

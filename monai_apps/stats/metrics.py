@@ -11,29 +11,30 @@ from monai_apps.cohort.labels import CLASSES
 from monai_apps.files import unescape
 from monai_apps.stats.auc import auc, delong_interval
 from monai_apps.stats.bootstrap import cluster_interval
+from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS
 from monai_apps.stats.scores import LEVELS, Scores
 
-MIN_PATIENTS_PER_CLASS = 3
-FIGURES = ["auc", "auc_low", "auc_high", "accuracy", "sensitivity", "specificity", "precision", "f1", "dice"]
+FIGURES = ["auc", "auc_low", "auc_high", "accuracy", "sensitivity", "specificity", "precision", "f1", "dice", "brier"]
+CALLS = ["indeterminate", "wrong_calls"]
 GAPS = ["no_call", "failed", "missing"]
-COLUMNS = ["model", "variant", "level", "split", "site", "n", *FIGURES, "patients", *GAPS, "note"]
+COLUMNS = ["model", "variant", "level", "split", "site", "n", *FIGURES, "patients", *CALLS, *GAPS, "note"]
 
 
-def metrics_table(all_scores: Sequence[Scores]) -> pd.DataFrame:
+def metrics_table(all_scores: Sequence[Scores], levels: Sequence[str] = LEVELS) -> pd.DataFrame:
     records = []
     for scores in all_scores:
         for split, site, slides in groups(scores):
-            for level in LEVELS:
+            for level in levels:
                 if level != "tile" or len(scores.tiles):
                     identity = {"model": scores.model, "variant": scores.variant, "level": level}
                     records.append(identity | {"split": split, "site": site} | measure(scores, level, slides))
-    return pd.DataFrame(records, columns=COLUMNS).astype(dict.fromkeys(FIGURES, float))
+    return pd.DataFrame(records, columns=COLUMNS).astype(dict.fromkeys(FIGURES, float) | dict.fromkeys(CALLS, "Int64"))
 
 
 def read_metrics(path: Path) -> pd.DataFrame:
     text = dict.fromkeys(["variant", "split", "site", "note"], str)
-    table = pd.read_csv(path, dtype=text, keep_default_na=False, na_values=dict.fromkeys(FIGURES, ""))
-    return table.assign(site=table.site.map(unescape))
+    table = pd.read_csv(path, dtype=text, keep_default_na=False, na_values=dict.fromkeys([*FIGURES, *CALLS], ""))
+    return table.assign(site=table.site.map(unescape)).astype(dict.fromkeys(CALLS, "Int64"))
 
 
 def groups(scores: Scores) -> Iterator[tuple[str, str, pd.DataFrame]]:
@@ -53,6 +54,13 @@ def measure(scores: Scores, level: str, slides: pd.DataFrame) -> dict[str, Any]:
         notes.append(f"nothing was called {CLASSES[scores.model][1]}, so no precision")
     if scores.model == "tumornet" and len(rows):
         figures["dice"] = dice(scores.rows("tile", slides), level, scores.threshold)
+    if len(rows):
+        figures["brier"] = float(np.square(probabilities - labels).mean())
+    if scores.model != "tumornet" and level != "tile":
+        low, high = scores.band or (1, 0)
+        close = (low <= probabilities) & (probabilities <= high)
+        figures["indeterminate"] = int(close.sum())
+        figures["wrong_calls"] = int((~close & ((probabilities >= scores.threshold) != labels)).sum())
     return {
         "n": len(rows),
         **figures,

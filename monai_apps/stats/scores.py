@@ -18,7 +18,9 @@ from monai_apps.slides.grid import boxes_of, cover_of_boxes
 LEVELS = ("tile", "slide", "patient")
 STATUSES = ("ok", "no_call", "failed")
 VARIANT_PREFIX = "probability_"
+BAND_COLUMNS = ("indeterminate_from", "indeterminate_to")
 TILE_COLUMNS = ["slide_id", "label", "cover", "probability"]
+NO_TILES = pd.DataFrame(columns=TILE_COLUMNS).astype(dict.fromkeys(TILE_COLUMNS[1:], float) | {"slide_id": str})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,8 @@ class Scores:
     """slide_id, label, cover, probability, of the slides that are `ok`."""
     threshold: float
     note: str
+    band: tuple[float, float] | None = None
+    """The probabilities that are called indeterminate."""
 
     def rows(self, level: str, slides: pd.DataFrame) -> pd.DataFrame:
         """patient, label and probability of each unit among `slides`."""
@@ -81,7 +85,9 @@ def read_predictions(path: Path, cases: Sequence[Case]) -> pd.DataFrame:
         table["status"] = np.where(empty, "no_call", "ok")
     table["status"] = table.status.str.casefold()
     table["probability"] = [as_probability(cell) for cell in table.probability]
+    numbers = table.filter(["threshold", *BAND_COLUMNS])
     checks = {
+        f"{', '.join(numbers)} must be from 0 to 1": ((numbers != "") & numbers.map(as_probability).isna()).any(axis=1),
         f"the model must be one of {', '.join(CLASSES)}": ~table.model.isin(CLASSES),
         f"the status must be one of {', '.join(STATUSES)}": ~table.status.isin(STATUSES),
         "this slide and model stand twice; keep one row": table.duplicated(["slide_id", "model"]),
@@ -104,7 +110,7 @@ def as_probability(cell: str) -> float:
 
 def variants_of(model: str, rows: pd.DataFrame, cases: Sequence[Case], folder: Path) -> list[Scores]:
     predicted = rows.to_dict("index")
-    records, tile_tables = [], [pd.DataFrame(columns=TILE_COLUMNS).astype(dict.fromkeys(TILE_COLUMNS[1:], float))]
+    records, tile_tables = [], [NO_TILES]
     for case in cases:
         row = predicted.get(case.slide_id, {"status": "missing", "probability": np.nan})
         status = row["status"]
@@ -138,13 +144,18 @@ def variants_of(model: str, rows: pd.DataFrame, cases: Sequence[Case], folder: P
         "threshold": thresholds[0] if thresholds else CALL_THRESHOLD,
         "note": next((note for note in rows.get("note", []) if note), ""),
     }
-    variants = [Scores(variant="", slides=slides, tiles=tiles[TILE_COLUMNS], **common)]
+    edges = [next((parse_number(cell) for cell in rows.get(name, []) if cell), None) for name in BAND_COLUMNS]
+    band = None if edges[0] is None or edges[1] is None else (edges[0], edges[1])
+    variants = [Scores(variant="", slides=slides, tiles=tiles[TILE_COLUMNS], band=band, **common)]
     for column in sorted(column for column in tiles if column.startswith(VARIANT_PREFIX)):
-        own = tiles.assign(probability=tiles[column]).dropna(subset="probability")[TILE_COLUMNS]
-        means = slides.slide_id.map(own.groupby("slide_id").probability.mean())
+        variant = column.removeprefix(VARIANT_PREFIX)
+        own = tiles.assign(probability=tiles[column], weight=tiles.get(f"attention_{variant}", 1.0))
+        own = own.dropna(subset="probability").assign(weighted=lambda own: own.probability * own.weight)
+        sums = own.groupby("slide_id")[["weighted", "weight"]].sum()
+        means = slides.slide_id.map(sums.weighted / sums.weight)
         # A fold scores only its own validation slides; the other folds' are not gaps.
         covered = slides.assign(probability=means)[means.notna() | (slides.status != "ok")]
-        variants.append(Scores(variant=column.removeprefix(VARIANT_PREFIX), slides=covered, tiles=own, **common))
+        variants.append(Scores(variant=variant, slides=covered, tiles=own[TILE_COLUMNS], **common))
     return variants
 
 

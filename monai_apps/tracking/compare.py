@@ -29,7 +29,7 @@ def compare(names: Sequence[str], out: Path) -> str:
 def find_results(name: str) -> RunResults:
     """`name` is a trained bundle's folder, a registry address, or the id or name of a run in MLflow."""
     if Path(name).is_dir():
-        return RunResults.read(name, Path(name) / "eval")
+        return RunResults.read(name, Path(name) / "eval" if (Path(name) / "eval").is_dir() else Path(name))
     client = connect()
     from mlflow.exceptions import MlflowException
 

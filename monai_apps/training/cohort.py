@@ -8,6 +8,7 @@ import pandas as pd
 
 from monai_apps.cohort.labels import CLASSES
 from monai_apps.cohort.manifest import Case, read_manifest
+from monai_apps.cohort.site_splits import deal_sites, draw_site_splits, refuse_shared_sites
 from monai_apps.cohort.splits import draw_folds, shuffled, with_splits
 from monai_apps.errors import UserError, listed
 from monai_apps.files import digest, file_digest
@@ -33,23 +34,30 @@ class TrainingCohort:
         tumor_label: str | None = None,
         use_outlines: bool = True,
         train_share: float = 1,
+        keep_sites_apart: bool = False,
     ) -> None:
         self.model = model
         self.manifest = Path(dataset_dir) / manifest
         self.tumornet = read_donor(model_folder(tumornet), independent) if tumornet else None
         if self.tumornet and self.tumornet.trained.model != "tumornet":
             raise UserError(f"{tumornet}: a {self.tumornet.trained.model} bundle; give --tumornet a trained TumorNet")
-        self.donors = [self.tumornet] if self.tumornet else []
-        if isinstance(pretrained, str) and (weights_from := bundle_of(model_folder(pretrained))):
-            self.donors.append(read_donor(weights_from, independent))
+        weights_from = bundle_of(model_folder(pretrained)) if isinstance(pretrained, str) else None
+        self.weights_donor = read_donor(weights_from, independent) if weights_from else None
+        self.donors = [donor for donor in (self.tumornet, self.weights_donor) if donor]
+        self.keep_sites_apart = keep_sites_apart
         fixed = {patient: split for donor in reversed(self.donors) for patient, split in donor.splits.items()}
-        self.everyone = with_splits(read_manifest(self.manifest, mpp=mpp, tumor_label=tumor_label), seed, fixed)
+        rows = read_manifest(self.manifest, mpp=mpp, tumor_label=tumor_label)
+        if keep_sites_apart and not any(case.split for case in rows):
+            fixed = draw_site_splits(rows, seed) | fixed
+        self.everyone = with_splits(rows, seed, fixed)
         self.cases = [case for case in self.everyone if self.is_labelled(case)]
         if not use_outlines:
             self.cases = [
                 replace(case, annotation=None) if case.split in FITTED_SPLITS else case for case in self.cases
             ]
         self.refuse_unusable_rows()
+        if keep_sites_apart:
+            refuse_shared_sites(self.cases)
         self.set_aside = self.beyond_share(train_share, seed)
         self.cases = [case for case in self.cases if case.patient not in self.set_aside]
         for donor in self.donors:
@@ -97,6 +105,9 @@ class TrainingCohort:
                     f"{self.manifest}: {counts[name]} '{name}' patients outside the test split cannot fill {folds} "
                     "folds; add patients, or lower --folds"
                 )
+        if self.keep_sites_apart:
+            fitted = [case for case in self.cases if case.split in FITTED_SPLITS]
+            return deal_sites(fitted, dict.fromkeys(range(folds), 1 / folds), seed)
         return draw_folds(labels, folds, seed)
 
     def role(self, case: Case, fold: int | None) -> str:
@@ -137,7 +148,7 @@ class TrainingCohort:
 def bundle_of(weights: Path) -> Path | None:
     """The trained bundle that `pretrained` names, also where it names a weights file inside one."""
     if weights.is_dir():
-        return weights
+        return None if (weights / "config.json").is_file() else weights  # That file marks a frozen encoder's folder.
     return next((folder.parent for folder in weights.parents[:2] if is_models_folder(folder)), None)
 
 

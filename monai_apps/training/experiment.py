@@ -25,6 +25,7 @@ from monai_apps.stats.metrics import metrics_table, read_metrics
 from monai_apps.stats.scores import Scores, read_scores
 from monai_apps.tracking.runs import Run
 from monai_apps.training.experiment_plan import Member, Plan
+from monai_apps.training.guards import as_in_a_hospital
 from monai_apps.training.launch import train
 from monai_apps.training.leaks import SPLITS_FILE, read_donor
 
@@ -133,9 +134,7 @@ class Sweep:
     def score_external(self, member: Member) -> list[Scores]:
         read_donor(self.out / member.name, independent=False).refuse_leak(self.external_cases)
         model, out = load_model(self.out / member.name), self.out / "external" / member.name
-        predict(
-            [replace(case, annotation=None) if model.tumornet else case for case in self.external_cases], [model], out
-        )
+        predict([as_in_a_hospital(case, model) for case in self.external_cases], [model], out)
         return read_scores(out / "predictions.csv", self.external_cases)
 
 

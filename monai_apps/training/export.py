@@ -1,6 +1,7 @@
 """Make `output_dir` a bundle that runs on another machine."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,10 @@ from monai_apps.inference.stored import (
     copy_shareable,
     recipe_folder,
     trained_part,
+    weights_name,
 )
-from monai_apps.reports.prediction import DECIMALS
+from monai_apps.stats.calibration import DECIMALS
+from monai_apps.training.checkpoint import save_tensors
 from monai_apps.training.folder import Progress
 from monai_apps.training.settings import recipe
 from monai_apps.training.tiles import CohortTiles
@@ -39,37 +42,56 @@ def write_config(path: Path, config: dict[str, Any]) -> None:
     write_text(path, yaml.dump(config, Dumper=ConfigDumper, sort_keys=False, allow_unicode=True, width=120))
 
 
-def write_bundle(root: Path, config: dict[str, Any], tiles: CohortTiles, progress: Progress) -> None:
-    """The weights are there already. The metadata comes last: it is what makes the folder a trained bundle."""
-    cohort, tiling = tiles.cohort, tiles.tiling
-    files = sorted([*root.glob("models/*.pt"), *root.glob("models/fold*/*.pt")])
+def checksums(root: Path) -> dict[str, str]:
+    files = [
+        *root.glob("models/[!.]*.pt"),
+        *root.glob("models/fold*/[!.]*.pt"),
+        *root.glob(f"{TUMORNET_FOLDER}/{METADATA}"),
+    ]
+    return {file.relative_to(root).as_posix(): file_digest(file) for file in sorted(files)}
+
+
+def write_files(root: Path, config: dict[str, Any], tiles: CohortTiles) -> None:
+    """All but the metadata. What was trained is there already."""
+    cohort, networks = tiles.cohort, config
     if cohort.tumornet:
         copy_shareable(cohort.tumornet.root, root / TUMORNET_FOLDER)
-        files.append(root / TUMORNET_FOLDER / METADATA)
+    if tiles.encoder:
+        frozen: Any = tiles.encoder.networks[0]
+        save_tensors(frozen.state_dict(), root / weights_name("model", None))
+        networks = config | {"network_def": frozen.stored_config()}
     write_config(root / "configs/train.yaml", config)
-    write_config(root / INFERENCE_CONFIG, recipe(cohort.model, "inference.yaml") | trained_part(config))
+    write_config(root / INFERENCE_CONFIG, recipe(cohort.model, "inference.yaml") | trained_part(networks))
     logging_config = recipe_folder(cohort.model) / "configs/logging.conf"
     write_text(root / "configs/logging.conf", logging_config.read_text(encoding="utf-8"))
+
+
+def describe(tiles: CohortTiles, progress: Progress) -> Trained:
+    """The bundle before its guards are fitted and its files summed."""
     threshold = CALL_THRESHOLD
-    if cohort.model == "tumornet":
+    if tiles.cohort.model == "tumornet":
         (only,) = progress.fitted.values()
         threshold = max(round(only["best"]["train"]["val_threshold"], DECIMALS), 10**-DECIMALS)
-    trained = Trained(
-        model=cohort.model,
-        tile_um=tiling.tile_um,
-        tile_px=tiling.tile_px,
-        max_background=tiling.max_background,
+    return Trained(
+        model=tiles.cohort.model,
+        **vars(tiles.tiling),
+        stain_normalization=tiles.stain_normalization,
         threshold=threshold,
         tumor_cover=tiles.tumor_cover,
-        folds=cohort.folds,
+        folds=tiles.cohort.folds,
+        has_tumornet=tiles.cohort.tumornet is not None,
         synthetic=tiles.synthetic,
-        checksums={file.relative_to(root).as_posix(): file_digest(file) for file in files if file.name[0] != "."},
+        checksums={},
         settings_digest=progress.settings_digest,
         code_version=code_version(),
         mlflow_run=progress.mlflow_run,
     )
-    metadata = json.loads((recipe_folder(cohort.model) / METADATA).read_bytes())
-    metadata["network_data_format"]["inputs"]["image"]["spatial_shape"] = [tiling.tile_px] * 2
+
+
+def write_metadata(root: Path, trained: Trained) -> None:
+    """This comes last: it is what makes the folder a trained bundle."""
+    metadata = json.loads((recipe_folder(trained.model) / METADATA).read_bytes())
+    metadata["network_data_format"]["inputs"]["image"]["spatial_shape"] = [trained.tile_px] * 2
     metadata |= {"monai_version": monai.__version__, "pytorch_version": torch.__version__}
     metadata |= {"numpy_version": np.__version__, "description": f"{metadata['description']} {trained.note}".strip()}
-    trained.write(root, metadata)
+    replace(trained, checksums=checksums(root)).write(root, metadata)

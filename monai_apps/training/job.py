@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -16,19 +17,17 @@ from monai.bundle import ConfigParser
 from monai_apps.errors import SlideError, UserError
 from monai_apps.files import claim, write_csv
 from monai_apps.inference import ranks
-from monai_apps.inference.stored import SHAREABLE_FOLDERS, read_trained, weights_name
+from monai_apps.inference.stored import read_trained, weights_name
 from monai_apps.inference.workflow import running_config
 from monai_apps.progress import say
-from monai_apps.reports.evaluation import flat_metrics, summary
-from monai_apps.reports.model_card import write_model_card
+from monai_apps.reports.evaluation import Evaluation, flat_metrics
 from monai_apps.reports.plots import plot_learning_curves
-from monai_apps.stats.pairing import PAIRED_SCORES
-from monai_apps.tracking.runs import BUNDLE_ARTIFACT, RESULTS_ARTIFACT, Run
-from monai_apps.training import settings
-from monai_apps.training.export import write_bundle
+from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
+from monai_apps.training import export, guards, settings
 from monai_apps.training.folder import CHECKPOINTS, Progress, close_progress, open_progress
-from monai_apps.training.held_out import evaluate_held_out
+from monai_apps.training.held_out import evaluate_held_out, load_stored
 from monai_apps.training.leaks import SPLITS_FILE
+from monai_apps.training.record import record_bundle
 from monai_apps.training.tiles import CohortTiles
 
 
@@ -50,7 +49,7 @@ def step(method: Callable[..., None]) -> Callable[..., None]:
 
 class TrainingJob:
     progress: Progress
-    metrics: pd.DataFrame | None
+    evaluation: Evaluation | None
 
     def __init__(
         self, tiles: CohortTiles, output_dir: str, run_name: str | None = None, parent_run: str | None = None
@@ -68,6 +67,8 @@ class TrainingJob:
     def parser(self, fold: int | None) -> ConfigParser:
         """The config anew for one fold: its own networks and engines, on the cohort and cache that all share."""
         shared = {"job": self, "tiles": self.tiles, "cohort": self.cohort, "cache": self.tiles.cache}
+        if self.tiles.encoder:
+            shared |= {"encoder": self.tiles.encoder, "network_def": self.tiles.encoder.networks[0]}
         return ConfigParser(running_config() | shared | ({} if fold is None else {"fold": fold}))
 
     def weights_file(self, network: str, fold: int | None = None) -> Path:
@@ -91,7 +92,7 @@ class TrainingJob:
         if ranks.is_writer():
             self.claims.enter_context(claim(self.root))
         pretrained = parser.get_parsed_content("pretrained")
-        progress = open_progress(self.root, settings.settings_digest(running_config(), pretrained, self.cohort))
+        progress = open_progress(self.root, settings.settings_digest(running_config(), pretrained, self.tiles))
         ranks.wait_for_all()
         if progress is None:
             say(f"{self.root} already holds this training, finished")
@@ -134,37 +135,45 @@ class TrainingJob:
             gc.collect()  # Engines and their handlers refer to each other, and hold the fold's networks.
 
     @step
-    def save_bundle(self) -> None:
+    def save_bundle(self, error_rate: float | None = None) -> None:
+        """Fit what the model needs to decline a slide. A biomarker's conformal rule errs at `error_rate`."""
         if ranks.is_writer():
-            write_bundle(self.root, running_config(), self.tiles, self.progress)
+            export.write_files(self.root, running_config(), self.tiles)
+        ranks.wait_for_all()
+        trained = export.describe(self.tiles, self.progress)
+        model = load_stored(self.root, self.tiles, trained)
+        guards.fit_familiarity(self.root, model, self.tiles)
+        if error_rate is not None:
+            trained = replace(trained, calibration=guards.calibrate(model, self.tiles, error_rate))
+        if ranks.is_writer():
+            export.write_metadata(self.root, trained)
         ranks.wait_for_all()
 
     @step
     def evaluate(self) -> None:
-        self.metrics = evaluate_held_out(self.root, self.tiles)
+        model = load_stored(self.root, self.tiles, read_trained(self.root))
+        self.evaluation = evaluate_held_out(self.root, model, self.tiles)
 
     @step
     def publish_results(self) -> None:
-        """The model card, and the run's record in MLflow. Nothing that names a patient or shows a slide is sent."""
-        if self.run is None or self.metrics is None:
+        """The learning curves, the model card, and the run's record in MLflow."""
+        if self.run is None or self.evaluation is None:
             self.close()
             return
         trained, out = read_trained(self.root), self.root / "eval"
         curves = pd.DataFrame([row for fitted in self.progress.fitted.values() for row in fitted["curves"]])
         write_csv(out / "curves.csv", curves.astype({"fold": "Int64"}))
         plot_learning_curves(out / "learning_curves.png", curves, trained.model, trained.note)
-        write_model_card(self.root / "docs/README.md", vars(trained), self.parameters, self.splits, self.metrics)
-        self.run.log(metrics=flat_metrics(self.metrics))
+        record_bundle(self.root, self.run, self.parameters, self.splits, self.evaluation)
         for fold in self.cohort.folds:
-            (self.run_of(fold) or self.run).log(metrics=flat_metrics(self.metrics, f"fold{fold}"))
-        for name in ("metrics.csv", "curves.csv", PAIRED_SCORES, "learning_curves.png", f"{trained.model}_roc.png"):
+            (self.run_of(fold) or self.run).log(metrics=flat_metrics(self.evaluation.metrics, f"fold{fold}"))
+        for name in ("curves.csv", "learning_curves.png"):
             self.run.upload(out / name, RESULTS_ARTIFACT)
-        for name in SHAREABLE_FOLDERS:
-            self.run.upload(self.root / name, BUNDLE_ARTIFACT)
         self.close()
         close_progress(self.root)
-        say(f"{summary(self.metrics)}\nTrained bundle: {self.root}")
-        if self.metrics.failed.any():
+        guarantee = [f"Calls: {trained.calibration.guarantee}"] if trained.calibration else []
+        say("\n".join([self.evaluation.summary(), *guarantee, f"Trained bundle: {self.root}"]))
+        if self.evaluation.metrics.failed.any():
             say(f"error: held-out slides failed; the reasons are in {out / 'predictions.csv'}")
             sys.exit(SlideError.exit_status)
 

@@ -1,7 +1,8 @@
 """The labelled tiles of a training cohort, as coordinates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from monai_apps.cohort.labels import CLASSES, TUMORNET_COVER
 from monai_apps.cohort.manifest import Case
 from monai_apps.errors import NoCall, SlideError, UserError, listed
 from monai_apps.inference import ranks
+from monai_apps.inference.encoder import TileEncoder, read_encoded
 from monai_apps.inference.model import SlideModel, load_model
 from monai_apps.inference.scoring import SlideScorer
 from monai_apps.progress import track
@@ -30,26 +32,33 @@ class SlideTiles:
     tiles: pd.DataFrame
     """col, row and label."""
     left_out: str = ""
+    stain: np.ndarray | None = None
+    features: Path | None = None
 
 
 class CohortTiles:
-    """`tumor_cover` is the share of tumour that a biomarker's tile must exceed. TumorNet takes every tissue tile."""
+    """`tumor_cover` is the share of tumour that a biomarker's tile must exceed. TumorNet takes every tissue tile.
+
+    With a frozen `encoder`, tiles are encoded as they are listed, and their pixels are not kept.
+    """
 
     def __init__(
         self,
         cohort: TrainingCohort,
-        tile_um: float,
-        tile_px: int,
+        tiling: Tiling,
         device: torch.device,
-        max_background: float = 0.5,
+        stain_normalization: bool = False,
         tumor_cover: float | None = None,
         one_slide_per_patient: bool = False,
         cache: TileCache | None = None,
+        encoder: TileEncoder | None = None,
     ) -> None:
         if cohort.model != "tumornet" and (tumor_cover is None or not 0 <= tumor_cover < 1):
             raise UserError(f"tumor_cover is {tumor_cover}; give a share from 0 to below 1")
         self.cohort = cohort
-        self.tiling = Tiling(tile_um, tile_px, max_background)
+        self.tiling = tiling
+        self.stain_normalization = stain_normalization
+        self.encoder = encoder
         self.device = device
         self.tumor_cover = tumor_cover
         self.one_slide_per_patient = one_slide_per_patient
@@ -86,22 +95,28 @@ class CohortTiles:
         fitted = case.split in FITTED_SPLITS
         sink = partial(self.cache.put, survey.slide, self.tiling) if self.cache and fitted else None
         none = pd.DataFrame(columns=["col", "row", "label"])
+        features = None
         try:
             if not fitted and not self.one_slide_per_patient:
                 _ = survey.tumor  # A wrong outline is better found now than after training.
                 return SlideTiles(case, survey.slide, none)
             if self.tumor_cover is None:
+                survey.require_scorable(self.tiling)
                 tiles = list_tiles(survey, reader, sink)
                 tiles["label"] = (tiles.tumor_fraction >= TUMORNET_COVER).astype(int)
             else:
                 cells = SlideScorer(survey).tumor_cells(self.tiling, self.tumor_cover, tumornet)
-                tiles = reader.grid.table(reader.kept_cells(cells, sink))
+                features = self.encoder.cached_file(survey, cells) if self.encoder else None
+                tiles = reader.grid.table(
+                    read_encoded(features)[0].cells if features else reader.kept_cells(cells, sink)
+                )
                 tiles["label"] = CLASSES[self.cohort.model].index(case.labels[self.cohort.model])
             if tiles.empty:
                 raise NoCall("no tumour tiles")
         except NoCall as reason:
             return SlideTiles(case, survey.slide, none, str(reason) if fitted else "")
-        return SlideTiles(case, survey.slide, tiles[none.columns])
+        stain = survey.stain_map if self.stain_normalization else None
+        return SlideTiles(case, survey.slide, tiles[none.columns], stain=stain, features=features)
 
     @cached_property
     def passed_over(self) -> set[str]:
@@ -111,6 +126,10 @@ class CohortTiles:
         ordered = sorted(self.slides, key=lambda own: (len(own.tiles), own.case.slide_id))
         largest = {own.case.patient: own.case.slide_id for own in ordered}
         return {own.case.slide_id for own in ordered} - set(largest.values())
+
+    @property
+    def used_cases(self) -> list[Case]:
+        return [case for case in self.cohort.cases if case.slide_id not in self.passed_over]
 
     @property
     def left_out(self) -> dict[str, str]:
@@ -123,22 +142,39 @@ class CohortTiles:
             donor.trained.synthetic for donor in self.cohort.donors
         )
 
-    def records(self, role: str, fold: int | None = None, per_slide: int | None = None) -> list[dict[str, Any]]:
-        """For a `WSITileDataset`: the tiles of `train` or `val`, at most `per_slide` of each slide."""
-        records = []
-        for own in self.slides:
-            if self.cohort.role(own.case, fold) == role and own.case.slide_id not in self.passed_over:
-                tiles = own.tiles
-                if per_slide and len(tiles) > per_slide:
-                    tiles = tiles.iloc[np.random.default_rng(0).permutation(len(tiles))[:per_slide]]
-                shared = {"slide": own.slide, "slide_id": own.case.slide_id}
-                records += [shared | tile for tile in tiles.to_dict("records")]
-        present = {record["label"] for record in records}
+    @property
+    def sited_cases(self) -> list[Case]:
+        """For the site check. With no site column, slides of one format and scale count as one scanner."""
+        if any(case.site for case in self.cohort.cases):
+            return self.cohort.cases
+        return [replace(own.case, site=f"{own.slide.vendor} {own.slide.mpp:.2g}") for own in self.slides]
+
+    def in_role(self, role: str, fold: int | None = None) -> list[SlideTiles]:
+        """The slides of `train` or `val` that have tiles."""
+        slides = [
+            own
+            for own in self.slides
+            if self.cohort.role(own.case, fold) == role and own.case.slide_id not in self.passed_over and len(own.tiles)
+        ]
         for label, name in enumerate(CLASSES[self.cohort.model]):
-            if label not in present:
+            if not any((own.tiles.label == label).any() for own in slides):
                 where = f"the {role} split" + ("" if fold is None else f" of fold {fold}")
                 raise UserError(
                     f"{self.cohort.manifest}: {where} has no '{name}' tiles of {self.tiling.tile_um:g} µm; "
                     "add such patients to it, and see with `melapath tiles` that their tumour fills whole tiles"
                 )
+        return slides
+
+    def records(self, role: str, fold: int | None = None, per_slide: int | None = None) -> list[dict[str, Any]]:
+        """For a `WSITileDataset`: the tiles of `train` or `val`, at most `per_slide` of each slide."""
+        records = []
+        for own in self.in_role(role, fold):
+            tiles = own.tiles
+            if per_slide and len(tiles) > per_slide:
+                tiles = tiles.sample(frac=1, random_state=0)
+                # The first of each label is kept, so that a small tumour does not vanish from the sample.
+                tiles = tiles.iloc[np.argsort(tiles.label.duplicated().to_numpy(), kind="stable")[:per_slide]]
+            shared = {"slide": own.slide, "slide_id": own.case.slide_id}
+            shared |= {} if own.stain is None else {"stain": torch.from_numpy(own.stain)}
+            records += [shared | tile for tile in tiles.to_dict("records")]
         return records

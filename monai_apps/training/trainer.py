@@ -66,12 +66,12 @@ class TileTrainer(SupervisedTrainer):
     def _iteration(self, engine: Any, batchdata: dict[str, torch.Tensor]) -> dict[str, Any]:
         size = len(batchdata["label"])
         passes = math.ceil(size / (self.tiles_per_pass or size))
-        parts = zip(batchdata["image"].tensor_split(passes), batchdata["label"].tensor_split(passes), strict=True)
+        parts = {key: batchdata[key].tensor_split(passes) for key in ("image", "label", "stain") if key in batchdata}
         self.network.train()
         self.optimizer.zero_grad()
         total = torch.zeros((), device=self.state.device)
-        for number, (images, labels) in enumerate(parts, 1):
-            images, labels = self.prepare_batch({"image": images, "label": labels}, self.state.device)
+        for number in range(1, passes + 1):
+            images, labels = self.prepare_batch({key: own[number - 1] for key, own in parts.items()}, self.state.device)
             unfinished = isinstance(self.network, DistributedDataParallel) and number < passes
             with self.network.no_sync() if unfinished else nullcontext():  # type: ignore[operator]
                 with torch.autocast(self.state.device.type, enabled=self.amp):

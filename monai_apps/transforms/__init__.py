@@ -3,6 +3,7 @@
 from monai_apps.transforms.augment import RandColorJitter, RandCrop, RandFlip, RandQuarterTurn, RandResizedCrop
 from monai_apps.transforms.batches import CenterCrop, PrepareOnDevice, ToUnitRange
 from monai_apps.transforms.cache import TileCache
+from monai_apps.transforms.stain import RandStain
 from monai_apps.transforms.wsi import ListTilesd, LoadTiled, WSITileDataset
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "RandFlip",
     "RandQuarterTurn",
     "RandResizedCrop",
+    "RandStain",
     "TileCache",
     "ToUnitRange",
     "WSITileDataset",

@@ -17,7 +17,7 @@ from monai_apps.slides.survey import Survey
 from monai_apps.slides.tiles import TileReader, list_tiles
 from monai_apps.transforms.cache import TileCache
 
-Record = Mapping[Hashable, Any]
+Record = Mapping[Any, Any]
 
 
 def slide_of(record: Record) -> Slide:
@@ -32,9 +32,14 @@ class ListTilesd(Transform, MultiSampleTrait):
     """
 
     def __init__(
-        self, tile_um: float, tile_px: int, max_background: float = 0.5, tumor_label: str | None = None
+        self,
+        tile_um: float,
+        tile_px: int,
+        max_background: float = 0.5,
+        min_focus: float = 0,
+        tumor_label: str | None = None,
     ) -> None:
-        self.tiling = Tiling(tile_um, tile_px, max_background)
+        self.tiling = Tiling(tile_um, tile_px, max_background, min_focus)
         self.tumor_label = tumor_label
 
     def __call__(self, data: Record) -> list[dict[Hashable, Any]]:

@@ -131,7 +131,7 @@ def test_one_corrupt_tile_is_left_out_and_counted(tmp_path, decoder, offset):
     path = corrupt(write_slide(tmp_path / "a.svs", tissue(1536, 1280)), [7], offset)
     reader = TileReader(opened(path, decoder), Tiling(128, 256))
     tiles = list_tiles(Survey(reader.slide), reader)
-    assert (len(tiles), reader.unreadable, reader.remark) == (29, [(1, 1)], "1 unreadable tiles left out")
+    assert (len(tiles), reader.flawed["unreadable"], reader.remark) == (29, [(1, 1)], "1 unreadable tiles left out")
 
 
 def test_many_corrupt_tiles_fail_the_slide(tmp_path):

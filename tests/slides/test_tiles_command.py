@@ -8,9 +8,9 @@ from PIL import Image
 
 from builders import feature, glass, rectangle, region, tissue, write_imagescope, write_leica, write_qupath, write_slide
 from monai_apps.slides.grid import Tiling
+from monai_apps.slides.quality import background_fraction
 from monai_apps.slides.reader import open_slide
 from monai_apps.slides.tiles import TileReader
-from monai_apps.slides.tissue import background_fraction
 
 
 def half_tissue():

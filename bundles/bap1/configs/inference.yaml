@@ -8,6 +8,7 @@ dataset_dir: null       # with no manifest, a folder of slides
 output_dir: null
 mpp: null               # µm per pixel, for slides that the manifest gives none
 tumor_label: null       # the name of the outlines that are tumour, if it is not "tumor"
+resize_on_device: false # true moves resampling from the CPU to the GPU
 bundle_root: {_target_: monai_apps.inference.workflow.bundle_root}  # the trained bundle; by default this file's
 
 # --- The workflow. Training writes its own network and preprocessing into the trained bundle's copy of this file.
@@ -25,7 +26,7 @@ crop: 0.875
 network_def:
   _target_: monai_apps.networks.TileClassifier
   backbone: "@backbone"
-region_network_def:
+head_def:
   _target_: monai_apps.networks.RegionUNet
   in_channels: $@network_def.num_features
   channels: [32, 64, 128]
@@ -39,10 +40,11 @@ slide_model:
   _target_: monai_apps.inference.model.SlideModel
   bundle_root: "@bundle_root"
   network: "@network_def"
-  region_network: "@region_network_def"
+  head: "@head_def"
   preprocessing: "@preprocessing"
   inferer: "@inferer"
   device: "@device"
+  resize_on_device: "@resize_on_device"
 dataset:
   _target_: monai_apps.inference.batch.SlideDataset
   manifest: "@manifest"

@@ -6,3 +6,6 @@ train#trainer#network:
   module: "@train#network"
 +validate#handlers:
 - _target_: monai_apps.training.handlers.ShareBatchNorm
+region#trainer#network:
+  _target_: torch.nn.parallel.DistributedDataParallel
+  module: "@region#network"

@@ -17,6 +17,7 @@ augmentation#transforms:
 - {_target_: monai_apps.transforms.RandCrop, share: "@crop"}
 - _target_: monai_apps.transforms.RandFlip
 - _target_: monai_apps.transforms.RandQuarterTurn
+- {_target_: monai_apps.transforms.RandStain, strength: "@stain_augmentation"}
 - {_target_: monai_apps.transforms.RandColorJitter, brightness: 0.15, saturation: 0.25, hue: "@hue", contrast: 0.2}
 optimizer:
   _target_: torch.optim.AdamW

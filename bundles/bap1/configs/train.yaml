@@ -15,6 +15,7 @@ mpp: null               # µm per pixel, for rows of the manifest that give none
 tumor_label: null       # the name of the outlines that are tumour, if it is not "tumor"
 run_name: null          # in MLflow; by default the name of output_dir
 parent_run: null        # the id of an MLflow run to nest this one in
+keep_sites_apart: false # true draws the splits by site, so that the test sites are new to the model
 seed: 0
 
 backbone: resnet18.tv_in1k  # a timm name
@@ -24,6 +25,9 @@ tile_um: 256            # the paper also tried 128 and 512
 tile_px: 256
 crop: 0.875             # the share of a tile's side that the network sees: 224 of 256 px
 max_background: 0.5     # the share of glass that a tile may hold; 1 keeps every tile with some tissue
+min_focus: 0.2          # tiles and slides below this are blurred; 0 keeps them
+stain_normalization: false  # true maps each slide's stains to standard ones, in training and in prediction
+stain_augmentation: 0   # how far each stain's strength varies in training; 0.4 is 40%
 tumor_cover: 0.9        # a tile must be more than this much tumour
 folds: 5
 fold: null              # one fold alone, counted from 0
@@ -36,6 +40,7 @@ weight_decay: 0.0005
 hue: 0.1                # in turns; the paper's text can also be read as 0.4
 region_epochs: 100
 region_learning_rate: 0.0001
+error_rate: 0.1         # of each class, under the conformal rule; close cases are indeterminate
 max_steps: null         # cuts each stage short
 tiles_per_epoch: null   # by default every training tile
 val_tiles_per_slide: null  # for choosing the epoch; the reported metrics take every tile
@@ -52,7 +57,7 @@ training:
 - {_target_: monai_apps.inference.workflow.check_command_line, model: bap1, recipe: train.yaml, required: [manifest, output_dir]}
 - $@job.begin()
 - $@job.fit('train', 'region')
-- $@job.save_bundle()
+- $@job.save_bundle(@error_rate)
 - $@job.evaluate()
 - $@job.publish_results()
 run: "%training"
@@ -69,6 +74,7 @@ cohort:
   manifest: "@manifest"
   dataset_dir: "@dataset_dir"
   seed: "@seed"
+  keep_sites_apart: "@keep_sites_apart"
   tumornet: "@tumornet"
   pretrained: "@pretrained"
   independent: "@independent"
@@ -80,12 +86,17 @@ cache:
   _target_: monai_apps.transforms.TileCache
   folder: "@output_dir"
   gigabytes: "@cache_gb"
-tiles:
-  _target_: monai_apps.training.tiles.CohortTiles
-  cohort: "@cohort"
+tiling:
+  _target_: monai_apps.slides.grid.Tiling
   tile_um: "@tile_um"
   tile_px: "@tile_px"
   max_background: "@max_background"
+  min_focus: "@min_focus"
+tiles:
+  _target_: monai_apps.training.tiles.CohortTiles
+  cohort: "@cohort"
+  tiling: "@tiling"
+  stain_normalization: "@stain_normalization"
   tumor_cover: "@tumor_cover"
   cache: "@cache"
   device: "@device"
@@ -93,7 +104,7 @@ tiles:
 network_def:
   _target_: monai_apps.networks.TileClassifier
   backbone: "@backbone"
-region_network_def:
+head_def:
   _target_: monai_apps.networks.RegionUNet
   in_channels: $@network_def.num_features
   channels: [32, 64, 128]
@@ -114,6 +125,7 @@ augmentation:
   - _target_: monai_apps.transforms.ToUnitRange
   - {_target_: monai_apps.transforms.RandCrop, share: "@crop"}
   - _target_: monai_apps.transforms.RandFlip
+  - {_target_: monai_apps.transforms.RandStain, strength: "@stain_augmentation"}
   - {_target_: monai_apps.transforms.RandColorJitter, brightness: 0.4, saturation: 0.4, hue: "@hue", contrast: 0.4}
 loss:
   _target_: monai_apps.networks.TileLoss
@@ -216,24 +228,27 @@ validate:
 
 # The second stage, on the features of the same fold's best tile network. A step is one slide.
 region:
-  network: $@region_network_def.to(@device)
+  network: $@head_def.to(@device)
   dataset:
-    _target_: monai_apps.training.features.FeatureGrids
-    tiles: "@train#dataset"
-    network: "@network"
-    preprocessing: "@preprocessing"
-    device: "@device"
+    _target_: monai_apps.training.features.HeadDataset
+    head: "@region#network"
+    slides:
+      _target_: monai_apps.training.features.trained_features
+      tiles: "@tiles"
+      role: train
+      fold: "@fold"
+      network: "@network"
+      preprocessing: "@preprocessing"
   val_dataset:
-    _target_: monai_apps.training.features.FeatureGrids
-    tiles:
-      _target_: monai_apps.transforms.WSITileDataset
-      data: $@tiles.records('val', @fold)
-      tile_um: "@tile_um"
-      tile_px: "@tile_px"
-      cache: "@cache"
-    network: "@network"
-    preprocessing: "@preprocessing"
-    device: "@device"
+    _target_: monai_apps.training.features.HeadDataset
+    head: "@region#network"
+    slides:
+      _target_: monai_apps.training.features.trained_features
+      tiles: "@tiles"
+      role: val
+      fold: "@fold"
+      network: "@network"
+      preprocessing: "@preprocessing"
   optimizer:
     _target_: torch.optim.SGD
     params: $@region#network.parameters()
@@ -252,7 +267,7 @@ region:
     _target_: monai_apps.training.validation.KeepBest
     network: "@region#network"
     validator: "@region#evaluator"
-    path: $@job.weights_file('region', @fold)
+    path: $@job.weights_file('head', @fold)
   curves:
     _target_: monai_apps.training.handlers.Curves
     validator: "@region#evaluator"

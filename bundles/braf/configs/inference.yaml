@@ -8,6 +8,7 @@ dataset_dir: null       # with no manifest, a folder of slides
 output_dir: null
 mpp: null               # µm per pixel, for slides that the manifest gives none
 tumor_label: null       # the name of the outlines that are tumour, if it is not "tumor"
+resize_on_device: false # true moves resampling from the CPU to the GPU
 bundle_root: {_target_: monai_apps.inference.workflow.bundle_root}  # the trained bundle; by default this file's
 
 # --- The workflow. Training writes its own network and preprocessing into the trained bundle's copy of this file.
@@ -27,6 +28,7 @@ network_def:
   backbone: "@backbone"
   auxiliary_head: $@tile_px >= 299  # on smaller tiles Inception's auxiliary head has nothing left to pool
   drop_rate: 0.2
+head_def: null
 preprocessing:
   _target_: Compose
   transforms:
@@ -36,9 +38,11 @@ slide_model:
   _target_: monai_apps.inference.model.SlideModel
   bundle_root: "@bundle_root"
   network: "@network_def"
+  head: "@head_def"
   preprocessing: "@preprocessing"
   inferer: "@inferer"
   device: "@device"
+  resize_on_device: "@resize_on_device"
 dataset:
   _target_: monai_apps.inference.batch.SlideDataset
   manifest: "@manifest"

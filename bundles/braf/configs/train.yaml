@@ -15,6 +15,7 @@ mpp: null               # µm per pixel, for rows of the manifest that give none
 tumor_label: null       # the name of the outlines that are tumour, if it is not "tumor"
 run_name: null          # in MLflow; by default the name of output_dir
 parent_run: null        # the id of an MLflow run to nest this one in
+keep_sites_apart: false # true draws the splits by site, so that the test sites are new to the model
 seed: 0
 
 backbone: inception_v3  # a timm name
@@ -23,6 +24,9 @@ head_only: false        # with pretrained weights, train the last layer alone
 tile_um: 149.5          # 20x; 299 is 10x, and 598 is 5x
 tile_px: 299
 max_background: 0.5     # the share of glass that a tile may hold
+min_focus: 0.2          # tiles and slides below this are blurred; 0 keeps them
+stain_normalization: false  # true maps each slide's stains to standard ones, in training and in prediction
+stain_augmentation: 0   # how far each stain's strength varies in training; 0.4 is 40%
 tumor_cover: 0.5        # a tile must be more than this much tumour
 use_outlines: true      # false trains and validates on TumorNet's tiles even where there are outlines
 train_share: 1          # of the training patients
@@ -38,6 +42,7 @@ label_smoothing: 0.069  # DeepPATH's 0.1 over three outputs, one of them unused
 average_decay: 0.9999   # of the weights that are validated and kept; 0 for no average
 min_crop_area: 0.1
 hue: 0.2                # in turns
+error_rate: 0.1         # of each class, under the conformal rule; close cases are indeterminate
 max_steps: null         # cuts each stage short
 tiles_per_epoch: null   # by default every training tile
 val_tiles_per_slide: null  # for choosing the epoch; the reported metrics take every tile
@@ -54,7 +59,7 @@ training:
 - {_target_: monai_apps.inference.workflow.check_command_line, model: braf, recipe: train.yaml, required: [manifest, output_dir]}
 - $@job.begin()
 - $@job.fit('train')
-- $@job.save_bundle()
+- $@job.save_bundle(@error_rate)
 - $@job.evaluate()
 - $@job.publish_results()
 run: "%training"
@@ -71,6 +76,7 @@ cohort:
   manifest: "@manifest"
   dataset_dir: "@dataset_dir"
   seed: "@seed"
+  keep_sites_apart: "@keep_sites_apart"
   tumornet: "@tumornet"
   pretrained: "@pretrained"
   independent: "@independent"
@@ -82,12 +88,17 @@ cache:
   _target_: monai_apps.transforms.TileCache
   folder: "@output_dir"
   gigabytes: "@cache_gb"
-tiles:
-  _target_: monai_apps.training.tiles.CohortTiles
-  cohort: "@cohort"
+tiling:
+  _target_: monai_apps.slides.grid.Tiling
   tile_um: "@tile_um"
   tile_px: "@tile_px"
   max_background: "@max_background"
+  min_focus: "@min_focus"
+tiles:
+  _target_: monai_apps.training.tiles.CohortTiles
+  cohort: "@cohort"
+  tiling: "@tiling"
+  stain_normalization: "@stain_normalization"
   tumor_cover: "@tumor_cover"
   one_slide_per_patient: "@one_slide_per_patient"
   cache: "@cache"
@@ -114,6 +125,7 @@ augmentation:
   - _target_: monai_apps.transforms.ToUnitRange
   - {_target_: monai_apps.transforms.RandResizedCrop, area: ["@min_crop_area", 1], aspect: [0.75, 1.33]}
   - {_target_: monai_apps.transforms.RandFlip, vertical: false}
+  - {_target_: monai_apps.transforms.RandStain, strength: "@stain_augmentation"}
   - {_target_: monai_apps.transforms.RandColorJitter, shift: 0.1255, saturation: 0.5, hue: "@hue", contrast: 0.5}
 loss:
   _target_: monai_apps.networks.TileLoss

@@ -13,6 +13,7 @@ augmentation#transforms:
 - _target_: monai_apps.transforms.ToUnitRange
 - {_target_: monai_apps.transforms.RandFlip, vertical: false}
 - _target_: monai_apps.transforms.RandQuarterTurn
+- {_target_: monai_apps.transforms.RandStain, strength: "@stain_augmentation"}
 - {_target_: monai_apps.transforms.RandColorJitter, brightness: 0.25, saturation: 0.25, hue: "@hue", contrast: 0.25}
 optimizer:
   _target_: torch.optim.SGD

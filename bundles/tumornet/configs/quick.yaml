@@ -15,6 +15,7 @@ augmentation#transforms:
 - _target_: monai_apps.transforms.ToUnitRange
 - _target_: monai_apps.transforms.RandFlip
 - _target_: monai_apps.transforms.RandQuarterTurn
+- {_target_: monai_apps.transforms.RandStain, strength: "@stain_augmentation"}
 - {_target_: monai_apps.transforms.RandColorJitter, brightness: 0.15, saturation: 0.25, hue: "@hue", contrast: 0.2}
 optimizer:
   _target_: torch.optim.AdamW

@@ -13,6 +13,7 @@ mpp: null               # µm per pixel, for rows of the manifest that give none
 tumor_label: null       # the name of the outlines that are tumour, if it is not "tumor"
 run_name: null          # in MLflow; by default the name of output_dir
 parent_run: null        # the id of an MLflow run to nest this one in
+keep_sites_apart: false # true draws the splits by site, so that the test sites are new to the model
 seed: 0
 
 backbone: inception_v3  # a timm name
@@ -21,6 +22,9 @@ head_only: false        # with pretrained weights, train the last layer alone
 tile_um: 149.5          # 20x; 299 is 10x, and 598 is 5x
 tile_px: 299
 max_background: 0.5     # the share of glass that a tile may hold
+min_focus: 0.2          # tiles and slides below this are blurred; 0 keeps them
+stain_normalization: false  # true maps each slide's stains to standard ones, in training and in prediction
+stain_augmentation: 0   # how far each stain's strength varies in training; 0.4 is 40%
 
 epochs: 154             # the paper's 150,000 steps on its BRAF cohort
 patience: 30            # epochs with no gain in validation AUC before the run ends
@@ -65,6 +69,7 @@ cohort:
   manifest: "@manifest"
   dataset_dir: "@dataset_dir"
   seed: "@seed"
+  keep_sites_apart: "@keep_sites_apart"
   pretrained: "@pretrained"
   independent: "@independent"
   mpp: "@mpp"
@@ -73,12 +78,17 @@ cache:
   _target_: monai_apps.transforms.TileCache
   folder: "@output_dir"
   gigabytes: "@cache_gb"
-tiles:
-  _target_: monai_apps.training.tiles.CohortTiles
-  cohort: "@cohort"
+tiling:
+  _target_: monai_apps.slides.grid.Tiling
   tile_um: "@tile_um"
   tile_px: "@tile_px"
   max_background: "@max_background"
+  min_focus: "@min_focus"
+tiles:
+  _target_: monai_apps.training.tiles.CohortTiles
+  cohort: "@cohort"
+  tiling: "@tiling"
+  stain_normalization: "@stain_normalization"
   cache: "@cache"
   device: "@device"
 
@@ -103,6 +113,7 @@ augmentation:
   - _target_: monai_apps.transforms.ToUnitRange
   - {_target_: monai_apps.transforms.RandResizedCrop, area: ["@min_crop_area", 1], aspect: [0.75, 1.33]}
   - {_target_: monai_apps.transforms.RandFlip, vertical: false}
+  - {_target_: monai_apps.transforms.RandStain, strength: "@stain_augmentation"}
   - {_target_: monai_apps.transforms.RandColorJitter, shift: 0.1255, saturation: 0.5, hue: "@hue", contrast: 0.5}
 loss:
   _target_: monai_apps.networks.TileLoss

@@ -1,0 +1,101 @@
+"""Large slides made of real tissue, and bundles with untrained weights: speed does not depend on what they say."""
+
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import openslide
+import tifffile
+import torch
+from monai.bundle import ConfigParser
+from PIL import Image
+
+from monai_apps.inference.stored import INFERENCE_CONFIG, Trained, weights_name
+from monai_apps.networks.familiarity import Familiarity
+from monai_apps.slides.quality import background_fraction
+from monai_apps.stats.calibration import Calibration
+from monai_apps.training.checkpoint import save_tensors
+from monai_apps.training.export import write_config, write_metadata
+from monai_apps.training.settings import recipe
+
+TILE = 240
+PATCH = 16 * TILE
+GLASS = (243, 243, 243)
+
+
+def tissue_patch(source: Path, mpp: float) -> Image.Image:
+    """A square filled with the source's tissue, in pieces, at `mpp`."""
+    slide = openslide.OpenSlide(source)
+    pixels = np.asarray(slide.read_region((0, 0), 0, slide.dimensions).convert("RGB"))
+    pieces = np.lib.stride_tricks.sliding_window_view(pixels, (TILE, TILE, 3))[::120, ::120].reshape(-1, TILE, TILE, 3)
+    pieces = pieces[[background_fraction(piece) < 0.25 for piece in pieces]]
+    across = round(16 * mpp / 0.5)
+    mosaic = pieces[np.random.default_rng(0).integers(len(pieces), size=(across, across))]
+    return Image.fromarray(mosaic.swapaxes(1, 2).reshape(across * TILE, -1, 3)).resize((PATCH, PATCH))
+
+
+def stored_tiles(image: Image.Image) -> list[list[bytes]]:
+    pixels = np.asarray(image)
+    starts = range(0, len(pixels), TILE)
+    return [[imagecodecs.jpeg8_encode(pixels[y : y + TILE, x : x + TILE], level=75) for x in starts] for y in starts]
+
+
+def write_large_slide(
+    path: Path, patch: Image.Image, layout: np.ndarray, mpp: float, shrinks: tuple = (1, 4, 16)
+) -> Path:
+    """An Aperio pyramid with `patch` wherever `layout` is true, and glass elsewhere."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    glass = stored_tiles(Image.new("RGB", (TILE, TILE), GLASS))[0][0]
+    with tifffile.TiffWriter(path, bigtiff=True) as tiff:
+        for shrink in shrinks:
+            tiles, per = stored_tiles(patch.reduce(shrink)), 16 // shrink
+            rows, cols = np.multiply(layout.shape, per).tolist()
+            tiff.write(
+                (
+                    tiles[y % per][x % per] if layout[y // per, x // per] else glass
+                    for y in range(rows)
+                    for x in range(cols)
+                ),
+                shape=(rows * TILE, cols * TILE, 3),
+                dtype=np.uint8,
+                tile=(TILE, TILE),
+                compression="jpeg",
+                description=f"Aperio Image Library\nbenchmark|AppMag = {round(10 / mpp)}|MPP = {mpp}",
+                metadata=None,
+            )
+    return path
+
+
+def untrained_bundle(model: str, root: Path, **settings: object) -> Path:
+    """The paper's network and tiles; for BAP1, one fold."""
+    config = recipe(model) | settings
+    write_config(root / INFERENCE_CONFIG, recipe(model, "inference.yaml") | settings)
+    parser, fold = ConfigParser(config), 0 if model == "bap1" else None
+    network, tiling = parser.get_parsed_content("network_def"), parser.get_parsed_content("tiling")
+    with torch.no_grad():
+        # Real batch-norm statistics: with the initial ones, activations overflow.
+        for module in network.modules():
+            module.momentum = None
+        network(torch.rand(4, 3, tiling.tile_px, tiling.tile_px))
+    save_tensors(network.state_dict(), root / weights_name("model", fold))
+    if model == "bap1":
+        save_tensors(parser.get_parsed_content("head_def").state_dict(), root / weights_name("head", fold))
+    wide = 1e6 * torch.randn(200, network.num_features)
+    save_tensors(vars(Familiarity.fit(wide, wide)), root / weights_name("familiarity", fold))
+    trained = Trained(
+        model=model,
+        **vars(tiling),
+        stain_normalization=config["stain_normalization"],
+        threshold=0.5,
+        tumor_cover=config.get("tumor_cover"),
+        calibration=None if model == "tumornet" else Calibration(),
+        folds=[] if fold is None else [fold],
+        has_tumornet=False,
+        synthetic=True,
+        checksums={},
+        settings_digest="",
+        code_version="",
+        mlflow_run="",
+    )
+    write_metadata(root, trained)
+    return root

@@ -1,0 +1,221 @@
+"""melapath against stock MONAI and against its ceilings, in one run. It uses a GPU if there is one."""
+
+import copy
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import openslide
+import pandas as pd
+import shapely
+import tifffile
+import torch
+from ignite.engine import Events
+from monai.bundle import ConfigParser
+from monai.data import DataLoader, PatchWSIDataset
+from monai.transforms import Compose, Resized, ScaleIntensityRanged
+from PIL import Image
+
+from common import Out, new_app, peak_gb, print_table, reference
+from monai_apps.cohort.manifest import Case
+from monai_apps.demo.cohort import write_outline
+from monai_apps.inference.batch import predict
+from monai_apps.inference.model import SlideModel, load_model
+from monai_apps.inference.ranks import default_device
+from monai_apps.nuclei.segment import KINDS, MPP, Segmentation
+from monai_apps.nuclei.shapes import Shapes
+from monai_apps.nuclei.slide import TILING, measure_slide
+from monai_apps.parallel import cores, map_ahead
+from monai_apps.slides.tiles import TileReader
+from monai_apps.training.launch import config_files
+from props import PATCH, tissue_patch, untrained_bundle, write_large_slide
+
+app = new_app()
+DEVICE = default_device()
+GPU = DEVICE.type == "cuda"
+
+
+def rate(work: Callable[[], int]) -> float:
+    """`work` returns how many tiles it did."""
+    start = time.perf_counter()
+    count = work()
+    if GPU:
+        torch.cuda.synchronize()
+    return count / (time.perf_counter() - start)
+
+
+def build_case(out: Path, mpp: float, patches: int) -> Case:
+    """Tissue, with glass down its right side, and an outline around all of it."""
+    layout = np.ones((patches, patches), bool)
+    layout[:, -max(1, patches // 5) :] = False
+    patch = tissue_patch(reference("slides/CMU-1-Small-Region.svs"), mpp)
+    slide = write_large_slide(out / f"{round(10 / mpp)}x.svs", patch, layout, mpp)
+    write_outline(slide.with_suffix(".xml"), shapely.box(0, 0, int(layout[0].sum()) * PATCH, patches * PATCH))
+    return Case(slide=slide, slide_id=slide.stem, annotation=slide.with_suffix(".xml"))
+
+
+def slide_to_result(case: Case, model: SlideModel, out: Path) -> int:
+    shutil.rmtree(out, ignore_errors=True)
+    return int(predict([case], [model], out).tiles.sum())
+
+
+def stock_monai(case: Case, root: Path, tiles: pd.DataFrame, size: int) -> float:
+    """As MONAI's own pathology bundle does it, and with the tissue tiles handed to it for free."""
+    plain, side = load_model(root, plain=True).encoder.networks[0], int(tiles.width.iloc[0])
+    network = copy.deepcopy(plain.backbone).to(memory_format=torch.contiguous_format)
+    steps = [*([Resized("image", (size, size))] if side != size else []), ScaleIntensityRanged("image", 0, 255, -1, 1)]
+    data = [
+        {"image": str(case.slide), "location": (tile.y, tile.x)}
+        for tile in tiles[: 20_000 if GPU else 192].itertuples()
+    ]
+    dataset = PatchWSIDataset(data, side, 0, Compose(steps), False, False, reader="openslide")
+    loader = DataLoader(dataset, batch_size=64 if GPU else 16, num_workers=cores() if GPU else 0, pin_memory=GPU)
+
+    @torch.inference_mode()
+    def run() -> int:
+        for batch in loader:
+            with torch.autocast(DEVICE.type, enabled=GPU):
+                logits = network(batch["image"].as_tensor().to(DEVICE))
+            (logits[0] if isinstance(logits, tuple) else logits).cpu()
+        return len(data)
+
+    return rate(run)
+
+
+def network_alone(model: SlideModel) -> float:
+    encoder, size = model.encoder, model.trained.tile_px
+    tiles = torch.randint(256, (encoder.batch_size, size, size, 3), dtype=torch.uint8, device=DEVICE).permute(
+        0, 3, 1, 2
+    )
+
+    def run(batches: int) -> int:
+        encoder.on_threads(lambda _: encoder.encode(np.empty(0), tiles, None), range(batches))
+        return batches * len(tiles)
+
+    run(4)
+    return rate(lambda: run(60 if GPU else 24))
+
+
+def jpeg_alone(reader: TileReader, cells: np.ndarray) -> float:
+    """The stored tiles of the level that is read, counted in the model's tiles."""
+    request = reader.request(cells[:1])
+    with tifffile.TiffFile(reader.slide.path) as tiff:
+        page = tiff.pages[request.level]
+        stored = [data for data, _ in tiff.filehandle.read_segments(page.dataoffsets[:8], page.databytecounts[:8])]
+
+    def decode(_: int) -> int:
+        return sum(imagecodecs.jpeg8_decode(data).size for data in stored * 25) // 3
+
+    return rate(lambda: sum(map_ahead(decode, range(10 * cores())))) / np.prod(
+        np.diff(request.boxes.reshape(2, 2), axis=0)
+    )
+
+
+def openslide_tile_by_tile(case: Case, tiles: pd.DataFrame) -> float:
+    slide, some = openslide.OpenSlide(case.slide), list(tiles[: 1000 * cores()].itertuples())
+
+    def read(tile: tuple) -> int:
+        return np.asarray(slide.read_region((tile.x, tile.y), 0, (tile.width, tile.height)).convert("RGB")).ndim // 3
+
+    return rate(lambda: sum(map_ahead(read, some)))
+
+
+def prediction(name: str, case: Case, out: Path) -> dict[str, float]:
+    root = untrained_bundle(name, out / name)
+    model = load_model(root)
+    figures = {"network alone": network_alone(model)}
+    figures["melapath"] = rate(lambda: slide_to_result(case, model, out / "results"))
+    tiles = pd.read_csv(out / "results" / case.slide_id / f"{name}_tiles.csv")
+    reader, cells = model.encoder.reader(case.survey()), tiles[["col", "row"]].to_numpy()
+    figures["stock MONAI"] = stock_monai(case, root, tiles, 224 if name == "bap1" else 299)
+    if GPU:
+        on_device = load_model(root, resize_on_device=True)
+        figures["melapath, --resize-on-device"] = rate(lambda: slide_to_result(case, on_device, out / "results"))
+    figures["JPEG decoding alone"] = jpeg_alone(reader, cells)
+    figures["reader alone"] = rate(lambda: sum(map(len, map_ahead(reader.read, reader.blocks(cells) * 3))))
+    figures["reader with tile checks"] = rate(lambda: sum(len(reader.kept_cells(cells)) for _ in range(3)))
+    figures["OpenSlide tile by tile"] = openslide_tile_by_tile(case, tiles)
+    ceiling = min(figures["network alone"], figures["JPEG decoding alone"])
+    return figures | {
+        "ratio: melapath / stock": figures["melapath"] / figures["stock MONAI"],
+        "ratio: melapath / slower of network and JPEG": figures["melapath"] / ceiling,
+        "ratio: reader / OpenSlide": figures["reader alone"] / figures["OpenSlide tile by tile"],
+        "tiles": len(tiles),
+    }
+
+
+def training(case: Case, out: Path) -> dict[str, float]:
+    """BRAF's recipe in its second epoch, against the same step on a batch that is already on the device."""
+    batch, steps = (160, 40) if GPU else (16, 3)
+    rows = [(split, label) for split in ("train", "val") for label in ("wildtype", "mutant")]
+    write_outline(out / "part.xml", shapely.box(0, 0, *[299 * (64 if GPU else 6)] * 2))
+    for number in range(len(rows)):  # Links, since one file may not stand under two patients.
+        (out / f"{number}.svs").unlink(missing_ok=True)
+        (out / f"{number}.svs").hardlink_to(case.slide)
+    table = pd.DataFrame(rows, columns=["split", "braf"]).assign(patient=range(4), annotation="part.xml")
+    table.assign(slide=[f"{number}.svs" for number in range(4)]).to_csv(out / "cohort.csv", index=False)
+    shutil.rmtree(out / "training", ignore_errors=True)
+    parser = ConfigParser(ConfigParser.load_config_files(config_files("braf", [])))
+    parser.update({"manifest": str(out / "cohort.csv"), "output_dir": str(out / "training"), "batch_size": batch})
+    parser.update({"tiles_per_epoch": batch * steps, "epochs": 2, "train#handlers": ["@average"]})
+    trainer, marks = parser.get_parsed_content("train#trainer"), []
+    trainer.add_event_handler(Events.EPOCH_STARTED | Events.EPOCH_COMPLETED, lambda: marks.append(time.perf_counter()))
+    trainer.run()
+    per_pass = min(batch, parser["tiles_per_pass"])
+    images, labels = torch.rand(per_pass, 3, 299, 299, device=DEVICE), torch.arange(per_pass, device=DEVICE) % 2
+
+    def bare() -> int:
+        for _ in range(steps):
+            trainer.optimizer.zero_grad()
+            for _ in range(batch // per_pass):
+                with torch.autocast(DEVICE.type, enabled=GPU):
+                    trainer.loss_function(trainer.network(images), labels).backward()
+            trainer.optimizer.step()
+        return batch * steps
+
+    figures = {"training": batch * steps / (marks[3] - marks[2]), "bare training step": rate(bare)}
+    return figures | {"ratio: training / bare step": figures["training"] / figures["bare training step"]}
+
+
+def pathomics(case: Case, out: Path) -> dict[str, float]:
+    """CPU seconds on the tiles that CellProfiler was timed on, and the rate of the whole command."""
+    tiles = [np.asarray(Image.open(file)) for file in reference("reference/cellprofiler/tiles").glob("*.png")] * 3
+    figures = {}
+    for kind in KINDS:
+        start = time.thread_time()
+        for tile in tiles:
+            Shapes(Segmentation(tile).objects(kind)).features(MPP)
+        figures[f"{kind}: CPU seconds a tile"] = (time.thread_time() - start) / len(tiles)
+    survey = case.survey()
+    reader = TileReader(survey.slide, TILING)
+    cells = survey.tissue_cells(reader.grid)[: 80 * cores()]
+    return figures | {
+        "nuclei and cells, slide to files": rate(lambda: len(measure_slide(reader, cells, None, 1.3, out)[1]))
+    }
+
+
+@app.command()
+def main(out: Out, only: str = "tumornet,bap1,training,pathomics") -> None:
+    """Figures are tiles a second, unless their name says otherwise."""
+    print(f"{cores()} cores, {torch.cuda.get_device_name() if GPU else 'no GPU'}")
+    at_20x, at_40x = build_case(out, 0.5, 15 if GPU else 3), build_case(out, 0.25, 30 if GPU else 8)
+    parts = {
+        "tumornet": lambda: prediction("tumornet", at_20x, out),
+        "bap1": lambda: prediction("bap1", at_40x, out),
+        "training": lambda: training(at_20x, out),
+        "pathomics": lambda: pathomics(at_20x, out / "nuclei"),
+    }
+    for part in only.split(","):
+        print_table([{part: name, "figure": value} for name, value in parts[part]().items()])
+    command = [Path(sys.executable).with_name("melapath"), "--help"]
+    print(f"melapath --help: {1 / rate(lambda: subprocess.run(command, capture_output=True, check=True) and 1):.2f} s")
+    print(f"Peak memory of this run, baselines included: {peak_gb():.1f} GB")
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,28 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Inputs = Annotated[list[Path], typer.Argument(metavar="INPUT...", help="A manifest, slide files or a folder.")]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write into.")]
+Manifest = Annotated[Path, typer.Option(metavar="FILE", help="The cohort's table, one row a slide.")]
+Mpp = Annotated[
+    float | None, typer.Option(help="µm per pixel. Overrides the slide files, but not the manifest's mpp column.")
+]
+TumorLabel = Annotated[str | None, typer.Option(help="The name of the outlines that are tumour; commas join several.")]
+MODEL_HELP = "A trained bundle's folder, or models:/NAME@ALIAS."
+Model = Annotated[str, typer.Option("--model", metavar="MODEL", help=MODEL_HELP)]
+Models = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=f"{MODEL_HELP} Repeats.")]
+
+
+def trained_folders(models: list[str]) -> list[Path]:
+    """A wrong folder is refused here, before torch is imported."""
+    from monai_apps.inference.stored import read_trained
+    from monai_apps.tracking.registry import model_folder
+
+    folders = [model_folder(model) for model in models]
+    for folder in folders:
+        read_trained(folder)
+    return folders

@@ -1,0 +1,58 @@
+"""Commands for before training."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from monai_apps.cli.options import Inputs, Mpp, Out, TumorLabel
+
+
+def demo(out: Out = Path("melapath-demo")) -> None:
+    """Draw a synthetic cohort, train all three bundles on it, and predict."""
+    from monai_apps.demo.run import run_demo
+
+    raise typer.Exit(run_demo(out))
+
+
+def manifest(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Slides, at any depth; a gdc-client download too.")],
+    labels: Annotated[Path, typer.Option(metavar="TABLE", help="A CSV, TSV or xlsx table.")],
+    out: Out,
+    label: Annotated[
+        str | None, typer.Option(metavar="BIOMARKER=COLUMN", help="Such as braf=BRAF_driver. Default: bap1 and braf.")
+    ] = None,
+    rules: Annotated[
+        list[str] | None, typer.Option("--map", metavar="VALUE=CLASS", help="Such as NA=retained or '*=lost'. Repeats.")
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option(help="The column that file names start with. Default: TCGA barcodes.")
+    ] = None,
+) -> None:
+    """Join a folder of slides to a table of labels, and list what did not match."""
+    from monai_apps.cohort.assemble import assemble
+
+    print(assemble(folder, labels, label, rules or [], key, out))
+
+
+def tiles(
+    inputs: Inputs,
+    out: Out,
+    tile_um: Annotated[float, typer.Option(help="A tile's side on the glass, in µm.")] = 149.5,
+    tile_px: Annotated[int, typer.Option(help="A tile's side for the network, in pixels.")] = 299,
+    max_background: Annotated[float, typer.Option(help="The share of glass that a tile may hold.")] = 0.5,
+    save: Annotated[bool, typer.Option("--save", help="Also write every tile as a PNG.")] = False,
+    mpp: Mpp = None,
+    tumor_label: TumorLabel = None,
+) -> None:
+    """Check a cohort: list each slide's tiles, and draw them with its outlines."""
+    from monai_apps.cohort.inputs import gather_cases
+    from monai_apps.reports.cohort_check import check_cohort
+    from monai_apps.slides.grid import Tiling
+
+    tiling = Tiling(tile_um, tile_px, max_background)
+    cases = gather_cases(inputs, labelled=True, mpp=mpp, tumor_label=tumor_label, skip=out)
+    table = check_cohort(cases, tiling, out, save)
+    counts = ", ".join(f"{count} {status}" for status, count in table.status.value_counts().items())
+    print(f"{counts}; {table.tiles.sum()} tiles: {out / 'slides.csv'}")
+    raise typer.Exit(int((table.status == "failed").any()))

@@ -1,0 +1,94 @@
+"""Commands that show why."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from monai_apps.cli.options import Inputs, Models, Mpp, Out, TumorLabel, trained_folders
+
+
+def explain(
+    inputs: Inputs,
+    model: Models,
+    out: Out,
+    tiles: Annotated[int, typer.Option(min=1, help="How many of each slide's highest tiles, and of its lowest.")] = 3,
+    steps: Annotated[int, typer.Option(min=2, help="Steps from the baseline to the tile.")] = 25,
+    samples: Annotated[int, typer.Option(min=1, help="Noisy copies to average; 1 adds no noise.")] = 4,
+    mpp: Mpp = None,
+    tumor_label: TumorLabel = None,
+) -> None:
+    """Draw saliency maps, and measure how much of the attribution falls on nuclei."""
+    from monai_apps.cohort.inputs import gather_cases
+
+    cases, folders = gather_cases(inputs, mpp=mpp, tumor_label=tumor_label, skip=out), trained_folders(model)
+
+    from monai_apps.explain.saliency import Explainer
+    from monai_apps.inference.model import load_model, sharing_tumornet
+
+    models = sharing_tumornet([load_model(folder) for folder in folders])
+    raise typer.Exit(Explainer(models, out, tiles, steps, samples).run(cases))
+
+
+def nuclei(
+    inputs: Inputs,
+    out: Out,
+    model: Annotated[
+        str | None, typer.Option("--model", metavar="TUMORNET", help="For slides with no outlines.")
+    ] = None,
+    external: Annotated[
+        Path | None, typer.Option(help="The manifest of a second cohort to test the models on.")
+    ] = None,
+    otsu_factor: Annotated[float, typer.Option(min=0.1, max=3, help="Lower finds paler nuclei.")] = 1.3,
+    mpp: Mpp = None,
+    tumor_label: TumorLabel = None,
+) -> None:
+    """Segment and measure nuclei; for a labelled cohort, test the features and fit models on them."""
+    from monai_apps.cohort.inputs import gather_cases
+    from monai_apps.explain.pathomics import Pathomics
+
+    own, others = (
+        gather_cases(paths, labelled=True, mpp=mpp, tumor_label=tumor_label, skip=out)
+        for paths in (inputs, [external] if external else [])
+    )
+    tumornet = None
+    for folder in trained_folders([model] if model else []):
+        from monai_apps.inference.model import load_model
+
+        tumornet = load_model(folder)
+    raise typer.Exit(Pathomics(out, tumornet, otsu_factor).run(own, others))
+
+
+def register(
+    he: Annotated[Path, typer.Argument(metavar="HE", help="The H&E slide.")],
+    ihc: Annotated[Path, typer.Argument(metavar="IHC", help="A neighbouring section.")],
+    annotation: Annotated[Path, typer.Option(metavar="FILE", help="Outlines drawn on the IHC slide.")],
+    out: Out,
+    mpp: Annotated[float | None, typer.Option(help="µm per pixel of both slides. Overrides the files.")] = None,
+    ihc_mpp: Annotated[float | None, typer.Option(help="The same, for the IHC slide alone.")] = None,
+) -> None:
+    """Carry outlines from an IHC section to the H&E slide, at any rotation, mirrored or not."""
+    from monai_apps.explain.registration import open_named, register_outlines
+
+    print(register_outlines(open_named(he, mpp), open_named(ihc, ihc_mpp or mpp), annotation, out))
+
+
+def overlap(
+    manifest: Annotated[Path, typer.Argument(metavar="MANIFEST", help="With ihc_annotation, and perhaps ihc_slide.")],
+    model: Models,
+    out: Out,
+    stain_label: Annotated[str | None, typer.Option(help="The name of the outlines that are the stained area.")] = None,
+    mpp: Mpp = None,
+    tumor_label: TumorLabel = None,
+) -> None:
+    """Compare tile probabilities inside and outside the stained area, on every slide."""
+    from monai_apps.cohort.manifest import read_manifest
+
+    cases, folders = read_manifest(manifest, labelled=False, mpp=mpp, tumor_label=tumor_label), trained_folders(model)
+
+    from monai_apps.explain.overlap import compare_cohort
+    from monai_apps.inference.model import load_model, sharing_tumornet
+
+    raise typer.Exit(
+        compare_cohort(cases, sharing_tumornet([load_model(folder) for folder in folders]), stain_label, out)
+    )

@@ -1,0 +1,124 @@
+"""The MONAI Deploy application: one message for each slide, through the steps of `melapath predict`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from monai.deploy.conditions import CountCondition
+from monai.deploy.core import Application, Fragment, Operator, OperatorSpec
+
+from monai_apps.cohort.inputs import TABLE_SUFFIXES, gather_cases
+from monai_apps.cohort.labels import CLASSES
+from monai_apps.cohort.manifest import Case
+from monai_apps.deploy.status import write_status
+from monai_apps.errors import SlideError, UserError
+from monai_apps.files import claim
+from monai_apps.inference.batch import Batch, Work
+from monai_apps.inference.model import load_model
+from monai_apps.inference.stored import METADATA
+from monai_apps.progress import say
+from monai_apps.reports.prediction import Row
+from monai_apps.reports.results import NO_DICOM
+
+
+class SlideLoaderOperator(Operator):
+    """Opens the next vendor file or DICOM series, and finds its tissue."""
+
+    def __init__(self, fragment: Fragment, batch: Batch, cases: Sequence[Case]) -> None:
+        self.batch, self.cases = batch, iter(cases)
+        super().__init__(fragment, CountCondition(fragment, len(cases)), name="load_slide")
+
+    def setup(self, spec: OperatorSpec) -> None:
+        spec.output("slide")
+
+    def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
+        op_output.emit(self.batch.load(next(self.cases)), "slide")
+
+
+class StepOperator(Operator):
+    def __init__(self, fragment: Fragment, batch: Batch, name: str) -> None:
+        self.batch = batch
+        super().__init__(fragment, name=name)
+
+    def setup(self, spec: OperatorSpec) -> None:
+        spec.input("slide")
+        spec.output("slide")
+
+    def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
+        op_output.emit(self.step(op_input.receive("slide")), "slide")
+
+    def step(self, work: Work) -> Work:
+        raise NotImplementedError
+
+
+class TumorFinderOperator(StepOperator):
+    def step(self, work: Work) -> Work:
+        return self.batch.find_tumor(work)
+
+
+class PredictorOperator(StepOperator):
+    def step(self, work: Work) -> Work:
+        return self.batch.predict(work)
+
+
+class ResultWriterOperator(Operator):
+    def __init__(self, fragment: Fragment, batch: Batch, rows: list[Row]) -> None:
+        self.batch, self.rows = batch, rows
+        super().__init__(fragment, name="write_results")
+
+    def setup(self, spec: OperatorSpec) -> None:
+        spec.input("slide")
+
+    def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
+        work = op_input.receive("slide")
+        self.rows.extend(self.batch.write(work))
+        say(f"{work.case.slide_id}: written")
+
+
+class MelapathApp(Application):
+    def __init__(self, batch: Batch, cases: Sequence[Case]) -> None:
+        self.batch, self.cases = batch, cases
+        self.rows: list[Row] = []
+        super().__init__()
+
+    def compose(self) -> None:
+        load, write = (
+            SlideLoaderOperator(self, self.batch, self.cases),
+            ResultWriterOperator(self, self.batch, self.rows),
+        )
+        find, predict = (
+            TumorFinderOperator(self, self.batch, "find_tumor"),
+            PredictorOperator(self, self.batch, "predict"),
+        )
+        for source, target in ((load, find), (find, predict), (predict, write)):
+            self.add_flow(source, target)
+
+
+def bundles_in(models: Path) -> list[Path]:
+    folders = (
+        [models] if (models / METADATA).is_file() else [models / name for name in CLASSES if (models / name).is_dir()]
+    )
+    if not folders:
+        raise UserError(f"{models}: no trained bundle here; give the models folder that melapath package wrote")
+    return folders
+
+
+def serve(source: Path, out: Path, models: Path, mpp: float | None, sdk_options: list[str]) -> int:
+    Application.init_app_context(["melapath", "--log-level", "WARN", *sdk_options])
+    # A container is given a folder, so that is where a manifest must be looked for.
+    manifests = [file for file in sorted(source.glob("manifest.*")) if file.suffix.lower() in TABLE_SUFFIXES]
+    cases = gather_cases(manifests or [source], mpp=mpp, skip=out)
+    batch = Batch([load_model(folder) for folder in bundles_in(models)], out)
+    with claim(out):
+        app = MelapathApp(batch, cases)
+        app.run()
+        if len(app.rows) != len(cases) * len(batch.models):
+            raise RuntimeError("the pipeline stopped before the last slide")
+        batch.finish(app.rows)
+    failed = [row for row in app.rows if row["status"] == SlideError.status or NO_DICOM in row["reason"]]
+    failures = [{key: row[key] for key in ("slide_id", "model", "reason")} for row in failed]
+    message = f"{len({row['slide_id'] for row in failed})} of {len(cases)} slides failed"
+    counts = Counter(row["status"] for row in app.rows)
+    write_status(out, "failed" if failed else "ok", int(bool(failed)), message, rows=counts, failures=failures)
+    return int(bool(failed))

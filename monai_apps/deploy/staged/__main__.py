@@ -1,0 +1,5 @@
+import sys
+
+from monai_apps.deploy.launch import main
+
+sys.exit(main())

@@ -1,0 +1,168 @@
+"""`melapath nuclei`: every slide's objects, and for a labelled cohort its tests and models."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from monai_apps.cohort.labels import BIOMARKERS, CALL_THRESHOLD, CLASSES
+from monai_apps.cohort.manifest import Case
+from monai_apps.errors import NoCall, SlideError, UserError
+from monai_apps.files import Receipt, claim, digest, write_csv
+from monai_apps.nuclei.cohort import FOLDS, MODELS, cross_validate, feature_tests, patient_features, patient_of
+from monai_apps.nuclei.segment import KINDS
+from monai_apps.nuclei.slide import TILING, measure_slide, region_of
+from monai_apps.progress import say, track
+from monai_apps.reports.evaluation import write_evaluation
+from monai_apps.reports.nuclei import write_box_plots, write_overlays
+from monai_apps.slides.survey import Survey
+from monai_apps.slides.tiles import NO_WHOLE_TILE, TileReader
+from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
+from monai_apps.stats.scores import NO_TILES, Scores
+from monai_apps.tracking.client import connect
+from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
+from monai_apps.version import code_version
+
+if TYPE_CHECKING:
+    from monai_apps.inference.model import SlideModel
+
+OVERLAYS = {"tumor": 4, "other": 2, "tissue": 6}
+SLIDE_FILES = (*(f"{kind}.csv" for kind in KINDS), "nuclei.geojson", "overlays.png")
+SLIDE_COLUMNS = ["slide_id", "patient", "status", "reason", "tumor_from", "tiles", "tumor_tiles", *KINDS]
+
+
+@dataclass
+class Pathomics:
+    out: Path
+    tumornet: "SlideModel | None"
+    otsu_factor: float
+
+    def run(self, cases: Sequence[Case], external: Sequence[Case]) -> int:
+        if self.tumornet and self.tumornet.name != "tumornet":
+            raise UserError(f"{self.tumornet.root}: a {self.tumornet.name} bundle; give --model a trained TumorNet")
+        if shared := sorted(set(map(patient_of, cases)) & set(map(patient_of, external))):
+            raise UserError(f"patient {shared[0]} is in the external cohort too; remove or rename them")
+        if any(case.labels for case in cases):
+            connect()  # Now, and not after hours of measuring.
+        external = [replace(case, split="external") for case in external]
+        with claim(self.out):
+            folders = [(case, self.out) for case in cases] + [(case, self.out / "external") for case in external]
+            results = [
+                self.slide_result(case, out / case.slide_id) for case, out in track(folders, len(folders), "Nuclei")
+            ]
+            slides = pd.DataFrame(results, columns=SLIDE_COLUMNS).convert_dtypes()
+            write_csv(self.out / "slides.csv", slides)
+            everyone = [replace(case, slide_id=str(n), patient=patient_of(case)) for n, (case, _) in enumerate(folders)]
+            features = patient_features(everyone, {str(n): own.get("sums", {}) for n, own in enumerate(results)})
+            write_csv(self.out / "features.csv", features)
+            counts = ", ".join(f"{count} {status}" for status, count in slides.status.value_counts().items())
+            say(f"{counts}; {slides.nuclei.sum()} nuclei: {self.out / 'features.csv'}")
+            note = "synthetic slides" * any(result.get("synthetic", False) for result in results)
+            self.analyse(everyone, slides.status.tolist(), features, note)
+        return int((slides.status == SlideError.status).any())
+
+    def slide_result(self, case: Case, folder: Path) -> dict[str, Any]:
+        finder = self.tumornet.identity if self.tumornet and not case.annotation else None
+        inputs = digest(case.fingerprint(), finder, self.otsu_factor, code_version())
+        receipt, files = Receipt(folder / ".nuclei.json"), [folder / name for name in SLIDE_FILES]
+        if (result := receipt.read(inputs)) is None:
+            for file in (receipt.path, *files):
+                file.unlink(missing_ok=True)
+            try:
+                result = self.measure(case, folder)
+                receipt.write(inputs, result, files)
+            except (SlideError, NoCall) as error:
+                say(f"{case.slide_id}: {error.status}: {error}")
+                result = {"status": error.status, "reason": str(error)}
+        return result | {"slide_id": case.slide_id, "patient": case.patient}
+
+    def tumor_cover(self, survey: Survey, reader: TileReader) -> tuple[np.ndarray | None, str]:
+        if survey.tumor is not None:
+            return reader.grid.cover_by_shape(survey.tumor), "outlines"
+        if self.tumornet is None:
+            return None, ""
+        from monai_apps.inference.scoring import SlideScorer  # Without TumorNet, this command needs no torch.
+
+        return SlideScorer(survey).tumor_cover(TILING, self.tumornet), "tumornet"
+
+    def measure(self, case: Case, folder: Path) -> dict[str, Any]:
+        survey = case.survey()
+        reader = TileReader(survey.slide, TILING)
+        survey.require_scorable(TILING)
+        cover, tumor_from = self.tumor_cover(survey, reader)
+        sums, cells = measure_slide(reader, survey.tissue_cells(reader.grid), cover, self.otsu_factor, folder)
+        if not len(cells):
+            raise NoCall(NO_WHOLE_TILE)
+        regions, shuffled = np.array(region_of(cover, cells)), np.random.default_rng(0).permutation(len(cells))
+        chosen = [n for region, count in OVERLAYS.items() for n in shuffled[regions[shuffled] == region][:count]]
+        samples = [(regions[n], reader.read(cells[n : n + 1])[0]) for n in chosen]
+        write_overlays(folder / "overlays.png", case.slide_id, samples, self.otsu_factor)
+        unsorted = "" if tumor_from else "no outline and no TumorNet, so tumour is not told from other tissue"
+        return {
+            "status": "ok",
+            "reason": "; ".join(filter(None, [unsorted, reader.remark])),
+            "tumor_from": tumor_from,
+            "tiles": len(cells),
+            "tumor_tiles": int((regions == "tumor").sum()) if tumor_from else None,
+            **{kind: sum(own["objects"] for own in sums[kind].values()) for kind in KINDS},
+            "sums": sums,
+            "synthetic": survey.slide.synthetic,
+        }
+
+    def analyse(self, cases: Sequence[Case], statuses: list[str], features: pd.DataFrame, note: str) -> None:
+        own = features[features.split != "external"]
+        tests = feature_tests(own)
+        if not any(case.labels for case in cases):
+            return
+        write_csv(self.out / "tests.csv", tests)
+        shared = [self.out / "tests.csv", *write_box_plots(self.out, own, tests, note)]
+        if len(own) < len(features):
+            write_csv(self.out / "external_tests.csv", feature_tests(features[features.split == "external"]))
+        say(f"{(tests.p_adjusted < 0.05).sum()} of {len(tests)} tests have an adjusted p under 0.05: {shared[0]}")
+        for biomarker in (name for name in BIOMARKERS if any(name in case.labels for case in cases)):
+            labelled = [
+                (case, status) for case, status in zip(cases, statuses, strict=True) if biomarker in case.labels
+            ]
+            for model in MODELS:
+                if (probabilities := cross_validate(features, biomarker, model)) is None:
+                    say(f"{biomarker}: too few patients with tumour nuclei for {FOLDS} folds, so no models")
+                    break
+                self.record(model, patient_scores(biomarker, labelled, probabilities, note), labelled, shared)
+
+    def record(self, model: str, scores: Scores, labelled: list[tuple[Case, str]], shared: list[Path]) -> None:
+        folder = self.out / "models" / f"{scores.model}_{model}"
+        figures = write_evaluation(folder, [scores], [case for case, _ in labelled], levels=["patient"])
+        answered = scores.slides.dropna(subset="probability").drop_duplicates("patient")
+        write_csv(folder / "patients.csv", answered[["patient", "split", "probability"]])
+        write_csv(folder / PAIRED_SCORES, nameless_scores(scores))
+        say(f"{model}: {figures.summary()}")
+        run = Run.start(f"{scores.model} nuclei {model}")
+        cohort = digest(sorted((case.patient, case.split, case.labels[scores.model]) for case, _ in labelled))
+        settings = {"model": scores.model, "backbone": f"nuclei {model}", "folds": FOLDS, "cohort_digest": cohort}
+        run.log(
+            params=settings | {"otsu_factor": self.otsu_factor}, tags={"model": scores.model}, metrics=figures.flat()
+        )
+        for file in (*figures.files, folder / PAIRED_SCORES, *shared):
+            run.upload(file, RESULTS_ARTIFACT)
+        run.end()
+
+
+def patient_scores(biomarker: str, labelled: list[tuple[Case, str]], probabilities: pd.Series, note: str) -> Scores:
+    slides = [
+        {
+            "slide_id": case.slide_id,
+            "patient": case.patient,
+            "split": case.split if case.split in ("test", "external") else "val",
+            "site": case.site,
+            "status": NoCall.status if status == "ok" and case.patient not in probabilities else status,
+            "label": CLASSES[biomarker].index(case.labels[biomarker]),
+            "probability": probabilities.get(case.patient, np.nan),
+        }
+        for case, status in labelled
+    ]
+    return Scores(
+        model=biomarker, variant="", slides=pd.DataFrame(slides), tiles=NO_TILES, threshold=CALL_THRESHOLD, note=note
+    )

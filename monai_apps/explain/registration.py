@@ -1,0 +1,130 @@
+"""`melapath register`: carry outlines from an IHC section to the H&E slide."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import shapely
+from PIL import Image
+from scipy import ndimage
+
+from monai_apps.errors import SlideError
+from monai_apps.explain.alignment import align, shift, warp
+from monai_apps.files import replacing, write_text
+from monai_apps.reports.geojson import feature
+from monai_apps.slides.outline_formats import read_outlines
+from monai_apps.slides.outlines import less_holes
+from monai_apps.slides.reader import Slide, open_slide
+from monai_apps.slides.tissue import Overview, read_overview
+
+WORKING_PX = 640
+CHECKER_PX = 80
+
+
+@dataclass(frozen=True)
+class Registration:
+    ihc_to_he: np.ndarray
+    """For (x, y, 1) in level-0 pixels."""
+    agreement: float
+    checkerboard: Image.Image
+
+    def carry(self, shape: shapely.Geometry) -> shapely.Geometry:
+        return shapely.transform(shape, lambda points: points @ self.ihc_to_he[:2, :2].T + self.ihc_to_he[:2, 2])
+
+    def describe(self) -> str:
+        (a, b), (c, d) = self.ihc_to_he[:2, :2]
+        mirrored = a * d < b * c
+        angle = math.degrees(math.atan2(-c - b, d - a) if mirrored else math.atan2(c - b, a + d))
+        turn = f"{'mirrored and ' * int(mirrored)}turned {round(angle)}° clockwise"
+        return f"{turn}; {self.agreement:.0%} of the tissue matches"
+
+    def save_checkerboard(self, path: Path) -> None:
+        with replacing(path) as partial:
+            self.checkerboard.save(partial)
+
+
+def open_named(path: Path, mpp: float | None) -> Slide:
+    """With two slides in play, an error must say which."""
+    try:
+        return open_slide(path, mpp)
+    except SlideError as error:
+        raise SlideError(f"{path.name}: {error}") from error
+
+
+def tissue_box(slide: Slide, overview: Overview) -> np.ndarray:
+    """In overview pixels, with a margin. Dust is left outside."""
+    rows, cols = np.nonzero(ndimage.binary_opening(overview.tissue, iterations=2))
+    if not len(rows):
+        raise SlideError(f"{slide.path.name}: no tissue found, so nothing to align; check the file")
+    (left, right), (top, bottom) = np.percentile([cols, rows], [0.1, 99.9], axis=1).T
+    margin = 0.05 * max(right - left, bottom - top) + 1
+    return (np.array([left, top, right, bottom]) + margin * np.array([-1, -1, 1, 1])).clip(
+        0, overview.tissue.shape[::-1] * 2
+    )
+
+
+def working_picture(slide: Slide, overview: Overview, box: np.ndarray, mpp: float) -> tuple[np.ndarray, np.ndarray]:
+    """RGB at `mpp`, and the map from its pixel indices to level-0 positions."""
+    steps = np.array([overview.step_x, overview.step_y])
+    size = ((box[2:] - box[:2]) * steps * slide.mpp / mpp).round().clip(min=1).astype(int)
+    picture = Image.fromarray(overview.pixels).resize(tuple(size), Image.Resampling.BICUBIC, tuple(box))
+    return np.asarray(picture), shift(*box[:2] * steps) @ np.diag([*(box[2:] - box[:2]) * steps / size, 1]) @ shift(
+        0.5, 0.5
+    )
+
+
+def density(picture: np.ndarray) -> np.ndarray:
+    """0 on glass, and about 1 in tissue, however pale the stain."""
+    grey = picture.mean(-1)
+    glass = np.percentile(grey, 95)
+    dark = (glass - grey).clip(min=0)
+    return (dark / (np.percentile(dark, 90) or 1)).clip(max=1.5)
+
+
+def register(he: Slide, ihc: Slide) -> Registration:
+    views = [
+        (slide, overview, tissue_box(slide, overview)) for slide in (he, ihc) for overview in [read_overview(slide)]
+    ]
+    mpp = max((box[2:] - box[:2]).max() * overview.step_x * slide.mpp for slide, overview, box in views) / WORKING_PX
+    (fixed, he_places), (moving, ihc_places) = (working_picture(*view, mpp) for view in views)
+    if min(*fixed.shape[:2], *moving.shape[:2]) < WORKING_PX / 16:
+        raise SlideError("one section is far smaller than the other; check the scale of both")
+    alignment = align(density(fixed), density(moving))
+    warped = 255 - np.dstack(
+        [warp(255 - colour, alignment.matrix, fixed.shape) for colour in np.moveaxis(moving, -1, 0)]
+    )
+    black_squares = (np.indices(fixed.shape[:2]) // CHECKER_PX).sum(0) % 2 == 0
+    checkerboard = Image.fromarray(np.where(black_squares[..., None], fixed, warped))
+    return Registration(he_places @ np.linalg.inv(ihc_places @ alignment.matrix), alignment.agreement, checkerboard)
+
+
+def require_on_slide(shape: shapely.Geometry, slide: Slide, annotation: Path) -> None:
+    if shape.intersection(shapely.box(0, 0, slide.width, slide.height)).area < shape.area / 2:
+        raise SlideError(f"the outlines in {annotation.name} miss {slide.path.name}: they are probably another slide's")
+
+
+def register_outlines(he: Slide, ihc: Slide, annotation: Path, out: Path) -> str:
+    files = [out / name for name in ("annotation.geojson", "checkerboard.png", "transform.json")]
+    for file in files:  # A failed alignment must not leave an earlier one in its place.
+        if file.resolve() == annotation.resolve():
+            raise SlideError(f"{annotation} would be overwritten; choose another --out")
+        file.unlink(missing_ok=True)
+    outlines = read_outlines(annotation, ihc.bounds_origin)
+    drawn = [outline for outline in outlines if not outline.negative]
+    if not drawn:
+        raise SlideError(f"{annotation.name} holds no outline of an area; draw the stained area")
+    require_on_slide(shapely.union_all([outline.shape for outline in drawn]), ihc, annotation)
+    registration, features = register(he, ihc), []
+    for outline in drawn:
+        shape = registration.carry(less_holes(outline.shape, outline.layer, outlines))
+        shape = shapely.transform(shape, lambda points: (points - he.bounds_origin).round(2))
+        names = {"classification": {"name": outline.names[0]}, "name": outline.names[-1]} if outline.names else {}
+        features.append(feature(shape.__geo_interface__, {"objectType": "annotation", **names}))
+    registration.save_checkerboard(files[1])
+    write_text(
+        files[2], json.dumps({"ihc_to_he": registration.ihc_to_he.tolist(), "agreement": registration.agreement})
+    )
+    write_text(files[0], json.dumps({"type": "FeatureCollection", "features": features}))
+    return f"{len(features)} outlines, {registration.describe()}: {files[0]}. Look at {files[1]}."

@@ -1,0 +1,156 @@
+"""`melapath explain`: smoothed integrated gradients for each slide's highest- and lowest-scoring tiles."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from captum.attr import IntegratedGradients, NoiseTunnel
+from PIL import Image
+
+from monai_apps.cohort.manifest import Case
+from monai_apps.errors import NoCall, SlideError
+from monai_apps.files import claim, write_csv
+from monai_apps.inference.call import predict_slide
+from monai_apps.inference.encoder import Encoded
+from monai_apps.inference.model import SlideModel
+from monai_apps.inference.scoring import SlideScorer
+from monai_apps.nuclei.segment import KINDS, MPP, Segmentation
+from monai_apps.progress import say, track
+from monai_apps.reports.prediction import in_words
+from monai_apps.reports.saliency import Explained, write_sheet
+from monai_apps.slides.tiles import TileReader
+from monai_apps.transforms.stain import restain
+
+BASELINES = {"white": 255.0, "black": 0.0}
+NOISE = 0.15 * 255
+SHARES = [f"{kind}_{what}" for kind in KINDS for what in ("attribution", "area", "control")]
+COLUMNS = ["slide_id", "model", "end", "col", "row", "probability", "baseline", *SHARES]
+LogOdds = Callable[[torch.Tensor], torch.Tensor]
+
+
+def log_odds_of(model: SlideModel, encoded: Encoded | None, cell: np.ndarray) -> LogOdds:
+    """A tile's log odds as a function of its pixels (0 to 255): the mean over the folds, with its neighbours fixed."""
+    encoder = model.encoder
+
+    def forward(tiles: torch.Tensor) -> torch.Tensor:
+        inputs = encoder.preprocessing(tiles)
+        outputs, odds = [encoder.outputs(network, inputs) for network in encoder.networks], []
+        for member in model.members:
+            logits, features = outputs[member.network]
+            if member.head is not None and encoded is not None:
+                place = int(np.flatnonzero((encoded.cells == cell).all(1))[0])
+                slide = torch.tensor(encoded.cells), encoded.features[:, member.network]
+                logits = member.head.logits_with(*slide, place, features)
+            odds.append(logits[:, 1] - logits[:, 0])
+        return torch.stack(odds).mean(0)
+
+    return forward
+
+
+def attribute(
+    forward: LogOdds, tile: torch.Tensor, baseline: float, steps: int, samples: int, batch: int
+) -> np.ndarray:
+    """Each pixel's part in the log odds, summed over the colours. One sample is plain integrated gradients."""
+    torch.manual_seed(0)
+    attributions = NoiseTunnel(IntegratedGradients(forward)).attribute(
+        tile[None].float(),
+        nt_samples=samples,
+        nt_samples_batch_size=1,
+        stdevs=NOISE if samples > 1 else 0.0,
+        baselines=baseline,
+        n_steps=steps,
+        internal_batch_size=batch,
+    )
+    return attributions[0].sum(0).detach().cpu().numpy()
+
+
+def shares(attribution: np.ndarray, distance: np.ndarray, masks: dict[str, np.ndarray]) -> dict[str, float]:
+    """The control is the share that a network with no preference would give, since attribution grows with a pixel's
+    distance from the baseline: from white, dark nuclei get more than their area by that alone."""
+    seen = np.outer(attribution.any(1), attribution.any(0))  # A network may crop its tiles.
+    weights = {"attribution": np.abs(attribution), "area": seen, "control": distance * seen}
+    return {
+        f"{kind}_{what}": float(own[mask].sum() / own.sum()) if own.any() else np.nan
+        for kind, mask in masks.items()
+        for what, own in weights.items()
+    }
+
+
+@dataclass
+class Explainer:
+    models: Sequence[SlideModel]
+    out: Path
+    tiles: int
+    steps: int
+    samples: int
+
+    def run(self, cases: Sequence[Case]) -> int:
+        records: list[dict[str, Any]] = []
+        slides = []
+        for model in self.models:
+            for network in model.encoder.networks:
+                network.requires_grad_(False)
+        with claim(self.out):
+            for case, model in ((case, model) for case in cases for model in self.models):
+                status, reason = "ok", ""
+                try:
+                    records += self.explain(case, model)
+                except (SlideError, NoCall) as error:
+                    status, reason = error.status, str(error)
+                    say(f"{case.slide_id}, {model.name}: {status}: {reason}")
+                slides.append([case.slide_id, model.name, status, reason, model.note])
+            table = pd.DataFrame(records, columns=COLUMNS)
+            write_csv(self.out / "nuclear_share.csv", table.round(4))
+            write_csv(
+                self.out / "slides.csv", pd.DataFrame(slides, columns=["slide_id", "model", "status", "reason", "note"])
+            )
+        for (name, baseline), own in table.groupby(["model", "baseline"]):
+            say(
+                f"{name}, {baseline} baseline, {len(own)} tiles: nuclei hold {own.nuclei_attribution.mean():.0%} of "
+                f"the attribution on {own.nuclei_area.mean():.0%} of the area "
+                f"(control: {own.nuclei_control.mean():.0%})"
+            )
+        say(f"Shares: {self.out / 'nuclear_share.csv'}. The sheets are in each slide's folder.")
+        return int(any(row[2] == SlideError.status for row in slides))
+
+    def explain(self, case: Case, model: SlideModel) -> list[dict[str, Any]]:
+        """A slide with no call is explained too, if it has scored tiles; the sheet's title says so."""
+        sheet = self.out / case.slide_id / f"{model.name}_saliency.png"
+        sheet.unlink(missing_ok=True)
+        scorer = SlideScorer(case.survey(), [model])
+        prediction, scored = predict_slide(case, model, scorer), scorer.score(model)
+        ranked = scored.tiles.sort_values("probability", ascending=False, kind="stable")
+        if ranked.empty:
+            raise NoCall(prediction.reason)
+        highest = min(self.tiles, -(-len(ranked) // 2))
+        ends = pd.concat([ranked[:highest].assign(end="highest"), ranked[highest:][-self.tiles :].assign(end="lowest")])
+        reader, rows, explained = TileReader(scorer.survey.slide, model.trained.tiling), [], []
+        for tile in track(ends.itertuples(), len(ends), f"{case.slide_id}, tiles"):
+            cells = np.array([[tile.col, tile.row]])
+            pixels = restain(
+                torch.from_numpy(reader.read(cells)).permute(0, 3, 1, 2), model.encoder.stain_map(scorer.survey)
+            )[0]
+            forward, masks, maps = log_odds_of(model, scored.encoded, cells[0]), object_masks(reader, cells), {}
+            # Gradients take about four times the memory of a prediction.
+            batch = max(2, model.encoder.batch_size // (4 if model.device.type == "cuda" else 1) // len(model.members))
+            for name, level in BASELINES.items():
+                maps[name] = attribute(forward, pixels.to(model.device), level, self.steps, self.samples, batch)
+                place = {key: getattr(tile, key) for key in ("end", "col", "row", "probability")}
+                share = shares(maps[name], (pixels.float() - level).abs().sum(0).numpy(), masks)
+                rows.append({"slide_id": case.slide_id, "model": model.name, "baseline": name} | place | share)
+            label = f"{tile.end}: {tile.probability:.2f}\ncol {tile.col}, row {tile.row}"
+            explained.append(Explained(label, pixels.permute(1, 2, 0).numpy(), maps))
+        write_sheet(sheet, f"{case.slide_id}, {model.name}: {in_words(prediction.row())}", model.note, explained)
+        return rows
+
+
+def object_masks(reader: TileReader, cells: np.ndarray) -> dict[str, np.ndarray]:
+    """Segmented at 0.5 µm per pixel, and brought to the network's size."""
+    side, size = round(reader.tiling.tile_um / MPP), (reader.tiling.tile_px,) * 2
+    segmentation = Segmentation(reader.slide.read(reader.grid.boxes(cells), (side, side))[0])
+    masks = {kind: Image.fromarray(segmentation.objects(kind) > 0) for kind in KINDS}
+    return {kind: np.asarray(mask.resize(size, Image.Resampling.NEAREST)) for kind, mask in masks.items()}

@@ -1,0 +1,132 @@
+"""Second stages, which see all of a slide's tile features at once: the BAP1 paper's U-Net, and attention pooling."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from monai.networks.nets import UNet
+from torch import nn
+
+from monai_apps.errors import UserError
+from monai_apps.networks.loss import OFF_TUMOR
+
+
+def lay_out(cells: torch.Tensor, values: torch.Tensor, fill: float = 0) -> torch.Tensor:
+    """Rows of `values` at their (col, row), as (channels, rows, cols) over the cells' bounding box."""
+    col, row = (cells - cells.amin(0)).T
+    grid = values.new_full((values.shape[1], int(row.max()) + 1, int(col.max()) + 1), fill)
+    grid[:, row, col] = values.T
+    return grid
+
+
+def pick_up(cells: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
+    """The inverse of `lay_out`."""
+    col, row = (cells - cells.amin(0)).T
+    return grid[:, row, col].T
+
+
+class SlideHead(nn.Module):
+    """`cells` is (n, 2) and `features` (n, in_channels), for the n tumour tiles of one slide."""
+
+    centre: torch.Tensor
+    spread: torch.Tensor
+
+    def __init__(self, in_channels: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(in_channels))
+        self.register_buffer("spread", torch.ones(in_channels))
+
+    def standardize_for(self, slides: Iterable[torch.Tensor]) -> Self:
+        """A frozen encoder's features share a large offset, which would slow the head's learning."""
+        moments = torch.stack([torch.stack([own.mean(0), own.square().mean(0)]) for own in slides]).double().mean(0)
+        deviation = (moments[1] - moments[0].square()).clamp(min=0).sqrt()
+        self.centre[:], self.spread[:] = moments[0], deviation + 0.05 * deviation.mean() + 1e-6
+        return self
+
+    def scaled(self, features: torch.Tensor) -> torch.Tensor:
+        return (features.to(self.centre.device) - self.centre) / self.spread
+
+    @abstractmethod
+    def example(self, cells: torch.Tensor, features: torch.Tensor, label: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The input of `forward`, and its target."""
+
+    @abstractmethod
+    def tile_outputs(self, cells: torch.Tensor, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Each tile's two logits and, if the head weighs tiles, their weights, which average 1."""
+
+    @abstractmethod
+    def logits_with(self, cells: torch.Tensor, features: torch.Tensor, tile: int, others: torch.Tensor) -> torch.Tensor:
+        """The logits of one tile, were its features each row of `others` in turn."""
+
+
+class RegionUNet(SlideHead):
+    """(batch, features, rows, cols) to two logits per cell, for a grid of any size. Each level halves the grid."""
+
+    def __init__(self, in_channels: int, channels: Sequence[int] = (32, 64, 128), groups: int = 4) -> None:
+        super().__init__(in_channels)
+        self.multiple = 2 ** (len(channels) - 1)
+        self.unet = UNet(
+            spatial_dims=2,
+            in_channels=in_channels,
+            out_channels=channels[0],
+            # The first level keeps the full grid, so that a tile's own features reach its logits.
+            channels=(channels[0], *channels[1:], channels[-1]),
+            strides=(1, *[2] * (len(channels) - 1)),
+            num_res_units=1,
+            norm=("group", {"num_groups": groups}),
+        )
+        self.head = nn.Conv2d(channels[0], 2, 1)
+
+    def forward(self, grid: torch.Tensor) -> torch.Tensor:
+        rows, cols = grid.shape[-2:]
+        padded = F.pad(grid, (0, -cols % self.multiple, 0, -rows % self.multiple))
+        return self.head(self.unet(padded))[..., :rows, :cols]
+
+    def example(self, cells: torch.Tensor, features: torch.Tensor, label: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return lay_out(cells, self.scaled(features)), lay_out(cells, torch.full((len(cells), 1), label), OFF_TUMOR)[0]
+
+    def tile_outputs(self, cells: torch.Tensor, features: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return pick_up(cells, self(lay_out(cells, self.scaled(features))[None])[0]), None
+
+    def logits_with(self, cells: torch.Tensor, features: torch.Tensor, tile: int, others: torch.Tensor) -> torch.Tensor:
+        col, row = (cells[tile] - cells.amin(0)).tolist()
+        grids = lay_out(cells, self.scaled(features)).repeat(len(others), 1, 1, 1)
+        grids[:, :, row, col] = self.scaled(others)
+        return self(grids)[:, :, row, col]
+
+
+class AttentionPool(SlideHead):
+    """(batch, tiles, features) to a slide's two log probabilities, by Ilse's gated attention.
+
+    It pools the tiles' probabilities, not their features, so that the slide's score is the weighted mean of the map.
+    """
+
+    def __init__(self, in_channels: int, hidden: int = 128, dropout: float = 0.25) -> None:
+        super().__init__(in_channels)
+        self.embed = nn.Sequential(nn.Dropout(dropout), nn.Linear(in_channels, hidden), nn.ReLU())
+        self.attend = nn.Sequential(
+            nn.Linear(hidden, hidden), nn.GLU(), nn.Tanh(), nn.Linear(hidden // 2, 1, bias=False)
+        )
+        self.classify = nn.Linear(hidden, 2)
+
+    def forward(self, bags: torch.Tensor) -> torch.Tensor:
+        embedded = self.embed(bags)
+        return (self.attend(embedded).log_softmax(1) + self.classify(embedded).log_softmax(2)).logsumexp(1)
+
+    def example(self, cells: torch.Tensor, features: torch.Tensor, label: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.scaled(features), torch.tensor(label)
+
+    def tile_outputs(self, cells: torch.Tensor, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        embedded = self.embed(self.scaled(features))
+        return self.classify(embedded), self.attend(embedded)[:, 0].softmax(0) * len(cells)
+
+    def logits_with(self, cells: torch.Tensor, features: torch.Tensor, tile: int, others: torch.Tensor) -> torch.Tensor:
+        return self.classify(self.embed(self.scaled(others)))
+
+
+def slide_head(kind: str, in_channels: int) -> SlideHead:
+    if kind not in ("attention", "unet"):
+        raise UserError(f"head is {kind!r}; give attention or unet")
+    return AttentionPool(in_channels) if kind == "attention" else RegionUNet(in_channels)

@@ -1,0 +1,1 @@
+"""The BRAF paper's CellProfiler pipeline: segmentation, shape features, and their statistics."""

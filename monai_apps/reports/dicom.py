@@ -1,0 +1,166 @@
+"""A DICOM slide's results, in its own study and frame of reference. One pixel of a mask or a map is one tile."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import highdicom as hd
+import numpy as np
+import pydicom
+from pydicom.sr.codedict import codes
+
+from monai_apps.cohort.labels import CLASSES
+from monai_apps.files import replacing
+from monai_apps.reports.prediction import Prediction
+from monai_apps.slides.reader import Slide
+from monai_apps.version import code_version
+
+SCHEME = "99MELAPATH"
+FRAME = (128, 128)
+# DICOM lets these be empty but not absent, and some converters leave them out.
+MAY_BE_EMPTY = (
+    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID", "StudyDate"),
+    *("StudyTime", "ReferringPhysicianName", "PositionReferenceIndicator"),
+)
+
+
+def concept(value: str, meaning: str) -> hd.sr.CodedConcept:
+    return hd.sr.CodedConcept(value, SCHEME, meaning)
+
+
+def read_source(slide: Slide) -> pydicom.Dataset:
+    """The header of the series' full-size level."""
+    series = pydicom.dcmread(slide.path, stop_before_pixels=True).SeriesInstanceUID
+    for file in [slide.path, *sorted(slide.path.parent.iterdir())]:
+        if file.is_file() and pydicom.misc.is_dicom(file):
+            source = pydicom.dcmread(file, stop_before_pixels=True)
+            size = (source.get("TotalPixelMatrixColumns"), source.get("TotalPixelMatrixRows"))
+            if source.get("SeriesInstanceUID") == series and size == slide.levels[0]:
+                for keyword in MAY_BE_EMPTY:
+                    setattr(source, keyword, source.get(keyword))
+                return source
+    raise LookupError("no file holds the full-size level")
+
+
+def identity(number: int, prediction: Prediction, what: str) -> dict[str, Any]:
+    use = "synthetic training data" if prediction.note else "for research use"
+    return {
+        "series_instance_uid": hd.UID(),
+        "series_number": 900 + 3 * list(CLASSES).index(prediction.model) + number,
+        "sop_instance_uid": hd.UID(),
+        "instance_number": 1,
+        "manufacturer": "melapath",
+        "manufacturer_model_name": prediction.model,
+        "software_versions": code_version(),
+        "device_serial_number": "none",
+        "series_description": f"{prediction.model} {what}; {use}",
+    }
+
+
+def placement(source: pydicom.Dataset, step: float) -> dict[str, Any]:
+    """DICOM gives the centre of the first pixel, where the grid starts at the slide's corner."""
+    centre = hd.spatial.ImageToReferenceTransformer.for_image(source, for_total_pixel_matrix=True)(
+        np.array([[step / 2] * 2])
+    )
+    measures = source.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0]
+    spacing = [float(value) * step for value in measures.PixelSpacing]
+    return {
+        "source_images": [source],
+        "pixel_measures": hd.PixelMeasuresSequence(spacing, measures.get("SliceThickness") or 0.001),
+        "plane_positions": [hd.PlanePositionSequence("SLIDE", centre[0].tolist(), (1, 1))],
+        "tile_pixel_array": True,
+        "tile_size": FRAME,
+        "dimension_organization_type": "TILED_FULL",
+    }
+
+
+def segmentation(mask: np.ndarray, place: dict[str, Any], prediction: Prediction) -> pydicom.Dataset:
+    drawn = prediction.tumor_from == "outlines"
+    segment = hd.seg.SegmentDescription(
+        segment_number=1,
+        segment_label="Tumor",
+        segmented_property_category=codes.SCT.MorphologicallyAbnormalStructure,
+        segmented_property_type=codes.SCT.Neoplasm,
+        algorithm_type="SEMIAUTOMATIC" if drawn else "AUTOMATIC",
+        algorithm_identification=hd.AlgorithmIdentificationSequence(
+            "tiles within outlines" if drawn else "TumorNet", codes.DCM.ArtificialIntelligence, code_version()
+        ),
+    )
+    return hd.seg.Segmentation(
+        pixel_array=mask,
+        segmentation_type="BINARY",
+        segment_descriptions=[segment],
+        omit_empty_frames=False,
+        content_label="TUMOR",
+        **place,
+        **identity(0, prediction, "tumor mask"),
+    )
+
+
+def probability_concept(model: str) -> hd.sr.CodedConcept:
+    return concept(f"P_{model.upper()}", f"{model} probability of {CLASSES[model][1]}")
+
+
+def parametric_map(values: np.ndarray, place: dict[str, Any], prediction: Prediction) -> pydicom.Dataset:
+    quantity = probability_concept(prediction.model)
+    mapping = hd.pm.RealWorldValueMapping(
+        "PROBABILITY", quantity.meaning, codes.UCUM.NoUnits, (0.0, 1.0), 1, 0, quantity_definition=quantity
+    )
+    return hd.pm.ParametricMap(
+        pixel_array=values,
+        contains_recognizable_visual_features=False,
+        real_world_value_mappings=[mapping],
+        voi_lut_transformations=[hd.VOILUTTransformation(0.5, 1.0, voi_lut_function="LINEAR_EXACT")],
+        content_label="PROBABILITY",
+        **place,
+        **identity(1, prediction, "probabilities"),
+    )
+
+
+def structured_report(source: pydicom.Dataset, prediction: Prediction) -> pydicom.Dataset:
+    row, model = prediction.row(), prediction.model
+    numbers = [
+        (probability_concept(model), row["probability"], codes.UCUM.NoUnits),
+        (codes.SCT.Area, row["tumor_mm2"], codes.UCUM.SquareMillimeter),
+    ]
+    words = [(concept("STATUS", "Status"), row["status"]), (concept(model.upper(), f"{model} call"), row["call"])]
+    group = hd.sr.MeasurementsAndQualitativeEvaluations(
+        tracking_identifier=hd.sr.TrackingIdentifier(hd.UID(), f"melapath {model}"),
+        finding_type=codes.SCT.Neoplasm if row["tumor_mm2"] else None,
+        measurements=[hd.sr.Measurement(name, value, unit) for name, value, unit in numbers if value is not None],
+        qualitative_evaluations=[
+            hd.sr.QualitativeEvaluation(name, concept(word.upper(), word)) for name, word in words if word
+        ],
+        source_images=[hd.sr.SourceImageForMeasurementGroup.from_source_image(source)],
+    )
+    for comment in filter(None, [row["reason"], row["guarantee"], row["note"], "For research use only"]):
+        plain = comment.replace("µ", "u").encode("ascii", "replace").decode()  # The source decides the character set.
+        group[0].ContentSequence.append(hd.sr.TextContentItem(codes.DCM.Comment, plain, "CONTAINS"))
+    device = hd.sr.DeviceObserverIdentifyingAttributes(hd.UID(), "melapath", model_name=model)
+    report = hd.sr.MeasurementReport(
+        observation_context=hd.sr.ObservationContext(
+            observer_device_context=hd.sr.ObserverContext(codes.DCM.Device, device)
+        ),
+        procedure_reported=hd.sr.CodedConcept("112703", "DCM", "Whole Slide Imaging"),
+        imaging_measurements=[group],
+    )
+    return hd.sr.Comprehensive3DSR([source], report, is_complete=True, **identity(2, prediction, "call"))
+
+
+def write_dicom(paths: Mapping[str, Path], prediction: Prediction, slide: Slide) -> None:
+    """`paths` has seg, map and sr. A slide with no scored tile gets only the report; an unscored tile is NaN."""
+    source = read_source(slide)
+    results = {"sr": structured_report(source, prediction)}
+    if (tiles := prediction.tiles) is not None and len(tiles):
+        step = prediction.tile_um / slide.mpp
+        values = np.full([int(side / step + 1e-6) for side in slide.levels[0][::-1]], np.nan, np.float32)
+        values[tiles.row, tiles.col] = tiles.probability
+        mask = np.zeros(values.shape, np.uint8)
+        mask[tiles.row, tiles.col] = tiles.probability >= (
+            prediction.threshold if prediction.model == "tumornet" else 0
+        )
+        results["seg"] = segmentation(mask, placement(source, step), prediction)
+        results["map"] = parametric_map(values, placement(source, step), prediction)
+    for kind, dataset in results.items():
+        with replacing(paths[kind]) as partial:
+            dataset.save_as(partial)

@@ -1,0 +1,48 @@
+"""A slide's own haematoxylin and eosin, by Macenko's method, and the map that turns them into standard ones."""
+
+import numpy as np
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
+# Optical densities in red, green and blue: Ruifrok and Johnston's two, and the BRAF paper's pigment.
+HAEMATOXYLIN, EOSIN, PIGMENT = unit(
+    np.array([(0.644, 0.717, 0.267), (0.093, 0.954, 0.283), (0.348408, 0.652754, 0.672699)])
+)
+# What stored models were trained to see, so never to be changed: the two stains' 99th percentiles.
+STANDARD_STRENGTH = np.array([1.6, 1.0])
+MIN_DENSITY = 0.25
+MIN_PIXELS = 1000
+MAX_RESCALING = 3
+MIN_ANGLE = np.radians(6)
+
+
+def with_residual(haematoxylin: np.ndarray, eosin: np.ndarray) -> np.ndarray:
+    """The third row keeps what neither stain explains, such as melanin."""
+    return np.array([haematoxylin, eosin, unit(np.cross(haematoxylin, eosin))])
+
+
+STANDARD_STAINS = with_residual(HAEMATOXYLIN, EOSIN)
+
+
+def stain_map(pixels: np.ndarray) -> np.ndarray:
+    """A 3 x 3 matrix to multiply rows of optical density by. With too little stain in `pixels`, the identity."""
+    density = -np.log((pixels.reshape(-1, 3).astype(float) + 1) / 256)
+    # Melanin takes more blue than red and nearly as much as green, which neither stain does.
+    brown = (density[:, 2] > density[:, 0]) & (density[:, 2] > 0.8 * density[:, 1])
+    density = density[(density.max(axis=1) > MIN_DENSITY) & ~brown]
+    if len(density) < MIN_PIXELS:
+        return np.eye(3, dtype=np.float32)
+    second, first = np.linalg.eigh(density.T @ density)[1].T[1:]
+    plane = np.array([first * np.sign(first.sum()), second * np.sign(second[0])])
+    along, across = (density @ plane.T).T
+    angles = np.percentile(np.arctan2(across, along), [99, 1])
+    # Where one stain is all but absent, its direction cannot be found.
+    distinct = angles[0] - angles[1] > MIN_ANGLE
+    stains = with_residual(*np.column_stack([np.cos(angles), np.sin(angles)]) @ plane) if distinct else STANDARD_STAINS
+    unmix = np.linalg.inv(stains)
+    strength = np.percentile(density @ unmix[:, :2], 99, axis=0).clip(min=1e-3)
+    scale = (STANDARD_STRENGTH / strength).clip(1 / MAX_RESCALING, MAX_RESCALING)
+    return (unmix @ np.diag([*scale, 1]) @ STANDARD_STAINS).astype(np.float32)

@@ -1,0 +1,81 @@
+"""From a slide's score to a probability, and the class-wise conformal rule that declines close cases."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy.optimize import minimize
+from scipy.special import expit, logit
+
+from monai_apps.cohort.labels import CALL_THRESHOLD
+
+DECIMALS = 6
+MIN_PATIENTS_PER_CLASS = 3
+# A weak pull towards leaving the score as it is. The slope stays positive, so calibration never changes a ranking.
+SLOPE_PRIOR = 0.2
+LOG_SLOPE_LIMITS = (-4, 6)
+
+
+def log_odds(scores: np.ndarray | float) -> np.ndarray:
+    return logit(np.clip(scores, 10**-DECIMALS / 2, 1 - 10**-DECIMALS / 2))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    slope: float = 1.0
+    intercept: float = 0.0
+    low: float | None = None
+    high: float | None = None
+    """From `low` to `high`, both included, a probability is indeterminate. None with too few patients for the rule."""
+    error_rate: float = 0.1
+    fitted_on: str = ""
+    """`calibration`, `validation`, or nothing where there were too few patients even to calibrate."""
+
+    def probability(self, score: float) -> float:
+        return round(float(expit(self.slope * log_odds(score) + self.intercept)), DECIMALS)
+
+    @property
+    def guarantee(self) -> str:
+        if self.low is None:
+            needed = math.ceil(1 / self.error_rate - 1e-9) - 1
+            uncalibrated = "" if self.fitted_on else ", and probabilities are not calibrated"
+            return f"no guarantee: the rule takes {needed} patients of each class, so calls divide at 0.5{uncalibrated}"
+        promise = f"at most {self.error_rate * 100:g}% of each class get the wrong call, among patients like those of"
+        if self.fitted_on == "calibration":
+            return f"{promise} the calibration split"
+        return f"approximate: {promise} the validation split, which also chose the weights"
+
+
+def fit_calibration(slides: pd.DataFrame, error_rate: float, fitted_on: str) -> Calibration:
+    """`slides` has patient, label and score."""
+    patients = [slides.patient[slides.label == label].nunique() for label in (0, 1)]
+    if min(patients) < MIN_PATIENTS_PER_CLASS:
+        return Calibration(error_rate=error_rate)
+    slope, intercept = platt(slides, patients)
+    ranks = [math.floor(error_rate * (count + 1) + 1e-9) for count in patients]
+    low = high = None
+    if min(ranks) >= 1:
+        probability = Calibration(slope=slope, intercept=intercept).probability
+        # Each patient counts with their worst slide, so that the bound holds for slides and for patients' means.
+        negative, positive = (slides[slides.label == label].groupby("patient").score for label in (0, 1))
+        low = min(CALL_THRESHOLD, probability(np.sort(positive.min())[ranks[1] - 1]))
+        high = max(CALL_THRESHOLD, probability(np.sort(negative.max())[-ranks[0]]))
+    return Calibration(slope=slope, intercept=intercept, low=low, high=high, error_rate=error_rate, fitted_on=fitted_on)
+
+
+def platt(slides: pd.DataFrame, patients: list[int]) -> tuple[float, float]:
+    """With Platt's softened labels, so that a few cleanly separated patients do not give certainty."""
+    targets = np.where(slides.label == 1, (patients[1] + 1) / (patients[1] + 2), 1 / (patients[0] + 2))
+    weights = 1 / slides.groupby("patient").score.transform("size").to_numpy()
+    odds = log_odds(slides.score.to_numpy())
+    centre = odds.mean()
+
+    def loss(guess: np.ndarray) -> float:
+        logits = np.exp(guess[0]) * (odds - centre) + guess[1]
+        return float(weights @ (np.logaddexp(0, logits) - targets * logits) + SLOPE_PRIOR * guess[0] ** 2 / 2)
+
+    # From a slope that spreads the scores: where they all lie close together, the loss is flat around a slope of 1.
+    start = np.clip(-np.log(odds.std() + 1e-9), *LOG_SLOPE_LIMITS)
+    log_slope, offset = minimize(loss, [start, 0], bounds=[LOG_SLOPE_LIMITS, (None, None)]).x
+    return math.exp(log_slope), float(offset - math.exp(log_slope) * centre)
