@@ -11,7 +11,7 @@ from monai.bundle import ConfigParser
 from PIL import Image
 
 from monai_apps.inference.stored import INFERENCE_CONFIG, Trained, weights_name
-from monai_apps.networks.familiarity import Familiarity
+from monai_apps.networks.familiarity import Familiarity, looks_of
 from monai_apps.slides.quality import background_fraction
 from monai_apps.stats.calibration import Calibration
 from monai_apps.training.checkpoint import save_tensors
@@ -80,8 +80,8 @@ def untrained_bundle(model: str, root: Path, **settings: object) -> Path:
     save_tensors(network.state_dict(), root / weights_name("model", fold))
     if model == "bap1":
         save_tensors(parser.get_parsed_content("head_def").state_dict(), root / weights_name("head", fold))
-    wide = 1e6 * torch.randn(200, network.num_features)
-    save_tensors(vars(Familiarity.fit(wide, wide)), root / weights_name("familiarity", fold))
+    wide = 1e3 * torch.randn(200, looks_of(torch.zeros(1, 3, 64, 64)).shape[1])
+    save_tensors(vars(Familiarity.fit(wide, wide)), root / weights_name("familiarity", None))
     trained = Trained(
         model=model,
         **vars(tiling),

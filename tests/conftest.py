@@ -3,10 +3,12 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 from filelock import FileLock
 from hypothesis import settings
+from PIL import Image
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -17,6 +19,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 # The real tiles are too large for small slides, and the real networks too slow for a test.
 SMALL = {"tile_um": 64, "tile_px": 32}
+TINY_NETWORK = {"backbone": "test_resnet", "pretrained": False}
 
 
 @pytest.fixture(scope="session")
@@ -101,28 +104,74 @@ def fit(cohort, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tumornet(once, fit):
-    return once("tumornet", lambda out: fit("tumornet", out, epochs=3))
+    return once("tumornet", lambda out: fit("tumornet", out, epochs=3, tiles_per_epoch=384))
 
 
 @pytest.fixture(scope="session")
 def braf(once, fit, tumornet):
-    return once("braf", lambda out: fit("braf", out, tumornet=tumornet))
+    return once("braf", lambda out: fit("braf", out, tumornet=tumornet, epochs=3))
 
 
 @pytest.fixture(scope="session")
 def bap1(once, fit, tumornet):
-    return once("bap1", lambda out: fit("bap1", out, tumornet=tumornet, folds=2, tile_px=40, epochs=4))
+    return once("bap1", lambda out: fit("bap1", out, tumornet=tumornet, folds=2, tile_px=40))
+
+
+def write_edited(cohort, change, path):
+    table = pd.read_csv(cohort, dtype=object)
+    for column in ("slide", "annotation"):
+        table[column] = [str(cohort.parent / file) for file in table[column]]
+    path.parent.mkdir(exist_ok=True)
+    change(table).to_csv(path, index=False)
+    return path
 
 
 @pytest.fixture
 def edited(cohort, tmp_path):
     """A copy of the manifest, changed by a function of its table."""
+    return lambda change, name="edited.csv": write_edited(cohort, change, tmp_path / name)
 
-    def write(change, name="edited.csv"):
-        table = pd.read_csv(cohort, dtype=object)
-        for column in ("slide", "annotation"):
-            table[column] = [str(cohort.parent / path) for path in table[column]]
-        change(table).to_csv(tmp_path / name, index=False)
-        return tmp_path / name
 
-    return write
+@pytest.fixture(scope="session")
+def tiny(once, cohort):
+    """Settings for a training whose result does not matter: eight slides, with every class in each split."""
+    rows = [0, 1, 2, 3, 12, 15, 16, 19]
+    folder = once("tiny", lambda folder: write_edited(cohort, lambda table: table.loc[rows], folder / "cohort.csv"))
+    return {"manifest": folder / "cohort.csv", **SMALL, **TINY_NETWORK}
+
+
+@pytest.fixture(scope="session")
+def untaught(once, fit, tiny):
+    """A BRAF bundle that holds no TumorNet, after one step."""
+    return once("untaught", lambda out: fit("braf", out, **tiny, max_steps=1))
+
+
+@pytest.fixture(scope="session")
+def case(cohort):
+    """A test slide: BRAF mutant and BAP1 lost."""
+    from monai_apps.cohort.manifest import read_manifest
+
+    return read_manifest(cohort)[-1]
+
+
+@pytest.fixture(scope="session")
+def pixels(case):
+    with Image.open(case.slide) as image:
+        return np.asarray(image)
+
+
+@pytest.fixture(scope="session")
+def skin(reference):
+    return reference / "slides/CMU-1-Small-Region.svs"
+
+
+@pytest.fixture(scope="session")
+def command():
+    """The words of `python -m monai.bundle run training`."""
+    from monai_apps.training.launch import config_files
+
+    def words(model, overlays, **settings):
+        options = [word for key, value in settings.items() for word in (f"--{key}", str(value))]
+        return ["-m", "monai.bundle", "run", "training", "--config_file", str(config_files(model, overlays)), *options]
+
+    return words

@@ -42,6 +42,9 @@ def stage(bundles: Sequence[Path], out: Path) -> None:
     write_text(out / CHECKSUMS, "")
     shutil.copytree(STAGED, app, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copytree(PACKAGE, app / PACKAGE.name, ignore=shutil.ignore_patterns(*NOT_NEEDED))
+    settings = yaml.safe_load((STAGED / "app.yaml").read_bytes())
+    settings["application"]["version"] = version("melapath")
+    write_text(app / "app.yaml", yaml.safe_dump(settings))
     write_text(app / "requirements.txt", "\n".join(requirements) + "\n")
     # So that the app knows its version without being installed.
     write_text(
@@ -72,7 +75,7 @@ def image_commands(out: Path, tag: str) -> list[list[str]]:
         raise UserError(f"--tag {tag}: write NAME:VERSION in lower case, such as melapath:1.0")
     package = [str(Path(sys.executable).with_name("monai-deploy")), "package", str(out / "app")]
     package += ["--config", str(out / "app/app.yaml"), "--models", str(out / "models"), "--tag", tag]
-    package += ["--platform", "x86_64", "--version", version("melapath"), "--uid", "1000", "--gid", "1000"]
+    package += ["--platform", "x86_64", "--uid", "1000", "--gid", "1000"]
     # The packager adds the platform to the name that it is given.
     built = f"{parts['name']}-x64-workstation-dgpu-linux-amd64:{parts['version']}"
     return [package, ["docker", "build", "--build-arg", f"BASE={built}", "--tag", tag, str(out / "final")]]

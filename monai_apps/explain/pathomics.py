@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from scipy.ndimage import binary_dilation
 
 from monai_apps.cohort.labels import BIOMARKERS, CALL_THRESHOLD, CLASSES
 from monai_apps.cohort.manifest import Case
@@ -29,7 +30,7 @@ from monai_apps.version import code_version
 if TYPE_CHECKING:
     from monai_apps.inference.model import SlideModel
 
-OVERLAYS = {"tumor": 4, "other": 2, "tissue": 6}
+OVERLAYS = {"tumor": 4, "other": 2, "border": 1, "tissue": 6}
 SLIDE_FILES = (*(f"{kind}.csv" for kind in KINDS), "nuclei.geojson", "overlays.png")
 SLIDE_COLUMNS = ["slide_id", "patient", "status", "reason", "tumor_from", "tiles", "tumor_tiles", *KINDS]
 
@@ -86,7 +87,9 @@ class Pathomics:
             return None, ""
         from monai_apps.inference.scoring import SlideScorer  # Without TumorNet, this command needs no torch.
 
-        return SlideScorer(survey).tumor_cover(TILING, self.tumornet), "tumornet"
+        cover = SlideScorer(survey).tumor_cover(TILING, self.tumornet)
+        # TumorNet passes over tiles that are less than half tumour, and those lie beside the ones that it finds.
+        return np.maximum(cover, 0.01 * binary_dilation(cover > 0.5, np.ones((3, 3)))), "tumornet"
 
     def measure(self, case: Case, folder: Path) -> dict[str, Any]:
         survey = case.survey()

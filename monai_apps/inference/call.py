@@ -65,7 +65,7 @@ def predict_slide(case: Case, model: SlideModel, scorer: SlideScorer | None = No
 
 
 def unfamiliar(tiles: pd.DataFrame) -> str:
-    share = (tiles.strangeness > 1).mean() if "strangeness" in tiles else 0
+    share = (tiles.strangeness > 1).mean()
     return f"unlike anything in training: {share:.0%} of its tiles lie outside what the model has seen" * bool(
         share > 0.5
     )

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -15,6 +15,7 @@ from torch import nn
 
 from monai_apps.files import digest, replacing
 from monai_apps.networks.classifier import TileClassifier
+from monai_apps.networks.familiarity import looks_of
 from monai_apps.networks.foundation import FrozenEncoder
 from monai_apps.parallel import map_ahead
 from monai_apps.slides.grid import Tiling
@@ -42,13 +43,14 @@ class Encoded:
     cells: np.ndarray
     logits: torch.Tensor
     features: torch.Tensor
+    looks: torch.Tensor
 
     @classmethod
     def joined(cls, parts: Sequence["Encoded"]) -> "Encoded":
         if not parts:
-            return cls(np.empty((0, 2), int), torch.empty(0, 1, 0), torch.empty(0, 1, 0))
-        cells, logits, features = zip(*((part.cells, part.logits, part.features) for part in parts), strict=True)
-        return cls(np.concatenate(cells), torch.cat(logits), torch.cat(features))
+            return cls(np.empty((0, 2), int), torch.empty(0, 1, 0), torch.empty(0, 1, 0), torch.empty(0, 0))
+        cells, *tensors = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(np.concatenate(cells), *map(torch.cat, tensors))
 
 
 def fitting_batch(device: torch.device, tile_px: int) -> int:
@@ -115,11 +117,12 @@ class TileEncoder:
     def encode(self, cells: np.ndarray, tiles: torch.Tensor, stain: torch.Tensor | None) -> Encoded:
         """`tiles` is uint8 (n, 3, px, px), on the device."""
         try:
-            inputs = self.preprocessing(restain(tiles, stain))
+            seen = restain(tiles, stain)
+            inputs, looks = self.preprocessing(seen), looks_of(seen)
             with torch.autocast(self.device.type, enabled=self.half):
                 outputs = [self.outputs(network, inputs) for network in self.networks]
             logits, features = (torch.stack(own, dim=1).cpu().float() for own in zip(*outputs, strict=True))
-            return Encoded(cells, logits, features)
+            return Encoded(cells, logits, features, looks.cpu())
         except torch.OutOfMemoryError:
             if len(tiles) == 1:
                 raise
@@ -186,5 +189,5 @@ class TileEncoder:
 def read_encoded(path: Path) -> tuple[Encoded, str]:
     """With the reader's remark."""
     with safetensors.safe_open(path, "pt") as file:
-        cells, logits, features = (file.get_tensor(name) for name in ("cells", "logits", "features"))
-        return Encoded(cells.numpy(), logits, features), file.metadata()["remark"]
+        cells, *tensors = (file.get_tensor(field.name) for field in fields(Encoded))
+        return Encoded(cells.numpy(), *tensors), file.metadata()["remark"]

@@ -34,7 +34,6 @@ class Member:
     network: int
     """Its place among the encoder's networks. Folds share a frozen encoder."""
     head: SlideHead | None
-    familiarity: Familiarity | None
 
 
 class SlideModel:
@@ -79,10 +78,8 @@ class SlideModel:
             resize_on_device,
         )
         heads = [None] * len(folds) if head is None else self.copies(head, "head", folds)
-        self.members = [
-            Member(fold, 0 if frozen else place, heads[place], self.familiarity(fold))
-            for place, fold in enumerate(folds)
-        ]
+        self.members = [Member(fold, 0 if frozen else place, heads[place]) for place, fold in enumerate(folds)]
+        self.familiarity = Familiarity(**read_weights(self.root / weights_name("familiarity", None)))
         self.tumornet = (
             load_model(self.root / TUMORNET_FOLDER, device, **self.route) if self.trained.has_tumornet else None
         )
@@ -97,10 +94,6 @@ class SlideModel:
         except RuntimeError as error:
             raise UserError(f"{path}: not weights of this network; run the bundle's config unchanged") from error
         return network.to(self.device).eval()
-
-    def familiarity(self, fold: int | None) -> Familiarity | None:
-        name = weights_name("familiarity", fold)
-        return Familiarity(**read_weights(self.root / name)) if name in self.trained.checksums else None
 
     @cached_property
     def stored_identity(self) -> str:
@@ -132,10 +125,7 @@ class SlideModel:
     def columns(self, encoded: Encoded) -> dict[str, np.ndarray]:
         """For the tile table: col, row, `probability`, and whichever others this model has."""
         columns = self.with_heads(encoded) if self.needs_whole_slide else {"probability": alone(encoded).mean(1)}
-        if distances := [
-            m.familiarity.strangeness(encoded.features[:, m.network]) for m in self.members if m.familiarity
-        ]:
-            columns["strangeness"] = torch.stack(distances).mean(0)
+        columns["strangeness"] = self.familiarity.strangeness(encoded.looks)
         if not columns["probability"].isfinite().all():
             raise SlideError(f"the {self.name} network gives no finite score; train it again")
         # Rounded before any comparison, so that the written numbers give the same calls.

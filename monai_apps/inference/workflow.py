@@ -105,6 +105,11 @@ def as_typed(arguments: list[str]) -> dict[str, str]:
     return typed
 
 
+def literal(text: str) -> str:
+    """MONAI rewrites # in any text of a config, as part of an id, but leaves alone what an expression returns."""
+    return "$" + repr(text).replace("#", r"\x23").replace("@", r"\x40") if "#" in text else text
+
+
 def as_meant(key: str, value: Any, default: Any) -> Any:
     """`false` is no true string, and YAML's `1e-3` no string at all."""
     if isinstance(value, dict) or (isinstance(value, str) and value.startswith(("$", "@"))):
@@ -114,7 +119,7 @@ def as_meant(key: str, value: Any, default: Any) -> Any:
     if key in TEXT_KEYS:
         if value is True and key != "pretrained":
             raise UserError(f"--{key} has no value; give it one")
-        return value if value is None or isinstance(value, bool | str) else str(value)
+        return value if value is None or isinstance(value, bool) else literal(str(value))
     if isinstance(value, str) and NUMBER.fullmatch(value):
         value = float(value)
     if isinstance(default, bool) and value not in (True, False):

@@ -1,35 +1,52 @@
-"""How far a tile's features lie from those of training. It keeps a mean and a covariance, and no patient's tiles."""
+"""How far a tile's colour and texture lie from those of training. It keeps a mean and a covariance, and no tiles.
+
+A trained network's own features do not serve: they shrink whatever is new towards the two classes.
+"""
 
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 
-COMPONENTS = 32
+WORKING_PX, SCALES = 64, 4
 # The unit of strangeness: the distance that this share of validation tiles stay within, and a margin for new patients.
-FAMILIAR_SHARE, MARGIN = 0.99, 1.25
+FAMILIAR_SHARE, MARGIN = 0.95, 1.25
+# Added to the spread of each look: about what another JPEG quality or pyramid does to the same slide.
+TOLERANCES = [0.03] * 3 + [
+    tolerance for scale in range(SCALES) for tolerance in (0.3 / (2 + scale), *[0.75 / (2 + scale)] * 2, 0.015, 0.075)
+]
+
+
+def looks_of(tiles: torch.Tensor) -> torch.Tensor:
+    """For tiles from 0 to 255: their mean colour, and at each scale the strength and shape of their detail.
+
+    Stored bundles hold statistics of these numbers, so a change here is a new format version.
+    """
+    red, green, blue = F.avg_pool2d(tiles / 255, max(1, tiles.shape[-1] // WORKING_PX)).unbind(1)
+    image = torch.stack([(red + green + blue) / 3, red - green, blue - green], 1)
+    looks = [image.mean((2, 3))]
+    for _ in range(SCALES):
+        detail = (image - F.avg_pool2d(image, 3, 1, 1, count_include_pad=False)).flatten(2)
+        strength = detail.square().mean(2).sqrt() + 2e-3
+        grey = detail[:, :1] / strength[:, :1, None]
+        looks += [strength.log(), grey.abs().mean(2), grey.pow(3).mean(2).asinh()]
+        image = F.avg_pool2d(image, 2)
+    return torch.cat(looks, 1)
 
 
 @dataclass(frozen=True)
 class Familiarity:
     mean: torch.Tensor
-    axes: torch.Tensor
-    variances: torch.Tensor
-    """Along each of the main `axes`, and last that of every other direction."""
-    limit: torch.Tensor
+    whitening: torch.Tensor
 
     @classmethod
     def fit(cls, training: torch.Tensor, validation: torch.Tensor) -> "Familiarity":
-        mean = training.mean(0)
-        _, singular, axes = torch.linalg.svd(training - mean, full_matrices=False)
-        count, variances = max(1, min(COMPONENTS, len(axes) // 4)), singular.square() / len(training)
-        rest = variances[count:].sum() / max(1, len(mean) - count)
-        variances = torch.cat([variances[:count], rest[None]]) + 1e-6 * variances[0] + 1e-12
-        unscaled = cls(mean, axes[:count].clone(), variances, torch.ones(()))
-        return replace(unscaled, limit=MARGIN * unscaled.strangeness(validation).quantile(FAMILIAR_SHARE) + 1e-12)
+        covariance = training.double().T.cov(correction=0)
+        covariance += (0.02 * covariance.diag() + torch.tensor(TOLERANCES).square()).diag()
+        unscaled = cls(training.mean(0), torch.linalg.cholesky(covariance).inverse().float().contiguous())
+        limit = MARGIN * unscaled.strangeness(validation).quantile(FAMILIAR_SHARE)
+        return replace(unscaled, whitening=unscaled.whitening / (limit + 1e-12))
 
-    def strangeness(self, features: torch.Tensor) -> torch.Tensor:
+    def strangeness(self, looks: torch.Tensor) -> torch.Tensor:
         """A Mahalanobis distance; above 1 a tile is unlike training."""
-        centred = features - self.mean
-        along = centred @ self.axes.T
-        rest = (centred - along @ self.axes).square().sum(1, keepdim=True)
-        return (torch.cat([along.square(), rest], 1) / self.variances).sum(1).sqrt() / self.limit
+        return ((looks - self.mean) @ self.whitening.T).norm(dim=1)

@@ -55,7 +55,7 @@ def feature_tests(features: pd.DataFrame) -> pd.DataFrame:
     """`effect` is above 0 where `lost` or `mutant` is higher. p is adjusted over all of a biomarker's tests."""
     records = []
     for biomarker in BIOMARKERS:
-        for (kind, region), own in features.groupby(["objects", "region"]):
+        for (kind, region), own in features[features.region != "border"].groupby(["objects", "region"]):
             for feature in TESTED:
                 negative, positive = (own[feature][own[biomarker] == name].dropna() for name in CLASSES[biomarker])
                 if len(negative) and len(positive) and pd.concat([negative, positive]).nunique() > 1:

@@ -21,7 +21,7 @@ from monai_apps.slides.tiles import TileReader
 
 TILING = Tiling(299 * MPP, 299)
 TILES_PER_CALL = 8
-SAMPLED_TILES = 64
+SAMPLED_TILES = 48
 PER_TILE = {"objects_per_tile": "objects", "object_area_per_tile_um2": "area_um2"}
 ALL_FEATURES = [*FEATURES, *PER_TILE]
 OBJECT_COLUMNS = ["region", "col", "row", "x", "y", *FEATURES]
@@ -75,7 +75,10 @@ def measure_tiles(tiles: list[Tile], otsu_factor: float, qupath_origin: tuple[in
 
 
 def region_of(cover: np.ndarray | None, cells: np.ndarray) -> list[str]:
-    return ["tissue"] * len(cells) if cover is None else np.where(at(cover, cells) > 0.5, "tumor", "other").tolist()
+    """A tile with some tumour is `border`: as `other`, its nuclei would pass the tumour's traits to normal tissue."""
+    if cover is None:
+        return ["tissue"] * len(cells)
+    return np.select([at(cover, cells) > 0.5, at(cover, cells) > 0], ["tumor", "border"], "other").tolist()
 
 
 def measure_slide(

@@ -47,7 +47,7 @@ def write_cohort_size_report(out: Path, members: Sequence[MemberResults], cases:
             answer["target_auc"], color="0.7", linewidth=0.8, label=f"{answer['target_auc']}: {slides}{answer['basis']}"
         )
     axes.set(xscale="log", xlabel="Training slides", ylabel="AUC of test patients", ylim=(0, 1.02))
-    axes.legend(loc="lower right", fontsize=8)
+    axes.legend(fontsize=8)
     save_figure(figure, out / "cohort_size.png", "BRAF by the size of the training set", note)
     return [out / "power_law.csv", out / "cohort_size.png"]
 

@@ -70,7 +70,8 @@ def placement(source: pydicom.Dataset, step: float) -> dict[str, Any]:
         "plane_positions": [hd.PlanePositionSequence("SLIDE", centre[0].tolist(), (1, 1))],
         "tile_pixel_array": True,
         "tile_size": FRAME,
-        "dimension_organization_type": "TILED_FULL",
+        # Every frame states its position, which more readers understand than TILED_FULL.
+        "dimension_organization_type": "TILED_SPARSE",
     }
 
 
@@ -86,7 +87,7 @@ def segmentation(mask: np.ndarray, place: dict[str, Any], prediction: Prediction
             "tiles within outlines" if drawn else "TumorNet", codes.DCM.ArtificialIntelligence, code_version()
         ),
     )
-    return hd.seg.Segmentation(
+    dataset = hd.seg.Segmentation(
         pixel_array=mask,
         segmentation_type="BINARY",
         segment_descriptions=[segment],
@@ -95,6 +96,8 @@ def segmentation(mask: np.ndarray, place: dict[str, Any], prediction: Prediction
         **place,
         **identity(0, prediction, "tumor mask"),
     )
+    dataset.PatientOrientation = None
+    return dataset
 
 
 def probability_concept(model: str) -> hd.sr.CodedConcept:

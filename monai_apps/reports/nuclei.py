@@ -5,27 +5,37 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from PIL import Image, ImageDraw
 from skimage.segmentation import find_boundaries
 
 from monai_apps.cohort.labels import CLASSES
+from monai_apps.files import replacing
 from monai_apps.nuclei.segment import KINDS, Segmentation
+from monai_apps.reports.picture import LINE, font
 from monai_apps.reports.plots import draw_boxes, new_figure, save_figure
 
 OBJECT_EDGE, PIGMENT_EDGE = (255, 235, 0), (0, 220, 255)
-PANELS_ACROSS = 6
+PANELS_ACROSS, GAP = 6, 8
 
 
 def write_overlays(path: Path, slide_id: str, samples: Sequence[tuple[str, np.ndarray]], otsu_factor: float) -> None:
-    figure, grid = new_figure(len(KINDS), len(samples), (3, 3.2))
-    for panels, (region, tile) in zip(grid.T, samples, strict=True):
+    side = len(samples[0][1])
+    page = Image.new(
+        "RGB", (max(len(samples), 3) * (side + GAP) + GAP, len(KINDS) * (side + LINE + GAP) + 2 * LINE), "white"
+    )
+    draw = ImageDraw.Draw(page)
+    draw.text((GAP, GAP), f"{slide_id}: objects (yellow) and pigment (cyan); tiles of 149.5 µm", "black", font())
+    for column, (region, tile) in enumerate(samples):
         segmentation = Segmentation(tile, otsu_factor)
-        for axes, kind in zip(panels, KINDS, strict=True):
+        for row, kind in enumerate(KINDS):
             drawn, objects = tile.copy(), segmentation.objects(kind)
             drawn[find_boundaries(objects, mode="inner")] = OBJECT_EDGE
             drawn[find_boundaries(segmentation.pigment, mode="inner")] = PIGMENT_EDGE
-            axes.imshow(drawn)
-            axes.set(title=f"{region}: {objects.max()} {kind}", xticks=[], yticks=[])
-    save_figure(figure, path, f"{slide_id}: objects (yellow) and pigment (cyan) on tiles of 149.5 µm")
+            left, top = GAP + column * (side + GAP), 2 * LINE + row * (side + LINE + GAP)
+            draw.text((left, top), f"{region}: {objects.max()} {kind}", "black", font())
+            page.paste(Image.fromarray(drawn), (left, top + LINE))
+    with replacing(path) as partial:
+        page.save(partial, compress_level=1)
 
 
 def write_box_plots(out: Path, features: pd.DataFrame, tests: pd.DataFrame, note: str) -> list[Path]:

@@ -71,14 +71,14 @@ def telling_tiles(model: str, tiles: pd.DataFrame, survey: Survey) -> list[dict[
     lean = ((tiles.probability - 0.5) * tiles.get("attention", 1)).sort_values(kind="stable").index
     half = min(TELLING_TILES, len(tiles) // 2)
     groups = []
-    for name, chosen in zip(CLASS_WORDS[model][::-1], (lean[half:][::-1][:TELLING_TILES], lean[:half]), strict=True):
+    for name, chosen in zip(("Most like", "Least like"), (lean[half:][::-1][:TELLING_TILES], lean[:half]), strict=True):
         shown = []
         for box, probability in zip(boxes_of(tiles.loc[chosen]), tiles.probability[chosen], strict=True):
             with suppress(SlideError):
                 image = data_uri(survey.slide.read(box[None], (TELLING_PX, TELLING_PX))[0], "jpeg")
                 x, y = (box[:2] + box[2:]) / 2 / survey.slide.levels[0]
                 shown.append({"image": image, "probability": probability, "x": x, "y": y})
-        groups.append({"name": name, "tiles": shown})
+        groups.append({"name": f"{name} {CLASS_WORDS[model][1]}", "tiles": shown})
     return groups
 
 

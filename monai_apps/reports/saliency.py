@@ -31,7 +31,7 @@ def write_sheet(path: Path, title: str, note: str, tiles: Sequence[Explained]) -
             panels[0].imshow(tile.pixels)
             panels[0].set_ylabel(tile.label)
             for alone, over, (baseline, values) in zip(panels[1::2], panels[2::2], tile.maps.items(), strict=True):
-                size = gaussian_filter(np.abs(values), len(values) / 300)
+                size = gaussian_filter(np.abs(values), max(0.6, len(values) / 200))
                 size = (size / (np.quantile(size, 0.99) or 1)).clip(max=1)
                 alone.imshow(size, "inferno", vmin=0, vmax=1)
                 over.imshow(tile.pixels)

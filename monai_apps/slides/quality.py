@@ -8,7 +8,7 @@ from PIL import Image
 from monai_apps.slides.grid import Tiling
 from monai_apps.slides.resample import Block, Request
 
-GOOD, GLASS, INK, BLURRED, UNREADABLE = "good", "glass", "ink", "blurred", "unreadable"
+GOOD, GLASS, INK, BLURRED, UNREADABLE = "good", "glass", "inked", "blurred", "unreadable"
 BACKGROUND_GREY = 220  # DeepPATH's rule
 # Eosin that is too pale for DeepPATH's rule still takes this much more green than red; glass does not.
 PALE_EOSIN = 15
@@ -38,9 +38,9 @@ def ink_mask(colours: np.ndarray) -> np.ndarray:
     """Green, blue and black pen among mean colours. Red and purple pen look like blood and haematoxylin."""
     red, green, blue = np.moveaxis(colours.astype(np.int16), -1, 0)
     brightest, darkest = np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)
-    black = (brightest < 60) & (brightest - darkest < 12) & (red - blue < 5)
-    # The thickest melanin is black too, but it is brown at its edges.
-    brown = (red - blue >= 10) & (red >= green) & (brightest < 140)
+    black = (brightest < 60) & (brightest - darkest < 16) & (red < 1.25 * blue + 2)
+    # The thickest melanin is black too, but it is dark brown at its edges.
+    brown = (red > 1.4 * blue + 2) & (red >= green) & (brightest < 90)
     return (green - red >= 20) | (blue - np.maximum(red, green) >= 90) | (black & (black.sum() > 4 * brown.sum()))
 
 

@@ -10,7 +10,7 @@ from monai_apps.parallel import map_ahead
 from monai_apps.slides.decoders import CorruptPixels
 from monai_apps.slides.grid import Grid, Tiling, cover_of_boxes
 from monai_apps.slides.isolation import isolated
-from monai_apps.slides.quality import BLURRED, GOOD, INK, UNREADABLE, screen
+from monai_apps.slides.quality import BLURRED, GLASS, GOOD, INK, UNREADABLE, screen
 from monai_apps.slides.reader import Slide
 from monai_apps.slides.resample import Request
 from monai_apps.slides.survey import Survey
@@ -54,8 +54,8 @@ class TileReader:
             for block, verdicts, pixels in parts:
                 for verdict, (col, row) in zip(verdicts, block.tolist(), strict=True):
                     self.flawed.get(verdict, []).append((col, row))
+                read += sum(verdict not in (GLASS, UNREADABLE) for verdict in verdicts)
                 if pixels is not None and len(pixels):
-                    read += len(pixels)
                     yield block[np.isin(verdicts, self.wanted)], pixels
             if len(unreadable) > max(ALWAYS_TOLERATED, MAX_UNREADABLE_SHARE * len(cells)):
                 break
@@ -84,7 +84,7 @@ class TileReader:
     @property
     def remark(self) -> str:
         counts = [f"{len(own)} {verdict}" for verdict, own in self.flawed.items() if own and verdict not in self.wanted]
-        return f"{', '.join(counts)} tiles left out" if counts else ""
+        return f"tiles left out: {', '.join(counts)}" if counts else ""
 
 
 def list_tiles(survey: Survey, reader: TileReader, sink: TileSink | None = None) -> pd.DataFrame:

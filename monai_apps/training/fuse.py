@@ -72,14 +72,14 @@ def roles(model: SlideModel, cases: Sequence[Case], independent: bool) -> list[t
     )
     folds = {patient: int(fold) for patient, fold in zip(table.patient, table.fold, strict=True) if fold}
     usable: list[tuple[Case, int | None]] = []
-    for case in (case for case in cases if model.name in case.labels):
+    for case in (as_in_a_hospital(case, model) for case in cases if model.name in case.labels):
         if not case.patient:
             raise UserError(f"{case.where}: no patient; fill in the patient column")
         split = donor.splits.get(case.patient) or (case.split if case.split in ("test", "calibration") else "val")
         if case.patient in folds:
             usable += [(replace(case, split="val"), folds[case.patient])] * (folds[case.patient] in model.trained.folds)
         elif split != "train":
-            usable.append((replace(case if split == "val" else as_in_a_hospital(case, model), split=split), None))
+            usable.append((replace(case, split=split), None))
     donor.refuse_leak([case for case, _ in usable])
     return usable
 

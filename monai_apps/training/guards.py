@@ -11,36 +11,35 @@ from monai_apps.cohort.labels import CLASSES
 from monai_apps.cohort.manifest import Case
 from monai_apps.inference import ranks
 from monai_apps.inference.call import predict_slide
-from monai_apps.inference.encoder import read_encoded
 from monai_apps.inference.model import SlideModel
 from monai_apps.inference.stored import weights_name
-from monai_apps.networks.familiarity import Familiarity
+from monai_apps.networks.familiarity import Familiarity, looks_of
+from monai_apps.parallel import map_ahead
 from monai_apps.progress import track
 from monai_apps.stats.calibration import Calibration, fit_calibration
 from monai_apps.training.checkpoint import save_tensors
-from monai_apps.training.features import encode_records
 from monai_apps.training.tiles import CohortTiles
+from monai_apps.transforms.stain import RandStain, restain
+from monai_apps.transforms.wsi import LoadTiled
 
 SAMPLED_TILES, MAX_PER_SLIDE = 4000, 32
 
 
-def sampled_features(model: SlideModel, tiles: CohortTiles, role: str, fold: int | None) -> torch.Tensor:
-    slides = tiles.in_role(role, fold)
-    per_slide = max(2, min(MAX_PER_SLIDE, SAMPLED_TILES // len(slides)))
-    if tiles.encoder is None:
-        return encode_records(model.encoder, tiles, tiles.records(role, fold, per_slide)).features[:, 0]
-    stored = (read_encoded(own.features)[0].features[:, 0] for own in slides if own.features)
-    return torch.cat([own[:: -(-len(own) // per_slide)].clone() for own in stored])
+def fit_familiarity(root: Path, tiles: CohortTiles, stain_augmentation: float) -> None:
+    """The stains that augmentation has shown the network count as familiar."""
+    fold, augment = next(iter(tiles.cohort.folds), None), RandStain(stain_augmentation)
+    augment.set_random_state(0)
+    load = LoadTiled(tiles.tiling.tile_um, tiles.tiling.tile_px, tiles.cache)
 
+    def sampled_looks(role: str) -> torch.Tensor:
+        per_slide = max(2, min(MAX_PER_SLIDE, SAMPLED_TILES // len(tiles.in_role(role, fold))))
+        loaded = map_ahead(load, tiles.records(role, fold, per_slide))
+        return torch.cat(
+            [looks_of(255 * augment(restain(one["image"][None], one.get("stain")) / 255)) for one in loaded]
+        )
 
-def fit_familiarity(root: Path, model: SlideModel, tiles: CohortTiles) -> None:
-    """Give each member its own, and write it. A network that shows no features goes without."""
-    for place, member in enumerate(model.members):
-        features = [sampled_features(model.only(member.fold), tiles, role, member.fold) for role in ("train", "val")]
-        if features[0].shape[1]:
-            familiarity = Familiarity.fit(*features)
-            model.members[place] = replace(member, familiarity=familiarity)
-            save_tensors(vars(familiarity), root / weights_name("familiarity", member.fold))
+    familiarity = Familiarity.fit(sampled_looks("train"), sampled_looks("val"))
+    save_tensors(vars(familiarity), root / weights_name("familiarity", None))
 
 
 def validation_sets(model: SlideModel, tiles: CohortTiles) -> Iterator[tuple[list[Case], SlideModel]]:
@@ -57,10 +56,10 @@ def as_in_a_hospital(case: Case, model: SlideModel) -> Case:
 
 
 def calibrate(model: SlideModel, tiles: CohortTiles, error_rate: float) -> Calibration:
-    work = [(as_in_a_hospital(case, model), model) for case in tiles.used_cases if case.split == "calibration"]
+    work = [(case, model) for case in tiles.used_cases if case.split == "calibration"]
     fitted_on = "calibration" if work else "validation"
     work = work or [(case, member) for cases, member in validation_sets(model, tiles) for case in cases]
-    mine = ranks.my_share(work)
+    mine = [(as_in_a_hospital(case, model), member) for case, member in ranks.my_share(work)]
     scores = ranks.rejoin([predict_slide(case, member).score for case, member in track(mine, len(mine), "Calibrating")])
     labels = [CLASSES[model.name].index(case.labels[model.name]) for case, _ in work]
     slides = pd.DataFrame({"patient": [case.patient for case, _ in work], "label": labels, "score": scores})

@@ -135,15 +135,15 @@ class TrainingJob:
             gc.collect()  # Engines and their handlers refer to each other, and hold the fold's networks.
 
     @step
-    def save_bundle(self, error_rate: float | None = None) -> None:
+    def save_bundle(self, stain_augmentation: float, error_rate: float | None = None) -> None:
         """Fit what the model needs to decline a slide. A biomarker's conformal rule errs at `error_rate`."""
         if ranks.is_writer():
             export.write_files(self.root, running_config(), self.tiles)
+            guards.fit_familiarity(self.root, self.tiles, stain_augmentation)
         ranks.wait_for_all()
         trained = export.describe(self.tiles, self.progress)
-        model = load_stored(self.root, self.tiles, trained)
-        guards.fit_familiarity(self.root, model, self.tiles)
         if error_rate is not None:
+            model = load_stored(self.root, self.tiles, trained)
             trained = replace(trained, calibration=guards.calibrate(model, self.tiles, error_rate))
         if ranks.is_writer():
             export.write_metadata(self.root, trained)

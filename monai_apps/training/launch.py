@@ -10,6 +10,7 @@ from monai.bundle import run
 
 from monai_apps.errors import UserError
 from monai_apps.inference.stored import recipe_folder
+from monai_apps.inference.workflow import TEXT_KEYS, literal
 
 
 def config_files(model: str, overlays: Sequence[str]) -> list[str]:
@@ -30,4 +31,5 @@ def train(model: str, overlays: Sequence[str], settings: Mapping[str, Any]) -> N
     with warnings.catch_warnings():
         # MONAI warns that a config can run code; these are the package's own, or the user's.
         warnings.filterwarnings("ignore", "parsing config_file")
-        run("training", config_file=config_files(model, overlays), **settings)
+        exact = {key: literal(value) for key, value in settings.items() if key in TEXT_KEYS and isinstance(value, str)}
+        run("training", config_file=config_files(model, overlays), **{**settings, **exact})

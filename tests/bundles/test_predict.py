@@ -9,15 +9,9 @@ from monai.bundle import run
 from PIL import Image
 
 from builders import feature, glass, rectangle, write_leica, write_qupath, write_slide
-from monai_apps.cohort.manifest import read_manifest
 from monai_apps.inference.stored import recipe_folder
 from monai_apps.slides.grid import boxes_of, cover_of_boxes
 from monai_apps.slides.outlines import read_tumor
-
-
-@pytest.fixture
-def case(cohort):
-    return read_manifest(cohort)[-1]
 
 
 def test_a_batch_with_a_good_a_blank_and_a_broken_slide(melapath, case, tumornet, braf, bap1, tmp_path):
@@ -40,7 +34,7 @@ def test_a_batch_with_a_good_a_blank_and_a_broken_slide(melapath, case, tumornet
     for model in ("braf", "bap1"):
         tiles = pd.read_csv(out / f"good/{model}_tiles.csv")
         assert table.call["good", model] == case.labels[model]
-        assert table.probability["good", model] == pytest.approx(tiles.probability.mean(), abs=1e-6)
+        assert table.score["good", model] == pytest.approx(tiles.probability.mean(), abs=1e-6)
         assert cover_of_boxes(case.survey().tumor, boxes_of(tiles)).mean() > 0.85
     found, drawn = read_tumor(out / "good/tumornet.geojson"), case.survey().tumor
     assert (found & drawn).area / (found | drawn).area > 0.75
@@ -58,17 +52,16 @@ def test_a_moved_bundle_gives_the_same_tiles_by_every_route(melapath, case, braf
         pd.testing.assert_frame_equal(pd.read_csv(tmp_path / route / case.slide_id / "braf_tiles.csv"), expected)
 
 
-def test_a_biomarker_refuses_with_no_outline_and_no_tumornet(melapath, fit, case, tumornet, tmp_path):
-    alone = fit("braf", max_steps=1)
+def test_a_biomarker_refuses_with_no_outline_and_no_tumornet(melapath, untaught, case, tumornet, tmp_path):
+    alone = untaught
     result = melapath("predict", case.slide, "--model", alone, "--out", tmp_path)
     assert result.status == 1
     assert "no outline and no TumorNet" in result.err
     assert melapath("predict", case.slide, "--model", alone, "--model", tumornet, "--out", tmp_path).status == 0
 
 
-def test_few_tiles_give_no_call_and_qupath_gets_its_own_coordinates(melapath, case, braf, tmp_path):
-    with Image.open(case.slide) as image:
-        write_leica(tmp_path / "a.scn", np.asarray(image), (256, 128), (2200, 1400))
+def test_few_tiles_give_no_call_and_qupath_gets_its_own_coordinates(melapath, pixels, braf, tmp_path):
+    write_leica(tmp_path / "a.scn", pixels, (256, 128), (2200, 1400))
     drawn = rectangle(512, 256, 768, 512)
     write_qupath(tmp_path / "a.geojson", feature(drawn))
     (tmp_path / "m.csv").write_text("slide,annotation\na.scn,a.geojson\n")
@@ -88,6 +81,9 @@ def test_all_three_on_the_real_skin_slide(melapath, reference, tumornet, braf, b
     assert melapath("predict", slide, *models, "--out", tmp_path).status == 0
     with Image.open(slide) as image:
         grey = np.asarray(image.convert("L"))
+    table = pd.read_csv(tmp_path / "predictions.csv")
+    assert table.status.tolist() == ["ok", "no_call", "no_call"]
+    assert table.reason.str.contains("unlike anything in training").all()
     tiles = pd.read_csv(tmp_path / slide.stem / "tumornet_tiles.csv")
     assert len(tiles) > 80
     assert max((grey[t.y : t.y + t.height, t.x : t.x + t.width] >= 220).mean() for t in tiles.itertuples()) < 0.6

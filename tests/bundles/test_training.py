@@ -113,14 +113,39 @@ def test_a_broken_slide_stops_training_and_fails_its_own_run(fit, edited, tmp_pa
     assert [run.info.status for run in client.search_runs([experiment], "run_name = 'crashed'")] == ["FAILED"]
 
 
-def test_empty_labels_and_second_slides_are_left_out_and_counted(fit, edited, capsys):
+def test_empty_labels_and_second_slides_are_left_out_and_counted(fit, tiny, edited, capsys):
     def change(table):
         table.loc[0, "braf"] = None
         table.loc[3, ["patient", "bap1"]] = table.loc[1, ["patient", "bap1"]]
-        return table
+        return table.loc[[0, 1, 2, 3, 12, 13]]
 
-    bundle = fit("braf", manifest=edited(change), one_slide_per_patient=True, max_steps=1)
+    bundle = fit("braf", **tiny | {"manifest": edited(change)}, one_slide_per_patient=True, max_steps=1)
     said = capsys.readouterr().err
     assert "1 slides left out: no label" in said
     assert "1 slides left out: the patient has a slide with more tumour" in said
     assert "cut short" in (bundle / "docs/README.md").read_text()
+
+
+def test_a_calibration_split_is_what_calibrates(fit, tiny, edited):
+    manifest = edited(lambda table: table[:10].assign(split=["train"] * 2 + ["val"] * 2 + ["calibration"] * 6))
+    bundle = fit("braf", **tiny | {"manifest": manifest}, max_steps=2, error_rate=0.25, stain_normalization=False)
+    trained, rows = read_trained(bundle), pd.read_csv(bundle / "eval/predictions.csv").query("split == 'calibration'")
+    assert (trained.calibration.fitted_on, trained.stain_normalization) == ("calibration", False)
+    assert trained.calibration.low == min(0.5, rows.probability[1::2].min())
+    assert trained.calibration.high == max(0.5, rows.probability[::2].max())
+    close = rows.probability.between(trained.calibration.low, trained.calibration.high)
+    assert ((rows.call == "indeterminate") == close).all()
+    assert rows.guarantee.str.startswith("at most 25%").all()
+
+
+def test_sites_are_kept_apart_or_the_run_is_refused(cohort, edited):
+    hospitals = [f"H{number // 4}" for number in range(24)]
+    manifest = str(edited(lambda table: table.drop(columns="split").assign(site=hospitals)))
+    drawn = TrainingCohort("bap1", manifest, keep_sites_apart=True, folds=2)
+    table = pd.DataFrame([(case.site, case.split, drawn.fold_of.get(case.patient, -1)) for case in drawn.cases])
+    assert (table.groupby(0).nunique() == 1).all(axis=None)
+    assert set(table[1]) == {"train", "val", "test"}
+    two = TrainingCohort("braf", str(edited(lambda table: table.drop(columns="split"))), keep_sites_apart=True)
+    assert len({case.site for case in two.cases if case.split == "test"}) == 1
+    with pytest.raises(UserError, match="both in the test split and outside it"):
+        TrainingCohort("braf", str(cohort), keep_sites_apart=True)

@@ -7,8 +7,8 @@ from monai_apps.stats.auc import paired_delong
 from monai_apps.tracking.registry import model_folder
 
 
-def test_compare_ranks_on_validation_and_pairs_patients(melapath, fit, braf, cohort, tumornet, tmp_path):
-    weak = fit("braf", tumornet=tumornet, max_steps=1, learning_rate=1e-7)
+def test_compare_ranks_on_validation_and_pairs_patients(melapath, fit, tiny, braf, cohort, tmp_path):
+    weak = fit("braf", **tiny | {"manifest": cohort}, max_steps=1, learning_rate=1e-7)
     result = melapath("compare", weak, read_trained(braf).mlflow_run, "--out", tmp_path)
     assert result.status == 0
     assert pd.read_csv(tmp_path / "ranking.csv").run.tolist() == ["braf", str(weak)]
@@ -16,12 +16,12 @@ def test_compare_ranks_on_validation_and_pairs_patients(melapath, fit, braf, coh
     labels = (pd.read_csv(cohort).query("split == 'test'").braf == "mutant").to_numpy(int)
     expected = paired_delong(labels, *(table.probability.to_numpy() for table in tested))
     (row,) = pd.read_csv(tmp_path / "paired_tests.csv").query("split == 'test'").itertuples()
-    assert (row.patients, row.auc_difference, row.p) == pytest.approx((8, expected.difference, expected.p))
+    assert (row.patients, row.auc_difference) == pytest.approx((8, expected.difference))
+    assert row.p == pytest.approx(expected.p or float("nan"), nan_ok=True)
 
 
-def test_compare_says_when_the_patients_differ(melapath, fit, braf, bap1, edited, tmp_path):
-    other = fit("braf", manifest=edited(lambda table: table.drop(index=[12, 23])), max_steps=1)
-    result = melapath("compare", braf, other, "--out", tmp_path)
+def test_compare_says_when_the_patients_differ(melapath, untaught, braf, bap1, tmp_path):
+    result = melapath("compare", braf, untaught, "--out", tmp_path)
     assert "not validated on the same patients" in result.out
     assert pd.read_csv(tmp_path / "paired_tests.csv").p.isna().all()
     assert "predict different things" in melapath("compare", braf, bap1, "--out", tmp_path).err

@@ -12,6 +12,7 @@ from monai_apps.tracking.client import connect
 from monai_apps.training.experiment_plan import read_plan
 
 TINY = ["--overlay", "quick", "--set", "tile_px=32", "--set", "tile_um=64", "--set", "max_steps=2"]
+TINY += ["--set", "backbone=test_resnet", "--set", "pretrained=false"]
 
 
 def parent_of(out):
@@ -31,14 +32,14 @@ def test_a_sweep_survives_a_failed_member_and_skips_finished_ones(melapath, edit
         "title: Mine\nmodel: braf\nreport: cohort_size\nmembers:\n  broken: {settings: {backbone: resnet1}}\n"
         + "".join(f"  share-{share}: {{settings: {{train_share: {share}}}}}\n" for share in (0.3, 0.6, 1))
     )
-    own = edited(lambda table: table[:20])
-    external = edited(lambda table: table[20:], "external.csv")
+    own = edited(lambda table: table.drop(index=[*range(6, 12), 14, 15, *range(18, 24)]))
+    external = edited(lambda table: table[22:], "external.csv")
     command = ["experiment", plan, "--manifest", own, "--external", external, "--out", out, *TINY]
     assert melapath(*command).status == 1
     table = pd.read_csv(out / "table.csv").set_index("member")
     assert table.status.tolist() == ["finished"] * 3 + ["failed"]
-    assert table.train_slides[:3].tolist() == [4, 8, 12]
-    assert table.external_patients[:3].tolist() == [4] * 3
+    assert table.train_slides[:3].tolist() == [2, 4, 6]
+    assert table.external_patients[:3].tolist() == [2] * 3
     assert "resnet1" in (out / "failures.csv").read_text()
     assert pd.read_csv(out / "power_law.csv").basis.str.contains("extrapolation|no answer|within").all()
     parent, weights = parent_of(out), (out / "share-1/models/model.pt").stat().st_mtime_ns
@@ -47,14 +48,14 @@ def test_a_sweep_survives_a_failed_member_and_skips_finished_ones(melapath, edit
     assert member.data.tags["mlflow.parentRunId"] == parent.info.run_id
     assert "external_patient_auc" in member.data.metrics
 
-    plan.write_text(plan.read_text().replace("resnet1}", "resnet18.tv_in1k}"))
+    plan.write_text(plan.read_text().replace("resnet1}", "test_resnet}"))
     assert melapath(*command).status == 0
     assert (out / "share-1/models/model.pt").stat().st_mtime_ns == weights
     assert (parent_of(out).info.run_id, parent_of(out).info.status) == (parent.info.run_id, "FINISHED")
 
 
 def test_mlflow_run_ends_with_the_bap1_papers_tables(edited, tmp_path):
-    manifest = edited(lambda table: table.drop(index=range(4, 12)))
+    manifest = edited(lambda table: table.drop(index=[*range(4, 16), *range(20, 24)]))
     (tmp_path / "small.yaml").write_text("title: Small\nmodel: bap1\nreport: bap1\nmembers: {256um: {}}\n")
     options = " ".join([*TINY, "--set", "folds=2"])
     parameters = [f"-Pexperiment={tmp_path / 'small.yaml'}", f"-Pmanifest={manifest}", f"-Poptions={options}"]
@@ -63,7 +64,7 @@ def test_mlflow_run_ends_with_the_bap1_papers_tables(edited, tmp_path):
     (out,) = (file.parent for file in tmp_path.rglob("table6.csv"))
     table = pd.read_csv(out / "table6.csv")
     assert table.fold.tolist() == ["fold0", "fold1", "ensemble"] * 2
-    assert table.n.tolist() == [8] * 6
+    assert table.n.tolist() == [4] * 6
     uploaded = {file.path for file in connect().list_artifacts(parent_of(out).info.run_id)}
     assert {"table3.csv", "table4.csv", "table5.csv", "table6.csv", "figure5.png"} <= uploaded
     assert "figure5_with_slides.png" not in uploaded

@@ -68,17 +68,17 @@ def team_server(database, folder):
         server.wait()
 
 
-def test_train_publish_and_lose_the_server(postgresql, fit, melapath, monkeypatch, tmp_path, capsys):
+def test_train_publish_and_lose_the_server(postgresql, fit, tiny, melapath, monkeypatch, tmp_path, capsys):
     with team_server(postgresql, tmp_path) as (server, port):
         assert {one.laddr.ip for one in psutil.net_connections() if one.laddr.port == port} == {"127.0.0.1"}
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
-        bundle = fit("braf", max_steps=1)
+        bundle = fit("braf", **tiny, max_steps=1)
         assert connect().get_run(read_trained(bundle).mlflow_run).info.status == "FINISHED"
         assert melapath("publish", bundle, "--alias", "team").status == 0
         assert read_trained(model_folder("models:/braf@team")) == read_trained(bundle)
 
         monkeypatch.setattr(Curves, "show", lambda *_: os.killpg(server.pid, signal.SIGKILL))
-        orphan = fit("braf", max_steps=1)
+        orphan = fit("braf", **tiny, max_steps=1)
     read_trained(orphan).verify(orphan)
     assert (orphan / "docs/README.md").is_file()
     assert "the MLflow run is incomplete" in capsys.readouterr().err

@@ -63,7 +63,7 @@ def test_a_100_micron_disc_measures_100_microns_where_it_lies(tmp_path, decoder,
 @pytest.mark.parametrize("decoder", DECODERS)
 def test_odd_level_sizes_give_the_right_level_and_no_drift(tmp_path, decoder):
     path = write_slide(tmp_path / "a.svs", with_disc(16_405, 2111, 15_400, 1000, 400), 0.25, (1, 4, 64))
-    reader = TileReader(opened(path, decoder), Tiling(512, 32))
+    reader = TileReader(opened(path, decoder), Tiling(512, 32, min_focus=0))
     assert reader.slide.downsample(2)[0] == pytest.approx(64.08, abs=0.01)
     assert reader.slide.level_for(64) == 2
     x, y, _ = centre_and_diameter(reader.read(np.array([[7, 0]]))[0])
@@ -96,7 +96,7 @@ def test_both_decoders_ignore_an_icc_profile(tmp_path):
     plain = write_slide(tmp_path / "plain.svs", tissue(600, 600))
     swapped = write_slide(tmp_path / "swapped.svs", tissue(600, 600), iccprofile=bytes(profile))
     expected, *others = (
-        TileReader(opened(path, decoder), Tiling()).read(np.array([[1, 1]]))
+        TileReader(opened(path, decoder), Tiling(min_focus=0)).read(np.array([[1, 1]]))
         for path in (plain, swapped)
         for decoder in DECODERS
     )
@@ -120,7 +120,7 @@ def unscanned_slides(folder):
 
 def test_unscanned_areas_are_white_and_no_tissue(tmp_path):
     for path in unscanned_slides(tmp_path):
-        reader = TileReader(open_slide(path, 0.5), Tiling(128, 256))
+        reader = TileReader(open_slide(path, 0.5), Tiling(128, 256, min_focus=0))
         assert reader.read(np.array([[0, 1]])).min() == 255, path
         assert list_tiles(Survey(reader.slide), reader)[["col", "row"]].to_numpy().tolist() == [[1, 0], [1, 1]], path
 
@@ -129,14 +129,14 @@ def test_unscanned_areas_are_white_and_no_tissue(tmp_path):
 @pytest.mark.parametrize("offset", [0, 1500])
 def test_one_corrupt_tile_is_left_out_and_counted(tmp_path, decoder, offset):
     path = corrupt(write_slide(tmp_path / "a.svs", tissue(1536, 1280)), [7], offset)
-    reader = TileReader(opened(path, decoder), Tiling(128, 256))
+    reader = TileReader(opened(path, decoder), Tiling(128, 256, min_focus=0))
     tiles = list_tiles(Survey(reader.slide), reader)
-    assert (len(tiles), reader.flawed["unreadable"], reader.remark) == (29, [(1, 1)], "1 unreadable tiles left out")
+    assert (len(tiles), reader.flawed["unreadable"], reader.remark) == (29, [(1, 1)], "tiles left out: 1 unreadable")
 
 
 def test_many_corrupt_tiles_fail_the_slide(tmp_path):
     path = corrupt(write_slide(tmp_path / "a.svs", tissue(1536, 1280)), range(8))
-    reader = TileReader(open_slide(path), Tiling(128, 256))
+    reader = TileReader(open_slide(path), Tiling(128, 256, min_focus=0))
     with pytest.raises(SlideError, match="not decode"):
         list_tiles(Survey(reader.slide), reader)
 
@@ -146,7 +146,7 @@ def test_a_truncated_file_fails(tmp_path, kept):
     path = write_slide(tmp_path / "a.svs", tissue(1536, 1280))
     os.truncate(path, int(path.stat().st_size * kept))
     with pytest.raises(SlideError, match="again"):
-        reader = TileReader(open_slide(path), Tiling())
+        reader = TileReader(open_slide(path), Tiling(min_focus=0))
         list_tiles(Survey(reader.slide), reader)
 
 
@@ -175,6 +175,6 @@ def test_many_slides_leave_no_handles_open(tmp_path):
     original, counts = write_slide(tmp_path / "a.svs", tissue(300, 300)), []
     for number in range(40):
         (tmp_path / f"{number}.svs").hardlink_to(original)
-        TileReader(open_slide(tmp_path / f"{number}.svs"), Tiling()).read(np.array([[0, 0]]))
+        TileReader(open_slide(tmp_path / f"{number}.svs"), Tiling(min_focus=0)).read(np.array([[0, 0]]))
         counts.append(handles())
     assert counts[-1] <= counts[5]

@@ -30,7 +30,7 @@ def test_tiles_their_tumour_and_their_pixels(melapath, tmp_path):
     outline = write_imagescope(tmp_path / "a.xml", ("", [region(rectangle(0, 0, 299 * 1.25, 299))]))
     row, tiles = check(melapath, tmp_path, slide, outline, "--save")
     assert (row.mpp, row.tiles, row.tumor_tiles) == (0.5, 4, 1)
-    assert tiles.to_numpy().tolist() == [
+    assert tiles.drop(columns="blurred").to_numpy().tolist() == [
         [0, 0, 0, 0, 299, 299, 1],
         [1, 0, 299, 0, 299, 299, 0.25],
         [0, 1, 0, 299, 299, 299, 0],

@@ -9,6 +9,7 @@ epochs: 30
 learning_rate: 0.0005
 weight_decay: 0.01
 batch_size: 1           # one slide
+stain_normalization: false  # the encoders were trained on slides as they were scanned
 stain_augmentation: 0   # cached features cannot be augmented
 crop: 1
 

@@ -26,8 +26,8 @@ tile_px: 256
 crop: 0.875             # the share of a tile's side that the network sees: 224 of 256 px
 max_background: 0.5     # the share of glass that a tile may hold; 1 keeps every tile with some tissue
 min_focus: 0.2          # tiles and slides below this are blurred; 0 keeps them
-stain_normalization: false  # true maps each slide's stains to standard ones, in training and in prediction
-stain_augmentation: 0   # how far each stain's strength varies in training; 0.4 is 40%
+stain_normalization: true  # maps each slide's stains to standard ones, in training and in prediction
+stain_augmentation: 0   # how far each stain's strength varies in training; 0.5 is 50%
 tumor_cover: 0.9        # a tile must be more than this much tumour
 folds: 5
 fold: null              # one fold alone, counted from 0
@@ -57,7 +57,7 @@ training:
 - {_target_: monai_apps.inference.workflow.check_command_line, model: bap1, recipe: train.yaml, required: [manifest, output_dir]}
 - $@job.begin()
 - $@job.fit('train', 'region')
-- $@job.save_bundle(@error_rate)
+- $@job.save_bundle(@stain_augmentation, @error_rate)
 - $@job.evaluate()
 - $@job.publish_results()
 run: "%training"

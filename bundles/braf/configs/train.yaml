@@ -25,8 +25,8 @@ tile_um: 149.5          # 20x; 299 is 10x, and 598 is 5x
 tile_px: 299
 max_background: 0.5     # the share of glass that a tile may hold
 min_focus: 0.2          # tiles and slides below this are blurred; 0 keeps them
-stain_normalization: false  # true maps each slide's stains to standard ones, in training and in prediction
-stain_augmentation: 0   # how far each stain's strength varies in training; 0.4 is 40%
+stain_normalization: true  # maps each slide's stains to standard ones, in training and in prediction
+stain_augmentation: 0   # how far each stain's strength varies in training; 0.5 is 50%
 tumor_cover: 0.5        # a tile must be more than this much tumour
 use_outlines: true      # false trains and validates on TumorNet's tiles even where there are outlines
 train_share: 1          # of the training patients
@@ -59,7 +59,7 @@ training:
 - {_target_: monai_apps.inference.workflow.check_command_line, model: braf, recipe: train.yaml, required: [manifest, output_dir]}
 - $@job.begin()
 - $@job.fit('train')
-- $@job.save_bundle(@error_rate)
+- $@job.save_bundle(@stain_augmentation, @error_rate)
 - $@job.evaluate()
 - $@job.publish_results()
 run: "%training"
@@ -109,6 +109,7 @@ network_def:
   backbone: "@backbone"
   auxiliary_head: $@tile_px >= 299  # on smaller tiles Inception's auxiliary head has nothing left to pool
   drop_rate: 0.2
+head_def: null
 preprocessing:
   _target_: Compose
   transforms:

@@ -23,8 +23,8 @@ tile_um: 149.5          # 20x; 299 is 10x, and 598 is 5x
 tile_px: 299
 max_background: 0.5     # the share of glass that a tile may hold
 min_focus: 0.2          # tiles and slides below this are blurred; 0 keeps them
-stain_normalization: false  # true maps each slide's stains to standard ones, in training and in prediction
-stain_augmentation: 0   # how far each stain's strength varies in training; 0.4 is 40%
+stain_normalization: true  # maps each slide's stains to standard ones, in training and in prediction
+stain_augmentation: 0   # how far each stain's strength varies in training; 0.5 is 50%
 
 epochs: 154             # the paper's 150,000 steps on its BRAF cohort
 patience: 30            # epochs with no gain in validation AUC before the run ends
@@ -52,7 +52,7 @@ training:
 - {_target_: monai_apps.inference.workflow.check_command_line, model: tumornet, recipe: train.yaml, required: [manifest, output_dir]}
 - $@job.begin()
 - $@job.fit('train')
-- $@job.save_bundle()
+- $@job.save_bundle(@stain_augmentation)
 - $@job.evaluate()
 - $@job.publish_results()
 run: "%training"

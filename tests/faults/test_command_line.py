@@ -1,0 +1,74 @@
+"""The silent traps of `python -m monai.bundle`."""
+
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+from monai_apps.errors import explain
+from monai_apps.inference.workflow import running_config
+from monai_apps.training.job import TrainingJob
+
+
+@pytest.fixture
+def typed(command, tiny, monkeypatch, tmp_path):
+    """Run MONAI's own entry point in this process, up to the start of the work. Returns the config, or the error."""
+
+    class Begun(BaseException):
+        pass
+
+    def begin(job):
+        raise Begun(running_config() | {"output_dir": str(job.root)})
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["", *command("braf", [], manifest=tiny["manifest"])[2:], *words])
+        try:
+            runpy.run_module("monai.bundle", run_name="__main__", alter_sys=True)
+        except Begun as begun:
+            return begun.args[0]
+        except Exception as error:
+            return explain(error)[0]
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    monkeypatch.setattr(TrainingJob, "begin", begin)
+    return run
+
+
+@pytest.mark.parametrize("folder", ["2024_01", "runs#2", "1e3", "007", "a,b"])
+def test_a_folder_name_stays_as_typed(typed, folder):
+    assert typed("--output_dir", folder)["output_dir"] == folder
+
+
+def test_false_is_false_and_an_exponent_is_a_number(typed):
+    config = typed("--output_dir", "a", "--pretrained", "false", "--use_outlines=true", "--learning_rate", "1e-3")
+    assert (config["pretrained"], config["use_outlines"], config["learning_rate"]) == (False, True, 0.001)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "no output_dir is given"),
+        (["quick.yaml", "--output_dir", "a"], "'quick.yaml' follows no option"),
+        (["--output_dir", "a", "--epochs", "ten"], "give a whole number"),
+        (["--output_dir", "a", "--error_rate", "10"], "such as 0.1"),
+        (["--output_dir", "a", "--independent", "maybe"], "give True or False"),
+    ],
+)
+def test_a_mistake_is_named(typed, words, message):
+    assert message in typed(*words)
+
+
+def test_help_trains_nothing(typed, tmp_path, capsys):
+    with pytest.raises(SystemExit) as stop:
+        typed("--output_dir", "a", "--help")
+    assert (stop.value.code, list(tmp_path.iterdir())) == (0, [])
+    assert "tile_um" in capsys.readouterr().out
+
+
+def test_a_mistyped_key_gets_one_line_with_the_nearest_real_one(command, tiny, tmp_path):
+    words = command("braf", ["quick"], manifest=tiny["manifest"], output_dir=tmp_path / "a", epoch=3)
+    result = subprocess.run([sys.executable, *words], capture_output=True, text=True, check=False)
+    assert (result.returncode, "Traceback" in result.stderr) == (2, False)
+    assert result.stderr.splitlines()[-1] == "error: train.yaml of braf has no key 'epoch'; did you mean --epochs?"

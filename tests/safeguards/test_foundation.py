@@ -1,0 +1,98 @@
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import timm
+import torch
+import transformers
+
+from monai_apps.inference.encoder import TileEncoder, read_encoded
+from monai_apps.networks import AttentionPool, FrozenEncoder, load_encoder
+
+TILES = torch.rand(2, 3, 28, 28, generator=torch.Generator().manual_seed(0))
+
+
+def scaled(mean, std):
+    return (TILES - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
+
+
+def rebuilt(encoder):
+    copy = FrozenEncoder(encoder.description, encoder.tile_px)
+    copy.load_state_dict(encoder.state_dict())
+    return copy
+
+
+def test_midnight_joins_the_class_token_and_the_mean_of_the_patches(tmp_path):
+    config = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, use_swiglu_ffn=True)
+    published = transformers.Dinov2Model(config).eval()
+    published.save_pretrained(tmp_path / "midnight")
+    tokens = published(scaled([0.5] * 3, [0.5] * 3)).last_hidden_state
+    for encoder in (
+        load_encoder("midnight", 28, str(tmp_path / "midnight")),
+        load_encoder(str(tmp_path / "midnight"), 28),
+    ):
+        assert torch.allclose(rebuilt(encoder)(TILES), torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1), atol=1e-5)
+        assert str(tmp_path) not in encoder.description
+
+
+def test_h_optimus_has_its_own_normalisation(tmp_path):
+    size = {"img_size": 28, "embed_dim": 48, "depth": 1, "num_heads": 2}
+    published = timm.create_model("vit_giant_patch14_reg4_dinov2", init_values=1e-5, **size).eval()
+    timm.models.save_for_hf(published, tmp_path, model_args=size, safe_serialization=True)
+    expected = published(scaled([0.707223, 0.578729, 0.703617], [0.211883, 0.230117, 0.177517]))
+    assert torch.allclose(rebuilt(load_encoder("H-optimus-0", 28, str(tmp_path)))(TILES), expected, atol=1e-5)
+
+
+def test_attention_finds_the_few_tiles_that_carry_the_label():
+    torch.manual_seed(0)
+    head, bags, labels = AttentionPool(8, dropout=0), torch.randn(128, 30, 8), torch.arange(128) % 2
+    bags[:, :2, 0], bags[:, :2, 1] = 5, 6.0 * labels[:, None] - 3
+    optimizer = torch.optim.Adam(head.parameters(), 0.003)
+    for _ in range(80):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(head(bags[:96]), labels[:96]).backward()
+        optimizer.step()
+    assert (head.eval()(bags[96:]).argmax(1) == labels[96:]).all()
+    logits, attention = head.tile_outputs(torch.zeros(30, 2), bags[-1])
+    assert attention[:2].sum() > attention[2:].sum()
+    assert (attention * logits.softmax(1)[:, 1]).mean().item() == pytest.approx(
+        head(bags[-1:])[0, 1].exp().item(), abs=1e-5
+    )
+
+
+def test_dinov2_trains_once_per_tile_and_predicts_offline(fit, melapath, edited, case, tmp_path, monkeypatch):
+    encoded, encode = [], TileEncoder.encode
+    monkeypatch.setattr(TileEncoder, "encode", lambda self, *args: encoded.append(len(args[0])) or encode(self, *args))
+    manifest = edited(lambda table: table.drop(index=[*range(8, 12), *range(16, 20)]))
+    settings = {
+        "backbone": "facebook/dinov2-small",
+        "tile_px": 28,
+        "feature_cache": tmp_path / "features",
+        "manifest": manifest,
+    }
+    braf = fit("braf", overlays=["foundation"], epochs=8, **settings)
+    first, cached = sum(encoded), [len(read_encoded(file)[0].cells) for file in (tmp_path / "features").iterdir()]
+    assert (len(cached), sum(cached)) == (16, first)
+    bap1 = fit("bap1", overlays=["foundation"], epochs=8, head="unet", folds=2, tumor_cover=0.5, **settings)
+    assert sum(encoded) == first
+    for bundle in (braf, bap1):
+        assert pd.read_csv(bundle / "eval/metrics.csv").query("level == 'tile' and split == 'test'").auc.iloc[0] > 0.75
+
+    moved = shutil.copytree(braf, tmp_path / "moved", ignore=shutil.ignore_patterns("eval"))
+    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", None)
+    last = edited(lambda table: table[-1:], "last.csv")
+    assert melapath("predict", last, "--model", moved, "--model", bap1, "--out", tmp_path / "out").status == 0
+    folder = tmp_path / "out" / case.slide_id
+    tiles, score = pd.read_csv(folder / "braf_tiles.csv"), pd.read_csv(tmp_path / "out/predictions.csv").score[0]
+    assert score == pytest.approx(np.average(tiles.probability, weights=tiles.attention), abs=1e-6)
+    assert score == pytest.approx(pd.read_csv(braf / "eval/predictions.csv").score.iloc[-1], abs=1e-4)
+    assert (folder / "braf_attention.png").is_file()
+    assert (
+        melapath(
+            "explain", last, "--model", moved, "--out", tmp_path, "--tiles", 1, "--steps", 2, "--samples", 1
+        ).status
+        == 0
+    )
+    assert json.loads((moved / "docs/summary.json").read_text())["backbone"] == "dinov2-small"

@@ -1,0 +1,78 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LogisticRegression
+
+from monai_apps.cohort.manifest import read_manifest
+from monai_apps.errors import NoCall, UserError
+from monai_apps.inference.model import load_model
+from monai_apps.stats.fusion import Design
+from monai_apps.training.fuse import roles
+
+LABELS, WEIGHTS = np.arange(12) % 2, np.ones(12)
+TABLE = pd.DataFrame({"age": [f"{50 + 9 * (n % 2) + n},5" for n in range(12)], "sex": ["F", "f", "M"] * 4})
+
+
+def test_the_stored_fusion_is_scikit_learns():
+    design = Design(TABLE)
+    expected = LogisticRegression().fit(design.matrix, LABELS).predict_proba(design.matrix)[:, 1]
+    assert [design.fit(LABELS, WEIGHTS).score(row) for row in TABLE.to_dict("records")] == pytest.approx(expected)
+    assert (design.numbers["age"][0], design.categories) == (60.5, {"sex": ["f", "m"]})
+
+
+@pytest.mark.parametrize(
+    ("facts", "reason"),
+    [
+        ({"age": "NA"}, "no value for age"),
+        ({"age": "21900"}, "unlike anything"),
+        ({"sex": "W"}, "the model knows f, m"),
+    ],
+)
+def test_a_value_that_training_did_not_hold_gives_no_call(facts, reason):
+    with pytest.raises(NoCall, match=reason):
+        Design(TABLE).fit(LABELS, WEIGHTS).score({"age": "60", "sex": "f"} | facts)
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ([">89", *"12345678901"], "and also '>89'"),
+        (["1,200", *"12345678901"], "two ways"),
+        (list("abcdefghijkl"), "12 different"),
+    ],
+)
+def test_an_unclear_column_is_refused(cells, message):
+    with pytest.raises(UserError, match=message):
+        Design(pd.DataFrame({"age": cells}))
+
+
+def test_only_patients_that_the_network_held_out_are_used(braf, bap1, cohort):
+    cases = read_manifest(cohort)
+    assert [case.patient for case, _ in roles(load_model(braf), cases, False)] == [case.patient for case in cases[12:]]
+    folds = pd.read_csv(bap1 / "eval/splits.csv").fold[:16].tolist()
+    assert [fold for _, fold in roles(load_model(bap1), cases, False)] == [*folds, *[None] * 8]
+
+
+def test_a_clinical_signal_lifts_a_blind_image_model(melapath, untaught, edited, tmp_path):
+    def with_age(table):
+        return table.assign(Age=np.where(table.braf == "mutant", 45, 70) + np.arange(24) % 5)
+
+    fused = tmp_path / "fused"
+    assert (
+        melapath(
+            "fuse", "--model", untaught, "--manifest", edited(with_age), "--columns", "age,site", "--out", fused
+        ).status
+        == 0
+    )
+    metrics = pd.read_csv(fused / "eval/metrics.csv", keep_default_na=False).query("level == 'patient' and site == ''")
+    aucs = metrics[metrics.split == "test"].set_index("variant").auc.astype(float)
+    assert (aucs[""], aucs["clinical"], len(aucs)) == (1, 1, 3)
+    assert len(pd.read_csv(fused / "eval/paired_tests.csv").query("split == 'test'")) == 3
+
+    new = edited(lambda table: with_age(table)[-3:].assign(Age=[None, 72, 48]), "new.csv")
+    assert melapath("predict", new, "--model", fused, "--out", tmp_path / "out").status == 0
+    rows = pd.read_csv(tmp_path / "out/predictions.csv")
+    assert (rows.status[0], *rows.call[1:]) == ("no_call", "wildtype", "mutant")
+    assert rows.probability[2] == pd.read_csv(fused / "eval/predictions.csv").probability.iloc[-1]
+    again = melapath("fuse", "--model", untaught, "--manifest", edited(with_age), "--columns", "age", "--out", fused)
+    assert (again.status, "would be overwritten" in again.err) == (2, True)

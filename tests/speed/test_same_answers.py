@@ -1,0 +1,106 @@
+"""Speed changes no answer. Each test runs on the CPU, and again on CUDA where there is a GPU."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from builders import write_slide
+from monai_apps.cohort.manifest import Case
+from monai_apps.inference.encoder import TileEncoder, full_batches
+from monai_apps.inference.model import load_model
+from monai_apps.inference.scoring import SlideScorer
+from monai_apps.slides import tiles as tiles_module
+from monai_apps.slides.grid import Tiling, cells_of
+from monai_apps.slides.reader import open_slide
+from monai_apps.slides.tiles import TileReader
+from monai_apps.transforms import RandColorJitter, RandResizedCrop, RandStain
+from monai_apps.transforms.resize import resample_windows
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["tumornet", "braf", "bap1"])
+def test_the_fast_paths_stay_near_plain_float32_on_real_tissue(request, reference, skin, name, device):
+    case = Case(slide=skin, slide_id="skin")
+    routes = [{"device": "cpu", "plain": True}, {"device": device}, {"device": device, "resize_on_device": True}]
+    plain, *fast = (
+        SlideScorer(case.survey()).score(load_model(request.getfixturevalue(name), **route)).tiles for route in routes
+    )
+    assert len(plain) >= 10
+    assert [tiles.probability.mean() for tiles in fast] == pytest.approx([plain.probability.mean()] * 2, abs=0.005)
+
+
+@pytest.fixture(scope="module")
+def noise(tmp_path_factory):
+    pixels = np.random.default_rng(0).integers(30, 200, (333, 401, 3), np.uint8)
+    pixels[..., 0] = pixels[..., 2] = np.maximum(pixels[..., 0], pixels[..., 1])
+    return open_slide(write_slide(tmp_path_factory.mktemp("noise") / "a.svs", pixels, shrinks=(1, 4)))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@settings(max_examples=12)
+@given(tile_um=st.sampled_from([16, 32]) | st.floats(14, 160), tile_px=st.integers(16, 40))
+def test_resampling_on_the_device_is_pillows(noise, device, tile_um, tile_px):
+    reader = TileReader(noise, Tiling(tile_um, tile_px, 1, 0), resample=False)
+    ((cells, windows),) = reader.tissue_tiles(cells_of(np.ones((reader.grid.rows, reader.grid.cols))))
+    tiles = resample_windows(torch.from_numpy(windows).permute(0, 3, 1, 2).to(device), reader.request(cells))
+    difference = np.abs(tiles.permute(0, 2, 3, 1).cpu().numpy().astype(int) - reader.read(cells))
+    assert (difference.max() <= 2, difference.mean() < 0.05) == (True, True)
+
+
+@given(st.lists(st.integers(0, 9), max_size=6), st.integers(1, 7))
+def test_batches_are_full_and_lose_nothing(sizes, size):
+    blocks = [(part, part) for part in np.split(np.arange(sum(sizes)), np.cumsum(sizes, dtype=int))]
+    batches = [np.concatenate([cells for cells, _ in batch]).tolist() for batch in full_batches(blocks, lambda: size)]
+    assert batches == [list(range(sum(sizes)))[start : start + size] for start in range(0, sum(sizes), size)]
+
+
+def test_tumornet_and_braf_share_one_reading(braf, case, monkeypatch):
+    boxes, isolated = [], tiles_module.isolated
+    monkeypatch.setattr(tiles_module, "isolated", lambda *args: boxes.extend(args[1].boxes.tolist()) or isolated(*args))
+    model, slide = load_model(braf), Case(slide=case.slide, slide_id="a")
+    shared = SlideScorer(slide.survey(), [model]).score(model).tiles
+    assert len(boxes) == len(set(map(tuple, boxes)))
+    pd.testing.assert_frame_equal(shared, SlideScorer(slide.survey()).score(model).tiles, atol=1e-4)
+
+
+def test_a_batch_that_does_not_fit_is_halved():
+    class Small(torch.nn.Module):
+        def forward(self, tiles):
+            if len(tiles) > 3:
+                raise torch.OutOfMemoryError
+            return tiles[:, :2, 0, 0]
+
+    encoder, tiles = (
+        TileEncoder([Small()], torch.Tensor.float, Tiling(64, 16), "cpu"),
+        torch.randint(256, (10, 3, 16, 16)),
+    )
+    assert torch.equal(encoder.encode(np.zeros((10, 2)), tiles, None).logits[:, 0], tiles[:, :2, 0, 0].float())
+    assert encoder.batch_size <= 3
+
+
+@needs_gpu
+@pytest.mark.parametrize("transform", [RandColorJitter(0.4, 0.4, 0.1, 0.4), RandResizedCrop(), RandStain(0.5)])
+def test_augmentation_on_the_gpu_is_the_cpus(transform):
+    tiles = torch.rand(8, 3, 32, 32)
+    on_cpu, on_gpu = (transform.set_random_state(0)(tiles.to(device)).cpu() for device in ("cpu", "cuda"))
+    assert torch.allclose(on_cpu, on_gpu, atol=1e-2)
+
+
+@needs_gpu
+def test_training_takes_the_gpu_in_mixed_precision(fit, tiny, monkeypatch):
+    from monai_apps.networks import TileLoss
+
+    seen, forward = set(), TileLoss.forward
+    monkeypatch.setattr(
+        TileLoss,
+        "forward",
+        lambda self, out, labels: seen.add((out.device.type, out.dtype)) or forward(self, out, labels),
+    )
+    fit("braf", **tiny, max_steps=2)
+    assert seen == {("cuda", torch.float16)}

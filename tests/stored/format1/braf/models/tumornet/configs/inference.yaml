@@ -1,0 +1,61 @@
+manifest: null
+dataset_dir: null
+output_dir: null
+mpp: null
+tumor_label: null
+resize_on_device: false
+bundle_root:
+  _target_: monai_apps.inference.workflow.bundle_root
+device:
+  _target_: monai_apps.inference.ranks.default_device
+inference:
+- _target_: monai_apps.inference.workflow.check_command_line
+  model: tumornet
+  recipe: inference.yaml
+  required:
+  - output_dir
+- _target_: monai_apps.inference.workflow.adopt_trained_network
+  bundle_root: '@bundle_root'
+  model: tumornet
+- $@evaluator.run()
+run: '%inference'
+backbone: resnet10t
+tile_px: 32
+network_def:
+  _target_: monai_apps.networks.TileClassifier
+  backbone: '@backbone'
+  auxiliary_head: $@tile_px >= 299
+  drop_rate: 0.2
+  channels:
+  - 8
+  - 8
+  - 8
+  - 8
+  stem_width: 8
+  stem_type: deep
+preprocessing:
+  _target_: Compose
+  transforms:
+  - _target_: monai_apps.transforms.ToUnitRange
+inferer:
+  _target_: SimpleInferer
+slide_model:
+  _target_: monai_apps.inference.model.SlideModel
+  bundle_root: '@bundle_root'
+  network: '@network_def'
+  preprocessing: '@preprocessing'
+  inferer: '@inferer'
+  device: '@device'
+  resize_on_device: '@resize_on_device'
+dataset:
+  _target_: monai_apps.inference.batch.SlideDataset
+  manifest: '@manifest'
+  dataset_dir: '@dataset_dir'
+  mpp: '@mpp'
+  tumor_label: '@tumor_label'
+  skip: '@output_dir'
+evaluator:
+  _target_: monai_apps.inference.batch.SlideEvaluator
+  model: '@slide_model'
+  dataset: '@dataset'
+  output_dir: '@output_dir'
