@@ -1,5 +1,6 @@
 """Each command imports what it needs when it runs: torch alone takes seconds, and `--help` needs none of it."""
 
+import io
 import sys
 import warnings
 
@@ -26,6 +27,8 @@ for command in (
 def main() -> None:
     # `import monai` imports Holoscan where the deploy extra is installed; only the packaged app runs it.
     warnings.filterwarnings("ignore", "Current stack size")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Clusters often run jobs in an ASCII locale.
     try:
         app()
     except Exception as error:

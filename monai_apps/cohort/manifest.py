@@ -19,7 +19,7 @@ IHC_FILES = ("ihc_slide", "ihc_annotation")
 KNOWN_COLUMNS = {"slide", "slide_id", "patient", "annotation", "mpp", "split", "site", *BIOMARKERS, *IHC_FILES}
 TCGA_PATIENT = re.compile(r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}(?![0-9A-Z])", re.IGNORECASE)
 # An id names a folder among the batch's own files.
-UNSAFE_ID = re.compile(r"^\.|[/\\\x00-\x1f]|\.(csv|html)$", re.IGNORECASE)
+UNSAFE_ID = re.compile(r"^\.|[/\\\x00-\x1f]|\.(csv|html|json)$", re.IGNORECASE)
 MAX_ID_BYTES = 200
 
 

@@ -1,10 +1,12 @@
 """Decoders run in helper processes, so that one that crashes or hangs costs one slide and no other.
 
-Each thread that is reading borrows one helper. Run as a module, this file is the helper.
+Each thread that is reading borrows one helper.
 """
 
 import atexit
 import ctypes
+import math
+import mmap
 import os
 import pickle
 import signal
@@ -13,21 +15,33 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
+
+import numpy as np
 
 from monai_apps.errors import SlideError
 
 T = TypeVar("T")
 TIMEOUT_SECONDS = 120.0
+OUTBOX_BYTES = 64 * 2**20
+outbox: np.ndarray | None = None
+"""In a helper, memory that it shares with its parent. Pixels cross it faster than they do a socket."""
+
+
+def shared_file() -> IO[bytes]:
+    # Not in /dev/shm, which has only 64 MB in a container.
+    return os.fdopen(os.memfd_create("outbox"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile()
 
 
 class Helper:
     def __init__(self) -> None:
         self.socket, theirs = socket.socketpair()
-        with theirs:
+        with theirs, shared_file() as file:
+            file.truncate(OUTBOX_BYTES)
+            self.outbox = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
             self.process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-c", f"from {__name__} import serve; serve({theirs.fileno()}, {file.fileno()})"],
+                pass_fds=[theirs.fileno(), file.fileno()],
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
@@ -38,7 +52,8 @@ class Helper:
         self.socket.settimeout(TIMEOUT_SECONDS)
         pickle.dump((function, arguments), self.stream, protocol=5)
         self.stream.flush()
-        return pickle.load(self.stream)
+        shared = pickle.load(self.stream)
+        return pickle.load(self.stream, buffers=[self.outbox[:size].copy() for size in shared])
 
     def stop(self) -> None:
         self.process.kill()
@@ -80,7 +95,29 @@ def bytes_printed() -> int:
     return os.fstat(1).st_size
 
 
-def serve(descriptor: int) -> None:
+def result_pixels(*shape: int) -> np.ndarray:
+    """An empty uint8 array, for the one large result of a call."""
+    size = math.prod(shape)
+    return np.empty(shape, np.uint8) if outbox is None or size > OUTBOX_BYTES else outbox[:size].reshape(shape)
+
+
+def send(answer: object, stream: Any) -> None:
+    shared = []
+
+    def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+        if outbox is None or not np.may_share_memory(np.asarray(buffer.raw()), outbox):
+            return True
+        shared.append(buffer.raw().nbytes)
+        return False
+
+    pickled = pickle.dumps(answer, protocol=5, buffer_callback=stays_in_band)
+    stream.write(pickle.dumps(shared) + pickled)
+    stream.flush()
+
+
+def serve(descriptor: int, shared: int) -> None:
+    global outbox
+    outbox = np.frombuffer(mmap.mmap(shared, 0), np.uint8)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with tempfile.TemporaryFile() as printed, socket.socket(fileno=descriptor).makefile("rwb") as stream:
         os.dup2(printed.fileno(), 1)
@@ -93,9 +130,4 @@ def serve(descriptor: int) -> None:
                 answer = None, error
             except Exception as error:  # Decoders raise anything on a damaged file, and not all of it pickles.
                 answer = None, SlideError(f"cannot be read ({error!r}); copy or scan it again")
-            pickle.dump(answer, stream, protocol=5)
-            stream.flush()
-
-
-if __name__ == "__main__":
-    serve(int(sys.argv[1]))
+            send(answer, stream)

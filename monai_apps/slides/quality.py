@@ -17,7 +17,8 @@ INK_CELL_UM = 12
 MAX_INK_SHARE = 0.1
 # In grey levels: what JPEG leaves of the second difference in a smooth picture, and the contrast of a flat one.
 JPEG_NOISE, FEATURELESS = 1.0, 1.5
-COARSE_LAG = 8
+COARSE_LAG, FOCUS_LINES = 8, 12
+SAMPLE_UM = 3
 
 
 def background_fraction(tile: np.ndarray) -> float:
@@ -25,18 +26,17 @@ def background_fraction(tile: np.ndarray) -> float:
     return float((np.asarray(Image.fromarray(tile).convert("L")) >= BACKGROUND_GREY).mean())
 
 
-def is_tissue(tile: np.ndarray, max_background: float) -> bool:
-    sample = tile[::4, ::4]
+def is_tissue(tile: np.ndarray, sample: np.ndarray, max_background: float) -> bool:
+    """A sample of the pixels settles all but close cases."""
     if (sample[..., 0].astype(np.int16) - sample[..., 1] >= PALE_EOSIN).mean() > 0.75:
         return True
-    # A sixteenth of the pixels settles all but close cases.
     estimate = background_fraction(sample)
     return (estimate if abs(estimate - max_background) > 0.1 else background_fraction(tile)) <= max_background
 
 
 def ink_mask(colours: np.ndarray) -> np.ndarray:
     """Green, blue and black pen among mean colours. Red and purple pen look like blood and haematoxylin."""
-    red, green, blue = np.moveaxis(colours.astype(np.int16), -1, 0)
+    red, green, blue = colours.reshape(-1, 3).T.astype(np.int16)
     brightest, darkest = np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)
     black = (brightest < 60) & (brightest - darkest < 16) & (red < 1.25 * blue + 2)
     # The thickest melanin is black too, but it is dark brown at its edges.
@@ -44,27 +44,29 @@ def ink_mask(colours: np.ndarray) -> np.ndarray:
     return (green - red >= 20) | (blue - np.maximum(red, green) >= 90) | (black & (black.sum() > 4 * brown.sum()))
 
 
-def focus(image: Image.Image) -> float:
-    """Detail at one pixel over contrast at eight, for a picture at about 1 µm per pixel. Sharp H&E gives 0.4 to 1."""
-    grey = np.asarray(image.convert("L"), np.float32)
-    lag = min(COARSE_LAG, min(grey.shape) // 3)
-    if lag < 1:
+def focus(tile: np.ndarray, shrink: int = 1) -> float:
+    """Detail at one pixel over contrast at eight, once `shrink` has made a pixel 1 µm. Sharp H&E gives 0.4 to 1."""
+    side = min(tile.shape[:2]) // shrink
+    if (lag := min(COARSE_LAG, side // 3)) < 1:
         return math.inf
-    # Every other line is enough, and this runs on every tile.
-    lines = (grey[::2], grey[:, ::2].T)
-    detail = math.sqrt(sum(np.square(np.diff(line, 2)).mean() for line in lines) / 2)
-    contrast = math.sqrt(sum(np.square(line[:, lag:] - line[:, :-lag]).mean() for line in lines) / 4)
+    # A few lines each way are enough, and this runs on every tile.
+    chosen = (np.arange(0, side, max(1, side // FOCUS_LINES))[:, None] * shrink + np.arange(shrink)).ravel()
+    strips = np.vstack([tile[chosen, : side * shrink], tile.swapaxes(0, 1)[chosen, : side * shrink]])
+    lines = np.asarray(Image.fromarray(strips).convert("L").reduce(shrink), np.float32)
+    fine, coarse = lines[:, 2:] + lines[:, :-2] - 2 * lines[:, 1:-1], lines[:, lag:] - lines[:, :-lag]
+    detail, contrast = math.sqrt(np.square(fine).mean()), math.sqrt(np.square(coarse).mean() / 2)
     return max(0.0, detail - JPEG_NOISE) / contrast if contrast > FEATURELESS else math.inf
 
 
 def judge(tile: np.ndarray, mpp: float, tiling: Tiling) -> str:
-    if not is_tissue(tile, tiling.max_background):
+    every = max(1, min(round(SAMPLE_UM / mpp), len(tile) // 32))
+    sample = tile[::every, ::every].copy()
+    if not is_tissue(tile, sample, tiling.max_background):
         return GLASS
-    shrink = max(1, round(1 / mpp))
-    image = Image.fromarray(tile).reduce(shrink)
-    if ink_mask(np.asarray(image.reduce(max(1, round(INK_CELL_UM / mpp / shrink))))).mean() > MAX_INK_SHARE:
+    cells = Image.fromarray(sample).reduce(max(1, round(INK_CELL_UM / mpp / every)))
+    if ink_mask(np.asarray(cells)).mean() > MAX_INK_SHARE:
         return INK
-    return BLURRED if tiling.min_focus and focus(image) < tiling.min_focus else GOOD
+    return BLURRED if tiling.min_focus and focus(tile, max(1, round(1 / mpp))) < tiling.min_focus else GOOD
 
 
 def screen(request: Request, tiling: Tiling, wanted: tuple[str, ...], resample: bool) -> tuple[list[str], np.ndarray]:

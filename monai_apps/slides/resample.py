@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from monai_apps.slides.decoders import open_decoder
+from monai_apps.slides.isolation import result_pixels
 
 BICUBIC_REACH = 2
 
@@ -66,7 +67,7 @@ class Block:
 
     def resampled(self, numbers: np.ndarray) -> np.ndarray:
         size = self.request.size
-        tiles = np.empty((len(numbers), size[1], size[0], 3), np.uint8)
+        tiles = result_pixels(len(numbers), size[1], size[0], 3)
         for tile, number in zip(tiles, numbers, strict=True):
             box = tuple(self.boxes[number].tolist())
             source = self.stored(number) if self.as_stored else self.image.resize(size, Image.Resampling.BICUBIC, box)
@@ -76,7 +77,8 @@ class Block:
     def windows(self, numbers: np.ndarray) -> np.ndarray:
         """Zero beyond the block, where the kernel has no weight."""
         side = self.request.window_side
-        windows = np.zeros((len(numbers), side, side, 3), np.uint8)
+        windows = result_pixels(len(numbers), side, side, 3)
+        windows[:] = 0
         for window, (x, y) in zip(windows, self.request.window_origins[numbers] - self.start, strict=True):
             part = self.pixels[max(y, 0) : y + side, max(x, 0) : x + side]
             window[max(-y, 0) :, max(-x, 0) :][: part.shape[0], : part.shape[1]] = part

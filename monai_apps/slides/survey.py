@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import shapely
-from PIL import Image
 
 from monai_apps.errors import NoCall, SlideError
 from monai_apps.slides.decoders import CorruptPixels
@@ -57,7 +56,7 @@ class Survey:
         return stain_map(np.array(self.patches)[..., ::2, :] if self.patches else np.empty((0, 3)))
 
     def focus_problem(self, tiling: Tiling) -> str:
-        blurred = [focus(Image.fromarray(patch)) < tiling.min_focus for patch in self.patches]
+        blurred = [focus(patch) < tiling.min_focus for patch in self.patches]
         if sum(blurred) > MAX_BLURRED_SHARE * len(blurred):
             return f"out of focus: {np.mean(blurred):.0%} of the tissue is blurred; scan it again"
         return ""

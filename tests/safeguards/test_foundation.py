@@ -62,7 +62,7 @@ def test_attention_finds_the_few_tiles_that_carry_the_label():
     )
 
 
-def test_dinov2_trains_once_per_tile_and_predicts_offline(fit, melapath, edited, case, tmp_path, monkeypatch):
+def test_dinov2_trains_once_per_tile_and_predicts_offline(fit, melapath, edited, case, tumornet, tmp_path, monkeypatch):
     encoded, encode = [], TileEncoder.encode
     monkeypatch.setattr(TileEncoder, "encode", lambda self, *args: encoded.append(len(args[0])) or encode(self, *args))
     manifest = edited(lambda table: table.drop(index=[*range(8, 12), *range(16, 20)]))
@@ -95,4 +95,6 @@ def test_dinov2_trains_once_per_tile_and_predicts_offline(fit, melapath, edited,
         ).status
         == 0
     )
+    assert melapath("package", "--model", moved, "--model", tumornet, "--out", tmp_path / "p", "--no-image").status == 0
+    assert "\ntransformers==" in (tmp_path / "p/app/requirements.txt").read_text()
     assert json.loads((moved / "docs/summary.json").read_text())["backbone"] == "dinov2-small"
