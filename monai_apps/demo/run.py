@@ -15,7 +15,7 @@ from monai_apps.training.launch import config_files, train
 # The tiles are the papers' size on the glass; fewer pixels for each is what makes the demo quick.
 SETTINGS: dict[str, dict[str, Any]] = {
     "tumornet": {"tile_px": 64},
-    "bap1": {"tile_px": 96, "tiles_per_epoch": 256},
+    "bap1": {"tile_px": 96, "tiles_per_epoch": 256, "folds": 3},
     "braf": {"tile_px": 64},
 }
 
