@@ -1,19 +1,14 @@
 """Tile networks on a device: a slide's tiles in, logits and features out."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property
-from pathlib import Path
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
-import safetensors.torch
 import torch
 from monai.inferers import Inferer, SimpleInferer
 from torch import nn
 
-from monai_apps.files import digest, replacing
 from monai_apps.networks.classifier import TileClassifier
 from monai_apps.networks.familiarity import looks_of
 from monai_apps.networks.foundation import FrozenEncoder
@@ -24,7 +19,6 @@ from monai_apps.slides.tiles import TileReader
 from monai_apps.transforms.batches import to_device
 from monai_apps.transforms.resize import resample_windows
 from monai_apps.transforms.stain import restain
-from monai_apps.version import code_version
 
 T = TypeVar("T")
 Tiles = tuple[np.ndarray, np.ndarray]
@@ -52,6 +46,9 @@ class Encoded:
         cells, *tensors = zip(*(vars(part).values() for part in parts), strict=True)
         return cls(np.concatenate(cells), *map(torch.cat, tensors))
 
+    def rows(self, chosen: np.ndarray) -> "Encoded":
+        return Encoded(*(values[chosen] for values in vars(self).values()))
+
 
 def fitting_batch(device: torch.device, tile_px: int) -> int:
     pixels = torch.cuda.mem_get_info(device)[0] / GPU_BYTES_PER_PIXEL if device.type == "cuda" else CPU_BATCH_PIXELS
@@ -74,7 +71,7 @@ def full_batches(blocks: Iterable[Tiles], size: Callable[[], int]) -> Iterator[l
 
 
 class TileEncoder:
-    """`plain` turns off half precision. With `cache`, each slide's outputs are kept in that folder."""
+    """`plain` turns off half precision."""
 
     def __init__(
         self,
@@ -86,7 +83,6 @@ class TileEncoder:
         inferer: Inferer | None = None,
         plain: bool = False,
         resize_on_device: bool = False,
-        cache: str | None = None,
     ) -> None:
         self.device = torch.device(device)
         self.networks = [network.to(self.device).eval() for network in networks]
@@ -96,7 +92,6 @@ class TileEncoder:
         self.inferer = inferer or SimpleInferer()
         self.half = self.device.type == "cuda" and not plain
         self.resize_on_device = resize_on_device
-        self.cache = Path(cache) if cache else None
         self.batch_size = fitting_batch(self.device, tiling.tile_px)
 
     def reader(self, survey: Survey) -> TileReader:
@@ -134,8 +129,13 @@ class TileEncoder:
 
     def on_threads(self, work: Callable[..., T], batches: Iterable[object]) -> list[T]:
         """On a CPU each core takes whole batches, which is faster than all cores sharing each batch."""
-        if self.device.type != "cpu":
-            return list(map_ahead(work, batches, GPU_THREADS))
+
+        def on_our_gpu(batch: object) -> T:
+            with torch.cuda.device(self.device):  # A new thread starts on the first GPU, whatever its rank.
+                return work(batch)
+
+        if self.device.type == "cuda":
+            return list(map_ahead(on_our_gpu, batches, GPU_THREADS))
 
         def alone(batch: object) -> T:
             torch.get_num_threads()  # This makes a new thread take up the setting below.
@@ -159,35 +159,3 @@ class TileEncoder:
             return work(own, tiles if reader.resample else resample_windows(tiles, reader.request(own)))
 
         return self.on_threads(load, full_batches(reader.tissue_tiles(cells), lambda: self.batch_size))
-
-    @cached_property
-    def weights_digest(self) -> str:
-        """Of the networks, and of what the preprocessing makes of a fixed tile."""
-        hashed = hashlib.sha256()
-        for network in self.networks:
-            hashed.update(getattr(network, "description", "").encode())
-            for tensor in network.state_dict().values():
-                hashed.update(tensor.cpu().contiguous().numpy())
-        ramp = torch.arange(3 * self.tiling.tile_px**2).remainder(251).byte().view(1, 3, -1, self.tiling.tile_px)
-        hashed.update(self.preprocessing(ramp).numpy().tobytes())
-        return hashed.hexdigest()
-
-    def cached_file(self, survey: Survey, cells: np.ndarray) -> Path:
-        """Encode a slide's cells, unless that has been done, and return the file that `read_encoded` opens."""
-        assert self.cache is not None
-        settings = (self.weights_digest, vars(self.tiling), self.stain_normalization, self.half, code_version())
-        path = self.cache / f"{digest(settings, survey.slide.fingerprint(), cells.tolist())}.safetensors"
-        if not path.is_file():
-            reader, stain = self.reader(survey), self.stain_map(survey)
-            encoded = Encoded.joined(self.over_tiles(lambda own, tiles: self.encode(own, tiles, stain), reader, cells))
-            tensors = vars(encoded) | {"cells": torch.tensor(np.ascontiguousarray(encoded.cells))}
-            with replacing(path) as partial:
-                partial.write_bytes(safetensors.torch.save(tensors, {"remark": reader.remark}))
-        return path
-
-
-def read_encoded(path: Path) -> tuple[Encoded, str]:
-    """With the reader's remark."""
-    with safetensors.safe_open(path, "pt") as file:
-        cells, *tensors = (file.get_tensor(field.name) for field in fields(Encoded))
-        return Encoded(cells.numpy(), *tensors), file.metadata()["remark"]

@@ -16,6 +16,7 @@ from torch import nn
 from monai_apps.errors import SlideError, UserError
 from monai_apps.files import digest
 from monai_apps.inference.encoder import Encoded, TileEncoder
+from monai_apps.inference.feature_cache import FeatureCache
 from monai_apps.inference.stored import INFERENCE_CONFIG, TUMORNET_FOLDER, Trained, read_trained, weights_name
 from monai_apps.networks.familiarity import Familiarity
 from monai_apps.networks.folding import fold_batch_norm
@@ -79,6 +80,7 @@ class SlideModel:
         )
         heads = [None] * len(folds) if head is None else self.copies(head, "head", folds)
         self.members = [Member(fold, 0 if frozen else place, heads[place]) for place, fold in enumerate(folds)]
+        self.features: FeatureCache | None = None  # Training lends its own.
         self.familiarity = Familiarity(**read_weights(self.root / weights_name("familiarity", None)))
         self.tumornet = (
             load_model(self.root / TUMORNET_FOLDER, device, **self.route) if self.trained.has_tumornet else None

@@ -8,7 +8,8 @@ import pandas as pd
 import torch
 
 from monai_apps.errors import NoCall, SlideError
-from monai_apps.inference.encoder import Encoded, read_encoded
+from monai_apps.inference.encoder import Encoded
+from monai_apps.inference.feature_cache import read_encoded
 from monai_apps.inference.model import SlideModel
 from monai_apps.slides.grid import Grid, Tiling, at
 from monai_apps.slides.survey import Survey
@@ -53,8 +54,8 @@ class Pass:
     def run(self, cells: np.ndarray) -> list[Scored]:
         """This model's result, and then its followers'."""
         encoder = self.model.encoder
-        if encoder.cache:
-            encoded, remark = read_encoded(encoder.cached_file(self.survey, cells))
+        if self.model.features:
+            encoded, remark = read_encoded(self.model.features.file_of(self.survey, cells))
             return [self.finish([encoded] if len(encoded.cells) else [], remark)]
         reader = encoder.reader(self.survey)
         steps = encoder.over_tiles(self.step_all, reader, cells)
@@ -97,7 +98,7 @@ class SlideScorer:
                 and model.tumornet is not None
                 and model.tumornet.identity == tumornet.identity
                 and model.trained.tiling == tiling
-                and not model.encoder.cache
+                and not model.features
             ]
             own = Pass(tumornet, self.survey, [Pass(model, self.survey) for model in followers])
             results = own.run(self.survey.tissue_cells(grid))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 WORKING_PX, SCALES = 64, 4
 # The unit of strangeness: the distance that this share of validation tiles stay within, and a margin for new patients.
-FAMILIAR_SHARE, MARGIN = 0.95, 1.25
+FAMILIAR_SHARE, MARGIN = 0.95, 1.4
 # Added to the spread of each look: about what another JPEG quality or pyramid does to the same slide.
 TOLERANCES = [0.03] * 3 + [
     tolerance for scale in range(SCALES) for tolerance in (0.3 / (2 + scale), *[0.75 / (2 + scale)] * 2, 0.015, 0.075)

@@ -56,8 +56,8 @@ def write_files(root: Path, config: dict[str, Any], tiles: CohortTiles) -> None:
     cohort, networks = tiles.cohort, config
     if cohort.tumornet:
         copy_shareable(cohort.tumornet.root, root / TUMORNET_FOLDER)
-    if tiles.encoder:
-        frozen: Any = tiles.encoder.networks[0]
+    if tiles.features:
+        frozen: Any = tiles.features.encoder.networks[0]
         save_tensors(frozen.state_dict(), root / weights_name("model", None))
         networks = config | {"network_def": frozen.stored_config()}
     write_config(root / "configs/train.yaml", config)

@@ -12,7 +12,8 @@ from monai.data import Dataset
 from torch import nn
 
 from monai_apps.inference import ranks
-from monai_apps.inference.encoder import Encoded, TileEncoder, read_encoded
+from monai_apps.inference.encoder import Encoded, TileEncoder
+from monai_apps.inference.feature_cache import read_encoded
 from monai_apps.networks.folding import fold_batch_norm
 from monai_apps.networks.heads import AttentionPool, SlideHead
 from monai_apps.training.tiles import CohortTiles

@@ -23,8 +23,8 @@ BY_OUTLINES = "outlines"
 
 def load_stored(root: Path, tiles: CohortTiles, trained: Trained) -> SlideModel:
     model = load_model(root, tiles.device, trained=trained)
-    if tiles.encoder:
-        model.encoder = tiles.encoder  # The same weights, with the cohort's features at hand.
+    if tiles.features:  # The same weights, so the device need not hold them twice.
+        model.encoder, model.features = tiles.features.encoder, tiles.features
     return model
 
 

@@ -67,8 +67,8 @@ class TrainingJob:
     def parser(self, fold: int | None) -> ConfigParser:
         """The config anew for one fold: its own networks and engines, on the cohort and cache that all share."""
         shared = {"job": self, "tiles": self.tiles, "cohort": self.cohort, "cache": self.tiles.cache}
-        if self.tiles.encoder:
-            shared |= {"encoder": self.tiles.encoder, "network_def": self.tiles.encoder.networks[0]}
+        if self.tiles.features:
+            shared |= {"network_def": self.tiles.features.encoder.networks[0]}
         return ConfigParser(running_config() | shared | ({} if fold is None else {"fold": fold}))
 
     def weights_file(self, network: str, fold: int | None = None) -> Path:

@@ -46,11 +46,12 @@ def parameters(parser: ConfigParser, cohort: TrainingCohort) -> dict[str, Any]:
     recipes = [*map(recipe, CLASSES), recipe("braf", "foundation.yaml")]
     names = {key: None for one in recipes for key, value in one.items() if is_setting(key, value) and "#" not in key}
     own = {key: parser.get_parsed_content(key) for key, value in parser.get().items() if is_setting(key, value)}
+    origin = weights_origin(parser.get_parsed_content("pretrained"), cohort)
     return (
         names
         | own
         | {
-            "pretrained": weights_origin(parser.get_parsed_content("pretrained"), cohort),
+            "pretrained": "frozen" if "encoder" in parser.get() else origin,
             "optimizer": optimizer_name(parser),
             "tumornet": cohort.tumornet and cohort.tumornet.trained.identity,
             "cohort_digest": cohort.digest,
@@ -66,5 +67,5 @@ def settings_digest(config: dict[str, Any], pretrained: bool | str, tiles: Cohor
         file_digest(Path(str(pretrained))) if is_file else weights_origin(pretrained, cohort),
         [donor.trained.identity for donor in cohort.donors],
         cohort.digest,
-        tiles.encoder and tiles.encoder.weights_digest,
+        tiles.features and tiles.features.weights_digest,
     )

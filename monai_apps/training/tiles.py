@@ -13,7 +13,7 @@ from monai_apps.cohort.labels import CLASSES, TUMORNET_COVER
 from monai_apps.cohort.manifest import Case
 from monai_apps.errors import NoCall, SlideError, UserError, listed
 from monai_apps.inference import ranks
-from monai_apps.inference.encoder import TileEncoder, read_encoded
+from monai_apps.inference.feature_cache import FeatureCache, read_encoded
 from monai_apps.inference.model import SlideModel, load_model
 from monai_apps.inference.scoring import SlideScorer
 from monai_apps.progress import track
@@ -39,7 +39,7 @@ class SlideTiles:
 class CohortTiles:
     """`tumor_cover` is the share of tumour that a biomarker's tile must exceed. TumorNet takes every tissue tile.
 
-    With a frozen `encoder`, tiles are encoded as they are listed, and their pixels are not kept.
+    With a frozen encoder's `features`, tiles are encoded as they are listed, and their pixels are not kept.
     """
 
     def __init__(
@@ -51,14 +51,14 @@ class CohortTiles:
         tumor_cover: float | None = None,
         one_slide_per_patient: bool = False,
         cache: TileCache | None = None,
-        encoder: TileEncoder | None = None,
+        features: FeatureCache | None = None,
     ) -> None:
         if cohort.model != "tumornet" and (tumor_cover is None or not 0 <= tumor_cover < 1):
             raise UserError(f"tumor_cover is {tumor_cover}; give a share from 0 to below 1")
         self.cohort = cohort
         self.tiling = tiling
         self.stain_normalization = stain_normalization
-        self.encoder = encoder
+        self.features = features
         self.device = device
         self.tumor_cover = tumor_cover
         self.one_slide_per_patient = one_slide_per_patient
@@ -106,7 +106,7 @@ class CohortTiles:
                 tiles["label"] = (tiles.tumor_fraction >= TUMORNET_COVER).astype(int)
             else:
                 cells = SlideScorer(survey).tumor_cells(self.tiling, self.tumor_cover, tumornet)
-                features = self.encoder.cached_file(survey, cells) if self.encoder else None
+                features = self.features.file_of(survey, cells) if self.features else None
                 tiles = reader.grid.table(
                     read_encoded(features)[0].cells if features else reader.kept_cells(cells, sink)
                 )

@@ -43,6 +43,21 @@ def test_features_match_cellprofiler_4(reference, kind):
         assert all(shapely.Polygon(ring).is_valid for ring in shapes.outlines())
 
 
+def test_the_commands_outlines_hold_cellprofilers_pixels(melapath, reference, tmp_path):
+    folder, matched, theirs = reference / "reference/cellprofiler", 0, 0
+    assert melapath("nuclei", folder / "tiles", "--mpp", 0.5, "--out", tmp_path).status == 0
+    for file in (folder / "cp3.1.8/nuclei").iterdir():
+        expected, geojson = read(file), tmp_path / file.stem / "nuclei.geojson"
+        theirs += int(expected.max())
+        for one in json.loads(geojson.read_text())["features"] if geojson.exists() else []:
+            inside = shapely.contains_xy(
+                shapely.geometry.shape(one["geometry"]), *np.indices(expected.shape)[::-1] + 0.5
+            )
+            match = expected == np.bincount(expected[inside]).argmax()
+            matched += (inside & match).sum() / (inside | match).sum() >= 0.9
+    assert matched >= 0.99 * theirs, (tmp_path / "slides.csv").read_text()
+
+
 def discs(path, mpp):
     """Nuclei 10 µm wide, every 37.375 µm, on 300 by 150 µm."""
     image = Image.new("RGB", (1200 * 2, 600 * 2), (225, 160, 205))

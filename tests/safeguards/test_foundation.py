@@ -8,7 +8,8 @@ import timm
 import torch
 import transformers
 
-from monai_apps.inference.encoder import TileEncoder, read_encoded
+from monai_apps.inference.encoder import TileEncoder
+from monai_apps.inference.feature_cache import read_encoded
 from monai_apps.networks import AttentionPool, FrozenEncoder, load_encoder
 
 TILES = torch.rand(2, 3, 28, 28, generator=torch.Generator().manual_seed(0))
@@ -73,9 +74,10 @@ def test_dinov2_trains_once_per_tile_and_predicts_offline(fit, melapath, edited,
         "manifest": manifest,
     }
     braf = fit("braf", overlays=["foundation"], epochs=8, **settings)
-    first, cached = sum(encoded), [len(read_encoded(file)[0].cells) for file in (tmp_path / "features").iterdir()]
+    first, cached = sum(encoded), [len(read_encoded(file)[0].cells) for file in (tmp_path / "features").glob("*/*")]
     assert (len(cached), sum(cached)) == (16, first)
-    bap1 = fit("bap1", overlays=["foundation"], epochs=8, head="unet", folds=2, tumor_cover=0.5, **settings)
+    # BAP1 takes only some of BRAF's tiles.
+    bap1 = fit("bap1", overlays=["foundation"], epochs=8, head="unet", folds=2, **settings)
     assert sum(encoded) == first
     for bundle in (braf, bap1):
         assert pd.read_csv(bundle / "eval/metrics.csv").query("level == 'tile' and split == 'test'").auc.iloc[0] > 0.75

@@ -28,8 +28,7 @@ encoder:
   tiling: "@tiling"
   stain_normalization: "@stain_normalization"
   device: "@device"
-  cache: "@feature_cache"
-tiles#encoder: "@encoder"
+tiles#features: {_target_: monai_apps.inference.feature_cache.FeatureCache, encoder: "@encoder", folder: "@feature_cache"}
 train_slides: {_target_: monai_apps.training.features.frozen_features, tiles: "@tiles", role: train, fold: null}
 val_slides: {_target_: monai_apps.training.features.frozen_features, tiles: "@tiles", role: val, fold: null}
 network: {_target_: monai_apps.training.features.standardized, head: "@head_def", slides: "@train_slides", device: "@device"}
