@@ -40,9 +40,9 @@ def huge_slide(out: Out) -> None:
 
 @app.command()
 def many_tiles(out: Out) -> None:
-    """Slides full of tissue, up to 103,680 px square, with a network small enough that all else shows."""
+    """Slides full of tissue, up to 61,440 px square, with a network small enough that all else shows."""
     model, rows, patch = load_model(untrained_bundle("tumornet", out / "tumornet", **SMALL_NETWORK)), [], skin()
-    for patches in (7, 14, 27):
+    for patches in (4, 8, 16):
         slide = write_large_slide(out / "large.svs", patch, np.ones((patches, patches), bool), 0.5)
         start = time.perf_counter()
         tiles = predict([Case(slide=slide, slide_id=str(patches))], [model], out / "results").tiles.sum()
@@ -84,7 +84,7 @@ def manifest(out: Out) -> None:
 def nuclei(out: Out) -> None:
     """`melapath nuclei` on ever larger slides."""
     rows, patch = [], skin()
-    for shape in ((1, 1), (2, 2), (2, 4)):
+    for shape in ((1, 1), (2, 2)):
         slide, start = write_large_slide(out / "large.svs", patch, np.ones(shape, bool), 0.5), time.perf_counter()
         Pathomics(out / "results", None, 1.3).run([Case(slide=slide, slide_id="large")], [])
         rows.append(pd.read_csv(Path(out) / "results/slides.csv")[["tiles", "nuclei"]].iloc[0].to_dict() | state(start))

@@ -64,12 +64,13 @@ def changed(case: Case, change: Change, path: Path) -> Case:
 
 
 @app.command()
-def stain(cohort: Path, out: Out, seeds: int = 3) -> None:
+def stain(cohort: Path, out: Out, seeds: int = 2, only: str = "neither,augmentation,normalisation,both") -> None:
     """TumorNet on real tissue, with each remedy, on test slides whose stain has been shifted."""
     tested, rows = [case for case in read_manifest(cohort) if case.split == "test"], []
     remedies = {"neither": (0, False), "augmentation": (0.5, False), "normalisation": (0, True), "both": (0.5, True)}
     for seed in range(seeds):
-        for remedy, (strength, normalize) in remedies.items():
+        for remedy in only.split(","):
+            strength, normalize = remedies[remedy]
             settings = {"stain_augmentation": strength, "stain_normalization": normalize, "seed": seed}
             model = load_model(
                 quick("tumornet", cohort, out / f"{remedy}-{seed}", tile_um=74.25, tile_px=64, **settings)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import shapely
+from PIL import Image
 
 from monai_apps.errors import NoCall, SlideError
 from monai_apps.slides.decoders import CorruptPixels
@@ -14,7 +15,7 @@ from monai_apps.slides.grid import Grid, Tiling, cells_of
 from monai_apps.slides.outlines import read_tumor
 from monai_apps.slides.quality import focus, ink_mask
 from monai_apps.slides.reader import Slide
-from monai_apps.slides.stain import stain_map
+from monai_apps.slides.stain import POOLED_UM, stain_map
 from monai_apps.slides.tissue import Overview, read_overview
 
 MIN_SHARE_ON_SLIDE = 0.5
@@ -53,7 +54,10 @@ class Survey:
 
     @cached_property
     def stain_map(self) -> np.ndarray:
-        return stain_map(np.array(self.patches)[..., ::2, :] if self.patches else np.empty((0, 3)))
+        size = (PATCH_UM // POOLED_UM,) * 2
+        return stain_map(
+            np.array([Image.fromarray(patch).resize(size, Image.Resampling.BOX) for patch in self.patches])
+        )
 
     def focus_problem(self, tiling: Tiling) -> str:
         blurred = [focus(patch) < tiling.min_focus for patch in self.patches]
