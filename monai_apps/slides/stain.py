@@ -12,7 +12,7 @@ HAEMATOXYLIN, EOSIN, PIGMENT = unit(
     np.array([(0.644, 0.717, 0.267), (0.093, 0.954, 0.283), (0.348408, 0.652754, 0.672699)])
 )
 # What stored models were trained to see, so never to be changed: the two stains' 99th percentiles.
-STANDARD_STRENGTH = np.array([3.1, 1.7])
+STANDARD_STRENGTH = np.array([2.0, 1.2])
 MIN_DENSITY = 0.25
 MIN_PIXELS = 300
 # JPEG stores colour more coarsely than brightness, so finer pixels would give each scanner another estimate.
