@@ -109,7 +109,7 @@ def no_call(cohort: Path, synthetic_model: Path, out: Out) -> None:
         )
         table.assign(split=splits, braf=labels).to_csv(out / f"{turn}.csv", index=False)
         model = load_model(
-            quick("braf", out / f"{turn}.csv", out / f"braf-{turn}", tile_um=74.25, tile_px=64, epochs=2)
+            quick("braf", out / f"{turn}.csv", out / f"braf-{turn}", tile_um=74.25, tile_px=64, max_steps=2)
         )
         for case in cases[2 * turn : 2 * turn + 2]:
             for number, (fault, change) in enumerate(FAULTS.items()):

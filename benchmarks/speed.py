@@ -137,16 +137,25 @@ def prediction(name: str, case: Case, out: Path) -> dict[str, float]:
         on_device = load_model(root, resize_on_device=True)
         figures["melapath, --resize-on-device"] = rate(lambda: slide_to_result(case, on_device, out / "results"))
     figures["JPEG decoding alone"] = jpeg_alone(reader, cells)
-    figures["reader alone"] = rate(lambda: sum(map(len, map_ahead(reader.read, reader.blocks(cells) * 3))))
-    figures["reader with tile checks"] = rate(lambda: sum(len(reader.kept_cells(cells)) for _ in range(3)))
-    figures["OpenSlide tile by tile"] = openslide_tile_by_tile(case, tiles)
     ceiling = min(figures["network alone"], figures["JPEG decoding alone"])
     return figures | {
         "ratio: melapath / stock": figures["melapath"] / figures["stock MONAI"],
         "ratio: melapath / slower of network and JPEG": figures["melapath"] / ceiling,
-        "ratio: reader / OpenSlide": figures["reader alone"] / figures["OpenSlide tile by tile"],
         "tiles": len(tiles),
     }
+
+
+def reading(case: Case) -> dict[str, float]:
+    survey = case.survey()
+    reader = TileReader(survey.slide, TILING)
+    cells = survey.tissue_cells(reader.grid)
+    figures = {
+        "JPEG decoding alone": jpeg_alone(reader, reader.kept_cells(cells)),
+        "reader alone": rate(lambda: sum(map(len, map_ahead(reader.read, reader.blocks(cells) * 5)))),
+        "reader with tile checks": rate(lambda: sum(len(reader.kept_cells(cells)) for _ in range(3))),
+        "OpenSlide tile by tile": openslide_tile_by_tile(case, reader.grid.table(cells)),
+    }
+    return figures | {"ratio: reader / OpenSlide": figures["reader alone"] / figures["OpenSlide tile by tile"]}
 
 
 def training(case: Case, out: Path) -> dict[str, float]:
@@ -200,13 +209,14 @@ def pathomics(case: Case, out: Path) -> dict[str, float]:
 
 
 @app.command()
-def main(out: Out, only: str = "tumornet,bap1,training,pathomics") -> None:
+def main(out: Out, only: str = "tumornet,bap1,reading,training,pathomics") -> None:
     """Figures are tiles a second, unless their name says otherwise."""
     print(f"{cores()} cores, {torch.cuda.get_device_name() if GPU else 'no GPU'}")
     at_20x, at_40x = build_case(out, 0.5, 15 if GPU else 3), build_case(out, 0.25, 30 if GPU else 8)
     parts = {
         "tumornet": lambda: prediction("tumornet", at_20x, out),
         "bap1": lambda: prediction("bap1", at_40x, out),
+        "reading": lambda: reading(at_20x),
         "training": lambda: training(at_20x, out),
         "pathomics": lambda: pathomics(at_20x, out / "nuclei"),
     }
