@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/melapath demo --out melapath-demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadscope
+	$(BIN)/pytest --numprocesses 2 --dist loadscope --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

@@ -14,8 +14,9 @@ from monai_apps.demo.cohort import generate_cohort
 # Large enough for ten whole tumour tiles at 5x.
 manifest = generate_cohort(Path(sys.argv[1]) / "cohort", {"train": 8, "val": 2, "test": 6}, (3700, 3100))
 table = pd.read_csv(manifest)
-table[:12].to_csv(manifest.with_name("own.csv"), index=False)
-table[12:].to_csv(manifest.with_name("external.csv"), index=False)
+external = [10, 13, 14, 15]  # Leaves both classes of both labels among the test patients.
+table.drop(index=external).to_csv(manifest.with_name("own.csv"), index=False)
+table.loc[external].to_csv(manifest.with_name("external.csv"), index=False)
 PYTHON
 
 small=(--manifest "$out/cohort/own.csv" --overlay quick --set max_steps=3 --set val_tiles_per_slide=16)

@@ -22,6 +22,12 @@ SMALL = {"tile_um": 64, "tile_px": 32}
 TINY_NETWORK = {"backbone": "test_resnet", "pretrained": False}
 
 
+def pytest_collection_modifyitems(items):
+    """While one worker trains the shared bundles for the first module, the other takes the modules that need none."""
+    waiting = {item.path for item in items if {"tumornet", "braf", "bap1"} & set(item.fixturenames)}
+    items.sort(key=lambda item: (item.path.name != "test_predict.py", item.path in waiting))
+
+
 @pytest.fixture(scope="session")
 def once(tmp_path_factory):
     """Fill a folder once for all workers, and return it."""
