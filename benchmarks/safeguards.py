@@ -126,7 +126,7 @@ def no_call(cohort: Path, synthetic_model: Path, out: Out) -> None:
 
 
 @app.command()
-def conformal(cohorts: int = 500) -> None:
+def conformal(cohorts: int = 200) -> None:
     """Simulated scores that are miscalibrated, with 30% of patients positive, and 1,000 new patients of each class."""
     random, rows = np.random.default_rng(0), []
     for separation, positives in ((0, 30), (0.8, 9), (0.8, 30), (0.8, 100), (1.8, 30), (4, 30)):
