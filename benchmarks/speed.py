@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import imagecodecs
@@ -25,6 +27,7 @@ from common import Out, new_app, peak_gb, print_table, reference
 from monai_apps.cohort.manifest import Case
 from monai_apps.demo.cohort import write_outline
 from monai_apps.inference.batch import predict
+from monai_apps.inference.feeding import on_threads
 from monai_apps.inference.model import SlideModel, load_model
 from monai_apps.inference.ranks import default_device
 from monai_apps.nuclei.segment import KINDS, MPP, Segmentation
@@ -38,6 +41,7 @@ from props import PATCH, tissue_patch, untrained_bundle, write_large_slide
 app = new_app()
 DEVICE = default_device()
 GPU = DEVICE.type == "cuda"
+GPU_COHORT = 6
 
 
 def rate(work: Callable[[], int]) -> float:
@@ -54,47 +58,47 @@ def build_case(out: Path, mpp: float, patches: int) -> Case:
     layout = np.ones((patches, patches), bool)
     layout[:, -max(1, patches // 5) :] = False
     patch = tissue_patch(reference("slides/CMU-1-Small-Region.svs"), mpp)
-    slide = write_large_slide(out / f"{round(10 / mpp)}x.svs", patch, layout, mpp)
+    slide = write_large_slide(out / f"{round(1e4 * mpp)}.svs", patch, layout, mpp)
     write_outline(slide.with_suffix(".xml"), shapely.box(0, 0, int(layout[0].sum()) * PATCH, patches * PATCH))
     return Case(slide=slide, slide_id=slide.stem, annotation=slide.with_suffix(".xml"))
 
 
-def slide_to_result(case: Case, model: SlideModel, out: Path) -> int:
+def slide_to_result(case: Case, model: SlideModel, out: Path, slides: int = 1) -> int:
     shutil.rmtree(out, ignore_errors=True)
-    return int(predict([case], [model], out).tiles.sum())
+    cases = [replace(case, slide_id=str(number)) for number in range(slides)]
+    return int(predict(cases, [model], out).tiles.sum())
 
 
 def stock_monai(case: Case, root: Path, tiles: pd.DataFrame, size: int) -> float:
-    """As MONAI's own pathology bundle does it, and with the tissue tiles handed to it for free."""
+    """As MONAI's own pathology bundle does it. It is handed the tissue tiles, and its workers' start is not timed."""
     plain, side = load_model(root, plain=True).encoder.networks[0], int(tiles.width.iloc[0])
     network = copy.deepcopy(plain.backbone).to(memory_format=torch.contiguous_format)
     steps = [*([Resized("image", (size, size))] if side != size else []), ScaleIntensityRanged("image", 0, 255, -1, 1)]
+    batch_size, rounds = (64, 10 if side == size else 3) if GPU else (16, 7)
     data = [
         {"image": str(case.slide), "location": (tile.y, tile.x)}
-        for tile in tiles[: 20_000 if GPU else 192].itertuples()
+        for tile in tiles[: batch_size * cores() * rounds].itertuples()
     ]
     dataset = PatchWSIDataset(data, side, 0, Compose(steps), False, False, reader="openslide")
-    loader = DataLoader(dataset, batch_size=64 if GPU else 16, num_workers=cores() if GPU else 0, pin_memory=GPU)
+    batches = iter(DataLoader(dataset, batch_size=batch_size, num_workers=cores() if GPU else 0, pin_memory=GPU))
 
     @torch.inference_mode()
-    def run() -> int:
-        for batch in loader:
-            with torch.autocast(DEVICE.type, enabled=GPU):
-                logits = network(batch["image"].as_tensor().to(DEVICE))
-            (logits[0] if isinstance(logits, tuple) else logits).cpu()
-        return len(data)
+    def score(batch: dict) -> int:
+        with torch.autocast(DEVICE.type, enabled=GPU):
+            logits = network(batch["image"].as_tensor().to(DEVICE))
+        return len((logits[0] if isinstance(logits, tuple) else logits).cpu())
 
-    return rate(run)
+    list(map(score, islice(batches, cores())))
+    return rate(lambda: sum(map(score, batches)))
 
 
 def network_alone(model: SlideModel) -> float:
-    encoder, size = model.encoder, model.trained.tile_px
-    tiles = torch.randint(256, (encoder.batch_size, size, size, 3), dtype=torch.uint8, device=DEVICE).permute(
-        0, 3, 1, 2
-    )
+    """From bytes that are already on the device, so with stain normalisation and the check of familiarity."""
+    encoder, size, stain = model.encoder, model.trained.tile_px, torch.eye(3, device=DEVICE)
+    tiles = torch.randint(256, (encoder.batch_size, size, size, 3), dtype=torch.uint8, device=DEVICE)
 
     def run(batches: int) -> int:
-        encoder.on_threads(lambda _: encoder.encode(np.empty(0), tiles, None), range(batches))
+        on_threads(lambda _: encoder.encode(np.empty(0), tiles.permute(0, 3, 1, 2), stain), range(batches), DEVICE)
         return batches * len(tiles)
 
     run(4)
@@ -129,13 +133,18 @@ def prediction(name: str, case: Case, out: Path) -> dict[str, float]:
     root = untrained_bundle(name, out / name)
     model = load_model(root)
     figures = {"network alone": network_alone(model)}
-    figures["melapath"] = rate(lambda: slide_to_result(case, model, out / "results"))
-    tiles = pd.read_csv(out / "results" / case.slide_id / f"{name}_tiles.csv")
+    if GPU:  # The first slide also starts the decoders and pins their memory.
+        figures["melapath, first slide"] = rate(lambda: slide_to_result(case, model, out / "results"))
+        figures["melapath, one slide"] = rate(lambda: slide_to_result(case, model, out / "results"))
+    figures["melapath"] = rate(lambda: slide_to_result(case, model, out / "results", GPU_COHORT if GPU else 1))
+    tiles = pd.read_csv(out / "results" / "0" / f"{name}_tiles.csv")
     reader, cells = model.encoder.reader(case.survey()), tiles[["col", "row"]].to_numpy()
     figures["stock MONAI"] = stock_monai(case, root, tiles, 224 if name == "bap1" else 299)
-    if GPU:
-        on_device = load_model(root, resize_on_device=True)
-        figures["melapath, --resize-on-device"] = rate(lambda: slide_to_result(case, on_device, out / "results"))
+    if GPU and not reader.request(cells[:1]).as_stored:
+        model.encoder.resample_on_device = False
+        figures["melapath, one slide, resampled on the CPU"] = rate(
+            lambda: slide_to_result(case, model, out / "results")
+        )
     figures["JPEG decoding alone"] = jpeg_alone(reader, cells)
     ceiling = min(figures["network alone"], figures["JPEG decoding alone"])
     return figures | {
@@ -209,13 +218,14 @@ def pathomics(case: Case, out: Path) -> dict[str, float]:
 
 
 @app.command()
-def main(out: Out, only: str = "tumornet,bap1,reading,training,pathomics") -> None:
+def main(out: Out, only: str = "tumornet,bap1,resampled,reading,training,pathomics") -> None:
     """Figures are tiles a second, unless their name says otherwise."""
     print(f"{cores()} cores, {torch.cuda.get_device_name() if GPU else 'no GPU'}")
     at_20x, at_40x = build_case(out, 0.5, 15 if GPU else 3), build_case(out, 0.25, 30 if GPU else 8)
     parts = {
         "tumornet": lambda: prediction("tumornet", at_20x, out),
         "bap1": lambda: prediction("bap1", at_40x, out),
+        "resampled": lambda: prediction("tumornet", build_case(out, 0.2527, 15 if GPU else 4), out),
         "reading": lambda: reading(at_20x),
         "training": lambda: training(at_20x, out),
         "pathomics": lambda: pathomics(at_20x, out / "nuclei"),

@@ -13,9 +13,6 @@ def predict(
     out: Out,
     mpp: Mpp = None,
     tumor_label: TumorLabel = None,
-    resize_on_device: Annotated[
-        bool, typer.Option("--resize-on-device", help="Resample on the GPU, not the CPU.")
-    ] = False,
 ) -> None:
     """Find the tumour, make the calls, and write heat maps and reports."""
     from monai_apps.cohort.inputs import gather_cases
@@ -25,7 +22,7 @@ def predict(
     from monai_apps.inference import batch
     from monai_apps.inference.model import load_model
 
-    models = [load_model(folder, resize_on_device=resize_on_device) for folder in folders]
+    models = [load_model(folder) for folder in folders]
     raise typer.Exit(batch.exit_status(batch.predict(cases, models, out)))
 
 

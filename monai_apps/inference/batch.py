@@ -25,6 +25,8 @@ from monai_apps.reports.prediction import Prediction, Row
 from monai_apps.reports.results import SlideFolder, summary, write_tables
 from monai_apps.version import code_version
 
+GPU_SLIDES = 2
+
 
 @dataclass
 class Work:
@@ -98,7 +100,10 @@ class Batch:
     def rows(self, cases: Sequence[Case]) -> list[Row]:
         """Write each slide's files, and return one row for each slide and model."""
         mine = ranks.my_share(cases)
-        scored = map(self.predict, map_ahead(self.load, mine, threads=1))
+        loaded = map_ahead(self.load, mine, threads=1)
+        # A GPU would stand still while the first blocks of each slide are decoded.
+        on_gpu = any(model.device.type == "cuda" for model in self.models)
+        scored = map_ahead(self.predict, loaded, GPU_SLIDES) if on_gpu else map(self.predict, loaded)
         written = track(map_ahead(self.write, scored, threads=1), len(mine), "Predicting")
         return [row for rows in ranks.rejoin(list(written)) for row in rows]
 

@@ -1,6 +1,8 @@
 """Tile networks on a device: a slide's tiles in, logits and features out."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -9,25 +11,21 @@ import torch
 from monai.inferers import Inferer, SimpleInferer
 from torch import nn
 
+from monai_apps.inference.feeding import over_tiles
+from monai_apps.inference.replay import Replay
 from monai_apps.networks.classifier import TileClassifier
 from monai_apps.networks.familiarity import looks_of
 from monai_apps.networks.foundation import FrozenEncoder
-from monai_apps.parallel import map_ahead
 from monai_apps.slides.grid import Tiling
 from monai_apps.slides.survey import Survey
 from monai_apps.slides.tiles import TileReader
-from monai_apps.transforms.batches import to_device
-from monai_apps.transforms.resize import resample_windows
 from monai_apps.transforms.stain import restain
 
 T = TypeVar("T")
-Tiles = tuple[np.ndarray, np.ndarray]
 # For each core. Larger batches leave the caches, and smaller ones spend their time on the weights.
 CPU_BATCH_PIXELS = 4 * 299**2
 GPU_BYTES_PER_PIXEL = 2000
 MAX_BATCH = 256
-# While one thread waits for the GPU, the others gather and pin the next batches.
-GPU_THREADS = 3
 
 
 @dataclass(frozen=True)
@@ -55,23 +53,8 @@ def fitting_batch(device: torch.device, tile_px: int) -> int:
     return max(1, min(MAX_BATCH, int(pixels / tile_px**2)))
 
 
-def full_batches(blocks: Iterable[Tiles], size: Callable[[], int]) -> Iterator[list[Tiles]]:
-    """Views of the blocks, regrouped. They are copied together later, on the thread that scores them."""
-    batch: list[Tiles] = []
-    room = size()
-    for cells, pixels in blocks:
-        while len(cells):
-            batch.append((cells[:room], pixels[:room]))
-            cells, pixels, room = cells[room:], pixels[room:], room - len(batch[-1][0])
-            if not room:
-                yield batch
-                batch, room = [], size()
-    if batch:
-        yield batch
-
-
 class TileEncoder:
-    """`plain` turns off half precision."""
+    """`plain` turns off what a GPU adds: half precision, a CUDA graph and resampling."""
 
     def __init__(
         self,
@@ -82,7 +65,6 @@ class TileEncoder:
         stain_normalization: bool = False,
         inferer: Inferer | None = None,
         plain: bool = False,
-        resize_on_device: bool = False,
     ) -> None:
         self.device = torch.device(device)
         self.networks = [network.to(self.device).eval() for network in networks]
@@ -91,14 +73,15 @@ class TileEncoder:
         self.stain_normalization = stain_normalization
         self.inferer = inferer or SimpleInferer()
         self.half = self.device.type == "cuda" and not plain
-        self.resize_on_device = resize_on_device
+        self.resample_on_device = self.half
         self.batch_size = fitting_batch(self.device, tiling.tile_px)
+        self.replay = self.recorded() if self.half else None
 
     def reader(self, survey: Survey) -> TileReader:
-        return TileReader(survey.slide, self.tiling, resample=not self.resize_on_device)
+        return TileReader(survey.slide, self.tiling, resample=not self.resample_on_device)
 
     def stain_map(self, survey: Survey) -> torch.Tensor | None:
-        return torch.from_numpy(survey.stain_map) if self.stain_normalization else None
+        return torch.from_numpy(survey.stain_map).to(self.device) if self.stain_normalization else None
 
     def outputs(self, network: nn.Module, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Logits and features."""
@@ -109,53 +92,49 @@ class TileEncoder:
         return (output[:, :0], output) if isinstance(network, FrozenEncoder) else (output, output[:, :0])
 
     @torch.no_grad()
+    def compute(self, tiles: torch.Tensor, stain: torch.Tensor | None = None) -> list[torch.Tensor]:
+        """The tensors of `Encoded`, on the device."""
+        seen = restain(tiles, stain)
+        inputs = self.preprocessing(seen)
+        with torch.autocast(self.device.type, enabled=self.half, cache_enabled=False):
+            outputs = [self.outputs(network, inputs) for network in self.networks]
+        return [*(torch.stack(own, dim=1).float() for own in zip(*outputs, strict=True)), looks_of(seen)]
+
+    def recorded(self) -> Replay | None:
+        """None where a batch does not fit, or a user's own network or preprocessing cannot be a CUDA graph."""
+        rows, side = self.batch_size, self.tiling.tile_px
+        with torch.cuda.device(self.device), suppress(RuntimeError):
+            tiles = torch.zeros(rows, side, side, 3, dtype=torch.uint8, device=self.device).permute(0, 3, 1, 2)
+            stains = [torch.zeros(rows, 3, 3, device=self.device)] if self.stain_normalization else []
+            return Replay(self.compute, [tiles, *stains])
+        return None
+
+    def with_networks(self, networks: Sequence[nn.Module]) -> "TileEncoder":
+        if list(networks) == self.networks:
+            return self
+        other = copy.copy(self)
+        other.networks = list(networks)
+        other.replay = self.replay and other.recorded()
+        return other
+
     def encode(self, cells: np.ndarray, tiles: torch.Tensor, stain: torch.Tensor | None) -> Encoded:
-        """`tiles` is uint8 (n, 3, px, px), on the device."""
-        try:
-            seen = restain(tiles, stain)
-            inputs, looks = self.preprocessing(seen), looks_of(seen)
-            with torch.autocast(self.device.type, enabled=self.half):
-                outputs = [self.outputs(network, inputs) for network in self.networks]
-            logits, features = (torch.stack(own, dim=1).cpu().float() for own in zip(*outputs, strict=True))
-            return Encoded(cells, logits, features, looks.cpu())
-        except torch.OutOfMemoryError:
-            if len(tiles) == 1:
-                raise
+        """`tiles` is uint8 (n, 3, px, px), on the device. `stain` is one map for all, or one for each."""
+        inputs = [tiles] if stain is None else [tiles, stain.expand(len(tiles), 3, 3)]
+        if len(tiles) <= self.batch_size:
+            try:
+                return Encoded(cells, *(output.cpu() for output in (self.replay or self.compute)(*inputs)))
+            except torch.OutOfMemoryError:
+                if len(tiles) == 1:
+                    raise
+                self.batch_size = len(tiles) // 2
         # Outside the handler, whose traceback would keep the failed batch in memory.
-        self.batch_size = half = len(tiles) // 2
-        maps = (stain[:half], stain[half:]) if stain is not None and stain.ndim == 3 else (stain, stain)
-        parts = zip((cells[:half], cells[half:]), (tiles[:half], tiles[half:]), maps, strict=True)
-        return Encoded.joined([self.encode(*part) for part in parts])
-
-    def on_threads(self, work: Callable[..., T], batches: Iterable[object]) -> list[T]:
-        """On a CPU each core takes whole batches, which is faster than all cores sharing each batch."""
-
-        def on_our_gpu(batch: object) -> T:
-            with torch.cuda.device(self.device):  # A new thread starts on the first GPU, whatever its rank.
-                return work(batch)
-
-        if self.device.type == "cuda":
-            return list(map_ahead(on_our_gpu, batches, GPU_THREADS))
-
-        def alone(batch: object) -> T:
-            torch.get_num_threads()  # This makes a new thread take up the setting below.
-            return work(batch)
-
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            return list(map_ahead(alone, batches, threads))
-        finally:
-            torch.set_num_threads(threads)
+        size = self.batch_size
+        parts = [np.s_[start : start + size] for start in range(0, len(tiles), size)]
+        return Encoded.joined(
+            [self.encode(cells[part], tiles[part], None if stain is None else inputs[1][part]) for part in parts]
+        )
 
     def over_tiles(
         self, work: Callable[[np.ndarray, torch.Tensor], T], reader: TileReader, cells: np.ndarray
     ) -> list[T]:
-        """Call `work` with the cells and the tiles, on the device, of each batch."""
-
-        def load(batch: list[Tiles]) -> T:
-            own, pixels = (np.concatenate(parts) for parts in zip(*batch, strict=True))
-            tiles = to_device(torch.from_numpy(pixels), self.device).permute(0, 3, 1, 2)
-            return work(own, tiles if reader.resample else resample_windows(tiles, reader.request(own)))
-
-        return self.on_threads(load, full_batches(reader.tissue_tiles(cells), lambda: self.batch_size))
+        return over_tiles(work, reader, cells, self.device, lambda: self.batch_size)

@@ -40,7 +40,7 @@ class Member:
 class SlideModel:
     """`network` and `head` are patterns, which get their weights from `bundle_root`.
 
-    `plain` turns off batch-norm folding and half precision. Training passes `trained` before it has written it.
+    `plain` is float32 with no fast path. Training passes `trained` before it has written it.
     """
 
     def __init__(
@@ -52,7 +52,6 @@ class SlideModel:
         device: torch.device | str,
         head: SlideHead | None = None,
         plain: bool = False,
-        resize_on_device: bool = False,
         trained: Trained | None = None,
     ) -> None:
         self.root = Path(bundle_root)
@@ -60,7 +59,7 @@ class SlideModel:
         self.trained.verify(self.root)
         self.name = self.trained.model
         self.device = torch.device(device)
-        self.route = {"plain": plain, "resize_on_device": resize_on_device}
+        self.plain = plain
         folds: list[int | None] = [*self.trained.folds] or [None]
         frozen = isinstance(network, FrozenEncoder)
         networks = [self.loaded(network, "model", None)] if frozen else self.copies(network, "model", folds)
@@ -76,14 +75,13 @@ class SlideModel:
             self.trained.stain_normalization,
             inferer,
             plain,
-            resize_on_device,
         )
         heads = [None] * len(folds) if head is None else self.copies(head, "head", folds)
         self.members = [Member(fold, 0 if frozen else place, heads[place]) for place, fold in enumerate(folds)]
         self.features: FeatureCache | None = None  # Training lends its own.
         self.familiarity = Familiarity(**read_weights(self.root / weights_name("familiarity", None)))
         self.tumornet = (
-            load_model(self.root / TUMORNET_FOLDER, device, **self.route) if self.trained.has_tumornet else None
+            load_model(self.root / TUMORNET_FOLDER, device, plain=plain) if self.trained.has_tumornet else None
         )
 
     def copies(self, pattern: nn.Module, name: str, folds: list[int | None]) -> list[Any]:
@@ -99,7 +97,7 @@ class SlideModel:
 
     @cached_property
     def stored_identity(self) -> str:
-        return digest(self.trained.identity, (self.root / INFERENCE_CONFIG).read_text(encoding="utf-8"), self.route)
+        return digest(self.trained.identity, (self.root / INFERENCE_CONFIG).read_text(encoding="utf-8"), self.plain)
 
     @property
     def identity(self) -> str:
@@ -115,8 +113,8 @@ class SlideModel:
             return self
         alone = copy.copy(self)
         (member,) = (member for member in self.members if member.fold == fold)
-        alone.members, alone.encoder = [replace(member, network=0)], copy.copy(self.encoder)
-        alone.encoder.networks = [self.encoder.networks[member.network]]
+        alone.members = [replace(member, network=0)]
+        alone.encoder = self.encoder.with_networks([self.encoder.networks[member.network]])
         return alone
 
     @property

@@ -105,7 +105,7 @@ def open_decoder(path: Path, name: str) -> Decoder:
     return cached_decoder(path, name, (status.st_ino, status.st_size, status.st_mtime_ns))
 
 
-@lru_cache(maxsize=2)  # The slide being scored, and the next one, which is being surveyed.
+@lru_cache(maxsize=4)  # The slides being surveyed, scored and reported on.
 def cached_decoder(path: Path, name: str, version: tuple[int, ...]) -> Decoder:
     return DECODERS[name](path)
 

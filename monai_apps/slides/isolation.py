@@ -4,6 +4,7 @@ Each thread that is reading borrows one helper.
 """
 
 import atexit
+import copy
 import ctypes
 import math
 import mmap
@@ -14,16 +15,26 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import IO, Any, TypeVar
 
 import numpy as np
 
 from monai_apps.errors import SlideError
+from monai_apps.parallel import cores
 
 T = TypeVar("T")
 TIMEOUT_SECONDS = 120.0
 OUTBOX_BYTES = 64 * 2**20
+HELPER_SETTINGS = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    # glibc would hand each block's memory back, and faulting it in again takes a tenth of the decoding.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
+}
 outbox: np.ndarray | None = None
 """In a helper, memory that it shares with its parent. Pixels cross it faster than they do a socket."""
 
@@ -44,16 +55,17 @@ class Helper:
                 pass_fds=[theirs.fileno(), file.fileno()],
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), **HELPER_SETTINGS},
             )
         self.stream = self.socket.makefile("rwb")
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
+        """Pixels in the result are a view of the outbox, which the next call overwrites."""
         self.socket.settimeout(TIMEOUT_SECONDS)
         pickle.dump((function, arguments), self.stream, protocol=5)
         self.stream.flush()
         shared = pickle.load(self.stream)
-        return pickle.load(self.stream, buffers=[self.outbox[:size].copy() for size in shared])
+        return pickle.load(self.stream, buffers=[self.outbox[:size] for size in shared])
 
     def stop(self) -> None:
         self.process.kill()
@@ -62,7 +74,17 @@ class Helper:
 
 
 idle: list[Helper] = []
-os.register_at_fork(after_in_child=idle.clear)
+# One more than there are cores, so that a decoder that hangs does not hold up the other slides.
+turns = threading.Semaphore(cores() + 1)
+
+
+def forget_helpers() -> None:
+    global turns
+    idle.clear()
+    turns = threading.Semaphore(cores() + 1)
+
+
+os.register_at_fork(after_in_child=forget_helpers)
 
 
 @atexit.register
@@ -71,22 +93,32 @@ def stop_helpers() -> None:
         idle.pop().stop()
 
 
+@contextmanager
+def borrowed(function: Callable[..., T], *arguments: Any) -> Iterator[T]:
+    """Call a module-level function in a helper process. Any `result_pixels` that it gives last only for the block."""
+    with turns:
+        try:
+            helper = idle.pop()
+        except IndexError:
+            helper = Helper()
+        try:
+            result, error = helper.call(function, arguments)
+        except (EOFError, OSError, pickle.UnpicklingError) as cause:
+            helper.stop()
+            what = f"hung for {TIMEOUT_SECONDS:g} s" if isinstance(cause, TimeoutError) else "crashed"
+            raise SlideError(f"the decoder {what}; the file is probably damaged: copy or scan it again") from cause
+        try:
+            if error is not None:
+                raise error
+            yield result
+        finally:
+            idle.append(helper)
+
+
 def isolated(function: Callable[..., T], *arguments: Any) -> T:
-    """Call a module-level function in a helper process."""
-    try:
-        helper = idle.pop()
-    except IndexError:
-        helper = Helper()
-    try:
-        result, error = helper.call(function, arguments)
-    except (EOFError, OSError, pickle.UnpicklingError) as cause:
-        helper.stop()
-        what = f"hung for {TIMEOUT_SECONDS:g} s" if isinstance(cause, TimeoutError) else "crashed"
-        raise SlideError(f"the decoder {what}; the file is probably damaged: copy or scan it again") from cause
-    idle.append(helper)
-    if error is not None:
-        raise error
-    return result
+    """`borrowed`, with a result to keep."""
+    with borrowed(function, *arguments) as result:
+        return copy.deepcopy(result)
 
 
 def bytes_printed() -> int:

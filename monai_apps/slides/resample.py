@@ -28,6 +28,13 @@ class Request:
     """The width and height that each box is resampled to."""
 
     @property
+    def as_stored(self) -> bool:
+        """Whether the boxes are whole stored pixels, of the size that is asked for."""
+        boxes = np.clip(self.boxes, 0, self.level_size * 2)
+        aligned = np.allclose(boxes, boxes.round(), rtol=0, atol=1e-3)
+        return aligned and np.allclose(boxes[:, 2:] - boxes[:, :2], self.size, rtol=0, atol=1e-2)
+
+    @property
     def margin(self) -> int:
         """Room for the kernel, so that a box's pixels do not depend on which others were read with it."""
         return math.ceil(BICUBIC_REACH * max((self.boxes[0, 2] - self.boxes[0, 0]) / self.size[0], 1) - 1e-6) + 1
@@ -48,8 +55,7 @@ class Block:
     def __init__(self, request: Request) -> None:
         self.request = request
         boxes = np.clip(request.boxes, 0, request.level_size * 2)
-        aligned = np.allclose(boxes, boxes.round(), rtol=0, atol=1e-3)
-        self.as_stored = aligned and np.allclose(boxes[:, 2:] - boxes[:, :2], request.size, rtol=0, atol=1e-2)
+        self.as_stored = request.as_stored
         boxes, margin = (boxes.round(), 0) if self.as_stored else (boxes, request.margin)
         self.start = np.maximum(np.floor(boxes[:, :2].min(axis=0)) - margin, 0).astype(int)
         stop = np.minimum(np.ceil(boxes[:, 2:].max(axis=0)) + margin, request.level_size).astype(int)
@@ -75,10 +81,9 @@ class Block:
         return tiles
 
     def windows(self, numbers: np.ndarray) -> np.ndarray:
-        """Zero beyond the block, where the kernel has no weight."""
+        """Arbitrary beyond the block, where the kernel has no weight."""
         side = self.request.window_side
         windows = result_pixels(len(numbers), side, side, 3)
-        windows[:] = 0
         for window, (x, y) in zip(windows, self.request.window_origins[numbers] - self.start, strict=True):
             part = self.pixels[max(y, 0) : y + side, max(x, 0) : x + side]
             window[max(-y, 0) :, max(-x, 0) :][: part.shape[0], : part.shape[1]] = part

@@ -10,6 +10,7 @@ import shapely
 from PIL import Image
 
 from monai_apps.errors import NoCall, SlideError
+from monai_apps.parallel import map_ahead
 from monai_apps.slides.decoders import CorruptPixels
 from monai_apps.slides.grid import Grid, Tiling, cells_of
 from monai_apps.slides.outlines import read_tumor
@@ -46,11 +47,14 @@ class Survey:
         grid = Grid(step=step, cols=int(self.slide.width // step), rows=int(self.slide.height // step))
         overview = self.overview
         cells = cells_of(grid.cover_by_mask(overview.tissue, overview.step_x, overview.step_y) > 0.5)
-        patches = []
-        for box in grid.boxes(cells[np.linspace(0, len(cells) - 1, min(PATCHES, len(cells))).astype(int)]):
+        boxes = grid.boxes(cells[np.linspace(0, len(cells) - 1, min(PATCHES, len(cells))).astype(int)])
+
+        def read(box: np.ndarray) -> np.ndarray | None:
             with suppress(CorruptPixels):  # Tiling counts these.
-                patches.append(self.slide.read(box[None], (side, side))[0])
-        return [patch for patch in patches if ink_mask(patch).mean() < 0.25]
+                return self.slide.read(box[None], (side, side))[0]
+            return None
+
+        return [patch for patch in map_ahead(read, boxes) if patch is not None and ink_mask(patch).mean() < 0.25]
 
     @cached_property
     def stain_map(self) -> np.ndarray:

@@ -1,6 +1,9 @@
 """Tiles, read in blocks on threads."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,7 +12,7 @@ from monai_apps.errors import NoCall, SlideError
 from monai_apps.parallel import map_ahead
 from monai_apps.slides.decoders import CorruptPixels
 from monai_apps.slides.grid import Grid, Tiling, cover_of_boxes
-from monai_apps.slides.isolation import isolated
+from monai_apps.slides.isolation import borrowed
 from monai_apps.slides.quality import BLURRED, GLASS, GOOD, INK, UNREADABLE, screen
 from monai_apps.slides.reader import Slide
 from monai_apps.slides.resample import Request
@@ -20,10 +23,16 @@ from monai_apps.slides.tissue import MAX_UNREADABLE_SHARE
 ALWAYS_TOLERATED = 4
 NO_WHOLE_TILE = "no tissue that fills a tile"
 TileSink = Callable[[np.ndarray, np.ndarray], None]
+Keep = Callable[[np.ndarray, Request | None], Any]
+"""Copies a block's pixels out of the decoder's memory. With a request, they are windows that it must resample."""
+
+
+def as_array(pixels: np.ndarray, _: Request | None) -> np.ndarray:
+    return pixels.copy()
 
 
 class TileReader:
-    """Without `resample`, `tissue_tiles` yields windows of stored pixels, for a device to resample."""
+    """Without `resample`, `tissue_tiles` leaves resampling to its `keep`."""
 
     def __init__(self, slide: Slide, tiling: Tiling, keep_blurred: bool = False, resample: bool = True) -> None:
         self.slide = slide
@@ -46,16 +55,16 @@ class TileReader:
         order = np.argsort(block, kind="stable")
         return np.split(cells[order], np.flatnonzero(np.diff(block[order])) + 1) if len(cells) else []
 
-    def tissue_tiles(self, cells: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def tissue_tiles(self, cells: np.ndarray, keep: Keep = as_array) -> Iterator[tuple[np.ndarray, Any]]:
         """Yield (cells, pixels) for those of `cells` that decode and are fit to score, in a fixed order."""
         self.flawed = {verdict: [] for verdict in self.flawed}
         unreadable, read = self.flawed[UNREADABLE], 0
-        for parts in map_ahead(self.read_screened, self.blocks(cells)):
+        for parts in map_ahead(partial(self.read_screened, keep=keep), self.blocks(cells)):
             for block, verdicts, pixels in parts:
                 for verdict, (col, row) in zip(verdicts, block.tolist(), strict=True):
                     self.flawed.get(verdict, []).append((col, row))
                 read += sum(verdict not in (GLASS, UNREADABLE) for verdict in verdicts)
-                if pixels is not None and len(pixels):
+                if pixels is not None:
                     yield block[np.isin(verdicts, self.wanted)], pixels
             if len(unreadable) > max(ALWAYS_TOLERATED, MAX_UNREADABLE_SHARE * len(cells)):
                 break
@@ -64,13 +73,17 @@ class TileReader:
                 return
         raise SlideError(f"{len(unreadable)} or more of its {len(cells)} tiles do not decode; copy or scan it again")
 
-    def read_screened(self, cells: np.ndarray) -> list[tuple[np.ndarray, list[str], np.ndarray | None]]:
+    def read_screened(self, cells: np.ndarray, keep: Keep) -> list[tuple[np.ndarray, list[str], Any]]:
+        request = self.request(cells)
+        finished = self.resample or request.as_stored
         try:
-            return [(cells, *isolated(screen, self.request(cells), self.tiling, self.wanted, self.resample))]
+            with borrowed(screen, request, self.tiling, self.wanted, finished) as (verdicts, pixels):
+                pending = None if finished else replace(request, boxes=request.boxes[np.isin(verdicts, self.wanted)])
+                return [(cells, verdicts, keep(pixels, pending) if len(pixels) else None)]
         except CorruptPixels:
             if len(cells) == 1:
                 return [(cells, [UNREADABLE], None)]
-            return [part for half in np.array_split(cells, 2) for part in self.read_screened(half)]
+            return [part for half in np.array_split(cells, 2) for part in self.read_screened(half, keep)]
 
     def kept_cells(self, cells: np.ndarray, sink: TileSink | None = None) -> np.ndarray:
         """The cells that `tissue_tiles` yields. Their pixels go to `sink`."""

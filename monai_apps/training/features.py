@@ -14,6 +14,7 @@ from torch import nn
 from monai_apps.inference import ranks
 from monai_apps.inference.encoder import Encoded, TileEncoder
 from monai_apps.inference.feature_cache import read_encoded
+from monai_apps.inference.feeding import on_threads
 from monai_apps.networks.folding import fold_batch_norm
 from monai_apps.networks.heads import AttentionPool, SlideHead
 from monai_apps.training.tiles import CohortTiles
@@ -42,7 +43,8 @@ def encode_records(encoder: TileEncoder, tiles: CohortTiles, records: Sequence[d
         return encoder.encode(np.array([[record["col"], record["row"]] for record in batch]), images, stains)
 
     size = encoder.batch_size
-    return Encoded.joined(encoder.on_threads(encode, (records[n : n + size] for n in range(0, len(records), size))))
+    batches = (records[start : start + size] for start in range(0, len(records), size))
+    return Encoded.joined(on_threads(encode, batches, encoder.device))
 
 
 def trained_features(
@@ -50,7 +52,8 @@ def trained_features(
 ) -> list[SlideFeatures]:
     """From the tile network that this fold has just trained."""
     example = preprocessing(torch.full((1, 3, tiles.tiling.tile_px, tiles.tiling.tile_px), 128, device=tiles.device))
-    encoder = TileEncoder([fold_batch_norm(network.eval(), example)], preprocessing, tiles.tiling, tiles.device)
+    folded = fold_batch_norm(network.eval(), example)
+    encoder = TileEncoder([folded], preprocessing, tiles.tiling, tiles.device, tiles.stain_normalization)
     by_slide = defaultdict(list)
     for record in tiles.records(role, fold):
         by_slide[record["slide_id"]].append(record)

@@ -1,5 +1,8 @@
 """Speed changes no answer. Each test runs on the CPU, and again on CUDA where there is a GPU."""
 
+import copy
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,10 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from builders import write_slide
-from monai_apps.cohort.manifest import Case
-from monai_apps.inference.encoder import TileEncoder, full_batches
+from monai_apps.cohort.manifest import Case, read_manifest
+from monai_apps.inference.batch import predict
+from monai_apps.inference.encoder import TileEncoder
+from monai_apps.inference.feeding import full_batches, on_threads
 from monai_apps.inference.model import load_model
 from monai_apps.inference.scoring import SlideScorer
+from monai_apps.networks import TileClassifier, TileLoss
 from monai_apps.slides import tiles as tiles_module
 from monai_apps.slides.grid import Tiling, cells_of
 from monai_apps.slides.reader import open_slide
@@ -27,12 +33,12 @@ DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 @pytest.mark.parametrize("name", ["tumornet", "braf", "bap1"])
 def test_the_fast_paths_stay_near_plain_float32_on_real_tissue(request, reference, skin, name, device):
     case = Case(slide=skin, slide_id="skin")
-    routes = [{"device": "cpu", "plain": True}, {"device": device}, {"device": device, "resize_on_device": True}]
-    plain, *fast = (
+    routes = [{"device": "cpu", "plain": True}, {"device": device}]
+    plain, fast = (
         SlideScorer(case.survey()).score(load_model(request.getfixturevalue(name), **route)).tiles for route in routes
     )
     assert len(plain) >= 10
-    assert [tiles.probability.mean() for tiles in fast] == pytest.approx([plain.probability.mean()] * 2, abs=0.005)
+    assert fast.probability.mean() == pytest.approx(plain.probability.mean(), abs=0.005)
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +53,13 @@ def noise(tmp_path_factory):
 @given(tile_um=st.sampled_from([16, 32]) | st.floats(14, 160), tile_px=st.integers(16, 40))
 def test_resampling_on_the_device_is_pillows(noise, device, tile_um, tile_px):
     reader = TileReader(noise, Tiling(tile_um, tile_px, 1, 0), resample=False)
-    ((cells, windows),) = reader.tissue_tiles(cells_of(np.ones((reader.grid.rows, reader.grid.cols))))
-    tiles = resample_windows(torch.from_numpy(windows).permute(0, 3, 1, 2).to(device), reader.request(cells))
-    difference = np.abs(tiles.permute(0, 2, 3, 1).cpu().numpy().astype(int) - reader.read(cells))
+
+    def keep(pixels, pending):
+        tiles = torch.tensor(pixels, device=device)
+        return resample_windows(tiles, pending) if pending else tiles
+
+    ((cells, tiles),) = reader.tissue_tiles(cells_of(np.ones((reader.grid.rows, reader.grid.cols))), keep)
+    difference = np.abs(tiles.cpu().numpy().astype(int) - reader.read(cells))
     assert (difference.max() <= 2, difference.mean() < 0.05) == (True, True)
 
 
@@ -61,8 +71,8 @@ def test_batches_are_full_and_lose_nothing(sizes, size):
 
 
 def test_tumornet_and_braf_share_one_reading(braf, case, monkeypatch):
-    boxes, isolated = [], tiles_module.isolated
-    monkeypatch.setattr(tiles_module, "isolated", lambda *args: boxes.extend(args[1].boxes.tolist()) or isolated(*args))
+    boxes, borrowed = [], tiles_module.borrowed
+    monkeypatch.setattr(tiles_module, "borrowed", lambda *args: boxes.extend(args[1].boxes.tolist()) or borrowed(*args))
     model, slide = load_model(braf), Case(slide=case.slide, slide_id="a")
     shared = SlideScorer(slide.survey(), [model]).score(model).tiles
     assert len(boxes) == len(set(map(tuple, boxes)))
@@ -94,8 +104,6 @@ def test_augmentation_on_the_gpu_is_the_cpus(transform):
 
 @needs_gpu
 def test_training_takes_the_gpu_in_mixed_precision(fit, tiny, monkeypatch):
-    from monai_apps.networks import TileLoss
-
     seen, forward = set(), TileLoss.forward
     monkeypatch.setattr(
         TileLoss,
@@ -104,3 +112,45 @@ def test_training_takes_the_gpu_in_mixed_precision(fit, tiny, monkeypatch):
     )
     fit("braf", **tiny, max_steps=2)
     assert seen == {("cuda", torch.float16)}
+
+
+@needs_gpu
+@pytest.mark.parametrize("waits", [False, True])
+def test_the_cuda_graph_gives_each_thread_its_own_answers_and_is_skipped_where_it_cannot_be_recorded(waits):
+    def preprocessing(tiles):
+        return tiles / (torch.full((), 255, device=tiles.device).item() if waits else 255)
+
+    network = TileClassifier("test_resnet")
+    plain, fast = (
+        TileEncoder([copy.deepcopy(network)], preprocessing, Tiling(64, 32), device, stain_normalization=True)
+        for device in ("cpu", "cuda")
+    )
+    assert (fast.replay is None) == waits
+    batches = [
+        (torch.randint(size, (size, 3, 32, 32)).byte(), torch.eye(3) * (1 + size / 600))
+        for size in [3, 256, 40, 200] * 4
+    ]
+
+    def features(encoder):
+        def encode(batch):
+            return encoder.encode(np.zeros((len(batch[0]), 2)), batch[0].to(encoder.device), batch[1]).features
+
+        return torch.cat(on_threads(encode, batches, encoder.device))
+
+    expected = features(plain)
+    assert (features(fast) - expected).norm(dim=-1).max() < 0.01 * expected.norm(dim=-1).mean()
+    assert torch.rand(2, device="cuda").isfinite().all()
+
+
+@needs_gpu
+def test_slides_that_share_the_gpu_keep_their_own_tiles(braf, tumornet, cohort, tmp_path):
+    cases = [replace(case, annotation=None, mpp=0.52) for case in read_manifest(cohort)[-8:]]
+    for device in ("cpu", "cuda"):
+        predict(cases, [load_model(root, device) for root in (tumornet, braf)], tmp_path / device)
+    for case in cases:
+        plain, fast = (pd.read_csv(tmp_path / name / case.slide_id / "tumornet_tiles.csv") for name in ("cpu", "cuda"))
+        assert fast.probability.to_numpy() == pytest.approx(plain.probability.to_numpy(), abs=0.03)
+    plain, fast = (
+        pd.read_csv(tmp_path / name / "predictions.csv").query("model == 'braf'") for name in ("cpu", "cuda")
+    )
+    assert fast.score.to_numpy() == pytest.approx(plain.score.to_numpy(), abs=0.005, nan_ok=True)

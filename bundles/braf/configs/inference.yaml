@@ -8,7 +8,6 @@ dataset_dir: null       # with no manifest, a folder of slides
 output_dir: null
 mpp: null               # µm per pixel, for slides that the manifest gives none
 tumor_label: null       # the name of the outlines that are tumour, if it is not "tumor"
-resize_on_device: false # true moves resampling from the CPU to the GPU
 bundle_root: {_target_: monai_apps.inference.workflow.bundle_root}  # the trained bundle; by default this file's
 
 # --- The workflow. Training writes its own network and preprocessing into the trained bundle's copy of this file.
@@ -42,7 +41,6 @@ slide_model:
   preprocessing: "@preprocessing"
   inferer: "@inferer"
   device: "@device"
-  resize_on_device: "@resize_on_device"
 dataset:
   _target_: monai_apps.inference.batch.SlideDataset
   manifest: "@manifest"

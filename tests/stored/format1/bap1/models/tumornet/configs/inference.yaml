@@ -3,7 +3,6 @@ dataset_dir: null
 output_dir: null
 mpp: null
 tumor_label: null
-resize_on_device: false
 bundle_root:
   _target_: monai_apps.inference.workflow.bundle_root
 device:
@@ -46,7 +45,6 @@ slide_model:
   preprocessing: '@preprocessing'
   inferer: '@inferer'
   device: '@device'
-  resize_on_device: '@resize_on_device'
 dataset:
   _target_: monai_apps.inference.batch.SlideDataset
   manifest: '@manifest'
