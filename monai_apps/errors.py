@@ -58,6 +58,11 @@ def some(names: Sequence[str], count: int = 3) -> str:
     return ", ".join(names[:count]) + more
 
 
+def remarks(*parts: str | None) -> str:
+    """Those that say something, on one line."""
+    return "; ".join(filter(None, parts))
+
+
 def require_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)

@@ -46,6 +46,11 @@ class Case:
         return str(self.slide) if self.row is None else f"row {self.row}"
 
     @property
+    def patient_or_slide(self) -> str:
+        """In statistics, a slide with no patient is a patient of its own."""
+        return self.patient or f"slide {self.slide_id}"
+
+    @property
     def facts(self) -> dict[str, str]:
         """The clinical columns, which a fused model may use."""
         return self.covariates | {"site": self.site}

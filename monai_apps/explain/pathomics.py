@@ -11,9 +11,9 @@ from scipy.ndimage import binary_dilation
 
 from monai_apps.cohort.labels import BIOMARKERS, CALL_THRESHOLD, CLASSES
 from monai_apps.cohort.manifest import Case
-from monai_apps.errors import NoCall, SlideError, UserError
+from monai_apps.errors import NoCall, SlideError, UserError, remarks
 from monai_apps.files import Receipt, claim, digest, write_csv
-from monai_apps.nuclei.cohort import FOLDS, MODELS, cross_validate, feature_tests, patient_features, patient_of
+from monai_apps.nuclei.cohort import FOLDS, MODELS, cross_validate, feature_tests, patient_features
 from monai_apps.nuclei.segment import KINDS
 from monai_apps.nuclei.slide import TILING, measure_slide, region_of
 from monai_apps.progress import say, track
@@ -44,7 +44,7 @@ class Pathomics:
     def run(self, cases: Sequence[Case], external: Sequence[Case]) -> int:
         if self.tumornet and self.tumornet.name != "tumornet":
             raise UserError(f"{self.tumornet.root}: a {self.tumornet.name} bundle; give --model a trained TumorNet")
-        if shared := sorted(set(map(patient_of, cases)) & set(map(patient_of, external))):
+        if shared := sorted({one.patient_or_slide for one in cases} & {one.patient_or_slide for one in external}):
             raise UserError(f"patient {shared[0]} is in the external cohort too; remove or rename them")
         if any(case.labels for case in cases):
             connect()  # Now, and not after hours of measuring.
@@ -56,7 +56,9 @@ class Pathomics:
             ]
             slides = pd.DataFrame(results, columns=SLIDE_COLUMNS).convert_dtypes()
             write_csv(self.out / "slides.csv", slides)
-            everyone = [replace(case, slide_id=str(n), patient=patient_of(case)) for n, (case, _) in enumerate(folders)]
+            everyone = [
+                replace(case, slide_id=str(n), patient=case.patient_or_slide) for n, (case, _) in enumerate(folders)
+            ]
             features = patient_features(everyone, {str(n): own.get("sums", {}) for n, own in enumerate(results)})
             write_csv(self.out / "features.csv", features)
             counts = ", ".join(f"{count} {status}" for status, count in slides.status.value_counts().items())
@@ -106,7 +108,7 @@ class Pathomics:
         unsorted = "" if tumor_from else "no outline and no TumorNet, so tumour is not told from other tissue"
         return {
             "status": "ok",
-            "reason": "; ".join(filter(None, [unsorted, reader.remark])),
+            "reason": remarks(unsorted, reader.remark),
             "tumor_from": tumor_from,
             "tiles": len(cells),
             "tumor_tiles": int((regions == "tumor").sum()) if tumor_from else None,

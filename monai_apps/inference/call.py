@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from monai_apps.cohort.manifest import Case
-from monai_apps.errors import NoCall, SlideError
+from monai_apps.errors import NoCall, SlideError, remarks
 from monai_apps.inference.model import SlideModel
 from monai_apps.inference.scoring import SlideScorer
 from monai_apps.reports.prediction import Prediction
@@ -45,14 +45,14 @@ def predict_slide(case: Case, model: SlideModel, scorer: SlideScorer | None = No
         answer = replace(answer, tiles=tiles, reason=scored.remark)
         if model.name == "tumornet":
             # It makes no call, and its heat map can be checked by eye, so this stays a remark.
-            strange = [f"{unfamiliar(tiles)}; check the heat map"] if unfamiliar(tiles) else []
+            strange = unfamiliar(tiles) and f"{unfamiliar(tiles)}; check the heat map"
             area = area_mm2(int((tiles.probability >= answer.threshold).sum()), tiling)
-            return replace(answer, tumor_mm2=area, reason="; ".join(filter(None, [scored.remark, *strange])))
+            return replace(answer, tumor_mm2=area, reason=remarks(scored.remark, strange))
         tumor_from = "tumornet" if case.annotation is None else "outlines"
         answer = replace(answer, tumor_mm2=area_mm2(len(tiles), tiling), tumor_from=tumor_from)
         if len(tiles) < MIN_TUMOR_TILES:
             few = f"too little tumour: {len(tiles)} tumour tiles, and a call takes {MIN_TUMOR_TILES}"
-            raise NoCall("; ".join(filter(None, [few, scored.remark])))
+            raise NoCall(remarks(few, scored.remark))
         if reason := unfamiliar(tiles):
             raise NoCall(reason)
         score = evidence = round(float(np.average(tiles.probability, weights=tiles.get("attention"))), DECIMALS)
@@ -66,9 +66,9 @@ def predict_slide(case: Case, model: SlideModel, scorer: SlideScorer | None = No
 
 def unfamiliar(tiles: pd.DataFrame) -> str:
     share = (tiles.strangeness > 1).mean()
-    return f"unlike anything in training: {share:.0%} of its tiles lie outside what the model has seen" * bool(
-        share > 0.5
-    )
+    if share > 0.5:
+        return f"unlike anything in training: {share:.0%} of its tiles lie outside what the model has seen"
+    return ""
 
 
 def fusion_facts(

@@ -24,21 +24,17 @@ TEST_COLUMNS = [
 ]
 
 
-def patient_of(case: Case) -> str:
-    return case.patient or f"slide {case.slide_id}"
-
-
 def patient_features(cases: Sequence[Case], sums: Mapping[str, Sums]) -> pd.DataFrame:
     """One row for each patient, kind of object and region. A patient's objects are pooled over their slides."""
     parts = [
-        {"patient": patient_of(case), "objects_of": kind, "region": region, **own}
+        {"patient": case.patient_or_slide, "objects_of": kind, "region": region, **own}
         for case in cases
         for kind, regions in sums.get(case.slide_id, {}).items()
         for region, own in regions.items()
     ]
     labels: dict[str, dict[str, str]] = {}
     for case in cases:
-        labels.setdefault(patient_of(case), {}).update(case.labels | ({"split": case.split} if case.split else {}))
+        labels.setdefault(case.patient_or_slide, {}).update(case.labels | ({"split": case.split} if case.split else {}))
     totals = pd.DataFrame(parts).groupby(["patient", "objects_of", "region"]).sum().to_dict("index") if parts else {}
     records = [
         {"patient": patient, "objects": kind, "region": region, "tiles": own["tiles"], "count": own["objects"]}

@@ -10,7 +10,7 @@ from PIL import Image
 
 from monai_apps.cohort.labels import TUMORNET_COVER
 from monai_apps.cohort.manifest import Case
-from monai_apps.errors import NoCall, SlideError
+from monai_apps.errors import NoCall, SlideError, remarks
 from monai_apps.files import claim, replacing, write_csv
 from monai_apps.progress import say, track
 from monai_apps.reports.picture import SlidePicture
@@ -51,7 +51,7 @@ def check_slide(case: Case, tiling: Tiling, folder: Path, save: bool) -> dict[st
         tiles = list_tiles(survey, reader, save_tiles if save else None)
         tiles["blurred"] = pd.MultiIndex.from_frame(tiles[["col", "row"]]).isin(reader.flawed[BLURRED])
         flawed = reader.grid.boxes(np.reshape([cell for own in reader.flawed.values() for cell in own], (-1, 2)))
-        reason = "; ".join(filter(None, [reader.remark, survey.focus_problem(tiling)]))
+        reason = remarks(reader.remark, survey.focus_problem(tiling))
         tumor_tiles = int((tiles.tumor_fraction >= TUMORNET_COVER).sum()) if case.annotation else None
         row |= {"reason": reason, "tiles": len(tiles), "tumor_tiles": tumor_tiles}
     except (SlideError, NoCall) as error:

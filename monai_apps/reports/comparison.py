@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pandas as pd
 
+from monai_apps.errors import remarks
 from monai_apps.files import write_csv
 from monai_apps.stats.comparison import RunResults, paired_tests, rank
 from monai_apps.stats.metrics import describe_auc, describe_gaps
@@ -24,9 +25,9 @@ def write_comparison(out: Path, runs: Sequence[RunResults]) -> str:
             for split in ("val", "test")
             if vars(own := SimpleNamespace(**run.row(split, "patient")))
         ]
-        lines.append(f"  {row.rank}. {run.name}: " + "; ".join(filter(None, [*figures, row.note])))
+        lines.append(f"  {row.rank}. {run.name}: " + remarks(*figures, row.note))
     lines.append("Paired DeLong tests against the first:")
     for row in tests[tests["first"] == ranked[0].name].itertuples():
         result = "" if pd.isna(row.p) else f"AUC difference {row.auc_difference:+.3f}, p = {row.p:.3g}"
-        lines.append(f"  {row.split}, {row.second}: " + "; ".join(filter(None, [result, row.note])))
+        lines.append(f"  {row.split}, {row.second}: " + remarks(result, row.note))
     return "\n".join(lines)

@@ -8,6 +8,7 @@ import pandas as pd
 
 from monai_apps.cohort.labels import BIOMARKERS
 from monai_apps.cohort.manifest import Case
+from monai_apps.errors import remarks
 from monai_apps.files import write_csv
 from monai_apps.reports.plots import plot_reliability, plot_roc
 from monai_apps.stats.metrics import CALLS, FIGURES, describe_auc, describe_gaps, metrics_table
@@ -61,7 +62,7 @@ def write_evaluation(
     sites = site_table(cases, [model for model in BIOMARKERS if model in set(metrics.model)])
     for row in sites[sites.flagged.astype(bool)].drop_duplicates("model").itertuples():
         own = metrics.model == row.model
-        metrics.loc[own, "note"] = ["; ".join(filter(None, [row.note, note])) for note in metrics.note[own]]
+        metrics.loc[own, "note"] = [remarks(row.note, note) for note in metrics.note[own]]
     files = [out / "metrics.csv"]
     for scores in all_scores:
         if scores.variant == "":

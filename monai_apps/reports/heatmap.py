@@ -1,5 +1,6 @@
 """Tile probabilities over the slide."""
 
+from itertools import repeat
 from pathlib import Path
 
 import matplotlib
@@ -41,7 +42,7 @@ def write_heatmap(
 ) -> None:
     picture = SlidePicture(survey)
     if (tiles := prediction.tiles) is not None:
-        picture.boxes(boxes_of(tiles), [(*colour, OPACITY) for colour in colours(shades(tiles, column)).tolist()])
+        picture.boxes(boxes_of(tiles), zip(*colours(shades(tiles, column)).T.tolist(), repeat(OPACITY)))
     if outline is not None:
         picture.outline(outline, (230, 90, 0, 255))
     caption = [prediction.slide_id, f"{prediction.model}: {in_words(prediction.row())}"]

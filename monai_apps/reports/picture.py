@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -38,8 +38,8 @@ class SlidePicture:
         self.image = Image.fromarray(survey.overview.pixels).resize(size, Image.Resampling.BILINEAR)
         self.draw = ImageDraw.Draw(self.image, "RGBA")
 
-    def boxes(self, boxes: np.ndarray, fills: Sequence[Colour | None], edge: Colour | None = None) -> None:
-        for (left, top, right, bottom), fill in zip((boxes * self.scale).round().tolist(), fills, strict=True):
+    def boxes(self, boxes: np.ndarray, fills: Iterable[Colour | None], edge: Colour | None = None) -> None:
+        for left, top, right, bottom, fill in zip(*(boxes * self.scale).round().T.tolist(), fills, strict=True):
             self.draw.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), fill, edge)
 
     def outline(self, shape: shapely.Geometry, colour: Colour) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from monai_apps.errors import remarks
 from monai_apps.files import Receipt, write_csv
 from monai_apps.reports.geojson import write_geojson
 from monai_apps.reports.heatmap import write_heatmap
@@ -56,7 +57,7 @@ class SlideFolder:
             try:
                 write_dicom(self.dicom, prediction, survey.slide)
             except (AttributeError, ValueError, TypeError, LookupError) as error:  # The source lacks what DICOM asks.
-                return row | {"reason": "; ".join(filter(None, [row["reason"], f"{NO_DICOM} ({error})"]))}
+                return row | {"reason": remarks(row["reason"], f"{NO_DICOM} ({error})")}
         self.receipt.write(inputs, row, self.files)
         return row
 

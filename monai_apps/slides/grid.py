@@ -69,7 +69,7 @@ class Grid:
 
     def cover_by_mask(self, mask: np.ndarray, step_x: float, step_y: float) -> np.ndarray:
         """The share of each tile under `mask`, a raster from the same origin with another step."""
-        across = mean_over_spans(mask.T.astype(float), self.step / step_x, self.cols)
+        across = mean_over_spans(mask.T, self.step / step_x, self.cols)
         return mean_over_spans(across.T, self.step / step_y, self.rows).round(9)
 
     def cover_by_shape(self, shape: shapely.Geometry) -> np.ndarray:
@@ -95,11 +95,9 @@ def cover_of_boxes(shape: shapely.Geometry, boxes: np.ndarray) -> np.ndarray:
 
 def mean_over_spans(values: np.ndarray, span: float, count: int) -> np.ndarray:
     """Means of `count` consecutive runs of `span` rows, a fractional number; rows past the end count as 0."""
-    padded = np.vstack([values, np.zeros((1, values.shape[1]))])
-    before = np.cumsum(padded, axis=0) - padded
     edges = np.minimum(np.arange(count + 1) * span, len(values))
-    whole = edges.astype(int)
-    integral = before[whole] + padded[whole] * (edges - whole)[:, None]
+    cut = np.minimum(edges.astype(int), len(values) - 1)
+    integral = np.cumsum(values, axis=0, dtype=float)[cut] - values[cut] * (cut + 1 - edges)[:, None]
     return np.diff(integral, axis=0) / span
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 from scipy.stats import false_discovery_control
 
-from monai_apps.errors import UserError
+from monai_apps.errors import UserError, remarks
 from monai_apps.stats.auc import paired_delong
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS
 from monai_apps.stats.metrics import read_metrics
@@ -55,7 +55,7 @@ def rank(runs: Sequence[RunResults]) -> pd.DataFrame:
             record |= {f"{split}_{key}": row.get(key) for key in ("auc", "auc_low", "auc_high", "patients")}
             record |= {f"{split}_{key}": row.get(key) for key in ("no_call", "failed")}
         warning = "" if same_patients else "not validated on the same patients, so the ranking is not fair"
-        records.append(record | {"note": "; ".join(filter(None, [warning, run.row("val", "patient").get("note")]))})
+        records.append(record | {"note": remarks(warning, run.row("val", "patient").get("note"))})
     table = pd.DataFrame(records).sort_values(["val_auc", "val_tile_auc"], ascending=False, kind="stable")
     table.insert(0, "rank", range(1, len(table) + 1))
     return table.convert_dtypes()

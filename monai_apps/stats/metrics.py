@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from monai_apps.cohort.labels import CLASSES
+from monai_apps.errors import remarks
 from monai_apps.files import unescape
 from monai_apps.stats.auc import auc, delong_interval
 from monai_apps.stats.bootstrap import cluster_interval
@@ -67,7 +68,7 @@ def measure(scores: Scores, level: str, slides: pd.DataFrame) -> dict[str, Any]:
         **at_threshold,
         "patients": rows.patient.nunique(),
         **{gap: int((slides.status == gap).sum()) for gap in GAPS},
-        "note": "; ".join(filter(None, [*notes, scores.note])),
+        "note": remarks(*notes, scores.note),
     }
 
 

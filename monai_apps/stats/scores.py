@@ -125,7 +125,7 @@ def variants_of(model: str, rows: pd.DataFrame, cases: Sequence[Case], folder: P
         records.append(
             {
                 "slide_id": case.slide_id,
-                "patient": case.patient or row.get("patient") or f"slide {case.slide_id}",
+                "patient": case.patient or row.get("patient") or case.patient_or_slide,
                 "split": case.split or row.get("split", ""),
                 "site": case.site,
                 "status": status,

@@ -39,7 +39,7 @@ def site_table(cases: Sequence[Case], models: Sequence[str]) -> pd.DataFrame:
     """For each biomarker: all labelled patients, with an empty split, and then each split."""
     records = []
     for model in models:
-        labelled = [(c.patient or c.slide_id, c.split, c.site, c.labels[model]) for c in cases if model in c.labels]
+        labelled = [(c.patient_or_slide, c.split, c.site, c.labels[model]) for c in cases if model in c.labels]
         patients = pd.DataFrame(labelled, columns=["patient", "split", "site", "label"]).drop_duplicates("patient")
         for split, own in [("", patients), *patients[patients.split != ""].groupby("split")] if labelled else []:
             labels = (own.label == CLASSES[model][1]).to_numpy(int)

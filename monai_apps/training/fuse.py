@@ -1,59 +1,43 @@
 """`melapath fuse`: clinical data added to a trained bundle, fitted on patients that its network did not train on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from monai.bundle import ConfigParser
 
-from monai_apps.cohort.labels import CLASSES
 from monai_apps.cohort.manifest import Case
-from monai_apps.cohort.splits import draw_folds
 from monai_apps.cohort.tables import column_name, read_table
-from monai_apps.errors import NoCall, SlideError, UserError, some
+from monai_apps.errors import UserError, some
 from monai_apps.files import claim, digest, write_csv
-from monai_apps.inference.call import fusion_facts, predict_slide, without_answer
 from monai_apps.inference.model import SlideModel, load_model
 from monai_apps.inference.stored import SUMMARY, copy_shareable, read_finished
 from monai_apps.nuclei.slide import ALL_FEATURES
 from monai_apps.progress import say, track
-from monai_apps.reports.evaluation import write_evaluation
+from monai_apps.reports.evaluation import Evaluation, write_evaluation
 from monai_apps.reports.prediction import Prediction
 from monai_apps.reports.results import write_tables
-from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS, fit_calibration
 from monai_apps.stats.comparison import RunResults, paired_tests
-from monai_apps.stats.fusion import IMAGE, NUCLEAR_PREFIX, Design, Fusion, known
+from monai_apps.stats.fusion import IMAGE, NUCLEAR_PREFIX
 from monai_apps.stats.metrics import describe_auc
 from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
 from monai_apps.stats.scores import Scores, read_scores
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
 from monai_apps.training.export import write_metadata
 from monai_apps.training.folder import OWN_FOLDERS
+from monai_apps.training.fusion_fit import HeldOut, fused, score_slide
 from monai_apps.training.guards import as_in_a_hospital
 from monai_apps.training.leaks import SPLITS_FILE, read_donor
 from monai_apps.training.record import record_bundle
 from monai_apps.version import code_version
 
-FOLDS = 5
-
-
-@dataclass(frozen=True)
-class HeldOut:
-    """A slide that the network did not train on. Its split is `val` if the fusion is fitted on it."""
-
-    case: Case
-    label: int
-    image: Prediction
-    facts: dict[str, object]
+UNFINISHED = ".fusing"
 
 
 def wanted_columns(columns: Sequence[str], nuclear: Sequence[str], cases: Sequence[Case]) -> list[str]:
-    available, clinical = (
-        [name for name in cases[0].facts if any(c.facts[name] for c in cases)],
-        list(map(column_name, columns)),
-    )
+    available = [name for name in cases[0].facts if any(case.facts[name] for case in cases)]
+    clinical = list(map(column_name, columns))
     for names, choices, what in ((clinical, available, "clinical column"), (nuclear, ALL_FEATURES, "nuclear feature")):
         if unknown := [name for name in names if name not in choices]:
             raise UserError(
@@ -77,62 +61,12 @@ def roles(model: SlideModel, cases: Sequence[Case], independent: bool) -> list[t
             raise UserError(f"{case.where}: no patient; fill in the patient column")
         split = donor.splits.get(case.patient) or (case.split if case.split in ("test", "calibration") else "val")
         if case.patient in folds:
-            usable += [(replace(case, split="val"), folds[case.patient])] * (folds[case.patient] in model.trained.folds)
+            if folds[case.patient] in model.trained.folds:
+                usable.append((replace(case, split="val"), folds[case.patient]))
         elif split != "train":
             usable.append((replace(case, split=split), None))
     donor.refuse_leak([case for case, _ in usable])
     return usable
-
-
-def score_slide(case: Case, model: SlideModel, columns: list[str]) -> HeldOut:
-    image, facts = predict_slide(case, model), {}
-    if image.score is not None:
-        try:
-            everything = fusion_facts(case, case.survey().slide, image.tiles, image.score, columns)
-            facts = {name: everything[name] for name in (IMAGE, *columns)}
-        except SlideError as error:
-            image = without_answer(replace(image, score=None, probability=None), error)
-    return HeldOut(case, CLASSES[model.name].index(case.labels[model.name]), image, facts)
-
-
-def fit(slides: Sequence[HeldOut], columns: list[str]) -> tuple[Fusion, dict[str, Fusion]]:
-    """The fusion of all `val` patients, and for each of them one that was fitted without them."""
-    own = [one for one in slides if one.case.split == "val" and one.facts and all(map(known, one.facts.values()))]
-    patients, labels = pd.Series([one.case.patient for one in own]), np.array([one.label for one in own], int)
-    counts = [patients[labels == label].nunique() for label in (0, 1)]
-    if min(counts) < MIN_PATIENTS_PER_CLASS:
-        raise UserError(
-            f"only {counts[0]} and {counts[1]} patients of the two classes have a score and every value, and are "
-            f"outside the network's train and test splits; a fusion takes {MIN_PATIENTS_PER_CLASS} of each"
-        )
-    design = Design(pd.DataFrame([one.facts for one in own])[columns])
-    weights = 1 / patients.map(patients.value_counts()).to_numpy()
-    folds = draw_folds(dict(zip(patients, labels.astype(str), strict=True)), FOLDS, seed=0)
-    without = [design.fit(labels, weights, patients.map(folds).to_numpy() != fold) for fold in range(FOLDS)]
-    return design.fit(labels, weights), {patient: without[fold] for patient, fold in folds.items()}
-
-
-def fused(slides: Sequence[HeldOut], columns: list[str], error_rate: float) -> tuple[Fusion, list[Prediction]]:
-    whole, without = fit(slides, columns)
-    evidence: dict[str, float] = {}
-    answers = []
-    for one in slides:
-        answers.append(one.image)
-        try:
-            if one.facts:
-                evidence[one.case.slide_id] = without.get(one.case.patient, whole).score(one.facts)
-        except NoCall as error:
-            answers[-1] = without_answer(replace(one.image, score=None, probability=None), error)
-    basis = "calibration" if any(one.case.split == "calibration" for one in slides) else "val"
-    scores = [
-        (one.case.patient, one.label, evidence.get(one.case.slide_id)) for one in slides if one.case.split == basis
-    ]
-    table = pd.DataFrame(scores, columns=["patient", "label", "score"]).dropna().astype({"score": float})
-    calibration = fit_calibration(table, error_rate, "validation" if basis == "val" else basis)
-    probabilities = {slide_id: calibration.probability(value) for slide_id, value in evidence.items()}
-    return whole, [
-        replace(one, calibration=calibration, probability=probabilities.get(one.slide_id)) for one in answers
-    ]
 
 
 def as_scores(variant: str, answers: Sequence[Prediction], cases: Sequence[Case], out: Path) -> Scores:
@@ -150,7 +84,7 @@ def fuse(
     if trained.calibration is None or trained.fusion:
         raise UserError(f"{root}: TumorNet, or fused already; give a BAP1 or BRAF bundle as its training left it")
     with claim(out):
-        unfinished = (out / ".fusing").exists()
+        unfinished = (out / UNFINISHED).exists()
         if not unfinished and (taken := [name for name in OWN_FOLDERS if (out / name).exists()]):
             raise UserError(f"{out}: its folder '{taken[0]}' would be overwritten; choose another --out")
         model, run = load_model(root), Run.start(out.resolve().name)
@@ -172,7 +106,7 @@ def write_fused(model: SlideModel, slides: Sequence[HeldOut], added: list[str], 
     _, clinical = fused(slides, added, error_rate)
     # On the same slides, so that the three figures can stand side by side.
     images = [one.image if answer.status == "ok" else answer for one, answer in zip(slides, answers, strict=True)]
-    (out / ".fusing").touch()
+    (out / UNFINISHED).touch()
     scores = [
         as_scores(name, own, cases, out / "eval")
         for name, own in (("", answers), ("image", images), ("clinical", clinical))
@@ -193,7 +127,12 @@ def write_fused(model: SlideModel, slides: Sequence[HeldOut], added: list[str], 
     run.log(params=settings, tags={"model": model.name})
     record_bundle(out, run, settings, splits, figures)
     run.upload(out / "eval/paired_tests.csv", RESULTS_ARTIFACT)
-    (out / ".fusing").unlink()
+    (out / UNFINISHED).unlink()
+    report(figures, answers, tests, out)
+    return int(figures.metrics.failed.any())
+
+
+def report(figures: Evaluation, answers: Sequence[Prediction], tests: pd.DataFrame, out: Path) -> None:
     for row in (
         figures.metrics.query("level == 'patient' and site == ''").sort_values("split", kind="stable").itertuples()
     ):
@@ -202,22 +141,15 @@ def write_fused(model: SlideModel, slides: Sequence[HeldOut], added: list[str], 
     for row in tests[tests["first"] == "fused"].itertuples():
         say(f"{row.split}, fused against {row.second}: " + (row.note if pd.isna(row.p) else f"p = {row.p:.3g}"))
     say("\n".join([*(f"Warning: {warning}" for warning in figures.warnings), f"Trained bundle: {out}"]))
-    return int(figures.metrics.failed.any())
 
 
 def splits_table(root: Path, cases: Sequence[Case]) -> pd.DataFrame:
     """The image model's, and the slides that are new here."""
     earlier = read_table(root / SPLITS_FILE, ["patient"]).to_dict("records") if (root / SPLITS_FILE).is_file() else []
     used, fitted = {row["slide_id"] for row in earlier}, {case.patient for case in cases if case.split == "val"}
+    blank = dict.fromkeys(("fold", "fitted", "left_out"), "")
     rows = earlier + [
-        {
-            "slide_id": case.slide_id,
-            "patient": case.patient,
-            "split": case.split,
-            "fold": "",
-            "fitted": "",
-            "left_out": "",
-        }
+        {"slide_id": case.slide_id, "patient": case.patient, "split": case.split} | blank
         for case in cases
         if case.slide_id not in used
     ]

@@ -1,0 +1,81 @@
+"""Fitting a fusion on slides that the network did not train on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from monai_apps.cohort.labels import CLASSES
+from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.splits import draw_folds
+from monai_apps.errors import NoCall, SlideError, UserError
+from monai_apps.inference.call import fusion_facts, predict_slide, without_answer
+from monai_apps.inference.model import SlideModel
+from monai_apps.reports.prediction import Prediction
+from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS, fit_calibration
+from monai_apps.stats.fusion import IMAGE, Design, Fusion, known
+
+FOLDS = 5
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """A slide that the network did not train on. Its split is `val` if the fusion is fitted on it."""
+
+    case: Case
+    label: int
+    image: Prediction
+    facts: dict[str, object]
+
+
+def score_slide(case: Case, model: SlideModel, columns: list[str]) -> HeldOut:
+    image, facts = predict_slide(case, model), {}
+    if image.score is not None:
+        try:
+            everything = fusion_facts(case, case.survey().slide, image.tiles, image.score, columns)
+            facts = {name: everything[name] for name in (IMAGE, *columns)}
+        except SlideError as error:
+            image = without_answer(replace(image, score=None, probability=None), error)
+    return HeldOut(case, CLASSES[model.name].index(case.labels[model.name]), image, facts)
+
+
+def fit(slides: Sequence[HeldOut], columns: list[str]) -> tuple[Fusion, dict[str, Fusion]]:
+    """The fusion of all `val` patients, and for each of them one that was fitted without them."""
+    own = [one for one in slides if one.case.split == "val" and one.facts and all(map(known, one.facts.values()))]
+    patients, labels = pd.Series([one.case.patient for one in own]), np.array([one.label for one in own], int)
+    counts = [patients[labels == label].nunique() for label in (0, 1)]
+    if min(counts) < MIN_PATIENTS_PER_CLASS:
+        raise UserError(
+            f"only {counts[0]} and {counts[1]} patients of the two classes have a score and every value, and are "
+            f"outside the network's train and test splits; a fusion takes {MIN_PATIENTS_PER_CLASS} of each"
+        )
+    design = Design(pd.DataFrame([one.facts for one in own])[columns])
+    weights = 1 / patients.map(patients.value_counts()).to_numpy()
+    folds = draw_folds(dict(zip(patients, labels.astype(str), strict=True)), FOLDS, seed=0)
+    without = [design.fit(labels, weights, patients.map(folds).to_numpy() != fold) for fold in range(FOLDS)]
+    return design.fit(labels, weights), {patient: without[fold] for patient, fold in folds.items()}
+
+
+def fused(slides: Sequence[HeldOut], columns: list[str], error_rate: float) -> tuple[Fusion, list[Prediction]]:
+    """The fusion to store, and each slide's calibrated answer from one that was fitted without its patient."""
+    whole, without = fit(slides, columns)
+    evidence: dict[str, float] = {}
+    answers = []
+    for one in slides:
+        answers.append(one.image)
+        try:
+            if one.facts:
+                evidence[one.case.slide_id] = without.get(one.case.patient, whole).score(one.facts)
+        except NoCall as error:
+            answers[-1] = without_answer(replace(one.image, score=None, probability=None), error)
+    basis = "calibration" if any(one.case.split == "calibration" for one in slides) else "val"
+    scores = [
+        (one.case.patient, one.label, evidence.get(one.case.slide_id)) for one in slides if one.case.split == basis
+    ]
+    table = pd.DataFrame(scores, columns=["patient", "label", "score"]).dropna().astype({"score": float})
+    calibration = fit_calibration(table, error_rate, "validation" if basis == "val" else basis)
+    probabilities = {slide_id: calibration.probability(value) for slide_id, value in evidence.items()}
+    return whole, [
+        replace(one, calibration=calibration, probability=probabilities.get(one.slide_id)) for one in answers
+    ]
