@@ -28,13 +28,7 @@ from monai_apps.parallel import cores
 T = TypeVar("T")
 TIMEOUT_SECONDS = 120.0
 OUTBOX_BYTES = 64 * 2**20
-HELPER_SETTINGS = {
-    "OPENBLAS_NUM_THREADS": "1",
-    "CUDA_VISIBLE_DEVICES": "",
-    # glibc would hand each block's memory back, and faulting it in again takes a tenth of the decoding.
-    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
-}
+HELPER_SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 outbox: np.ndarray | None = None
 """In a helper, memory that it shares with its parent. Pixels cross it faster than they do a socket."""
 
@@ -151,6 +145,7 @@ def serve(descriptor: int, shared: int) -> None:
     global outbox
     outbox = np.frombuffer(mmap.mmap(shared, 0), np.uint8)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    sys.modules["cupy"] = None  # type: ignore[assignment]  # cuCIM reads without it, and it takes 200 MB.
     with tempfile.TemporaryFile() as printed, socket.socket(fileno=descriptor).makefile("rwb") as stream:
         os.dup2(printed.fileno(), 1)
         while stream.peek(1):  # type: ignore[attr-defined]
