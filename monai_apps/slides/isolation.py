@@ -34,8 +34,8 @@ outbox: np.ndarray | None = None
 
 
 def shared_file() -> IO[bytes]:
-    # Not in /dev/shm, which has only 64 MB in a container.
-    return os.fdopen(os.memfd_create("outbox"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile()
+    # Not in /dev/shm, which has only 64 MB in a container. conda's Python has no memfd_create.
+    return os.fdopen(os.memfd_create("outbox"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
 
 
 class Helper:

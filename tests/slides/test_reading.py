@@ -157,6 +157,15 @@ def test_a_ventana_file_that_openslide_refuses_gets_no_fallback(tmp_path):
         open_slide(path, 0.25)
 
 
+def test_pixels_arrive_on_a_python_without_memfd_as_condas_is(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    isolation.stop_helpers()
+    pixels = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    assert (open_slide(tmp_path / "a.png", 0.5).read(np.array([[0, 0, 64, 64]]), (64, 64)) == pixels).all()
+    isolation.stop_helpers()
+
+
 def test_a_decoder_that_crashes_or_hangs_costs_one_call(monkeypatch):
     with pytest.raises(SlideError, match="crashed"):
         isolation.isolated(os.abort)
