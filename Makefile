@@ -28,4 +28,5 @@ gpu: install
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: no GPU here')"
 	$(BIN)/pytest tests/speed tests/bundles
 	$(BIN)/python benchmarks/speed.py --out runs/speed
-	$(BIN)/python benchmarks/engines.py --out runs/speed
+	$(BIN)/python benchmarks/engines.py networks --out runs/speed
+	$(BIN)/python benchmarks/engines.py decoders --out runs/speed

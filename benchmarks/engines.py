@@ -1,21 +1,50 @@
-"""Ways to run a network, with their start-up. Run with `uv run --with onnx --with onnxruntime`."""
+"""Ways to run a network and to decode tiles, with their start-up.
+
+On a CPU, run it with `uv run --with onnx --with onnxruntime`.
+"""
 
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+import tifffile
 import torch
+import torchvision
 
-from common import Out, new_app, print_table
+from common import Out, new_app, print_table, reference
+from monai_apps.inference.feeding import on_threads
 from monai_apps.inference.model import load_model
-from props import untrained_bundle
+from monai_apps.inference.ranks import default_device
+from monai_apps.inference.replay import Replay
+from monai_apps.parallel import cores, map_ahead
+from monai_apps.slides.decoders import CuCimDecoder
+from props import PATCH, TILE, tissue_patch, untrained_bundle, write_large_slide
 
 app = new_app()
-Engine = Callable[[torch.Tensor], object]
+DEVICE = default_device()
+GPU = DEVICE.type == "cuda"
+Work = Callable[[], object]
 
 
-def onnx_runtime(network: torch.nn.Module, tiles: torch.Tensor, path: Path) -> Engine:
+def race(entrants: dict[str, Callable[[], Work]], tiles: int, rounds: int) -> None:
+    """Each entrant builds a call that does `tiles` tiles. Start-up is the building and the first call."""
+    rows = []
+    for name, build in entrants.items():
+        start = time.perf_counter()
+        work = build()
+        work()
+        ready = time.perf_counter()
+        for _ in range(rounds):
+            work()
+        if GPU:
+            torch.cuda.synchronize()
+        rows.append({"": name, "start-up s": ready - start, "tiles/s": rounds * tiles / (time.perf_counter() - ready)})
+    print_table(rows)
+
+
+def onnx_runtime(network: torch.nn.Module, tiles: torch.Tensor, path: Path) -> Callable[[torch.Tensor], object]:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -27,35 +56,67 @@ def onnx_runtime(network: torch.nn.Module, tiles: torch.Tensor, path: Path) -> E
 
 
 @app.command()
-def main(out: Out) -> None:
+def networks(out: Out) -> None:
     """Inception v3, folded and channels-last, on the GPU if there is one."""
-    encoder = load_model(untrained_bundle("tumornet", out / "tumornet")).encoder
-    (network,), rows, gpu = encoder.networks, [], encoder.device.type == "cuda"
-    tiles = torch.rand(encoder.batch_size, 299, 299, 3, device=encoder.device).permute(0, 3, 1, 2)
-    engines: dict[str, Callable[[], Engine]] = {
-        "eager": lambda: network,
-        "torch.compile": lambda: torch.compile(network),
-    }
-    if gpu:
-        engines["CUDA graphs"] = lambda: torch.compile(network, backend="cudagraphs")
+    encoder = load_model(untrained_bundle("tumornet", out / "tumornet"), plain=GPU).encoder
+    (network,), batches = encoder.networks, 8
+    tiles = torch.rand(encoder.batch_size, 299, 299, 3, device=DEVICE).permute(0, 3, 1, 2)
+
+    def inference(module: Callable) -> Callable:
+        return torch.no_grad()(torch.autocast(DEVICE.type, enabled=GPU, cache_enabled=False)(lambda x: [module(x)]))
+
+    def threaded(engine: Callable) -> Work:
+        return lambda: on_threads(engine, [tiles] * batches, DEVICE)
+
+    def in_turn(engine: Callable) -> Work:
+        return lambda: [engine(tiles) for _ in range(batches)]
+
+    def compiled() -> Work:
+        engine = inference(torch.compile(network))
+        engine(tiles) if GPU else on_threads(engine, [tiles], DEVICE)
+        return in_turn(engine) if GPU else threaded(engine)
+
+    entrants = {"eager, one batch at a time": lambda: in_turn(inference(network))}
+    if GPU:
+        entrants["CUDA graph"] = lambda: threaded(Replay(inference(network), [tiles.clone()]))
     else:
-        engines["ONNX Runtime"] = lambda: onnx_runtime(network, tiles, out / "model.onnx")
-        engines["eager, all cores on each batch"] = lambda: network
-    for name, build in engines.items():
-        start, engine = time.perf_counter(), build()
+        entrants["eager, a batch for each core"] = lambda: threaded(inference(network))
+        entrants["ONNX Runtime"] = lambda: threaded(onnx_runtime(network, tiles, out / "model.onnx"))
+    race(entrants | {"torch.compile": compiled}, batches * len(tiles), 5)
 
-        def run(_: object, engine: Engine = engine) -> None:
-            with torch.no_grad(), torch.autocast(encoder.device.type, enabled=gpu):
-                engine(tiles)[0].sum().item()
 
-        each = (lambda work, items: list(map(work, items))) if gpu or "all cores" in name else encoder.on_threads
-        each(run, range(1))
-        ready = time.perf_counter()
-        each(run, range(32))
-        rows.append(
-            {"engine": name, "start-up s": ready - start, "tiles/s": 32 * len(tiles) / (time.perf_counter() - ready)}
-        )
-    print_table(rows)
+@app.command()
+def decoders(out: Out) -> None:
+    """The 4,096 stored JPEG tiles of a slide, to pixels: on the CPU's cores, and in each way on the GPU."""
+    patch, side = tissue_patch(reference("slides/CMU-1-Small-Region.svs"), 0.5), 4 * PATCH
+    slide = write_large_slide(out / "decoding.svs", patch, np.ones((4, 4), bool), 0.5)
+    with tifffile.TiffFile(slide) as tiff:
+        page = tiff.pages[0]
+        stored = [data for data, _ in tiff.filehandle.read_segments(page.dataoffsets, page.databytecounts)]
+
+    def corners(step: int) -> list[tuple[int, int]]:
+        return [(x, y) for y in range(0, side, step) for x in range(0, side, step)]
+
+    def on_cores() -> Work:
+        decoder, step = CuCimDecoder(slide), 4 * TILE
+        return lambda: sum(map_ahead(lambda corner: decoder.read(0, *corner, step, step).size, corners(step)))
+
+    def cucim() -> Work:
+        image, settings = CuCimDecoder(slide).image, {"batch_size": 256, "num_workers": cores(), "device": "cuda"}
+        return lambda: sum(1 for _ in image.read_region(corners(TILE), (TILE, TILE), 0, **settings))
+
+    def nvjpeg() -> Work:
+        tensors = [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in stored]
+        return lambda: torchvision.io.decode_jpeg(tensors, device=DEVICE)
+
+    def nvimagecodec() -> Work:
+        from nvidia import nvimgcodec
+
+        decoder = nvimgcodec.Decoder()
+        return lambda: decoder.decode(stored)
+
+    on_gpu = {"nvJPEG by torchvision": nvjpeg, "nvImageCodec": nvimagecodec, "cuCIM on the GPU": cucim}
+    race({"cuCIM on the CPU": on_cores} | (on_gpu if GPU else {}), len(stored), 3)
 
 
 if __name__ == "__main__":

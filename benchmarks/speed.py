@@ -155,16 +155,22 @@ def prediction(name: str, case: Case, out: Path) -> dict[str, float]:
 
 
 def reading(case: Case) -> dict[str, float]:
+    """Each takes about a second, so they take turns, and the figures are medians."""
     survey = case.survey()
     reader = TileReader(survey.slide, TILING)
-    cells = survey.tissue_cells(reader.grid)
-    figures = {
-        "JPEG decoding alone": jpeg_alone(reader, reader.kept_cells(cells)),
-        "reader alone": rate(lambda: sum(map(len, map_ahead(reader.read, reader.blocks(cells) * 5)))),
-        "reader with tile checks": rate(lambda: sum(len(reader.kept_cells(cells)) for _ in range(3))),
-        "OpenSlide tile by tile": openslide_tile_by_tile(case, reader.grid.table(cells)),
-    }
-    return figures | {"ratio: reader / OpenSlide": figures["reader alone"] / figures["OpenSlide tile by tile"]}
+    cells = reader.kept_cells(survey.tissue_cells(reader.grid))
+    repeats = 1 if GPU else 5
+    rounds = pd.DataFrame(
+        {
+            "JPEG decoding alone": jpeg_alone(reader, cells),
+            "reader alone": rate(lambda: sum(map(len, map_ahead(reader.read, reader.blocks(cells) * repeats)))),
+            "reader with tile checks": rate(lambda: sum(len(reader.kept_cells(cells)) for _ in range(repeats))),
+            "OpenSlide tile by tile": openslide_tile_by_tile(case, reader.grid.table(cells)),
+        }
+        for _ in range(3 if GPU else 9)
+    )
+    rounds["ratio: reader / OpenSlide"] = rounds["reader alone"] / rounds["OpenSlide tile by tile"]
+    return rounds.median().to_dict()
 
 
 def training(case: Case, out: Path) -> dict[str, float]:
@@ -232,7 +238,7 @@ def main(out: Out, only: str = "tumornet,bap1,resampled,reading,training,pathomi
     }
     for part in only.split(","):
         print_table([{part: name, "figure": value} for name, value in parts[part]().items()])
-    command = [Path(sys.executable).with_name("melapath"), "--help"]
+    command = [shutil.which("melapath") or Path(sys.executable).with_name("melapath"), "--help"]
     print(f"melapath --help: {1 / rate(lambda: subprocess.run(command, capture_output=True, check=True) and 1):.2f} s")
     print(f"Peak memory of this run, baselines included: {peak_gb():.1f} GB")
 
