@@ -140,11 +140,6 @@ def prediction(name: str, case: Case, out: Path) -> dict[str, float]:
     tiles = pd.read_csv(out / "results" / "0" / f"{name}_tiles.csv")
     reader, cells = model.encoder.reader(case.survey()), tiles[["col", "row"]].to_numpy()
     figures["stock MONAI"] = stock_monai(case, root, tiles, 224 if name == "bap1" else 299)
-    if GPU and not reader.request(cells[:1]).as_stored:
-        model.encoder.resample_on_device = False
-        figures["melapath, one slide, resampled on the CPU"] = rate(
-            lambda: slide_to_result(case, model, out / "results")
-        )
     figures["JPEG decoding alone"] = jpeg_alone(reader, cells)
     ceiling = min(figures["network alone"], figures["JPEG decoding alone"])
     return figures | {

@@ -102,8 +102,8 @@ class Batch:
         mine = ranks.my_share(cases)
         loaded = map_ahead(self.load, mine, threads=1)
         # A GPU would stand still while the first blocks of each slide are decoded.
-        on_gpu = any(model.device.type == "cuda" for model in self.models)
-        scored = map_ahead(self.predict, loaded, GPU_SLIDES) if on_gpu else map(self.predict, loaded)
+        overlap = any(model.encoder.experimental for model in self.models)
+        scored = map_ahead(self.predict, loaded, GPU_SLIDES) if overlap else map(self.predict, loaded)
         written = track(map_ahead(self.write, scored, threads=1), len(mine), "Predicting")
         return [row for rows in ranks.rejoin(list(written)) for row in rows]
 

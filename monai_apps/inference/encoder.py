@@ -11,7 +11,7 @@ import torch
 from monai.inferers import Inferer, SimpleInferer
 from torch import nn
 
-from monai_apps.inference.feeding import over_tiles
+from monai_apps.inference.feeding import experimental, over_tiles
 from monai_apps.inference.replay import Replay
 from monai_apps.networks.classifier import TileClassifier
 from monai_apps.networks.familiarity import looks_of
@@ -54,7 +54,7 @@ def fitting_batch(device: torch.device, tile_px: int) -> int:
 
 
 class TileEncoder:
-    """`plain` turns off what a GPU adds: half precision, a CUDA graph and resampling."""
+    """`plain` turns off what a GPU adds: half precision and the `experimental` paths."""
 
     def __init__(
         self,
@@ -73,12 +73,12 @@ class TileEncoder:
         self.stain_normalization = stain_normalization
         self.inferer = inferer or SimpleInferer()
         self.half = self.device.type == "cuda" and not plain
-        self.resample_on_device = self.half
+        self.experimental = self.half and experimental(self.device)
         self.batch_size = fitting_batch(self.device, tiling.tile_px)
-        self.replay = self.recorded() if self.half else None
+        self.replay = self.recorded() if self.experimental else None
 
     def reader(self, survey: Survey) -> TileReader:
-        return TileReader(survey.slide, self.tiling, resample=not self.resample_on_device)
+        return TileReader(survey.slide, self.tiling, resample=not self.experimental)
 
     def stain_map(self, survey: Survey) -> torch.Tensor | None:
         return torch.from_numpy(survey.stain_map).to(self.device) if self.stain_normalization else None
@@ -137,4 +137,4 @@ class TileEncoder:
     def over_tiles(
         self, work: Callable[[np.ndarray, torch.Tensor], T], reader: TileReader, cells: np.ndarray
     ) -> list[T]:
-        return over_tiles(work, reader, cells, self.device, lambda: self.batch_size)
+        return over_tiles(work, reader, cells, self.device, lambda: self.batch_size, self.experimental)

@@ -1,5 +1,6 @@
 """A slide's tiles, from the reader to a device in full batches."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -10,12 +11,18 @@ import torch
 from monai_apps.parallel import map_ahead
 from monai_apps.slides.resample import Request
 from monai_apps.slides.tiles import TileReader, as_array
+from monai_apps.transforms.batches import to_device
 from monai_apps.transforms.resize import resample_windows
 
 T = TypeVar("T")
 Tiles = tuple[np.ndarray, Any]
 # While one thread waits for the GPU, the others send it the next batches.
 GPU_THREADS = 3
+
+
+def experimental(device: torch.device) -> bool:
+    """Whether to use the GPU paths that have not been run on a GPU; docs/measurements.md lists them."""
+    return device.type == "cuda" and os.environ.get("MELAPATH_GPU_EXPERIMENTAL") == "1"
 
 
 def full_batches(blocks: Iterable[Tiles], size: Callable[[], int]) -> Iterator[list[Tiles]]:
@@ -85,14 +92,19 @@ def over_tiles(
     cells: np.ndarray,
     device: torch.device,
     batch_size: Callable[[], int],
+    by_block: bool,
 ) -> list[T]:
-    """Call `work` with the cells and the tiles, on the device, of each batch."""
-    gpu = device.type == "cuda"
+    """Call `work` with the cells and the tiles, on the device, of each batch.
+
+    `by_block` sends each block to the GPU as it is decoded, and resamples it there.
+    """
 
     def score(batch: list[Tiles]) -> T:
         own, parts = zip(*batch, strict=True)
-        tiles = uploaded_batch(parts, device) if gpu else torch.from_numpy(np.concatenate(parts)).to(device)
+        tiles = (
+            uploaded_batch(parts, device) if by_block else to_device(torch.from_numpy(np.concatenate(parts)), device)
+        )
         return work(np.concatenate(own), tiles.permute(0, 3, 1, 2))
 
-    blocks = reader.tissue_tiles(cells, partial(upload, device=device) if gpu else as_array)
+    blocks = reader.tissue_tiles(cells, partial(upload, device=device) if by_block else as_array)
     return on_threads(score, full_batches(blocks, batch_size), device)

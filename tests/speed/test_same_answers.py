@@ -29,14 +29,18 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.fixture
+def experimental(monkeypatch):
+    return lambda wanted=True: monkeypatch.setenv("MELAPATH_GPU_EXPERIMENTAL", str(int(wanted)))
+
+
+@pytest.mark.parametrize("path", [*DEVICES, pytest.param("cuda experimental", marks=needs_gpu)])
 @pytest.mark.parametrize("name", ["tumornet", "braf", "bap1"])
-def test_the_fast_paths_stay_near_plain_float32_on_real_tissue(request, reference, skin, name, device):
-    case = Case(slide=skin, slide_id="skin")
-    routes = [{"device": "cpu", "plain": True}, {"device": device}]
-    plain, fast = (
-        SlideScorer(case.survey()).score(load_model(request.getfixturevalue(name), **route)).tiles for route in routes
-    )
+def test_the_fast_paths_stay_near_plain_float32_on_real_tissue(request, reference, skin, experimental, name, path):
+    case, root = Case(slide=skin, slide_id="skin"), request.getfixturevalue(name)
+    experimental("experimental" in path)
+    routes = [{"device": "cpu", "plain": True}, {"device": path.split()[0]}]
+    plain, fast = (SlideScorer(case.survey()).score(load_model(root, **route)).tiles for route in routes)
     assert len(plain) >= 10
     assert fast.probability.mean() == pytest.approx(plain.probability.mean(), abs=0.005)
 
@@ -116,7 +120,11 @@ def test_training_takes_the_gpu_in_mixed_precision(fit, tiny, monkeypatch):
 
 @needs_gpu
 @pytest.mark.parametrize("waits", [False, True])
-def test_the_cuda_graph_gives_each_thread_its_own_answers_and_is_skipped_where_it_cannot_be_recorded(waits):
+def test_the_cuda_graph_gives_each_thread_its_own_answers_and_is_skipped_where_it_cannot_be_recorded(
+    experimental, waits
+):
+    experimental()
+
     def preprocessing(tiles):
         return tiles / (torch.full((), 255, device=tiles.device).item() if waits else 255)
 
@@ -143,7 +151,9 @@ def test_the_cuda_graph_gives_each_thread_its_own_answers_and_is_skipped_where_i
 
 
 @needs_gpu
-def test_slides_that_share_the_gpu_keep_their_own_tiles(braf, tumornet, cohort, tmp_path):
+@pytest.mark.parametrize("wanted", [False, True])
+def test_slides_that_share_the_gpu_keep_their_own_tiles(braf, tumornet, cohort, tmp_path, experimental, wanted):
+    experimental(wanted)
     cases = [replace(case, annotation=None, mpp=0.52) for case in read_manifest(cohort)[-8:]]
     for device in ("cpu", "cuda"):
         predict(cases, [load_model(root, device) for root in (tumornet, braf)], tmp_path / device)
