@@ -62,7 +62,7 @@ def noisy_tiles(out: Out) -> None:
 
 
 @app.command()
-def recipes(out: Out, steps: int = 2) -> None:
+def recipes(out: Out, steps: int = 3) -> None:
     """Each unmodified train.yaml for a few steps, on a cohort that fills the papers' batches."""
     manifest = generate_cohort(out / "cohort", {"train": 10, "val": 2, "test": 2}, (1800, 1300))
     for model in ("tumornet", "braf", "bap1"):

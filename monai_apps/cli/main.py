@@ -21,7 +21,7 @@ for command in (
     *(study.evaluate, study.experiment, study.compare, study.fuse, study.ui),
     *(why.explain, why.nuclei, why.register, why.overlap, use.publish, use.package),
 ):
-    app.command()(command)
+    app.command(short_help=command.__doc__)(command)  # Or the list of commands cuts each one short.
 
 
 def main() -> None:

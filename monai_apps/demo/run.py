@@ -26,7 +26,7 @@ def run_demo(out: Path) -> int:
         say(f"Drawing a synthetic cohort in {manifest.parent}")
         generate_cohort(manifest.parent)
     for model, settings in SETTINGS.items():
-        settings = {"manifest": str(manifest), "output_dir": str(out / model), **settings}
+        settings = {"manifest": str(manifest), "output_dir": str(out / model), "run_name": f"demo-{model}", **settings}
         if model != "tumornet":
             settings["tumornet"] = str(out / "tumornet")
         options = shlex.join(word for key, value in settings.items() for word in (f"--{key}", str(value)))

@@ -11,7 +11,7 @@ from monai_apps.cohort.manifest import Case
 from monai_apps.errors import remarks
 from monai_apps.files import write_csv
 from monai_apps.reports.plots import plot_reliability, plot_roc
-from monai_apps.stats.metrics import CALLS, FIGURES, describe_auc, describe_gaps, metrics_table
+from monai_apps.stats.metrics import CALLS, FIGURES, describe_auc, describe_count, describe_gaps, metrics_table
 from monai_apps.stats.scores import LEVELS, Scores
 from monai_apps.stats.site_check import site_table
 
@@ -47,7 +47,7 @@ class Evaluation:
                 calls = (
                     "" if pd.isna(row.wrong_calls) else f"; {row.wrong_calls} wrong, {row.indeterminate} indeterminate"
                 )
-                lines.append(f"  {row.n} {row.level}s: AUC {describe_auc(row)}{calls}")
+                lines.append(f"  {describe_count(row)}: AUC {describe_auc(row)}{calls}")
         site_notes = set(self.sites.note)
         notes = dict.fromkeys(note for cell in self.headline.note for note in cell.split("; ") if note)
         lines += [f"Note: {note}" for note in notes if note not in site_notes]

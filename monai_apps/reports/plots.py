@@ -41,7 +41,7 @@ def draw_boxes(axes: Axes, groups: Mapping[str, Any]) -> None:
 
 def draw_roc(axes: Axes, rows: pd.DataFrame, metrics: Any, name: str, band: bool = True) -> None:
     """`rows` has patient, label and probability; `metrics` is their row of the metrics table."""
-    label = f"{name}: {describe_auc(metrics)}\nn = {metrics.n}; slides: {describe_gaps(metrics)}"
+    label = f"{name}: AUC {describe_auc(metrics)}\nn = {metrics.n}; slides: {describe_gaps(metrics)}"
     labels, probabilities = rows.label.to_numpy(int), rows.probability.to_numpy(float)
     false, true = np.empty((2, 0)) if pd.isna(metrics.auc) else np.array(roc_curve(labels, probabilities)[:2])
     (line,) = axes.plot(false, true, label=label)

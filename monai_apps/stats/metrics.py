@@ -120,8 +120,15 @@ def dice(tiles: pd.DataFrame, level: str, threshold: float) -> float:
 def describe_auc(row: Any) -> str:
     """A row of the table in words."""
     if pd.isna(row.auc):
-        return "no AUC"
+        return "undefined"
     return f"{row.auc:.3f}" + ("" if pd.isna(row.auc_low) else f" ({row.auc_low:.3f} to {row.auc_high:.3f})")
+
+
+def describe_count(row: Any) -> str:
+    """TumorNet's slides and patients stand in `n` twice, once for their tumour and once for the rest."""
+    if row.model == "tumornet" and row.level != "tile":
+        return f"{row.n} region{'s' * (row.n != 1)}, tumour or other, by {row.level}"
+    return f"{row.n} {row.level}{'s' * (row.n != 1)}"
 
 
 def describe_gaps(row: Any) -> str:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 
 from monai_apps.errors import UserError
+from monai_apps.progress import say
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -67,10 +68,14 @@ def connect() -> "MlflowClient":
         ) from error
 
 
+def experiment_name() -> str:
+    return os.environ.get("MLFLOW_EXPERIMENT_NAME", DEFAULT_EXPERIMENT)
+
+
 def experiment_id(client: "MlflowClient", name: str | None = None) -> str:
     from mlflow.exceptions import MlflowException
 
-    name = name or os.environ.get("MLFLOW_EXPERIMENT_NAME", DEFAULT_EXPERIMENT)
+    name = name or experiment_name()
     uri = tracking_uri()
     beside_database = Path(uri.removeprefix(SQLITE)).with_name("mlartifacts").as_uri() if SQLITE in uri else None
     try:
@@ -94,4 +99,9 @@ def serve_ui(port: int) -> None:
     # Job execution serves none of our features, and takes 2 GB.
     settings = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     options = ["--backend-store-uri", uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    options += ["--uvicorn-opts=--log-level warning"]
+    # MLflow's front page is made for language models, and does not show the runs.
+    ours = connect().get_experiment_by_name(experiment_name())
+    page = f"experiments/{ours.experiment_id}/runs" if ours else "experiments"
+    say(f"Open http://127.0.0.1:{port}/#/{page}?workflowType=machine_learning in a few seconds. Ctrl+C stops it.")
     os.execve(sys.executable, [sys.executable, "-m", "mlflow", "server", *options], os.environ | settings)

@@ -1,9 +1,12 @@
+import os
+
 import pandas as pd
 import pytest
 
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.inference.stored import read_trained
 from monai_apps.stats.auc import paired_delong
+from monai_apps.tracking.client import connect
 from monai_apps.tracking.registry import model_folder
 
 
@@ -36,3 +39,11 @@ def test_an_alias_works_where_a_folder_does(melapath, braf, cohort, tmp_path):
     assert not (model_folder("models:/braf@champion") / "eval").exists()
     result = melapath("predict", case.slide, "--model", "models:/braf@nobody", "--out", tmp_path)
     assert (result.status, "not in the registry" in result.err) == (2, True)
+
+
+def test_ui_links_to_the_runs_and_listens_on_this_machine_only(melapath, untaught, monkeypatch):
+    started = []
+    monkeypatch.setattr(os, "execve", lambda _, words, environment: started.extend(words))
+    experiment = connect().get_run(read_trained(untaught).mlflow_run).info.experiment_id
+    assert f"http://127.0.0.1:5123/#/experiments/{experiment}/runs" in melapath("ui", "--port", 5123).err
+    assert "--host 127.0.0.1 --port 5123" in " ".join(started)

@@ -74,7 +74,10 @@ def test_tumornet_s_dice_is_by_area(evaluate, tmp_path):
     (tmp_path / "s").mkdir()
     tiles = pd.DataFrame({"x": [0, 100, 200, 300], "probability": [0.9, 0.4, 0.35, 0.1]})
     tiles.assign(y=0, width=100, height=100).to_csv(tmp_path / "s/tumornet_tiles.csv")
-    evaluate("slide_id,model,status,probability,threshold\ns,tumornet,ok,,0.3\n", "slide,annotation\ns.svs,s.json\n")
+    result = evaluate(
+        "slide_id,model,status,probability,threshold\ns,tumornet,ok,,0.3\n", "slide,annotation\ns.svs,s.json\n"
+    )
+    assert "2 regions, tumour or other, by patient: AUC" in result.out
     metrics = read_metrics(tmp_path / "out/metrics.csv").set_index("level")
     assert metrics.dice.tolist() == pytest.approx([2 * 1.75 / (3 + 1.75)] * 3)
     assert (metrics.n.tolist(), metrics.auc.tile, metrics.specificity.tile) == ([4, 2, 2], 1, 0.5)
