@@ -13,7 +13,6 @@ from scipy import ndimage
 from monai_apps.errors import SlideError
 from monai_apps.explain.alignment import align, shift, warp
 from monai_apps.files import replacing, write_text
-from monai_apps.reports.geojson import feature
 from monai_apps.slides.outline_formats import read_outlines
 from monai_apps.slides.outlines import less_holes
 from monai_apps.slides.reader import Slide, open_slide
@@ -121,7 +120,8 @@ def register_outlines(he: Slide, ihc: Slide, annotation: Path, out: Path) -> str
         shape = registration.carry(less_holes(outline.shape, outline.layer, outlines))
         shape = shapely.transform(shape, lambda points: (points - he.bounds_origin).round(2))
         names = {"classification": {"name": outline.names[0]}, "name": outline.names[-1]} if outline.names else {}
-        features.append(feature(shape.__geo_interface__, {"objectType": "annotation", **names}))
+        properties = {"objectType": "annotation", **names}
+        features.append({"type": "Feature", "geometry": shape.__geo_interface__, "properties": properties})
     registration.save_checkerboard(files[1])
     write_text(
         files[2], json.dumps({"ihc_to_he": registration.ihc_to_he.tolist(), "agreement": registration.agreement})
