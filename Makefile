@@ -30,4 +30,4 @@ gpu: install
 	$(BIN)/python benchmarks/speed.py --out runs/speed
 	MELAPATH_GPU_EXPERIMENTAL=1 $(BIN)/python benchmarks/speed.py --out runs/speed --only tumornet,bap1,resampled
 	$(BIN)/python benchmarks/engines.py networks --out runs/speed
-	$(BIN)/python benchmarks/engines.py decoders --out runs/speed
+	$(UV) run --no-sync --with "nvidia-nvjpeg==13.*" python benchmarks/engines.py decoders --out runs/speed

@@ -13,7 +13,7 @@ import tifffile
 import torch
 import torchvision
 
-from common import Out, new_app, print_table, reference
+from common import Out, new_app, reference
 from monai_apps.inference.feeding import on_threads
 from monai_apps.inference.model import load_model
 from monai_apps.inference.ranks import default_device
@@ -30,7 +30,6 @@ Work = Callable[[], object]
 
 def race(entrants: dict[str, Callable[[], Work]], tiles: int, rounds: int) -> None:
     """Each entrant builds a call that does `tiles` tiles. Start-up is the building and the first call."""
-    rows = []
     for name, build in entrants.items():
         start = time.perf_counter()
         work = build()
@@ -40,8 +39,8 @@ def race(entrants: dict[str, Callable[[], Work]], tiles: int, rounds: int) -> No
             work()
         if GPU:
             torch.cuda.synchronize()
-        rows.append({"": name, "start-up s": ready - start, "tiles/s": rounds * tiles / (time.perf_counter() - ready)})
-    print_table(rows)
+        rate = rounds * tiles / (time.perf_counter() - ready)
+        print(f"{name}: {rate:.1f} tiles a second, after {ready - start:.1f} s of start-up", flush=True)
 
 
 def onnx_runtime(network: torch.nn.Module, tiles: torch.Tensor, path: Path) -> Callable[[torch.Tensor], object]:

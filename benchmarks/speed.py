@@ -153,8 +153,9 @@ def reading(case: Case) -> dict[str, float]:
     """Each takes about a second, so they take turns, and the figures are medians."""
     survey = case.survey()
     reader = TileReader(survey.slide, TILING)
-    cells = reader.kept_cells(survey.tissue_cells(reader.grid))
-    repeats = 1 if GPU else 5
+    cells = survey.tissue_cells(reader.grid)
+    cells = reader.kept_cells(cells[cells[:, 1] < 15 * cores()])
+    repeats = -(-2000 * cores() // len(cells))
     rounds = pd.DataFrame(
         {
             "JPEG decoding alone": jpeg_alone(reader, cells),
@@ -219,7 +220,7 @@ def pathomics(case: Case, out: Path) -> dict[str, float]:
 
 
 @app.command()
-def main(out: Out, only: str = "tumornet,bap1,resampled,reading,training,pathomics") -> None:
+def main(out: Out, only: str = "tumornet,bap1,resampled,reading,narrow,training,pathomics") -> None:
     """Figures are tiles a second, unless their name says otherwise."""
     print(f"{cores()} cores, {torch.cuda.get_device_name() if GPU else 'no GPU'}")
     at_20x, at_40x = build_case(out, 0.5, 15 if GPU else 3), build_case(out, 0.25, 30 if GPU else 8)
@@ -227,7 +228,8 @@ def main(out: Out, only: str = "tumornet,bap1,resampled,reading,training,pathomi
         "tumornet": lambda: prediction("tumornet", at_20x, out),
         "bap1": lambda: prediction("bap1", at_40x, out),
         "resampled": lambda: prediction("tumornet", build_case(out, 0.2527, 15 if GPU else 4), out),
-        "reading": lambda: reading(at_20x),
+        "reading": lambda: reading(build_case(out / "wide", 0.5, 15)),
+        "narrow": lambda: reading(build_case(out / "narrow", 0.5, 3)),
         "training": lambda: training(at_20x, out),
         "pathomics": lambda: pathomics(at_20x, out / "nuclei"),
     }
