@@ -30,4 +30,5 @@ gpu: install
 	$(BIN)/python benchmarks/speed.py --out runs/speed
 	MELAPATH_GPU_EXPERIMENTAL=1 $(BIN)/python benchmarks/speed.py --out runs/speed --only tumornet,bap1,resampled
 	$(BIN)/python benchmarks/engines.py networks --out runs/speed
-	$(UV) run --no-sync --with "nvidia-nvjpeg==13.*" python benchmarks/engines.py decoders --out runs/speed
+	$(UV) pip install --python $(BIN)/python "nvidia-nvjpeg==13.*"
+	$(BIN)/python benchmarks/engines.py decoders --out runs/speed

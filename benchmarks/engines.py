@@ -1,12 +1,7 @@
-"""Ways to run a network and to decode tiles, with their start-up.
+"""Ways to run a network and to decode tiles, with their start-up."""
 
-On a CPU, run it with `uv run --with onnx --with onnxruntime`.
-"""
-
-import os
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import tifffile
@@ -16,8 +11,10 @@ import torchvision
 from common import Out, new_app, reference
 from monai_apps.inference.feeding import on_threads
 from monai_apps.inference.model import load_model
+from monai_apps.inference.onnx_engine import onnx_engine
 from monai_apps.inference.ranks import default_device
 from monai_apps.inference.replay import Replay
+from monai_apps.networks.folding import fold_batch_norm
 from monai_apps.parallel import cores, map_ahead
 from monai_apps.slides.decoders import CuCimDecoder
 from props import PATCH, TILE, tissue_patch, untrained_bundle, write_large_slide
@@ -43,23 +40,13 @@ def race(entrants: dict[str, Callable[[], Work]], tiles: int, rounds: int) -> No
         print(f"{name}: {rate:.1f} tiles a second, after {ready - start:.1f} s of start-up", flush=True)
 
 
-def onnx_runtime(network: torch.nn.Module, tiles: torch.Tensor, path: Path) -> Callable[[torch.Tensor], object]:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    torch.onnx.export(network, (tiles.contiguous(),), path, dynamo=False, input_names=["tiles"])
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, options)
-    return lambda batch: session.run(None, {"tiles": batch.contiguous().numpy()})
-
-
 @app.command()
 def networks(out: Out) -> None:
     """Inception v3, folded and channels-last, on the GPU if there is one."""
-    encoder = load_model(untrained_bundle("tumornet", out / "tumornet"), plain=GPU).encoder
-    (network,), batches = encoder.networks, 8
+    encoder = load_model(untrained_bundle("tumornet", out / "tumornet"), plain=True).encoder
+    batches = 8
     tiles = torch.rand(encoder.batch_size, 299, 299, 3, device=DEVICE).permute(0, 3, 1, 2)
+    network = fold_batch_norm(encoder.networks[0], tiles[:1])
 
     def inference(module: Callable) -> Callable:
         return torch.no_grad()(torch.autocast(DEVICE.type, enabled=GPU, cache_enabled=False)(lambda x: [module(x)]))
@@ -80,7 +67,7 @@ def networks(out: Out) -> None:
         entrants["CUDA graph"] = lambda: threaded(Replay(inference(network), [tiles.clone()]))
     else:
         entrants["eager, a batch for each core"] = lambda: threaded(inference(network))
-        entrants["ONNX Runtime"] = lambda: threaded(onnx_runtime(network, tiles, out / "model.onnx"))
+        entrants["ONNX Runtime"] = lambda: threaded(onnx_engine(network, tiles))
     race(entrants | {"torch.compile": compiled}, batches * len(tiles), 5)
 
 

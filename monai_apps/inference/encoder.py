@@ -12,6 +12,7 @@ from monai.inferers import Inferer, SimpleInferer
 from torch import nn
 
 from monai_apps.inference.feeding import experimental, over_tiles
+from monai_apps.inference.onnx_engine import MIN_TILE_PX, Engine, onnx_engine
 from monai_apps.inference.replay import Replay
 from monai_apps.networks.classifier import TileClassifier
 from monai_apps.networks.familiarity import looks_of
@@ -54,7 +55,7 @@ def fitting_batch(device: torch.device, tile_px: int) -> int:
 
 
 class TileEncoder:
-    """`plain` turns off what a GPU adds: half precision and the `experimental` paths."""
+    """`plain` turns off ONNX Runtime on a CPU, and half precision and the `experimental` paths on a GPU."""
 
     def __init__(
         self,
@@ -75,7 +76,16 @@ class TileEncoder:
         self.half = self.device.type == "cuda" and not plain
         self.experimental = self.half and experimental(self.device)
         self.batch_size = fitting_batch(self.device, tiling.tile_px)
+        self.engines = self.converted() if self.device.type == "cpu" and not plain else {}
         self.replay = self.recorded() if self.experimental else None
+
+    def converted(self) -> dict[nn.Module, Engine]:
+        side = self.tiling.tile_px
+        if side < MIN_TILE_PX or type(self.inferer) is not SimpleInferer:
+            return {}
+        tiles = torch.randint(256, (2, 3, side, side), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+        classifiers = [network for network in self.networks if type(network) is TileClassifier]
+        return {own: engine for own in classifiers if (engine := onnx_engine(own, self.preprocessing(tiles)))}
 
     def reader(self, survey: Survey) -> TileReader:
         return TileReader(survey.slide, self.tiling, resample=not self.experimental)
@@ -86,7 +96,8 @@ class TileEncoder:
     def outputs(self, network: nn.Module, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Logits and features."""
         if isinstance(network, TileClassifier):
-            both = self.inferer(inputs, network, with_features=True)
+            engine = None if torch.is_grad_enabled() else self.engines.get(network)  # Saliency needs torch.
+            both = engine(inputs) if engine else self.inferer(inputs, network, with_features=True)
             return both[:, :2], both[:, 2:]
         output = self.inferer(inputs, network)
         return (output[:, :0], output) if isinstance(network, FrozenEncoder) else (output, output[:, :0])

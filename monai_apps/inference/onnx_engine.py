@@ -1,0 +1,50 @@
+"""Tile classifiers under ONNX Runtime, which is faster than torch on a CPU."""
+
+import io
+import os
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from monai_apps.networks.classifier import TileClassifier
+
+Engine = Callable[[torch.Tensor], torch.Tensor]
+# On smaller tiles a slide is often scored before the conversion, about a second, has paid for itself.
+MIN_TILE_PX = 128
+
+
+class WithFeatures(nn.Module):
+    def __init__(self, network: TileClassifier) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, tiles: torch.Tensor) -> torch.Tensor:
+        return self.network(tiles, with_features=True)
+
+
+@torch.no_grad()
+def onnx_engine(network: TileClassifier, example: torch.Tensor) -> Engine | None:
+    """Logits and features, on the calling thread alone.
+
+    None if the network does not convert, or then answers `example`, two or more tiles, differently.
+    """
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Its builds report to Microsoft unless this is set when it loads.
+    import onnxruntime
+
+    module, file, options = WithFeatures(network).eval(), io.BytesIO(), onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+
+    def run(tiles: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(session.run(None, {"tiles": tiles.contiguous().numpy()})[0])
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            # The tracing exporter, since the newer one takes many times as long.
+            settings: dict = {"dynamo": False, "input_names": ["tiles"], "dynamic_axes": {"tiles": {0: "batch"}}}
+            torch.onnx.export(module, (example[:1].contiguous(),), file, **settings)  # type: ignore[arg-type]
+        session = onnxruntime.InferenceSession(file.getvalue(), options, providers=["CPUExecutionProvider"])
+        return run if torch.allclose(run(example), module(example), rtol=1e-3, atol=1e-3) else None
+    except Exception:  # The exporter's errors and ONNX Runtime's share no other base.
+        return None
