@@ -41,7 +41,7 @@ def full_batches(blocks: Iterable[Tiles], size: Callable[[], int]) -> Iterator[l
 
 
 def on_threads(work: Callable[..., T], batches: Iterable[object], device: torch.device) -> list[T]:
-    """On a CPU each core takes whole batches, which is faster than all cores sharing each batch."""
+    """On a CPU each core takes whole batches, so that none waits for another within a batch."""
 
     def on_our_gpu(batch: object) -> T:
         with torch.cuda.device(device):  # A new thread starts on the first GPU, whatever its rank.

@@ -13,6 +13,8 @@ from monai_apps.networks.classifier import TileClassifier
 Engine = Callable[[torch.Tensor], torch.Tensor]
 # On smaller tiles a slide is often scored before the conversion, about a second, has paid for itself.
 MIN_TILE_PX = 128
+# Converting copies the weights several times: VGG16 would take 19 s.
+MAX_WEIGHTS = 50_000_000
 
 
 class WithFeatures(nn.Module):
@@ -28,8 +30,10 @@ class WithFeatures(nn.Module):
 def onnx_engine(network: TileClassifier, example: torch.Tensor) -> Engine | None:
     """Logits and features, on the calling thread alone.
 
-    None if the network does not convert, or then answers `example`, two or more tiles, differently.
+    None if the network is too large, does not convert, or then answers `example`, two or more tiles, differently.
     """
+    if sum(weights.numel() for weights in network.parameters()) > MAX_WEIGHTS:
+        return None
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Its builds report to Microsoft unless this is set when it loads.
     import onnxruntime
 
