@@ -235,7 +235,7 @@ def main(out: Out, only: str = "tumornet,bap1,resampled,reading,narrow,training,
     }
     for part in only.split(","):
         print_table([{part: name, "figure": value} for name, value in parts[part]().items()])
-    command = [shutil.which("melapath") or Path(sys.executable).with_name("melapath"), "--help"]
+    command = [Path(sys.executable).with_name("melapath"), "--help"]
     print(f"melapath --help: {1 / rate(lambda: subprocess.run(command, capture_output=True, check=True) and 1):.2f} s")
     print(f"Peak memory of this run, baselines included: {peak_gb():.1f} GB")
 

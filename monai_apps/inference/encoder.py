@@ -1,6 +1,7 @@
 """Tile networks on a device: a slide's tiles in, logits and features out."""
 
 import copy
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 from monai.inferers import Inferer, SimpleInferer
 from torch import nn
 
-from monai_apps.inference.feeding import experimental, over_tiles
+from monai_apps.inference.feeding import over_tiles
 from monai_apps.inference.onnx_engine import MIN_TILE_PX, Engine, onnx_engine
 from monai_apps.inference.replay import Replay
 from monai_apps.networks.classifier import TileClassifier
@@ -74,7 +75,8 @@ class TileEncoder:
         self.stain_normalization = stain_normalization
         self.inferer = inferer or SimpleInferer()
         self.half = self.device.type == "cuda" and not plain
-        self.experimental = self.half and experimental(self.device)
+        # The paths that have not been run on a GPU; docs/measurements.md lists them.
+        self.experimental = self.half and os.environ.get("MELAPATH_GPU_EXPERIMENTAL") == "1"
         self.batch_size = fitting_batch(self.device, tiling.tile_px)
         self.engines = self.converted() if self.device.type == "cpu" and not plain else {}
         self.replay = self.recorded() if self.experimental else None
@@ -148,4 +150,4 @@ class TileEncoder:
     def over_tiles(
         self, work: Callable[[np.ndarray, torch.Tensor], T], reader: TileReader, cells: np.ndarray
     ) -> list[T]:
-        return over_tiles(work, reader, cells, self.device, lambda: self.batch_size, self.experimental)
+        return over_tiles(work, reader, cells, self.device, lambda: self.batch_size)

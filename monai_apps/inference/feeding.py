@@ -1,6 +1,5 @@
 """A slide's tiles, from the reader to a device in full batches."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -18,11 +17,6 @@ T = TypeVar("T")
 Tiles = tuple[np.ndarray, Any]
 # While one thread waits for the GPU, the others send it the next batches.
 GPU_THREADS = 3
-
-
-def experimental(device: torch.device) -> bool:
-    """Whether to use the GPU paths that have not been run on a GPU; docs/measurements.md lists them."""
-    return device.type == "cuda" and os.environ.get("MELAPATH_GPU_EXPERIMENTAL") == "1"
 
 
 def full_batches(blocks: Iterable[Tiles], size: Callable[[], int]) -> Iterator[list[Tiles]]:
@@ -92,12 +86,12 @@ def over_tiles(
     cells: np.ndarray,
     device: torch.device,
     batch_size: Callable[[], int],
-    by_block: bool,
 ) -> list[T]:
     """Call `work` with the cells and the tiles, on the device, of each batch.
 
-    `by_block` sends each block to the GPU as it is decoded, and resamples it there.
+    If the reader does not resample, each block goes to the GPU as it is decoded, and is resampled there.
     """
+    by_block = not reader.resample
 
     def score(batch: list[Tiles]) -> T:
         own, parts = zip(*batch, strict=True)

@@ -17,7 +17,7 @@ TUMOR = '"objectType":"annotation","classification":{"name":"Tumor","color":[200
 
 
 def write_geojson(path: Path, prediction: Prediction, qupath_origin: tuple[int, int]) -> None:
-    """Written as text: a dictionary for each tile takes longer to build than a GPU takes to score the tile."""
+    """Written as text: a dictionary for each tile would hold Python's lock while the next slide is scored."""
     note = f',"metadata":{json.dumps({"note": prediction.note})}' if prediction.note else ""
     features = ",".join(
         f'{{"type":"Feature","geometry":{geometry},"properties":{{{properties}{note}}}}}'
