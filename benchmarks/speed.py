@@ -1,6 +1,7 @@
 """melapath against stock MONAI and against its ceilings, in one run. It uses a GPU if there is one."""
 
 import copy
+import os
 import shutil
 import subprocess
 import sys
@@ -174,9 +175,8 @@ def training(case: Case, out: Path) -> dict[str, float]:
     batch, steps = (160, 40) if GPU else (16, 3)
     rows = [(split, label) for split in ("train", "val") for label in ("wildtype", "mutant")]
     write_outline(out / "part.xml", shapely.box(0, 0, *[299 * (64 if GPU else 6)] * 2))
-    for number in range(len(rows)):  # Links, since one file may not stand under two patients.
-        (out / f"{number}.svs").unlink(missing_ok=True)
-        (out / f"{number}.svs").hardlink_to(case.slide)
+    for number in range(len(rows)):  # Of different lengths, since copies may not stand under two patients.
+        os.truncate(shutil.copy(case.slide, out / f"{number}.svs"), case.slide.stat().st_size + number)
     table = pd.DataFrame(rows, columns=["split", "braf"]).assign(patient=range(4), annotation="part.xml")
     table.assign(slide=[f"{number}.svs" for number in range(4)]).to_csv(out / "cohort.csv", index=False)
     shutil.rmtree(out / "training", ignore_errors=True)

@@ -9,6 +9,7 @@ SHOWN_PROBLEMS = 20
 WRITE_FIXES = {
     **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], "make room and run the same command again"),
     **dict.fromkeys([errno.EACCES, errno.EROFS], "check the permissions, or choose another folder"),
+    errno.EEXIST: "move it away, or choose another output folder",
 }
 
 

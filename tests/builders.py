@@ -92,3 +92,7 @@ def feature(*rings, name="Tumor", kind="annotation"):
 def write_qupath(path, *features):
     path.write_text(json.dumps({"type": "FeatureCollection", "features": features}))
     return path
+
+
+def snapshot(folder):
+    return {file.relative_to(folder): file.read_bytes() for file in sorted(folder.rglob("*")) if file.is_file()}

@@ -5,12 +5,18 @@ from typing import Annotated
 
 import typer
 
+from monai_apps.ownership import require_folder
+
+
+def usable_folder(out: Path) -> Path:
+    require_folder(out)
+    return out
+
+
 Inputs = Annotated[list[Path], typer.Argument(metavar="INPUT...", help="A manifest, slide files or a folder.")]
-Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write into.")]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write into.", callback=usable_folder)]
 Manifest = Annotated[Path, typer.Option(metavar="FILE", help="The cohort's table, one row a slide.")]
-Mpp = Annotated[
-    float | None, typer.Option(help="µm per pixel. Overrides the slide files, but not the manifest's mpp column.")
-]
+Mpp = Annotated[float | None, typer.Option(help="µm per pixel of slides with no usable scale. Others keep their own.")]
 TumorLabel = Annotated[str | None, typer.Option(help="The name of the outlines that are tumour; commas join several.")]
 MODEL_HELP = "A trained bundle's folder, or models:/NAME@ALIAS."
 Model = Annotated[str, typer.Option("--model", metavar="MODEL", help=MODEL_HELP)]

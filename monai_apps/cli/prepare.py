@@ -17,7 +17,9 @@ def demo(out: Out = Path("melapath-demo")) -> None:
 
 def manifest(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Slides, at any depth; a gdc-client download too.")],
-    labels: Annotated[Path, typer.Option(metavar="TABLE", help="A CSV, TSV or xlsx table.")],
+    labels: Annotated[
+        list[Path], typer.Option(metavar="TABLE", help="A CSV, TSV or xlsx table. Several are joined by patient.")
+    ],
     out: Out,
     label: Annotated[
         str | None, typer.Option(metavar="BIOMARKER=COLUMN", help="Such as braf=BRAF_driver. Default: bap1 and braf.")
@@ -31,8 +33,9 @@ def manifest(
 ) -> None:
     """Join a folder of slides to a table of labels, and list what did not match."""
     from monai_apps.cohort.assemble import assemble
+    from monai_apps.cohort.label_tables import read_labels
 
-    print(assemble(folder, labels, label, rules or [], key, out))
+    print(assemble(folder, read_labels(labels, label, rules or [], key), labels, out))
 
 
 def tiles(

@@ -12,16 +12,19 @@ def evaluate(
     predictions: Annotated[Path, typer.Argument(metavar="PREDICTIONS.csv", help="From melapath or any other tool.")],
     manifest: Manifest,
     out: Out,
+    model: Annotated[
+        list[str] | None,
+        typer.Option("--model", metavar="MODEL", help="The bundle that predicted, if it has moved. Repeats."),
+    ] = None,
     mpp: Mpp = None,
     tumor_label: TumorLabel = None,
 ) -> None:
     """Judge predictions against a manifest's labels, with intervals that resample patients."""
     from monai_apps.cohort.manifest import read_manifest
-    from monai_apps.reports.evaluation import write_evaluation
-    from monai_apps.stats.scores import read_scores
+    from monai_apps.inference.evaluate import evaluate
 
     cases = read_manifest(manifest, mpp=mpp, tumor_label=tumor_label)
-    print(write_evaluation(out, read_scores(predictions, cases), cases).summary())
+    print(evaluate(predictions, cases, trained_folders(model or []), out))
 
 
 def experiment(

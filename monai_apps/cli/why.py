@@ -64,13 +64,14 @@ def register(
     ihc: Annotated[Path, typer.Argument(metavar="IHC", help="A neighbouring section.")],
     annotation: Annotated[Path, typer.Option(metavar="FILE", help="Outlines drawn on the IHC slide.")],
     out: Out,
-    mpp: Annotated[float | None, typer.Option(help="µm per pixel of both slides. Overrides the files.")] = None,
-    ihc_mpp: Annotated[float | None, typer.Option(help="The same, for the IHC slide alone.")] = None,
+    mpp: Mpp = None,
+    he_mpp: Annotated[float | None, typer.Option(help="µm per pixel of the H&E slide. Overrides the file.")] = None,
+    ihc_mpp: Annotated[float | None, typer.Option(help="The same, for the IHC slide.")] = None,
 ) -> None:
     """Carry outlines from an IHC section to the H&E slide, at any rotation, mirrored or not."""
     from monai_apps.explain.registration import open_named, register_outlines
 
-    print(register_outlines(open_named(he, mpp), open_named(ihc, ihc_mpp or mpp), annotation, out))
+    print(register_outlines(open_named(he, he_mpp, mpp), open_named(ihc, ihc_mpp, mpp), annotation, out))
 
 
 def overlap(

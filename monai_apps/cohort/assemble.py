@@ -1,4 +1,4 @@
-"""`melapath manifest`: join a folder of slides to a table of labels."""
+"""`melapath manifest`: join a folder of slides to tables of labels."""
 
 import os
 import re
@@ -8,131 +8,121 @@ from pathlib import Path
 
 import pandas as pd
 
-from monai_apps.cohort.inputs import slides_in
-from monai_apps.cohort.labels import BIOMARKERS, MISSING, parse_label
-from monai_apps.cohort.manifest import IHC_FILES, TCGA_PATIENT, locate, patient_from_name
-from monai_apps.cohort.tables import column_name, read_table
+from monai_apps.cohort.companions import is_set_aside, picture_word, pictures_of_scans, stain_words
+from monai_apps.cohort.inputs import SLIDE_SUFFIXES, slides_in
+from monai_apps.cohort.label_tables import FILE_COLUMNS, Labels
+from monai_apps.cohort.labels import BIOMARKERS
+from monai_apps.cohort.manifest import TCGA_PATIENT, patient_from_name
 from monai_apps.errors import UserError, some
 from monai_apps.files import write_csv
+from monai_apps.ownership import claim, discard
 
 TCGA_SAMPLE = re.compile(
     TCGA_PATIENT.pattern + r"-(?P<type>\d\d)[A-Z]?(-\d\d[A-Z]?-(?P<slide>DX|TS|BS|MS))?", re.IGNORECASE
 )
 FIRST_NORMAL_SAMPLE = 10
-ANY_OTHER = "*"
+FEATURE_SUFFIXES = {".h5", ".pt", ".npy"}
 
 
-def label_source(label: str | None) -> tuple[str, str] | None:
-    if label is None:
-        return None
-    biomarker, _, column = label.partition("=")
-    if biomarker.casefold() not in BIOMARKERS:
-        raise UserError(f"--label {label}: write bap1=COLUMN or braf=COLUMN")
-    return biomarker.casefold(), column_name(column or biomarker)
+def shape_of(name: str) -> str:
+    return re.sub(r"[\W_]+", "-", re.sub(r"\d+", "9", name))
 
 
-def mapped_labels(path: Path, cells: pd.Series, biomarker: str, rules: Sequence[str]) -> pd.Series:
-    """`NA` means "not altered" in some tables and "not tested" in others, so it is never guessed."""
-    mapping = {}
-    for rule in rules:
-        value, equals, name = rule.rpartition("=")
-        try:
-            if not equals:
-                raise ValueError("write VALUE=CLASS")
-            mapping[value.strip().casefold()] = parse_label(biomarker, name) or ""
-        except ValueError as error:
-            raise UserError(f"--map {rule}: {error}") from error
-    if unused := sorted(set(mapping) - {ANY_OTHER, *cells.str.casefold()}):
-        raise UserError(f"{path}: --map names '{unused[0]}', but the column holds {some(sorted(set(cells)), 8)}")
+class Keys:
+    """The rows of the table, by the names that a slide's file may have."""
 
-    def meaning(cell: str) -> str | None:
-        if cell.casefold() in mapping or not cell:
-            return mapping.get(cell.casefold(), "")
-        if MISSING.fullmatch(cell.casefold()):
-            return None
-        try:
-            return parse_label(biomarker, cell)
-        except ValueError:
-            return mapping.get(ANY_OTHER)
+    def __init__(self, keys: pd.Series) -> None:
+        names = keys.str.casefold().map(self.as_file_name)
+        self.rows = {str(name): own.index for name, own in keys.groupby(names) if name}
+        self.shapes = set(map(shape_of, self.rows))
 
-    labels = cells.map(meaning)
-    if unclear := [f"'{cell}' ({count})" for cell, count in cells[labels.isna()].value_counts().items()]:
-        raise UserError(
-            f"{path}: say what {some(unclear, 8)} in the column '{cells.name}' mean, with --map VALUE=CLASS; "
-            "VALUE= leaves the label empty, and '*' stands for every other text"
-        )
-    return labels
+    @staticmethod
+    def as_file_name(key: str) -> str:
+        """A table may give a slide's path, or the file of its features."""
+        path = Path(key.replace("\\", "/"))
+        return path.stem if path.suffix in FEATURE_SUFFIXES else path.name if path.suffix in SLIDE_SUFFIXES else key
 
+    def find(self, slide: Path, slide_id: str) -> tuple[str | None, bool, bool]:
+        """The key that is the name, or its longest start to end a word. Is it the whole name? May it be another's?"""
+        name, sample = slide_id.casefold(), TCGA_SAMPLE.search(slide.name)
+        if whole := next((own for own in (slide.name.casefold(), name) if own in self.rows), None):
+            return whole, True, False
+        starts = [name[: found.start()] for found in re.finditer(r"[\W_]", name)][::-1]
+        barcodes = [sample.group()[:15].casefold() if sample else "", patient_from_name(slide).casefold()]
+        key = next((start for start in (*starts, *barcodes) if start in self.rows), None)
+        return key, False, key is not None and not barcodes[1] and self.number_goes_on(key, name)
 
-def key_column(path: Path, table: pd.DataFrame, key: str | None) -> str:
-    if key is not None:
-        return column_name(key)
-    barcodes = [name for name in table if table[name].map(lambda cell: bool(TCGA_PATIENT.match(cell))).mean() > 0.5]
-    if not (found := barcodes or [name for name in ("slide", "slide_id", "patient") if name in table]):
-        raise UserError(f"{path}: no column of TCGA barcodes; name the one that the files are named after with --key")
-    return "patient" if "patient" in barcodes else found[0]
+    def number_goes_on(self, key: str, name: str) -> bool:
+        """007-2 is a second slide of 007. 21-1003 is no slide of 21, and nor is 21-3 where a row is 21-4."""
+        if not (more := re.match(r"[\W_]+(\d+)", name[len(key) :])):
+            return False
+        key_digits = len(key) - len(key.rstrip("0123456789"))
+        counts_slides = int(more[1]) < (100 if key_digits > 2 else 10)
+        return not counts_slides or shape_of(key + more[0]) in self.shapes
 
 
-def names_of(slide: Path, slide_id: str) -> list[str]:
-    """What a key may be, the most exact first: the file's name, then ever shorter starts of it that end a word."""
-    starts = [slide_id[: found.start()] for found in re.finditer(r"[\W_]", slide_id)][::-1]
-    sample = TCGA_SAMPLE.search(slide.name)
-    barcodes = [sample.group()[:15] if sample else "", patient_from_name(slide)]
-    return [name.casefold() for name in (slide.name, slide_id, *starts, *barcodes) if name]
+def companions(slides: Sequence[Path], folder: Path) -> dict[Path, str]:
+    pictures = pictures_of_scans(slides) | {slide for slide in slides if picture_word(slide, folder)}
+    stained = stain_words([slide for slide in slides if slide not in pictures], folder)
+    reasons = dict.fromkeys(pictures, "a mask, thumbnail or other picture of a slide")
+    return reasons | {slide: f"IHC, by '{word}' in its name" for slide, word in stained.items()}
 
 
-def assemble(folder: Path, labels: Path, label: str | None, rules: Sequence[str], key: str | None, out: Path) -> str:
+def assemble(folder: Path, labels: Labels, tables: Sequence[Path], out: Path) -> str:
     if not folder.is_dir():
         raise UserError(f"{folder}: no such folder; check the path")
-    if (out / "cohort.csv").exists():
-        raise UserError(f"{out / 'cohort.csv'} exists, and may hold your edits; delete it, or choose another --out")
-    source = label_source(label)
-    required = [*([source[1]] if source else []), *([column_name(key)] if key else [])]
-    table = read_table(labels, required, any_of=() if source else BIOMARKERS)
-    sources = dict([source] if source else [(name, name) for name in BIOMARKERS if name in table])
-    if rules and len(sources) > 1:
-        raise UserError("--map is for one biomarker; choose it with --label")
-    keys = table[key_column(labels, table, key)]
-    rows = table.drop(columns=["slide", "slide_id", *BIOMARKERS, *sources.values()], errors="ignore")
-    for biomarker, column in sources.items():
-        rows[biomarker] = mapped_labels(labels, table[column], biomarker, rules)
-    for column in {"annotation", *IHC_FILES} & set(rows):
-        rows[column] = [
-            relative(locate(cell, labels.parent), out) if cell not in ("", "NA") else "" for cell in rows[column]
-        ]
-    by_key = {name: own.index for name, own in keys.groupby(keys.str.casefold()) if name}
-    records, unmatched = [], []
+    with claim(out, ["cohort.csv", "unmatched.csv"], tables):
+        records, unmatched, by_start = match(folder, labels, out)
+        discard([out / "cohort.csv"])
+        write_csv(out / "unmatched.csv", pd.DataFrame(unmatched, columns=["kind", "name", "reason"]))
+        if not records:
+            raise UserError(f"no slide matches a row; see {out / 'unmatched.csv'}, and choose the column with --key")
+        cohort = pd.DataFrame(records).fillna("")
+        ids = cohort.slide_id.str.casefold()
+        twins = ids.duplicated(keep=False)
+        cohort.loc[twins, "slide_id"] += "-" + (cohort[twins].groupby(ids).cumcount() + 1).astype(str)
+        write_csv(out / "cohort.csv", cohort)
+    lines = summary(cohort, labels.biomarkers, out)
+    if by_start:
+        lines.append(f"{len(by_start)} slides match a row by the start of their name alone: {some(by_start)}")
+    if "patient" not in labels.rows and not all(TCGA_PATIENT.match(patient) for patient in cohort.patient):
+        lines.append(f"The table has no patient column, so each '{labels.keys.name}' is taken for one patient")
+    counts = Counter(f"{kind}s: {reason}" for kind, _, reason in unmatched)
+    return "\n".join([*lines, *(f"Not matched, {n} {what} ({out / 'unmatched.csv'})" for what, n in counts.items())])
+
+
+def match(folder: Path, labels: Labels, out: Path) -> tuple[list[dict[str, str]], list[list[str]], list[str]]:
+    """The manifest's rows, those of unmatched.csv, and the matches that are not exact."""
+    keys, slides = Keys(labels.keys), dict(slides_in(folder, out))
+    not_slides = companions(list(slides), folder.resolve())
+    matches = {slide: keys.find(slide, slide_id) for slide, slide_id in slides.items()}
+    taken = {key for slide, (key, _, _) in matches.items() if slide not in not_slides}
+    records, unmatched, by_start = [], [], []
     used: set[int] = set()
-    for slide, slide_id in slides_in(folder, out):
-        found = next((by_key[name] for name in names_of(slide, slide_id) if name in by_key), None)
-        problem = (
-            "no row in the table" if found is None else refusal(slide, rows.loc[found].filter([*sources, "patient"]))
-        )
-        used.update([] if found is None else found)
-        if problem or found is None:
-            unmatched.append(["slide", relative(slide, folder), problem])
+    for slide, slide_id in slides.items():
+        key, exact, doubtful = matches[slide]
+        # A row of its own, with its whole name, makes a file a slide whatever that name is.
+        if slide in not_slides and (not exact or key in taken or is_set_aside(slide, folder.resolve())):
+            problem = not_slides[slide]
+        elif key is None:
+            problem = "no row in the table"
+        elif doubtful:
+            problem = "a row's key starts its name, but a number follows, so it may be another case; give it a row"
         else:
-            records.append(record(slide, slide_id, keys[found[0]], rows.loc[found], out))
-    unmatched += [
-        ["slide", relative(file, folder), "the download is unfinished"] for file in sorted(folder.rglob("*.partial"))
-    ]
-    unmatched += [
-        ["row", f"row {number}: {name}", "no slide in the folder"]
-        for number, name in keys.items()
-        if number not in used
-    ]
-    write_csv(out / "unmatched.csv", pd.DataFrame(unmatched, columns=["kind", "name", "reason"]))
-    if not records:
-        raise UserError(
-            f"no slide matches a row of {labels}; see {out / 'unmatched.csv'}, and choose the column with --key"
-        )
-    cohort = pd.DataFrame(records).fillna("")
-    twins = cohort.slide_id.str.casefold().duplicated(keep=False)
-    cohort.loc[twins, "slide_id"] += "-" + (
-        cohort[twins].groupby(cohort.slide_id.str.casefold()).cumcount() + 1
-    ).astype(str)
-    write_csv(out / "cohort.csv", cohort)
-    return summary(cohort, list(sources), Counter(f"{kind}s: {reason}" for kind, _, reason in unmatched), out)
+            used.update(keys.rows[key])
+            rows = labels.rows.loc[keys.rows[key]]
+            if not (problem := refusal(slide, rows.filter([*labels.biomarkers, "patient"]))):
+                as_written = labels.keys[rows.index[0]]
+                records.append(record(slide, slide_id, as_written, rows, out))
+                by_start += [] if exact or patient_from_name(slide) else [f"{slide.name} as {as_written}"]
+                continue
+        unmatched.append(["slide", relative(slide, folder), problem])
+    for file in sorted(folder.rglob("*.partial")):
+        unmatched.append(["slide", relative(file, folder), "the download is unfinished"])
+    for number, name in labels.keys.drop(list(used)).items():
+        reason = "no slide in the folder" if name else f"no '{labels.keys.name}', as where cells were merged"
+        unmatched.append(["row", f"{labels.places[number]}: {name}", reason])
+    return records, unmatched, by_start
 
 
 def relative(path: Path, start: Path) -> str:
@@ -142,12 +132,15 @@ def relative(path: Path, start: Path) -> str:
 def refusal(slide: Path, rows: pd.DataFrame) -> str:
     if (sample := TCGA_SAMPLE.search(slide.name)) and int(sample["type"]) >= FIRST_NORMAL_SAMPLE:
         return "normal tissue, by its barcode"
+    if "patient" in rows and (rows.patient == "").all() and not patient_from_name(slide):
+        return "its row names no patient, as where cells were merged"
     return "its rows in the table disagree" if len(rows.drop_duplicates()) > 1 else ""
 
 
 def record(slide: Path, slide_id: str, key: str, rows: pd.DataFrame, out: Path) -> dict[str, str]:
     """Where a patient has several rows, a column is kept only if they agree on it."""
     agreed = {str(name): cells.iloc[0] if cells.nunique() == 1 else "" for name, cells in rows.items()}
+    agreed |= {name: relative(Path(agreed[name]), out) for name in FILE_COLUMNS if agreed.get(name)}
     barcode, sample = patient_from_name(slide), TCGA_SAMPLE.search(slide.name)
     patient = barcode or agreed.get("patient") or key
     first = {"slide": relative(slide, out), "slide_id": slide_id, "patient": patient}
@@ -158,7 +151,7 @@ def record(slide: Path, slide_id: str, key: str, rows: pd.DataFrame, out: Path) 
     return first | {name: cell for name, cell in agreed.items() if name not in first}
 
 
-def summary(cohort: pd.DataFrame, biomarkers: list[str], unmatched: Counter[str], out: Path) -> str:
+def summary(cohort: pd.DataFrame, biomarkers: list[str], out: Path) -> list[str]:
     lines = [f"{len(cohort)} slides of {cohort.patient.nunique()} patients: {out / 'cohort.csv'}"]
     for name in biomarkers:
         counts = cohort.drop_duplicates(["patient", name])[name].replace("", "with no label").value_counts()
@@ -167,5 +160,4 @@ def summary(cohort: pd.DataFrame, biomarkers: list[str], unmatched: Counter[str]
         lines.append(
             f"{frozen} slides are frozen sections, which look unlike diagnostic ones; see the preparation column"
         )
-    lines += [f"Not matched, {count} {what} ({out / 'unmatched.csv'})" for what, count in unmatched.items()]
-    return "\n".join(lines)
+    return lines

@@ -1,10 +1,13 @@
 """INPUT of a command: a manifest, slide files or folders."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from monai_apps.cohort.companions import is_own_picture, picture_word, stain_words
 from monai_apps.cohort.manifest import Case, identity_problems, patient_from_name, read_manifest
-from monai_apps.errors import UserError, listed
+from monai_apps.errors import UserError, listed, some
+from monai_apps.progress import say
 from monai_apps.slides.dicom import series_in
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xlsm"}
@@ -32,11 +35,32 @@ def gather_cases(
         if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
             cases += read_manifest(path, labelled=labelled, mpp=mpp, tumor_label=tumor_label)
             continue
-        slides = slides_in(path, skip) if path.is_dir() else [(path, path.stem)]
-        cases += [Case(slide=file, slide_id=name, patient=patient_from_name(file), mpp=mpp) for file, name in slides]
+        found = scans_in(path, skip) if path.is_dir() else [Case(slide=path, slide_id=path.stem)]
+        cases += [replace(case, patient=patient_from_name(case.slide), fallback_mpp=mpp) for case in found]
     if problems := identity_problems(cases):
         raise UserError(listed(problems))
+    if mpp is not None:
+        served = sum(case.mpp is None and case.given_mpp is not None for case in cases)
+        if served < len(cases):
+            say(f"--mpp serves {served} of {len(cases)} slides; a manifest's mpp column overrides a file's own scale")
     return cases
+
+
+def scans_in(folder: Path, skip: Path | None) -> list[Case]:
+    """A mask is no slide, and is named. IHC is one, so it gets a row."""
+    slides, root = dict(slides_in(folder, skip)), folder.resolve()
+    pictures = [file for file in slides if picture_word(file, root)]
+    if len(pictures) == len(slides):
+        raise UserError(f"{folder}: by their names, only masks or thumbnails; if they are slides, name the files")
+    if pictures:
+        names = some([file.name for file in pictures])
+        say(f"{folder}: passed over as masks or thumbnails, by their names: {names}. To use one, name the file")
+    stains = stain_words(scans := sorted(slides.keys() - pictures), root)
+    reason = "not H&E, by '{}' in its name; if it is H&E, name the file itself, or list it in a manifest"
+    return [
+        Case(slide=file, slide_id=slides[file], not_he=reason.format(stains[file]) if file in stains else "")
+        for file in scans
+    ]
 
 
 def slides_in(folder: Path, skip: Path | None = None) -> list[tuple[Path, str]]:
@@ -50,6 +74,7 @@ def slides_in(folder: Path, skip: Path | None = None) -> list[tuple[Path, str]]:
         and not file.is_dir()
         and not any(part.startswith(".") for part in file.relative_to(folder).parts)
         and not (skip and file.is_relative_to(skip))
+        and not is_own_picture(file)
     ]
     slides = [(file, file.stem) for file in files if file.suffix.lower() != ".dcm"]
     dicom = [file for file in files if file.suffix.lower() == ".dcm"]

@@ -1,22 +1,25 @@
 """The manifest: one row a slide."""
 
 import math
+import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 
 from monai_apps.cohort.labels import BIOMARKERS, parse_label
-from monai_apps.cohort.tables import parse_number, read_table
-from monai_apps.errors import UserError, listed
-from monai_apps.files import digest, stamp
-from monai_apps.slides.reader import file_stamps, open_slide
+from monai_apps.cohort.tables import MAX_ROWS, parse_number, read_table
+from monai_apps.digests import digest, stamp
+from monai_apps.errors import NoCall, SlideError, UserError, listed, some
+from monai_apps.progress import say
+from monai_apps.slides.reader import file_stamps, open_slide, scan_digest
 from monai_apps.slides.survey import Survey
 
 IHC_FILES = ("ihc_slide", "ihc_annotation")
-KNOWN_COLUMNS = {"slide", "slide_id", "patient", "annotation", "mpp", "split", "site", *BIOMARKERS, *IHC_FILES}
+KNOWN_COLUMNS = ("slide", "slide_id", "patient", "annotation", "mpp", "split", "site", *BIOMARKERS, *IHC_FILES)
 TCGA_PATIENT = re.compile(r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}(?![0-9A-Z])", re.IGNORECASE)
 # An id names a folder among the batch's own files.
 UNSAFE_ID = re.compile(r"^\.|[/\\\x00-\x1f]|\.(csv|html|json)$", re.IGNORECASE)
@@ -33,6 +36,9 @@ class Case:
     annotation: Path | None = None
     tumor_label: str | None = None
     mpp: float | None = None
+    """The manifest's, which overrides the file."""
+    fallback_mpp: float | None = None
+    """The command's, for a file with no usable scale."""
     split: str = ""
     site: str = ""
     ihc_slide: Path | None = None
@@ -40,6 +46,9 @@ class Case:
     labels: dict[str, str] = field(default_factory=dict)
     covariates: dict[str, str] = field(default_factory=dict)
     row: int | None = None
+    manifest: Path | None = field(default=None, compare=False)
+    not_he: str = ""
+    """Why a file that was found in a folder is not scored."""
 
     @property
     def where(self) -> str:
@@ -59,12 +68,52 @@ class Case:
     def files(self) -> list[Path]:
         return [self.slide, self.annotation] if self.annotation else [self.slide]
 
+    @property
+    def scan(self) -> str | None:
+        """The same for a copy of the slide under any name."""
+        return known_scan(self.slide, stamp(self.slide))
+
+    @property
+    def given_mpp(self) -> float | None:
+        """The scale that is used in place of the file's, if any is."""
+        if self.mpp is None and self.fallback_mpp is not None and not has_scale(self.slide, stamp(self.slide)):
+            return self.fallback_mpp
+        return self.mpp
+
     def fingerprint(self) -> str:
         """Changes with anything about this slide that could change its result."""
-        return digest(file_stamps(self.slide), self.annotation and stamp(self.annotation), self.mpp, self.tumor_label)
+        outline = self.annotation and stamp(self.annotation)
+        return digest(file_stamps(self.slide), outline, self.given_mpp, self.tumor_label, self.not_he)
 
     def survey(self) -> Survey:
-        return Survey(open_slide(self.slide, self.mpp), self.annotation, self.tumor_label)
+        if self.not_he:
+            raise NoCall(self.not_he)
+        return Survey(open_slide(self.slide, self.mpp, self.fallback_mpp), self.annotation, self.tumor_label)
+
+
+@lru_cache(maxsize=MAX_ROWS)
+def known_scan(slide: Path, version: object) -> str | None:
+    return scan_digest(slide)
+
+
+@lru_cache(maxsize=MAX_ROWS)
+def has_scale(slide: Path, version: object) -> bool:
+    try:
+        return bool(open_slide(slide))
+    except SlideError:
+        return False
+
+
+def inputs_of(cases: Iterable[Case]) -> list[Path]:
+    """What a command on these slides must leave as it is. Results may lie beside a DICOM series, in its folder."""
+    named = (file for case in cases for file in (case.manifest, *case.files, case.ihc_slide, case.ihc_annotation))
+    return [file for file in dict.fromkeys(named) if file and os.path.isfile(file)]  # noqa: PTH113 (never raises)
+
+
+def name_key(name: str) -> str:
+    """The same for UM01, um01 and UM-01. 007 stays apart from 7, and 1-11 from 11-1."""
+    words = re.findall(r"\d+|[^\W\d_]+|[^\w\s.-]", unicodedata.normalize("NFKC", name).casefold())
+    return " ".join(words)
 
 
 def patient_from_name(slide: Path) -> str:
@@ -77,19 +126,24 @@ def read_manifest(
 ) -> list[Case]:
     """Read a manifest, or list all that is wrong with it.
 
-    `mpp` serves rows that have none. Without `labelled`, labels and splits are not read, so that they cannot stand in
-    the way of a prediction.
+    `mpp` serves slides with no usable scale. Without `labelled`, labels and splits are not read, so that they cannot
+    stand in the way of a prediction.
     """
-    table = read_table(path, ["slide"])
+    unread = () if labelled else (*BIOMARKERS, "split")
+    table = read_table(path, ["slide"], known=[column for column in KNOWN_COLUMNS if column not in unread])
+    if "site" in table:  # Or one hospital could be on both sides of a split by site.
+        table["site"] = table.site.groupby(table.site.map(name_key)).transform("first")
     cases, problems = [], []
     for number, cells in table.to_dict("index").items():
         case, wrong = parse_row(number, cells, path.absolute().parent, labelled)
         problems += [f"row {number}: {problem}" for problem in wrong]
         if cells["slide"]:
-            cases.append(replace(case, mpp=case.mpp or mpp, tumor_label=tumor_label))
+            cases.append(replace(case, fallback_mpp=mpp, tumor_label=tumor_label, manifest=path))
     problems += identity_problems(cases) + patient_conflicts(cases)
     if problems or not cases:
         raise UserError(f"{path}: {listed(problems or ['no slides; add one row for each'])}")
+    if labelled and 0 < len(nameless := [case.where for case in cases if not case.patient]) < len(cases):
+        say(f"{path}: no patient in {some(nameless)}, as where cells were merged; each is taken for one of its own")
     return cases
 
 
@@ -142,7 +196,13 @@ def identity_problems(cases: Sequence[Case]) -> list[str]:
     # Ids that differ only in case would share a folder on Windows and macOS.
     by_id: dict[str, Case] = {}
     by_file: dict[Path, Case] = {}
+    by_patient: dict[str, Case] = {}
     for case in cases:
+        if (namesake := by_patient.setdefault(name_key(case.patient), case)).patient != case.patient:
+            problems.append(
+                f"{case.where}: the patient '{case.patient}' is written '{namesake.patient}' in {namesake.where}; "
+                "spell one patient one way, and give two patients different names"
+            )
         if not case.slide_id or UNSAFE_ID.search(case.slide_id) or len(case.slide_id.encode()) > MAX_ID_BYTES:
             problems.append(f"{case.where}: the slide_id {case.slide_id!r} cannot name a folder; give another")
         first = by_id.setdefault(case.slide_id.casefold(), case)

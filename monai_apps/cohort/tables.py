@@ -11,78 +11,79 @@ from itertools import islice
 from pathlib import Path
 
 import pandas as pd
+from ftfy import guess_bytes
 
+from monai_apps.cohort.columns import column_name, meant_by, with_meant_columns
+from monai_apps.cohort.workbooks import MERGED_ACROSS, sheets
 from monai_apps.errors import UserError
 from monai_apps.files import unescape
+from monai_apps.progress import say
 
 MAX_ROWS = 100_000
 MAX_FILE_MB = 100
 HEADER_WITHIN = 30
 SEPARATORS = ",;\t|"
+TOTAL = re.compile(r"(?i)((grand )?totals?( [a-z]+)?|sum|count|mean|average):?( [\d (n=)]*)?|n ?= ?\d+")
+FIGURE = re.compile(r"|\W*(n\s*=\s*)?\d[\d.,]*%?(\s[^.]*|\W*)", re.IGNORECASE)
+Rows = Iterator[tuple[int, list[str]]]
 
 
-def column_name(header: str) -> str:
-    return re.sub(r"\s+", "_", header.strip().casefold())
+class NoHeader(UserError):
+    """No row names the wanted columns."""
 
 
-def read_table(path: Path, required: Collection[str], any_of: Collection[str] = ()) -> pd.DataFrame:
-    """Every cell as stripped text. The index is the row number that a spreadsheet shows."""
+def read_table(
+    path: Path, required: Collection[str], any_of: Collection[str] = (), known: Collection[str] = ()
+) -> pd.DataFrame:
+    """Every cell as stripped text. The index is the row number that a spreadsheet shows.
+
+    A column whose name nearly is one of `known` is read as that one, or refused.
+    """
     if not path.is_file():
         raise UserError(f"{path}: no such file; check the path")
     if path.stat().st_size > MAX_FILE_MB * 1e6:
         raise UserError(f"{path}: over {MAX_FILE_MB} MB; split the table")
+    is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
+    tables: dict[str, pd.DataFrame] = {}
     try:
-        for reading in sheets(path) if path.suffix.lower() in (".xlsx", ".xlsm") else separations(path):
+        for name, reading in sheets(path) if is_workbook else separations(path):
             rows = enumerate(reading, 1)
-            if header := find_header(rows, required, any_of):
-                return body(path, header, rows)
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path}: not UTF-8 text; save it as 'CSV UTF-8' or as .xlsx") from error
-    except (csv.Error, zipfile.BadZipFile, KeyError, OSError) as error:
+            if (is_workbook or not tables) and (header := find_header(rows, required, any_of, known)):
+                tables[name] = body(path, header, rows)
+    except (csv.Error, UnicodeError, zipfile.BadZipFile, KeyError, OSError) as error:
         raise UserError(f"{path}: cannot be read as a table ({error}); save it again as CSV or .xlsx") from error
-    wanted = " and ".join(filter(None, [*map(repr, required), " or ".join(map(repr, any_of))]))
-    raise UserError(
-        f"{path}: no header row with {wanted}; add that column" + ", or name another with --label" * bool(any_of)
-    )
+    if not tables:
+        wanted = " and ".join(filter(None, [*map(repr, required), " or ".join(map(repr, any_of))]))
+        raise NoHeader(f"{path}: no header row with {wanted}{' on a visible sheet' * is_workbook}; add that column")
+    (first, table), *others = [pair for pair in tables.items() if len(pair[1])] or tables.items()
+    if rival := next((name for name, other in others if not other.equals(table)), None):
+        raise UserError(f"{path}: the sheets '{first}' and '{rival}' could both be meant; hide or remove one")
+    return with_meant_columns(path, table, known)
 
 
 def find_header(
-    rows: Iterator[tuple[int, list[str]]], required: Collection[str], any_of: Collection[str]
+    rows: Rows, required: Collection[str], any_of: Collection[str], known: Collection[str]
 ) -> list[str] | None:
     with suppress(csv.Error):  # Quotes make no sense under the wrong separator.
         for _, cells in islice(rows, HEADER_WITHIN):
-            header = [column_name(cell) for cell in cells]
-            if set(required) <= set(header) and (not any_of or set(any_of) & set(header)):
+            header = ["" if cell == MERGED_ACROSS else column_name(cell) for cell in cells]
+            names = {*header, *(meant_by(name, known) for name in header)}
+            if set(required) <= names and (not any_of or set(any_of) & names):
                 return header
     return None
 
 
-def separations(path: Path) -> Iterable[Iterable[list[str]]]:
+def separations(path: Path) -> Iterator[tuple[str, Iterable[list[str]]]]:
     """The file split by each separator. Only the right one yields the wanted header."""
-    text = path.read_text(encoding="utf-8-sig")
+    text = guess_bytes(path.read_bytes())[0].removeprefix("\ufeff")
     head = text.splitlines()[:HEADER_WITHIN]
     # A header of one column fits every separator, so the most frequent goes first.
     for separator in sorted(SEPARATORS, key=lambda sign: -sum(sign in line for line in head)):
-        yield csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+        lines = io.StringIO(text, newline=None)
+        yield separator, csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
 
 
-def sheets(path: Path) -> Iterable[Iterable[list[str]]]:
-    import openpyxl
-
-    with path.open("rb") as file:
-        for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-            sheet.reset_dimensions()
-            yield ([shown(cell.value, cell.number_format) for cell in row] for row in sheet.iter_rows())
-
-
-def shown(value: object, number_format: str | None) -> str:
-    """A cell as Excel shows it, where that matters to an identifier: 7 with the format 000 is 007."""
-    if isinstance(value, int) and re.fullmatch("0+", number_format or ""):
-        return str(value).zfill(len(number_format or ""))
-    return "" if value is None else str(value)
-
-
-def body(path: Path, header: list[str], rows: Iterable[tuple[int, list[str]]]) -> pd.DataFrame:
+def body(path: Path, header: list[str], rows: Rows) -> pd.DataFrame:
     repeated = [name for name, count in Counter(header).items() if name and count > 1]
     if repeated:
         raise UserError(f"{path}: the column '{repeated[0]}' stands twice; remove or rename one")
@@ -91,13 +92,28 @@ def body(path: Path, header: list[str], rows: Iterable[tuple[int, list[str]]]) -
         cells = [unescape(cell.strip()) for cell in raw]
         if not any(cells) or [column_name(cell) for cell in cells] == header:
             continue
-        if any(cells[len(header) :]):
+        if any(cell not in ("", MERGED_ACROSS) for cell in cells[len(header) :]):
             raise UserError(f"{path}: row {number} has more cells than the header; quote cells that hold the separator")
         if len(records) == MAX_ROWS:
             raise UserError(f"{path}: more than {MAX_ROWS:,} rows; split the table")
         records[number] = (cells + [""] * len(header))[: len(header)]
     table = pd.DataFrame(list(records.values()), index=list(records), columns=header, dtype=object)
-    return table.loc[:, [bool(name) for name in header]]
+    while len(table) > 1 and ends_in_total(table):
+        say(f"{path}: row {table.index[-1]} sums up the others, and is passed over")
+        table = table.iloc[:-1]
+    table = table.loc[:, [bool(name) for name in header]]
+    if len(merged := table.index[(table == MERGED_ACROSS).any(axis=1)]):
+        raise UserError(f"{path}: row {merged[0]} has a cell merged across columns; unmerge it, and fill in each one")
+    return table
+
+
+def ends_in_total(table: pd.DataFrame) -> bool:
+    """A word such as Total that is no value of its column, and beside it only figures."""
+    last = ["" if cell == MERGED_ACROSS else cell for cell in table.iloc[-1]]
+    place = next((place for place, cell in enumerate(last) if cell), 0)
+    if not TOTAL.fullmatch(word := last.pop(place)) or not all(map(FIGURE.fullmatch, last)):
+        return False
+    return not table.iloc[:-1, place].str.casefold().str.startswith(word[:5].casefold()).any()
 
 
 def parse_number(cell: str) -> float:

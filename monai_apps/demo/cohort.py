@@ -13,7 +13,8 @@ from PIL import Image
 
 from monai_apps.cohort.labels import CLASSES
 from monai_apps.demo.tissue import Look, Section
-from monai_apps.files import replacing, write_csv, write_text
+from monai_apps.files import write_csv, write_text
+from monai_apps.ownership import replacing
 from monai_apps.parallel import map_ahead
 from monai_apps.progress import track
 from monai_apps.slides.reader import SYNTHETIC_MARK

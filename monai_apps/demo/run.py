@@ -9,6 +9,7 @@ from monai_apps.cohort.manifest import read_manifest
 from monai_apps.demo.cohort import generate_cohort
 from monai_apps.inference.batch import exit_status, predict
 from monai_apps.inference.model import load_model
+from monai_apps.ownership import claim
 from monai_apps.progress import say
 from monai_apps.training.launch import config_files, train
 
@@ -24,7 +25,8 @@ def run_demo(out: Path) -> int:
     manifest = out / "cohort" / "cohort.csv"
     if not manifest.is_file():
         say(f"Drawing a synthetic cohort in {manifest.parent}")
-        generate_cohort(manifest.parent)
+        with claim(manifest.parent, ["cohort.csv", "slides/synthetic-*", "outlines/synthetic-*"]):
+            generate_cohort(manifest.parent)
     for model, settings in SETTINGS.items():
         settings = {"manifest": str(manifest), "output_dir": str(out / model), "run_name": f"demo-{model}", **settings}
         if model != "tumornet":

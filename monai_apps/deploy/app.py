@@ -13,7 +13,6 @@ from monai_apps.cohort.labels import CLASSES
 from monai_apps.cohort.manifest import Case
 from monai_apps.deploy.status import write_status
 from monai_apps.errors import SlideError, UserError
-from monai_apps.files import claim
 from monai_apps.inference.batch import Batch, Work
 from monai_apps.inference.model import load_model
 from monai_apps.inference.stored import METADATA
@@ -110,12 +109,12 @@ def serve(source: Path, out: Path, models: Path, mpp: float | None, sdk_options:
     manifests = [file for file in sorted(source.glob("manifest.*")) if file.suffix.lower() in TABLE_SUFFIXES]
     cases = gather_cases(manifests or [source], mpp=mpp, skip=out)
     batch = Batch([load_model(folder) for folder in bundles_in(models)], out)
-    with claim(out):
+    with batch.writing(cases):
         app = MelapathApp(batch, cases)
         app.run()
         if len(app.rows) != len(cases) * len(batch.models):
             raise RuntimeError("the pipeline stopped before the last slide")
-        batch.finish(app.rows)
+    say(batch.summary(cases, app.rows))
     failed = [row for row in app.rows if row["status"] == SlideError.status or NO_DICOM in row["reason"]]
     failures = [{key: row[key] for key in ("slide_id", "model", "reason")} for row in failed]
     message = f"{len({row['slide_id'] for row in failed})} of {len(cases)} slides failed"

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from monai_apps.deploy.status import write_status
-from monai_apps.errors import explain
+from monai_apps.errors import UserError, explain
 
 # What Holoscan asks for; with less it can crash.
 STACK_BYTES = 32 * 2**20
@@ -26,7 +26,7 @@ def parse_options() -> tuple[argparse.Namespace, list[str]]:
     ):
         default = os.environ.get(f"HOLOSCAN_{name.upper()}_PATH", default)
         parser.add_argument(f"-{name[0]}", f"--{name}", type=Path, default=Path(default), help=what)
-    parser.add_argument("--mpp", type=float, help="µm per pixel, for slides that state none or a wrong one.")
+    parser.add_argument("--mpp", type=float, help="µm per pixel, of slides with no usable scale.")
     # The SDK's own options, such as --log-level, are left for it.
     return parser.parse_known_args()
 
@@ -49,6 +49,6 @@ def main() -> int:
             traceback.print_exc()
         message, exit_status = explained or (f"error: {error!r}", 1)
         print(message, file=sys.stderr)
-        with suppress(OSError):
+        with suppress(OSError, UserError):
             write_status(options.output, "failed", exit_status, message)
         return exit_status

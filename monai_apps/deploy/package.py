@@ -6,23 +6,27 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 import yaml
 
 from monai_apps.deploy.requirements import pinned_requirements
+from monai_apps.digests import file_digest
 from monai_apps.errors import UserError
-from monai_apps.files import claim, file_digest, write_text
-from monai_apps.inference.stored import INFERENCE_CONFIG, copy_shareable, read_finished
+from monai_apps.files import copy_file, write_text
+from monai_apps.inference.sharing import TRAINING_CONFIG, copy_shareable
+from monai_apps.inference.stored import INFERENCE_CONFIG, TUMORNET_FOLDER, bundle_parts, read_finished
+from monai_apps.ownership import claim, discard_matching
 from monai_apps.progress import say
 from monai_apps.version import code_version
 
 PACKAGE = Path(__file__).parents[1]
 STAGED = PACKAGE / "deploy/staged"
-NOT_NEEDED = ("__pycache__", "staged", "bundles", "mlflow", "training", "demo", "explain", "cli")
+NOT_NEEDED = ("staged", "bundles", "mlflow", "training", "demo", "explain", "cli")
 CHECKSUMS = "SHA256SUMS"
+PACKAGE_FILES = ("app/**", "models/**", "final/**", CHECKSUMS)
 TAG = re.compile(r"(?P<name>[a-z0-9]+([._/-][a-z0-9]+)*):(?P<version>\w[\w.-]*)", re.ASCII)
 FINAL_LAYER = 'ARG BASE\nFROM ${BASE}\nENTRYPOINT ["/bin/sh", "/opt/holoscan/app/entrypoint.sh"]\n'
 
@@ -37,37 +41,37 @@ def stage(bundles: Sequence[Path], out: Path) -> None:
     configs = [yaml.safe_load((root / INFERENCE_CONFIG).read_bytes()) for root in bundles]
     needs_transformers = any("config" in json.loads(one["network_def"].get("description", "{}")) for one in configs)
     requirements = pinned_requirements({"deploy", "foundation"} if needs_transformers else {"deploy"})
-    clear(out, bundles)
-    app = out / "app"
-    write_text(out / CHECKSUMS, "")
-    shutil.copytree(STAGED, app, ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copytree(PACKAGE, app / PACKAGE.name, ignore=shutil.ignore_patterns(*NOT_NEEDED))
+    with claim(out, PACKAGE_FILES, [part for root in bundles for part in bundle_parts(root)]):
+        # An earlier package goes whole, so that none of its models is left in this one.
+        discard_matching(out, [pattern.replace("**", "**/*") for pattern in PACKAGE_FILES])
+        write_app(out / "app", requirements)
+        for name, root in trained.items():
+            copy_shareable(
+                root, out / "models" / name, leave_out=(TRAINING_CONFIG, f"{TUMORNET_FOLDER}/{TRAINING_CONFIG}")
+            )
+        write_text(out / "final/Dockerfile", FINAL_LAYER)
+        files = [file.relative_to(out) for folder in ("app", "models") for file in files_in(out / folder)]
+        write_text(out / CHECKSUMS, "".join(f"{file_digest(out / file)}  {file.as_posix()}\n" for file in files))
+
+
+def files_in(folder: Path, without: Collection[str] = ()) -> list[Path]:
+    files = [file for file in sorted(folder.rglob("[!.]*")) if file.is_file()]
+    return [file for file in files if {"__pycache__", *without}.isdisjoint(file.relative_to(folder).parts)]
+
+
+def write_app(app: Path, requirements: list[str]) -> None:
+    for file in files_in(STAGED):
+        copy_file(file, app / file.name)
+        shutil.copymode(file, app / file.name)
+    for file in files_in(PACKAGE, NOT_NEEDED):
+        copy_file(file, app / file.relative_to(PACKAGE.parent))
     settings = yaml.safe_load((STAGED / "app.yaml").read_bytes())
     settings["application"]["version"] = version("melapath")
     write_text(app / "app.yaml", yaml.safe_dump(settings))
     write_text(app / "requirements.txt", "\n".join(requirements) + "\n")
     # So that the app knows its version without being installed.
-    write_text(
-        app / "melapath.dist-info/METADATA", f"Metadata-Version: 2.1\nName: melapath\nVersion: {code_version()}\n"
-    )
-    for name, root in trained.items():
-        copy_shareable(root, out / "models" / name)
-    for config in out.glob("models/**/configs/train.yaml"):
-        config.unlink()  # It holds paths of the training machine, and a folder can be named after a patient.
-    write_text(out / "final/Dockerfile", FINAL_LAYER)
-    files = sorted(file for folder in ("app", "models") for file in (out / folder).rglob("*") if file.is_file())
-    write_text(out / CHECKSUMS, "".join(f"{file_digest(file)}  {file.relative_to(out).as_posix()}\n" for file in files))
-
-
-def clear(out: Path, bundles: Sequence[Path]) -> None:
-    """An earlier package goes whole, so that none of its models is left in this one."""
-    for folder in (out / name for name in ("app", "models", "final")):
-        if folder.exists():
-            if not (out / CHECKSUMS).is_file() or any(
-                root.resolve().is_relative_to(folder.resolve()) for root in bundles
-            ):
-                raise UserError(f"{folder} would be overwritten; choose another --out")
-            shutil.rmtree(folder)
+    metadata = f"Metadata-Version: 2.1\nName: melapath\nVersion: {code_version()}\n"
+    write_text(app / "melapath.dist-info/METADATA", metadata)
 
 
 def image_commands(out: Path, tag: str) -> list[list[str]]:
@@ -90,8 +94,7 @@ def has_docker_engine() -> bool:
 
 def package(bundles: Sequence[Path], out: Path, tag: str, build: bool) -> None:
     commands = image_commands(out.absolute(), tag)
-    with claim(out):
-        stage(bundles, out)
+    stage(bundles, out)
     say(f"The app runs as: python {shlex.quote(str(out / 'app'))} -i IN -o OUT -m {shlex.quote(str(out / 'models'))}")
     if not build or not has_docker_engine():
         say(f"No image was built{', since no Docker engine answers' * build}. With Docker and the internet, run:")

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from monai_apps.ownership import claim, replacing
+
 
 def write_status(out: Path, status: str, exit_status: int | None, message: str, **details: Any) -> None:
-    out.mkdir(parents=True, exist_ok=True)
-    partial = out / ".partial-status.json"
     record = {"status": status, "exit_status": exit_status, "message": message, **details}
-    partial.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-    partial.replace(out / "status.json")
+    with claim(out, ["status.json"], lock=False), replacing(out / "status.json") as partial:
+        partial.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")

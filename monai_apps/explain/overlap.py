@@ -8,16 +8,19 @@ import pandas as pd
 import shapely
 from scipy.stats import false_discovery_control
 
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import Case, inputs_of
 from monai_apps.errors import NoCall, SlideError, UserError
 from monai_apps.explain.registration import open_named, register, require_on_slide
-from monai_apps.files import claim, write_csv
+from monai_apps.files import write_csv
 from monai_apps.inference.call import predict_slide
 from monai_apps.inference.model import SlideModel
 from monai_apps.inference.scoring import SlideScorer
+from monai_apps.inference.stored import bundle_parts
+from monai_apps.ownership import claim, discard, discard_matching, in_folders
 from monai_apps.progress import say, track
 from monai_apps.reports.heatmap import legend_of, write_heatmap
 from monai_apps.reports.plots import draw_boxes, new_figure, save_figure
+from monai_apps.reports.slide_table import SlideTable
 from monai_apps.slides.grid import boxes_of, cover_of_boxes
 from monai_apps.slides.outlines import read_stained
 from monai_apps.slides.reader import Slide
@@ -25,19 +28,18 @@ from monai_apps.stats.rank_sum import rank_sum
 
 COLUMNS = [
     *("slide_id", "model", "status", "reason", "call", "tiles_inside", "tiles_outside", "mean_inside", "mean_outside"),
-    *("median_inside", "median_outside", "effect", "p", "p_adjusted", "alignment", "note"),
+    *("median_inside", "median_outside", "effect", "p", "p_adjusted", "alignment", "note", "caution"),
 ]
+SLIDE_FILES = ("checkerboard.png", "overlap_tiles.csv", "overlap.png")
+BOX_PLOTS = ("boxplots.png", "boxplots_[0-9]*.png")
 PANELS_ACROSS, PANELS_PER_FIGURE = 6, 36
 
 
 def stained_area(case: Case, he: Slide, label: str | None, checkerboard: Path) -> tuple[shapely.Geometry, str]:
     if case.ihc_annotation is None:
         raise NoCall("no ihc_annotation")
-    try:
-        drawn_on = open_named(case.ihc_slide, None) if case.ihc_slide else he
-    except SlideError:
-        # A plain picture states no scale. If the row's is wrong for it, the alignment fails.
-        drawn_on = open_named(case.ihc_slide or case.slide, case.mpp)
+    # A plain picture states no scale. If the row's is wrong for it, the alignment fails.
+    drawn_on = open_named(case.ihc_slide, None, case.mpp or case.fallback_mpp) if case.ihc_slide else he
     stained = read_stained(case.ihc_annotation, label, drawn_on.bounds_origin)
     require_on_slide(stained, drawn_on, case.ihc_annotation)
     if case.ihc_slide is None:
@@ -47,46 +49,52 @@ def stained_area(case: Case, he: Slide, label: str | None, checkerboard: Path) -
     return registration.carry(stained), registration.describe()
 
 
+def sides_of(tiles: pd.DataFrame) -> dict[str, pd.Series]:
+    inside = tiles.stained_fraction >= 0.5
+    return {"outside": tiles.probability[~inside], "inside": tiles.probability[inside]}
+
+
 def compare_slide(case: Case, model: SlideModel, label: str | None, folder: Path) -> dict[str, Any]:
     row: dict[str, Any] = {"slide_id": case.slide_id, "model": model.name, "status": "ok", "note": model.note}
-    files = [folder / name for name in ("checkerboard.png", "overlap_tiles.csv", "overlap.png")]
-    for file in files:
-        file.unlink(missing_ok=True)
+    files = [folder / name for name in SLIDE_FILES]
+    discard(files)
     try:
         scorer = SlideScorer(case.survey(), [model])
         stained, row["alignment"] = stained_area(case, scorer.survey.slide, label, files[0])
         prediction, tiles = predict_slide(case, model, scorer), scorer.score(model).tiles
-        row |= {"call": prediction.row()["call"], "reason": prediction.reason}
+        row |= {key: prediction.row()[key] for key in ("call", "reason", "caution")}
         cover = cover_of_boxes(stained, boxes_of(tiles))
-        write_csv(files[1], tiles.loc[:, :"probability"].assign(stained_fraction=cover))
+        tiles = tiles.loc[:, :"probability"].assign(stained_fraction=cover)
+        write_csv(files[1], tiles)
         write_heatmap(files[2], prediction, scorer.survey, outline=stained)
-        sides = {"outside": tiles.probability[cover < 0.5], "inside": tiles.probability[cover >= 0.5]}
+        sides = sides_of(tiles)
         for side, own in sides.items():
             row |= {f"tiles_{side}": len(own), f"mean_{side}": own.mean(), f"median_{side}": own.median()}
         if empty := [side for side, own in sides.items() if own.empty]:
             raise NoCall(f"no scored tile lies {' or '.join(empty)} the stained area, so there is nothing to compare")
         test = rank_sum(sides["inside"].to_numpy(), sides["outside"].to_numpy())
-        return row | {"effect": test.effect, "p": test.p, "sides": sides}
+        return row | {"effect": test.effect, "p": test.p}
     except (SlideError, NoCall) as error:
         say(f"{case.slide_id}: {error.status}: {error}")
         return row | {"status": error.status, "reason": str(error)}
 
 
-def plot_sides(out: Path, rows: list[dict[str, Any]], model: SlideModel, everyone: int) -> None:
-    for earlier in out.glob("boxplots*.png"):
-        earlier.unlink()
+def plot_sides(out: Path, table: pd.DataFrame, note: str) -> None:
+    compared = table.dropna(subset="p").fillna({"call": ""}).to_dict("records")
+    rows = [row for row in compared if (out / row["slide_id"] / SLIDE_FILES[1]).is_file()]
     for start in range(0, len(rows), PANELS_PER_FIGURE):
         own = rows[start : start + PANELS_PER_FIGURE]
         figure, grid = new_figure(-(-len(own) // PANELS_ACROSS), min(len(own), PANELS_ACROSS), (2.6, 3.4))
         for axes, row in zip(grid.flat, own, strict=False):
-            draw_boxes(axes, {f"{side}\n{len(values)} tiles": values for side, values in row["sides"].items()})
-            axes.set(ylim=(-0.02, 1.02), ylabel=legend_of(model.name, "probability"))
+            sides = sides_of(pd.read_csv(out / row["slide_id"] / SLIDE_FILES[1]))
+            draw_boxes(axes, {f"{side}\n{len(values)} tiles": values for side, values in sides.items()})
+            axes.set(ylim=(-0.02, 1.02), ylabel=legend_of(row["model"], "probability"))
             title = f"{row['slide_id'][:28]}\n{row['call'] or 'no call'}; effect {row['effect']:+.2f}"
             axes.set_title(title, fontsize=9, parse_math=False)
         for axes in grid.flat[len(own) :]:
             axes.remove()
         name = f"boxplots_{start // PANELS_PER_FIGURE + 1}.png" if start else "boxplots.png"
-        save_figure(figure, out / name, f"By the stained area: {len(rows)} of {everyone} slides", model.note)
+        save_figure(figure, out / name, f"By the stained area: {len(rows)} of {len(table)} slides", note)
 
 
 def compare_cohort(cases: Sequence[Case], models: Sequence[SlideModel], label: str | None, out: Path) -> int:
@@ -95,13 +103,18 @@ def compare_cohort(cases: Sequence[Case], models: Sequence[SlideModel], label: s
         raise UserError("an antibody stains one biomarker; give one --model, and a TumorNet if it holds none")
     if not any(case.ihc_annotation for case in cases):
         raise UserError("no slide has an ihc_annotation; add that column to the manifest")
-    with claim(out):
+    slide_ids = [case.slide_id for case in cases]
+    inputs = [*inputs_of(cases), *(part for one in models for part in bundle_parts(one.root))]
+    with claim(out, ["overlap.csv", *BOX_PLOTS, *in_folders(slide_ids, SLIDE_FILES)], inputs):
+        listed = SlideTable(out / "overlap.csv", COLUMNS)
+        listed.withdraw(listed.rows.slide_id.isin(slide_ids))
+        discard_matching(out, BOX_PLOTS)
         rows = [compare_slide(case, model, label, out / case.slide_id) for case in track(cases, len(cases), "Overlap")]
-        table = pd.DataFrame(rows, columns=COLUMNS).astype({"tiles_inside": "Int64", "tiles_outside": "Int64"})
+        table = listed.joined(pd.DataFrame(rows, columns=COLUMNS)).astype(dict.fromkeys(["p", "p_adjusted"], float))
         tested = table.p.notna()
-        table.loc[tested, "p_adjusted"] = false_discovery_control(table.p[tested].astype(float))
-        write_csv(out / "overlap.csv", table)
-        plot_sides(out, [row for row in rows if "sides" in row], model, len(rows))
-    say(f"{(table.effect > 0).sum()} of {tested.sum()} compared slides score higher inside: {out / 'overlap.csv'}")
+        table.loc[tested, "p_adjusted"] = false_discovery_control(table.p[tested])
+        write_csv(listed.path, table)
+        plot_sides(out, table, model.note)
+    say(f"{(table.effect > 0).sum()} of {tested.sum()} compared slides score higher inside: {listed.path}")
     say("The p values treat neighbouring tiles as independent, so read them as descriptions.")
-    return int((table.status == SlideError.status).any())
+    return int(any(row["status"] == SlideError.status for row in rows))

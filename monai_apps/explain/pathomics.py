@@ -9,16 +9,20 @@ import numpy as np
 import pandas as pd
 from scipy.ndimage import binary_dilation
 
-from monai_apps.cohort.labels import BIOMARKERS, CALL_THRESHOLD, CLASSES
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.labels import BIOMARKERS, CLASSES
+from monai_apps.cohort.manifest import Case, inputs_of
+from monai_apps.cohort.seen import refuse_copies, refuse_shared
+from monai_apps.digests import digest
 from monai_apps.errors import NoCall, SlideError, UserError, remarks
-from monai_apps.files import Receipt, claim, digest, write_csv
-from monai_apps.nuclei.cohort import FOLDS, MODELS, cross_validate, feature_tests, patient_features
+from monai_apps.files import Receipt, write_csv
+from monai_apps.nuclei.cohort import FEATURE_COLUMNS, FOLDS, MODELS, cross_validate, feature_tests, patient_features
 from monai_apps.nuclei.segment import KINDS
 from monai_apps.nuclei.slide import TILING, measure_slide, region_of
+from monai_apps.ownership import claim, discard, discard_matching, in_folders
 from monai_apps.progress import say, track
-from monai_apps.reports.evaluation import write_evaluation
+from monai_apps.reports.evaluation import EVALUATION_FILES, write_evaluation
 from monai_apps.reports.nuclei import write_box_plots, write_overlays
+from monai_apps.reports.slide_table import SlideTable
 from monai_apps.slides.survey import Survey
 from monai_apps.slides.tiles import NO_WHOLE_TILE, TileReader
 from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
@@ -32,7 +36,17 @@ if TYPE_CHECKING:
 
 OVERLAYS = {"tumor": 4, "other": 2, "border": 1, "tissue": 6}
 SLIDE_FILES = (*(f"{kind}.csv" for kind in KINDS), "nuclei.geojson", "overlays.png")
-SLIDE_COLUMNS = ["slide_id", "patient", "status", "reason", "tumor_from", "tiles", "tumor_tiles", *KINDS]
+SLIDE_COLUMNS = ["slide_id", "patient", "status", "reason", "tumor_from", "tiles", "tumor_tiles", *KINDS, "otsu_factor"]
+RECEIPT = ".nuclei.json"
+# These are about one run's cohort, so none outlives that run.
+ANALYSIS = (
+    *("tests.csv", "external_tests.csv", *(f"{name}_{kind}_boxplots.png" for name in BIOMARKERS for kind in KINDS)),
+    *in_folders(
+        [f"models/{name}_{model}" for name in BIOMARKERS for model in MODELS],
+        [*EVALUATION_FILES, "patients.csv", PAIRED_SCORES],
+    ),
+)
+Result = dict[str, Any]
 
 
 @dataclass
@@ -44,60 +58,86 @@ class Pathomics:
     def run(self, cases: Sequence[Case], external: Sequence[Case]) -> int:
         if self.tumornet and self.tumornet.name != "tumornet":
             raise UserError(f"{self.tumornet.root}: a {self.tumornet.name} bundle; give --model a trained TumorNet")
-        if shared := sorted({one.patient_or_slide for one in cases} & {one.patient_or_slide for one in external}):
-            raise UserError(f"patient {shared[0]} is in the external cohort too; remove or rename them")
+        if external:
+            refuse_shared(cases, external)
         if any(case.labels for case in cases):
+            refuse_copies(cases)
             connect()  # Now, and not after hours of measuring.
         external = [replace(case, split="external") for case in external]
-        with claim(self.out):
-            folders = [(case, self.out) for case in cases] + [(case, self.out / "external") for case in external]
-            results = [
-                self.slide_result(case, out / case.slide_id) for case, out in track(folders, len(folders), "Nuclei")
-            ]
-            slides = pd.DataFrame(results, columns=SLIDE_COLUMNS).convert_dtypes()
-            write_csv(self.out / "slides.csv", slides)
+        folders = [(case, case.slide_id) for case in cases] + [(case, f"external/{case.slide_id}") for case in external]
+        writes = [
+            "slides.csv",
+            "features.csv",
+            *ANALYSIS,
+            *in_folders([own for _, own in folders], [RECEIPT, *SLIDE_FILES]),
+        ]
+        with claim(self.out, writes, inputs_of([*cases, *external])):
+            listed, all_features, earlier = self.without_outdated([*cases, *external])
+            results = [self.slide_result(case, self.out / own) for case, own in track(folders, len(folders), "Nuclei")]
+            slides = pd.DataFrame(results, columns=SLIDE_COLUMNS).assign(otsu_factor=self.otsu_factor).convert_dtypes()
+            listed.write(slides)
             everyone = [
-                replace(case, slide_id=str(n), patient=case.patient_or_slide) for n, (case, _) in enumerate(folders)
+                replace(case, slide_id=str(n), patient=case.patient_or_slide)
+                for n, case in enumerate([*cases, *external, *(case for case, _ in earlier)])
             ]
-            features = patient_features(everyone, {str(n): own.get("sums", {}) for n, own in enumerate(results)})
-            write_csv(self.out / "features.csv", features)
+            sums = [own.get("sums", {}) for own in (*results, *(result for _, result in earlier))]
+            features = patient_features(everyone, {str(n): own for n, own in enumerate(sums)})
+            all_features.write(features.assign(otsu_factor=self.otsu_factor))
             counts = ", ".join(f"{count} {status}" for status, count in slides.status.value_counts().items())
             say(f"{counts}; {slides.nuclei.sum()} nuclei: {self.out / 'features.csv'}")
             note = "synthetic slides" * any(result.get("synthetic", False) for result in results)
-            self.analyse(everyone, slides.status.tolist(), features, note)
+            self.analyse(everyone[: len(slides)], slides.status.tolist(), features, note)
         return int((slides.status == SlideError.status).any())
 
-    def slide_result(self, case: Case, folder: Path) -> dict[str, Any]:
+    def without_outdated(self, cases: Sequence[Case]) -> tuple[SlideTable, SlideTable, list[tuple[Case, Result]]]:
+        """Both tables less what this run changes, and the earlier slides of its patients, which are pooled with it."""
+        discard_matching(self.out, ANALYSIS)
+        listed = SlideTable(self.out / "slides.csv", SLIDE_COLUMNS)
+        features = SlideTable(self.out / "features.csv", [*FEATURE_COLUMNS, "otsu_factor"])
+        before = [Case(slide=Path(), slide_id=row.slide_id, patient=row.patient) for row in listed.rows.itertuples()]
+        again = {case.slide_id for case in cases}
+        patients = {case.patient_or_slide for case in (*cases, *before) if case.slide_id in again}
+        listed.withdraw(listed.rows.slide_id.isin(again))
+        features.withdraw(features.rows.patient.isin(patients))
+        others = [case for case in before if case.patient in patients and case.slide_id not in again]
+        earlier = [(case, Receipt(self.out / case.slide_id / RECEIPT).read(None) or {}) for case in others]
+        return listed, features, [(case, own) for case, own in earlier if own.get("otsu_factor") == self.otsu_factor]
+
+    def slide_result(self, case: Case, folder: Path) -> Result:
         finder = self.tumornet.identity if self.tumornet and not case.annotation else None
         inputs = digest(case.fingerprint(), finder, self.otsu_factor, code_version())
-        receipt, files = Receipt(folder / ".nuclei.json"), [folder / name for name in SLIDE_FILES]
-        if (result := receipt.read(inputs)) is None:
-            for file in (receipt.path, *files):
-                file.unlink(missing_ok=True)
+        receipt, files = Receipt(folder / RECEIPT), [folder / name for name in SLIDE_FILES]
+        source = {"slide": str(case.slide.resolve()), "otsu_factor": self.otsu_factor}
+        if not case.slide.exists() and source.items() <= (result := receipt.read(None) or {}).items():
+            say(f"{case.slide_id}: {case.slide} is no longer there; its earlier result stays")
+        elif (result := receipt.read(inputs)) is None:
+            discard([receipt.path, *files])
             try:
-                result = self.measure(case, folder)
+                result = self.measure(case, folder) | source
                 receipt.write(inputs, result, files)
             except (SlideError, NoCall) as error:
                 say(f"{case.slide_id}: {error.status}: {error}")
                 result = {"status": error.status, "reason": str(error)}
         return result | {"slide_id": case.slide_id, "patient": case.patient}
 
-    def tumor_cover(self, survey: Survey, reader: TileReader) -> tuple[np.ndarray | None, str]:
+    def tumor_cover(self, survey: Survey, reader: TileReader) -> tuple[np.ndarray | None, str, str]:
+        """With where it comes from, and a remark."""
         if survey.tumor is not None:
-            return reader.grid.cover_by_shape(survey.tumor), "outlines"
+            return reader.grid.cover_by_shape(survey.tumor), "outlines", ""
         if self.tumornet is None:
-            return None, ""
+            return None, "", "no outline and no TumorNet, so tumour is not told from other tissue"
         from monai_apps.inference.scoring import SlideScorer  # Without TumorNet, this command needs no torch.
 
-        cover = SlideScorer(survey).tumor_cover(TILING, self.tumornet)
+        scorer = SlideScorer(survey)
+        cover, doubt = scorer.tumor_cover(TILING, self.tumornet), scorer.doubt(self.tumornet)
         # TumorNet passes over tiles that are less than half tumour, and those lie beside the ones that it finds.
-        return np.maximum(cover, 0.01 * binary_dilation(cover > 0.5, np.ones((3, 3)))), "tumornet"
+        return np.maximum(cover, 0.01 * binary_dilation(cover > 0.5, np.ones((3, 3)))), "tumornet", doubt
 
     def measure(self, case: Case, folder: Path) -> dict[str, Any]:
         survey = case.survey()
         reader = TileReader(survey.slide, TILING)
         survey.require_scorable(TILING)
-        cover, tumor_from = self.tumor_cover(survey, reader)
+        cover, tumor_from, remark = self.tumor_cover(survey, reader)
         sums, cells = measure_slide(reader, survey.tissue_cells(reader.grid), cover, self.otsu_factor, folder)
         if not len(cells):
             raise NoCall(NO_WHOLE_TILE)
@@ -105,10 +145,9 @@ class Pathomics:
         chosen = [n for region, count in OVERLAYS.items() for n in shuffled[regions[shuffled] == region][:count]]
         samples = [(regions[n], reader.read(cells[n : n + 1])[0]) for n in chosen]
         write_overlays(folder / "overlays.png", case.slide_id, samples, self.otsu_factor)
-        unsorted = "" if tumor_from else "no outline and no TumorNet, so tumour is not told from other tissue"
         return {
             "status": "ok",
-            "reason": remarks(unsorted, reader.remark),
+            "reason": remarks(remark, reader.remark, survey.slide.scale_remark),
             "tumor_from": tumor_from,
             "tiles": len(cells),
             "tumor_tiles": int((regions == "tumor").sum()) if tumor_from else None,
@@ -168,6 +207,7 @@ def patient_scores(biomarker: str, labelled: list[tuple[Case, str]], probabiliti
         }
         for case, status in labelled
     ]
-    return Scores(
-        model=biomarker, variant="", slides=pd.DataFrame(slides), tiles=NO_TILES, threshold=CALL_THRESHOLD, note=note
-    )
+    table = pd.DataFrame(slides)
+    # These probabilities follow the share of positive patients, so at that share both classes weigh the same.
+    share = table[table.split == "val"].dropna(subset="probability").drop_duplicates("patient").label.mean()
+    return Scores(model=biomarker, variant="", slides=table, tiles=NO_TILES, threshold=float(share), note=note)

@@ -12,7 +12,9 @@ from scipy import ndimage
 
 from monai_apps.errors import SlideError
 from monai_apps.explain.alignment import align, shift, warp
-from monai_apps.files import replacing, write_text
+from monai_apps.files import write_text
+from monai_apps.ownership import claim, discard_matching
+from monai_apps.reports.picture import save_png
 from monai_apps.slides.outline_formats import read_outlines
 from monai_apps.slides.outlines import less_holes
 from monai_apps.slides.reader import Slide, open_slide
@@ -20,6 +22,7 @@ from monai_apps.slides.tissue import Overview, read_overview
 
 WORKING_PX = 640
 CHECKER_PX = 80
+FILES = ("annotation.geojson", "checkerboard.png", "transform.json")
 
 
 @dataclass(frozen=True)
@@ -40,14 +43,13 @@ class Registration:
         return f"{turn}; {self.agreement:.0%} of the tissue matches"
 
     def save_checkerboard(self, path: Path) -> None:
-        with replacing(path) as partial:
-            self.checkerboard.save(partial)
+        save_png(path, self.checkerboard)
 
 
-def open_named(path: Path, mpp: float | None) -> Slide:
+def open_named(path: Path, mpp: float | None, fallback_mpp: float | None) -> Slide:
     """With two slides in play, an error must say which."""
     try:
-        return open_slide(path, mpp)
+        return open_slide(path, mpp, fallback_mpp)
     except SlideError as error:
         raise SlideError(f"{path.name}: {error}") from error
 
@@ -105,11 +107,14 @@ def require_on_slide(shape: shapely.Geometry, slide: Slide, annotation: Path) ->
 
 
 def register_outlines(he: Slide, ihc: Slide, annotation: Path, out: Path) -> str:
-    files = [out / name for name in ("annotation.geojson", "checkerboard.png", "transform.json")]
-    for file in files:  # A failed alignment must not leave an earlier one in its place.
-        if file.resolve() == annotation.resolve():
-            raise SlideError(f"{annotation} would be overwritten; choose another --out")
-        file.unlink(missing_ok=True)
+    with claim(out, FILES, [he.path, ihc.path, annotation]):
+        discard_matching(out, FILES)  # A failed alignment must not leave an earlier one in its place.
+        done = write_registered(he, ihc, annotation, [out / name for name in FILES])
+    scales = [f"{slide.path.name} was {slide.scale_remark}." for slide in (he, ihc) if slide.scale_remark]
+    return " ".join([done, *scales])
+
+
+def write_registered(he: Slide, ihc: Slide, annotation: Path, files: list[Path]) -> str:
     outlines = read_outlines(annotation, ihc.bounds_origin)
     drawn = [outline for outline in outlines if not outline.negative]
     if not drawn:

@@ -11,17 +11,19 @@ import torch
 from captum.attr import IntegratedGradients, NoiseTunnel
 from PIL import Image
 
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import Case, inputs_of
 from monai_apps.errors import NoCall, SlideError
-from monai_apps.files import claim, write_csv
 from monai_apps.inference.call import predict_slide
 from monai_apps.inference.encoder import Encoded
 from monai_apps.inference.model import SlideModel
 from monai_apps.inference.scoring import SlideScorer
+from monai_apps.inference.stored import bundle_parts
 from monai_apps.nuclei.segment import KINDS, MPP, Segmentation
+from monai_apps.ownership import claim, discard_matching, in_folders
 from monai_apps.progress import say, track
 from monai_apps.reports.prediction import in_words
 from monai_apps.reports.saliency import Explained, write_sheet
+from monai_apps.reports.slide_table import SlideTable
 from monai_apps.slides.tiles import TileReader
 from monai_apps.transforms.stain import restain
 
@@ -29,7 +31,12 @@ BASELINES = {"white": 255.0, "black": 0.0}
 NOISE = 0.15 * 255
 SHARES = [f"{kind}_{what}" for kind in KINDS for what in ("attribution", "area", "control")]
 COLUMNS = ["slide_id", "model", "end", "col", "row", "probability", "baseline", *SHARES]
+SLIDE_COLUMNS = ["slide_id", "model", "status", "reason", "note", "scan"]
 LogOdds = Callable[[torch.Tensor], torch.Tensor]
+
+
+def sheets_of(model: str) -> list[str]:
+    return [f"{model}_saliency.png", f"{model}_saliency_[0-9]*.png"]
 
 
 def log_odds_of(model: SlideModel, encoded: Encoded | None, cell: np.ndarray) -> LogOdds:
@@ -94,7 +101,11 @@ class Explainer:
         for model in self.models:
             for network in model.encoder.networks:
                 network.requires_grad_(False)
-        with claim(self.out):
+        sheets = [pattern for model in self.models for pattern in sheets_of(model.name)]
+        writes = ["nuclear_share.csv", "slides.csv", *in_folders([case.slide_id for case in cases], sheets)]
+        inputs = [*inputs_of(cases), *(part for model in self.models for part in bundle_parts(model.root))]
+        with claim(self.out, writes, inputs):
+            all_shares, listed = self.without_outdated(cases)
             for case, model in ((case, model) for case in cases for model in self.models):
                 status, reason = "ok", ""
                 try:
@@ -102,12 +113,10 @@ class Explainer:
                 except (SlideError, NoCall) as error:
                     status, reason = error.status, str(error)
                     say(f"{case.slide_id}, {model.name}: {status}: {reason}")
-                slides.append([case.slide_id, model.name, status, reason, model.note])
+                slides.append([case.slide_id, model.name, status, reason, model.note, case.scan])
             table = pd.DataFrame(records, columns=COLUMNS)
-            write_csv(self.out / "nuclear_share.csv", table.round(4))
-            write_csv(
-                self.out / "slides.csv", pd.DataFrame(slides, columns=["slide_id", "model", "status", "reason", "note"])
-            )
+            all_shares.write(table.round(4))
+            listed.write(pd.DataFrame(slides, columns=SLIDE_COLUMNS))
         for (name, baseline), own in table.groupby(["model", "baseline"]):
             say(
                 f"{name}, {baseline} baseline, {len(own)} tiles: nuclei hold {own.nuclei_attribution.mean():.0%} of "
@@ -117,10 +126,24 @@ class Explainer:
         say(f"Shares: {self.out / 'nuclear_share.csv'}. The sheets are in each slide's folder.")
         return int(any(row[2] == SlideError.status for row in slides))
 
+    def without_outdated(self, cases: Sequence[Case]) -> tuple[SlideTable, SlideTable]:
+        """What this run does again goes, and so does any model's sheet of a slide that has been replaced."""
+        all_shares = SlideTable(self.out / "nuclear_share.csv", COLUMNS)
+        listed = SlideTable(self.out / "slides.csv", SLIDE_COLUMNS)
+        scans = {case.slide_id: case.scan for case in cases}
+        outdated = {(slide_id, model.name) for slide_id in scans for model in self.models}
+        for row in listed.rows.dropna(subset="scan").itertuples():
+            if scans.get(row.slide_id) not in (None, row.scan):
+                outdated.add((row.slide_id, row.model))
+        for table in (all_shares, listed):
+            table.withdraw(pd.MultiIndex.from_frame(table.rows[["slide_id", "model"]]).isin(outdated))
+        for slide_id, model in outdated:
+            discard_matching(self.out / slide_id, sheets_of(model))
+        return all_shares, listed
+
     def explain(self, case: Case, model: SlideModel) -> list[dict[str, Any]]:
         """A slide with no call is explained too, if it has scored tiles; the sheet's title says so."""
         sheet = self.out / case.slide_id / f"{model.name}_saliency.png"
-        sheet.unlink(missing_ok=True)
         scorer = SlideScorer(case.survey(), [model])
         prediction, scored = predict_slide(case, model, scorer), scorer.score(model)
         ranked = scored.tiles.sort_values("probability", ascending=False, kind="stable")

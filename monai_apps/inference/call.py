@@ -27,6 +27,8 @@ def blank_prediction(case: Case, model: SlideModel) -> Prediction:
         tile_um=trained.tile_um,
         threshold=trained.threshold,
         note=model.note,
+        version=trained.version,
+        caution=model.caution,
         calibration=trained.calibration,
     )
 
@@ -35,11 +37,22 @@ def without_answer(blank: Prediction, error: SlideError | NoCall) -> Prediction:
     return replace(blank, status=error.status, reason=str(error))
 
 
+def with_scale(answer: Prediction, slide: Slide) -> Prediction:
+    return replace(answer, mpp=slide.mpp, file_mpp=slide.file_mpp, reason=remarks(answer.reason, slide.scale_remark))
+
+
 def predict_slide(case: Case, model: SlideModel, scorer: SlideScorer | None = None) -> Prediction:
     """Never raises for a fault of the slide: the status and the reason say what went wrong."""
-    answer = blank_prediction(case, model)
     try:
         scorer = scorer or SlideScorer(case.survey(), [model])
+    except (SlideError, NoCall) as error:
+        return without_answer(blank_prediction(case, model), error)
+    return with_scale(decide(case, model, scorer), scorer.survey.slide)
+
+
+def decide(case: Case, model: SlideModel, scorer: SlideScorer) -> Prediction:
+    answer = blank_prediction(case, model)
+    try:
         scored = scorer.score(model)
         tiles, tiling = scored.tiles, model.trained.tiling
         answer = replace(answer, tiles=tiles, reason=scored.remark)
@@ -50,9 +63,10 @@ def predict_slide(case: Case, model: SlideModel, scorer: SlideScorer | None = No
             return replace(answer, tumor_mm2=area, reason=remarks(scored.remark, strange))
         tumor_from = "tumornet" if case.annotation is None else "outlines"
         answer = replace(answer, tumor_mm2=area_mm2(len(tiles), tiling), tumor_from=tumor_from)
+        answer = replace(answer, reason=remarks(scored.remark, scorer.doubt(model.tumornet)))
         if len(tiles) < MIN_TUMOR_TILES:
             few = f"too little tumour: {len(tiles)} tumour tiles, and a call takes {MIN_TUMOR_TILES}"
-            raise NoCall(remarks(few, scored.remark))
+            raise NoCall(remarks(few, answer.reason))
         if reason := unfamiliar(tiles):
             raise NoCall(reason)
         score = evidence = round(float(np.average(tiles.probability, weights=tiles.get("attention"))), DECIMALS)

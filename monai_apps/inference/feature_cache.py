@@ -9,8 +9,9 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from monai_apps.files import digest, replacing
+from monai_apps.digests import digest
 from monai_apps.inference.encoder import Encoded, TileEncoder
+from monai_apps.ownership import replacing
 from monai_apps.slides.survey import Survey
 from monai_apps.version import code_version
 

@@ -13,11 +13,18 @@ from monai.bundle import ConfigParser
 from monai.inferers import Inferer
 from torch import nn
 
+from monai_apps.digests import digest
 from monai_apps.errors import SlideError, UserError
-from monai_apps.files import digest
 from monai_apps.inference.encoder import Encoded, TileEncoder
 from monai_apps.inference.feature_cache import FeatureCache
-from monai_apps.inference.stored import INFERENCE_CONFIG, TUMORNET_FOLDER, Trained, read_trained, weights_name
+from monai_apps.inference.stored import (
+    INFERENCE_CONFIG,
+    TUMORNET_FOLDER,
+    Trained,
+    caution_of,
+    read_trained,
+    weights_name,
+)
 from monai_apps.networks.familiarity import Familiarity
 from monai_apps.networks.folding import fold_batch_norm
 from monai_apps.networks.foundation import FrozenEncoder
@@ -58,6 +65,7 @@ class SlideModel:
         self.trained = trained or read_trained(self.root)
         self.trained.verify(self.root)
         self.name = self.trained.model
+        self.caution = "" if trained else caution_of(self.root, self.trained)
         self.device = torch.device(device)
         self.plain = plain
         folds: list[int | None] = [*self.trained.folds] or [None]

@@ -10,12 +10,15 @@ import torch
 from monai_apps.errors import NoCall, SlideError
 from monai_apps.inference.encoder import Encoded
 from monai_apps.inference.feature_cache import read_encoded
+from monai_apps.inference.found_tumor import doubt, new_to_tumornet, tumor_mask
 from monai_apps.inference.model import SlideModel
 from monai_apps.slides.grid import Grid, Tiling, at
+from monai_apps.slides.stain import pigment_density
 from monai_apps.slides.survey import Survey
 from monai_apps.slides.tiles import NO_WHOLE_TILE
 
 Columns = dict[str, np.ndarray]
+Parts = list[Encoded | Columns | None]
 
 
 @dataclass
@@ -44,25 +47,24 @@ class Pass:
         encoded = self.model.encoder.encode(cells, tiles, self.stain)
         return encoded if self.model.needs_whole_slide else self.model.columns(encoded)
 
-    def step_all(self, cells: np.ndarray, tiles: torch.Tensor) -> list[Encoded | Columns | None]:
+    def step_all(self, cells: np.ndarray, tiles: torch.Tensor) -> Parts:
         own = self.step(cells, tiles)
         if not self.followers or isinstance(own, Encoded):
             return [own]
         found = np.flatnonzero(own["probability"] >= self.model.trained.threshold)
         return [own, *(other.step(cells[found], tiles[found]) if len(found) else None for other in self.followers)]
 
-    def run(self, cells: np.ndarray) -> list[Scored]:
-        """This model's result, and then its followers'."""
+    def run(self, cells: np.ndarray) -> tuple[list[Parts], str]:
+        """This model's parts and then its followers', and the reader's remark."""
         encoder = self.model.encoder
         if self.model.features:
             encoded, remark = read_encoded(self.model.features.file_of(self.survey, cells))
-            return [self.finish([encoded] if len(encoded.cells) else [], remark)]
+            return [[encoded] if len(encoded.cells) else []], remark
         reader = encoder.reader(self.survey)
         steps = encoder.over_tiles(self.step_all, reader, cells)
-        passes = enumerate([self, *self.followers])
-        return [one.finish([step[place] for step in steps], reader.remark) for place, one in passes]
+        return [[step[place] for step in steps] for place in range(1 + len(self.followers))], reader.remark
 
-    def finish(self, parts: Sequence[Encoded | Columns | None], remark: str) -> Scored:
+    def finish(self, parts: Parts, remark: str) -> Scored:
         batches = [part for part in parts if isinstance(part, dict)]
         encoded = None
         if whole := [part for part in parts if isinstance(part, Encoded)]:
@@ -82,6 +84,7 @@ class SlideScorer:
         self.survey = survey
         self.models = models
         self.scored: dict[str, Scored] = {}
+        self.followed: dict[str, Parts] = {}
 
     def grid(self, tiling: Tiling) -> Grid:
         return Grid.over(self.survey.slide, tiling)
@@ -101,8 +104,9 @@ class SlideScorer:
                 and not model.features
             ]
             own = Pass(tumornet, self.survey, [Pass(model, self.survey) for model in followers])
-            results = own.run(self.survey.tissue_cells(grid))
-            self.scored |= {model.identity: one for model, one in zip([tumornet, *followers], results, strict=True)}
+            (parts, *theirs), remark = own.run(self.survey.tissue_cells(grid))
+            self.scored[tumornet.identity] = own.finish(parts, remark)
+            self.followed |= {model.identity: one for model, one in zip(followers, theirs, strict=True)}
         if self.scored[tumornet.identity].tiles.empty:
             raise NoCall(NO_WHOLE_TILE)
         return self.scored[tumornet.identity]
@@ -119,8 +123,17 @@ class SlideScorer:
                 "give the slide an annotation, or add a TumorNet with another --model"
             )
         tiles, theirs = self.find_tumor(tumornet).tiles, self.grid(tumornet.trained.tiling)
-        found = theirs.lay_out(tiles[["col", "row"]].to_numpy(), tiles.probability >= tumornet.trained.threshold)
-        return grid.cover_by_mask(found, theirs.step, theirs.step)
+        return grid.cover_by_mask(tumor_mask(tiles, theirs, tumornet.trained.threshold), theirs.step, theirs.step)
+
+    def doubt(self, tumornet: SlideModel | None) -> str:
+        """Where TumorNet chose the tumour: a remark on tissue that is new to it, or `NoCall`."""
+        if self.survey.annotation is not None or tumornet is None:
+            return ""
+        tiles, grid = self.find_tumor(tumornet).tiles, self.grid(tumornet.trained.tiling)
+        cells, overview = tiles[["col", "row"]].to_numpy(), self.survey.overview
+        pigment = grid.cover_by_mask(pigment_density(overview.pixels), overview.step_x, overview.step_y)
+        strange = new_to_tumornet(tiles.strangeness.to_numpy(), at(pigment, cells))
+        return doubt(strange, at(tumor_mask(tiles, grid, tumornet.trained.threshold), cells))
 
     def tumor_cells(self, tiling: Tiling, min_cover: float, tumornet: SlideModel | None) -> np.ndarray:
         cover = self.tumor_cover(tiling, tumornet)
@@ -134,5 +147,12 @@ class SlideScorer:
             return self.find_tumor(model)
         cells = self.tumor_cells(model.trained.tiling, model.trained.tumor_cover, model.tumornet)
         if model.identity not in self.scored:
-            (self.scored[model.identity],) = Pass(model, self.survey).run(cells)
+            own, parts, remark = Pass(model, self.survey), self.followed.pop(model.identity, None), None
+            if parts is not None and model.tumornet:  # Only the holes that were filled are still to be read.
+                found = self.scored[model.tumornet.identity]
+                missed = found.tiles.loc[found.tiles.probability < model.tumornet.trained.threshold, ["col", "row"]]
+                place = [1, self.grid(model.trained.tiling).cols]
+                cells, remark = cells[np.isin(cells @ place, missed.to_numpy() @ place)], found.remark
+            (more,), own_remark = own.run(cells)
+            self.scored[model.identity] = own.finish([*(parts or []), *more], remark or own_remark)
         return self.scored[model.identity]

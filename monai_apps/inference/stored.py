@@ -2,21 +2,22 @@
 
 import json
 import re
-import shutil
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from monai_apps.errors import UserError
-from monai_apps.files import digest, file_digest, write_text
+from monai_apps.digests import digest, file_digest
+from monai_apps.errors import UserError, remarks
+from monai_apps.files import write_text
+from monai_apps.reports.model_card import chance_caution
 from monai_apps.reports.prediction import SYNTHETIC_NOTE
 from monai_apps.slides.decoders import ICC_POLICY
 from monai_apps.slides.grid import Tiling
 from monai_apps.stats.calibration import Calibration
 from monai_apps.stats.fusion import Fusion
-from monai_apps.tracking.registry import register
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA = "configs/metadata.json"
 INFERENCE_CONFIG = "configs/inference.yaml"
 SUMMARY = "docs/summary.json"
@@ -77,10 +78,20 @@ class Trained:
 
     @property
     def identity(self) -> str:
-        return digest(asdict(self))
+        return digest(self.section())
+
+    @property
+    def version(self) -> str:
+        return self.identity[:8]
+
+    def section(self) -> dict[str, Any]:
+        section = asdict(self)
+        if self.calibration:
+            del section["calibration"]["threshold"]
+        return section
 
     def write(self, root: Path, metadata: dict[str, Any]) -> None:
-        write_text(root / METADATA, json.dumps(metadata | {"melapath": asdict(self)}, indent=2) + "\n")
+        write_text(root / METADATA, json.dumps(metadata | {"melapath": self.section()}, indent=2) + "\n")
 
     def verify(self, root: Path) -> None:
         for name, checksum in self.checksums.items():
@@ -100,7 +111,7 @@ def read_trained(root: Path) -> Trained:
                 f"{root}: a bundle of format {section['format_version']}, and this melapath reads up to "
                 f"{FORMAT_VERSION}; upgrade melapath"
             )
-        parts = {"calibration": Calibration, "fusion": Fusion}
+        parts: dict[str, Any] = {"calibration": partial(Calibration, threshold=section["threshold"]), "fusion": Fusion}
         return Trained(**section | {key: kind(**section[key]) for key, kind in parts.items() if section[key]})
     except (FileNotFoundError, NotADirectoryError) as error:
         raise UserError(f"{root}: not a trained bundle (no {METADATA}); give the output_dir of a training") from error
@@ -117,27 +128,28 @@ def read_finished(root: Path) -> Trained:
     return trained
 
 
+def read_summary(root: Path) -> dict[str, Any]:
+    return json.loads((root / SUMMARY).read_bytes()) if (root / SUMMARY).is_file() else {}
+
+
 def read_facts(root: Path) -> dict[str, Any]:
     """What a slide's report says about the model."""
     trained = read_trained(root)
-    summary = json.loads((root / SUMMARY).read_bytes()) if (root / SUMMARY).is_file() else {}
-    return summary | {
-        "version": f"{trained.identity[:8]} (melapath {trained.code_version})",
-        "tile_um": trained.tile_um,
-    }
+    version = f"{trained.version} (melapath {trained.code_version})"
+    return read_summary(root) | {"version": version, "tile_um": trained.tile_um}
 
 
-def copy_shareable(root: Path, to: Path) -> None:
-    for folder in SHAREABLE_FOLDERS:
-        shutil.copytree(root / folder, to / folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+def caution_of(root: Path, trained: Trained) -> str:
+    """What must stand beside each call."""
+    if trained.calibration is None:
+        return ""
+    leans = "its calls favour whichever class was commoner in training; train it again" * (trained.format_version == 1)
+    return remarks(chance_caution(read_summary(root).get("results", [])), leans)
 
 
-def publish_bundle(root: Path, name: str | None, alias: str) -> str:
-    trained = read_finished(root)
-    name = name or trained.model
-    tags = {"training_run": trained.mlflow_run, "code_version": trained.code_version}
-    version = register([root / folder for folder in SHAREABLE_FOLDERS], name, alias, trained.note, tags)
-    return f"models:/{name}@{alias} is version {version}" + (f", {trained.note}" if trained.note else "")
+def bundle_parts(root: Path) -> list[Path]:
+    """The bundle as a command's input. Other folders may lie beside these."""
+    return [root / name for name in (*SHAREABLE_FOLDERS, "eval")]
 
 
 def references(config: Any) -> set[str]:

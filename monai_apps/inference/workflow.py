@@ -12,6 +12,7 @@ from monai.bundle import ConfigParser, ConfigWorkflow
 
 from monai_apps.errors import UserError, explain
 from monai_apps.inference.stored import INFERENCE_CONFIG, read_trained, recipe_folder, references, trained_part
+from monai_apps.ownership import require_folder
 from monai_apps.progress import say
 from monai_apps.tracking.client import disable_telemetry
 
@@ -93,6 +94,7 @@ def check_command_line(model: str, recipe: str, required: list[str]) -> None:
     for key in required:
         if not config.get(key):
             raise UserError(f"no {key} is given; add --{key}")
+    require_folder(Path(workflow.parser.get_parsed_content("output_dir")))
 
 
 def as_typed(arguments: list[str]) -> dict[str, str]:

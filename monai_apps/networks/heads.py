@@ -4,9 +4,11 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from monai.networks.nets import UNet
+from scipy import ndimage
 from torch import nn
 
 from monai_apps.errors import UserError
@@ -25,6 +27,30 @@ def pick_up(cells: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
     """The inverse of `lay_out`."""
     col, row = (cells - cells.amin(0)).T
     return grid[:, row, col].T
+
+
+def packed(cells: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+    """New places for the cells: each piece of tumour keeps its shape, and the pieces lie in rows, one cell apart.
+
+    Group norm averages over the whole grid, so the glass between pieces would otherwise change every score.
+    """
+    places = (cells - cells.amin(0)).numpy()
+    occupied = np.zeros(places.max(0) + 1, bool)
+    occupied[tuple(places.T)] = True
+    labels, count = ndimage.label(occupied, np.ones((3, 3)))
+    piece = labels[tuple(places.T)] - 1
+    boxes = np.array([[(span.start, span.stop) for span in box] for box in ndimage.find_objects(labels)])
+    corners, sizes = boxes[..., 0], boxes[..., 1] - boxes[..., 0] + 1
+    # The order depends on what the pieces hold, and not on where they lay.
+    content = np.bincount(piece, features.detach().double().sum(1).cpu().numpy())
+    width, moved = max(sizes[:, 0].max(), np.sqrt(sizes.prod(1).sum())), np.zeros((count, 2), int)
+    left = top = bottom = 0
+    for one in np.lexsort([content, -np.bincount(piece), -sizes[:, 1]]):
+        if left + sizes[one, 0] > width:
+            left, top = 0, bottom
+        moved[one] = left, top
+        left, bottom = left + sizes[one, 0], max(bottom, top + sizes[one, 1])
+    return torch.from_numpy(places + (moved - corners)[piece])
 
 
 class SlideHead(nn.Module):
@@ -85,13 +111,16 @@ class RegionUNet(SlideHead):
         return self.head(self.unet(padded))[..., :rows, :cols]
 
     def example(self, cells: torch.Tensor, features: torch.Tensor, label: int) -> tuple[torch.Tensor, torch.Tensor]:
+        cells = packed(cells, features)
         return lay_out(cells, self.scaled(features)), lay_out(cells, torch.full((len(cells), 1), label), OFF_TUMOR)[0]
 
     def tile_outputs(self, cells: torch.Tensor, features: torch.Tensor) -> tuple[torch.Tensor, None]:
+        cells = packed(cells, features)
         return pick_up(cells, self(lay_out(cells, self.scaled(features))[None])[0]), None
 
     def logits_with(self, cells: torch.Tensor, features: torch.Tensor, tile: int, others: torch.Tensor) -> torch.Tensor:
-        col, row = (cells[tile] - cells.amin(0)).tolist()
+        cells = packed(cells, features)
+        col, row = cells[tile].tolist()
         grids = lay_out(cells, self.scaled(features)).repeat(len(others), 1, 1, 1)
         grids[:, :, row, col] = self.scaled(others)
         return self(grids)[:, :, row, col]

@@ -48,8 +48,10 @@ def load_pretrained(network: nn.Module, pretrained: bool | str, head_only: bool 
 
 def donor_weights(network: TileClassifier, pretrained: bool | str) -> Weights:
     if pretrained is True:
+        # The published Inception v3 has no auxiliary head, so that starts afresh.
+        options = {key: value for key, value in network.options.items() if key != "aux_logits"}
         try:
-            weights = timm.create_model(network.name, pretrained=True, **network.options).state_dict()
+            weights = timm.create_model(network.name, pretrained=True, **options).state_dict()
         except Exception as error:  # The hub's client raises errors of its own and of its HTTP library.
             raise UserError(
                 f"cannot download the weights of {network.name} ({' '.join(str(error).split())[:150]}); "

@@ -18,6 +18,7 @@ from monai_apps.stats.small_models import logistic, random_forest
 FOLDS = 7
 MODELS: dict[str, Callable[[], Any]] = {"random_forest": random_forest, "logistic": logistic}
 TESTED = [*ALL_FEATURES, "pigment_per_tile_um2"]
+FEATURE_COLUMNS = ["patient", "split", *BIOMARKERS, "objects", "region", "tiles", "count", *TESTED]
 TEST_COLUMNS = [
     *("biomarker", "objects", "region", "feature", "patients_negative", "patients_positive"),
     *("median_negative", "median_positive", "effect", "w", "p", "p_adjusted"),
@@ -42,9 +43,7 @@ def patient_features(cases: Sequence[Case], sums: Mapping[str, Sums]) -> pd.Data
         | means(own)
         for (patient, kind, region), own in totals.items()
     ]
-    return pd.DataFrame(
-        records, columns=["patient", "split", *BIOMARKERS, "objects", "region", "tiles", "count", *TESTED]
-    )
+    return pd.DataFrame(records, columns=FEATURE_COLUMNS)
 
 
 def feature_tests(features: pd.DataFrame) -> pd.DataFrame:

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from monai_apps.files import replacing
 from monai_apps.nuclei.segment import KINDS, MPP, Segmentation
 from monai_apps.nuclei.shapes import FEATURES, Shapes
+from monai_apps.ownership import replacing
 from monai_apps.parallel import map_ahead
 from monai_apps.slides.grid import Tiling, at, boxes_of
 from monai_apps.slides.isolation import isolated

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,8 @@ from monai_apps.reports.experiment import MemberResults, auc_cell
 from monai_apps.reports.heatmap import COLOUR_MAP
 from monai_apps.reports.plots import draw_roc, new_figure, save_figure
 from monai_apps.slides.grid import boxes_of
-from monai_apps.stats.metrics import describe_gaps
+from monai_apps.stats.metrics import FIGURES, describe_gaps, measure
+from monai_apps.stats.scores import Scores
 
 STAGES = {"independent": "independent", "region correlation": ""}
 BASELINE = "densenet"
@@ -74,11 +76,15 @@ def by_fold(member: MemberResults, stage: str) -> dict[str, object]:
 
 
 def slide_level(member: MemberResults, fold: str, stage: str) -> dict[str, object]:
+    """Every row is called alike. Only the ensemble's second stage has a calibration, so none uses it."""
     record: dict[str, object] = {"member": member.name, "stage": stage, "fold": fold}
-    if row := member.row("test", "slide", variant(fold, stage)):
-        figures = ("accuracy", "sensitivity", "specificity", "precision", "f1")
-        record |= {name: round(getattr(row, name), 3) for name in figures} | {"auc": auc_cell(row), "n": row.n}
-    return record | {"slides": describe_gaps(member.row("test", "slide"))}
+    for scores in map(Scores.uncalibrated, member.scores):
+        tested = scores.slides[scores.slides.split == "test"]
+        if scores.variant == variant(fold, stage) and len(tested):
+            row = SimpleNamespace(**dict.fromkeys(FIGURES) | measure(scores, "slide", tested))
+            figures = pd.Series(vars(row))[["accuracy", "sensitivity", "specificity", "precision", "f1"]]
+            record |= figures.astype(float).round(3).to_dict() | {"auc": auc_cell(row), "n": row.n}
+    return record | {"slides": describe_gaps(member.row("test", "slide")), "rule": "mean of the tiles, from 0.5"}
 
 
 def plot_tile_rocs(path: Path, member: MemberResults) -> None:

@@ -9,65 +9,65 @@ import pandas as pd
 from PIL import Image
 
 from monai_apps.cohort.labels import TUMORNET_COVER
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import Case, inputs_of
 from monai_apps.errors import NoCall, SlideError, remarks
-from monai_apps.files import claim, replacing, write_csv
+from monai_apps.files import write_csv
+from monai_apps.ownership import claim, discard_matching, in_folders
 from monai_apps.progress import say, track
-from monai_apps.reports.picture import SlidePicture
+from monai_apps.reports.picture import SlidePicture, save_png
+from monai_apps.reports.slide_table import SlideTable
 from monai_apps.slides.grid import Tiling, boxes_of
 from monai_apps.slides.quality import BLURRED
 from monai_apps.slides.survey import Survey
 from monai_apps.slides.tiles import TileReader, list_tiles
 
 TILE_COLUMNS = ["col", "row", "x", "y", "width", "height", "tumor_fraction", "blurred"]
-SLIDE_COLUMNS = ["slide_id", "status", "reason", "mpp", "tiles", "tumor_tiles", "reader"]
+SLIDE_COLUMNS = ["slide_id", "status", "reason", "mpp", "tiles", "tumor_tiles", "reader", "file_mpp", "tile_um"]
+SLIDE_FILES = ("tiles.csv", "overview.png", "tiles/[0-9]*_[0-9]*.png")
 TILE_EDGE, TUMOR_FILL, OUTLINE = (0, 60, 130, 160), (255, 215, 0, 90), (0, 160, 110, 255)
 LEFT_OUT_EDGE = (230, 90, 0, 255)
 
 
 def check_cohort(cases: Sequence[Case], tiling: Tiling, out: Path, save: bool) -> pd.DataFrame:
-    with claim(out):
+    """Returns this run's rows."""
+    slide_ids = [case.slide_id for case in cases]
+    with claim(out, ["slides.csv", *in_folders(slide_ids, SLIDE_FILES)], inputs_of(cases)):
+        listed = SlideTable(out / "slides.csv", SLIDE_COLUMNS)
+        listed.withdraw(listed.rows.slide_id.isin(slide_ids))
         rows = [check_slide(case, tiling, out / case.slide_id, save) for case in track(cases, len(cases), "Tiling")]
-        table = pd.DataFrame(rows, columns=SLIDE_COLUMNS).astype({"tumor_tiles": "Int64"})
-        write_csv(out / "slides.csv", table)
+        table = pd.DataFrame(rows, columns=SLIDE_COLUMNS).assign(tile_um=tiling.tile_um)
+        listed.write(table)
     return table
 
 
 def check_slide(case: Case, tiling: Tiling, folder: Path, save: bool) -> dict[str, Any]:
     row: dict[str, Any] = {"slide_id": case.slide_id, "status": "ok", "tiles": 0}
     tiles, survey, flawed = pd.DataFrame(columns=TILE_COLUMNS), None, np.empty((0, 4))
-    remove_earlier(folder)
+    discard_matching(folder, SLIDE_FILES)  # Tiles of another size must not mix with these.
 
     def save_tiles(cells: np.ndarray, pixels: np.ndarray) -> None:
         for (col, line), tile in zip(cells, pixels, strict=True):
-            with replacing(folder / "tiles" / f"{col}_{line}.png") as partial:
-                Image.fromarray(tile).save(partial, compress_level=1)
+            save_png(folder / "tiles" / f"{col}_{line}.png", Image.fromarray(tile))
 
     try:
         opened = case.survey()
-        row |= {"mpp": opened.slide.mpp, "reader": opened.slide.decoder}
+        row |= {"mpp": opened.slide.mpp, "file_mpp": opened.slide.file_mpp, "reader": opened.slide.decoder}
         reader = TileReader(opened.slide, tiling, keep_blurred=True)
         survey = opened.with_overview()
         tiles = list_tiles(survey, reader, save_tiles if save else None)
         tiles["blurred"] = pd.MultiIndex.from_frame(tiles[["col", "row"]]).isin(reader.flawed[BLURRED])
         flawed = reader.grid.boxes(np.reshape([cell for own in reader.flawed.values() for cell in own], (-1, 2)))
-        reason = remarks(reader.remark, survey.focus_problem(tiling))
+        reason = remarks(reader.remark, survey.focus_problem(tiling), opened.slide.scale_remark)
         tumor_tiles = int((tiles.tumor_fraction >= TUMORNET_COVER).sum()) if case.annotation else None
         row |= {"reason": reason, "tiles": len(tiles), "tumor_tiles": tumor_tiles}
     except (SlideError, NoCall) as error:
         row |= {"status": error.status, "reason": str(error)}
         say(f"{case.slide_id}: {error.status}: {error}")
-        remove_earlier(folder)
+        discard_matching(folder, SLIDE_FILES)
     if survey:
         write_csv(folder / "tiles.csv", tiles)
         write_overview(folder / "overview.png", survey, tiles, flawed, row)
     return row
-
-
-def remove_earlier(folder: Path) -> None:
-    """Tiles of another size must not mix with these."""
-    for file in (folder / "tiles.csv", folder / "overview.png", *folder.glob("tiles/[0-9]*_[0-9]*.png")):
-        file.unlink(missing_ok=True)
 
 
 def write_overview(path: Path, survey: Survey, tiles: pd.DataFrame, flawed: np.ndarray, row: dict[str, Any]) -> None:

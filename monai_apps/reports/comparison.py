@@ -11,6 +11,8 @@ from monai_apps.files import write_csv
 from monai_apps.stats.comparison import RunResults, paired_tests, rank
 from monai_apps.stats.metrics import describe_auc, describe_gaps
 
+COMPARISON_FILES = ("ranking.csv", "paired_tests.csv")
+
 
 def write_comparison(out: Path, runs: Sequence[RunResults]) -> str:
     ranking = rank(runs)

@@ -10,8 +10,9 @@ import pydicom
 from pydicom.sr.codedict import codes
 
 from monai_apps.cohort.labels import CLASSES
-from monai_apps.files import replacing
+from monai_apps.ownership import replacing
 from monai_apps.reports.prediction import Prediction
+from monai_apps.slides.dicom import MANUFACTURER
 from monai_apps.slides.reader import Slide
 from monai_apps.version import code_version
 
@@ -49,7 +50,7 @@ def identity(number: int, prediction: Prediction, what: str) -> dict[str, Any]:
         "series_number": 900 + 3 * list(CLASSES).index(prediction.model) + number,
         "sop_instance_uid": hd.UID(),
         "instance_number": 1,
-        "manufacturer": "melapath",
+        "manufacturer": MANUFACTURER,
         "manufacturer_model_name": prediction.model,
         "software_versions": code_version(),
         "device_serial_number": "none",
@@ -136,7 +137,9 @@ def structured_report(source: pydicom.Dataset, prediction: Prediction) -> pydico
         ],
         source_images=[hd.sr.SourceImageForMeasurementGroup.from_source_image(source)],
     )
-    for comment in filter(None, [row["reason"], row["guarantee"], row["note"], "For research use only"]):
+    for comment in filter(
+        None, [row["reason"], row["caution"], row["guarantee"], row["note"], "For research use only"]
+    ):
         plain = comment.replace("µ", "u").encode("ascii", "replace").decode()  # The source decides the character set.
         group[0].ContentSequence.append(hd.sr.TextContentItem(codes.DCM.Comment, plain, "CONTAINS"))
     device = hd.sr.DeviceObserverIdentifyingAttributes(hd.UID(), "melapath", model_name=model)

@@ -1,21 +1,27 @@
 """`metrics.csv`, the site check and their plots, for training's `eval/` and for `melapath evaluate`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
-from monai_apps.cohort.labels import BIOMARKERS
+from monai_apps.cohort.labels import BIOMARKERS, CLASSES
 from monai_apps.cohort.manifest import Case
 from monai_apps.errors import remarks
 from monai_apps.files import write_csv
+from monai_apps.ownership import discard_matching
 from monai_apps.reports.plots import plot_reliability, plot_roc
 from monai_apps.stats.metrics import CALLS, FIGURES, describe_auc, describe_count, describe_gaps, metrics_table
 from monai_apps.stats.scores import LEVELS, Scores
 from monai_apps.stats.site_check import site_table
 
 NAMED_VARIANTS = ("independent", "outlines", "image", "clinical")
+EVALUATION_FILES = (
+    *("metrics.csv", "site_check.csv"),
+    *(f"{model}_{plot}.png" for model in CLASSES for plot in ("roc", "reliability")),
+)
+APART = "Apart, and no test, since the model was fitted, chosen or calibrated on these patients:"
 
 
 @dataclass(frozen=True)
@@ -38,20 +44,30 @@ class Evaluation:
     def flat(self) -> dict[str, float]:
         return flat_metrics(self.metrics) | {"site_only_auc": float(self.sites.auc[self.sites.split == ""].max())}
 
-    def summary(self) -> str:
+    def summary(self, apart: Collection[str] = ()) -> str:
+        """The splits `apart` come last, under a heading that says why they are no test."""
+        is_apart = self.headline.split.isin(apart)
+        lines = self.figures(self.headline[~is_apart], "the other patients" if is_apart.any() else "all")
+        if is_apart.any():
+            lines = lines or ["No patient here is new to the model, so there is no figure to report."]
+            lines += ["", APART, *self.figures(self.headline[is_apart], "")]
+        site_notes = set(self.sites.note)
+        notes = dict.fromkeys(note for cell in self.headline.note for note in cell.split("; ") if note)
+        lines += [f"Note: {note}" for note in notes if note not in site_notes]
+        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
+
+    @staticmethod
+    def figures(metrics: pd.DataFrame, unsplit: str) -> list[str]:
         lines = []
-        for (model, split), own in self.headline.groupby(["model", "split"], sort=False):
+        for (model, split), own in metrics.groupby(["model", "split"], sort=False):
             rows = list(own.itertuples())
-            lines.append(f"{model}, {split or 'all'} (slides: {describe_gaps(rows[0])})")
+            lines.append(f"{model}, {split or unsplit} (slides: {describe_gaps(rows[0])})")
             for row in rows:
                 calls = (
                     "" if pd.isna(row.wrong_calls) else f"; {row.wrong_calls} wrong, {row.indeterminate} indeterminate"
                 )
                 lines.append(f"  {describe_count(row)}: AUC {describe_auc(row)}{calls}")
-        site_notes = set(self.sites.note)
-        notes = dict.fromkeys(note for cell in self.headline.note for note in cell.split("; ") if note)
-        lines += [f"Note: {note}" for note in notes if note not in site_notes]
-        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
+        return lines
 
 
 def write_evaluation(
@@ -63,6 +79,7 @@ def write_evaluation(
     for row in sites[sites.flagged.astype(bool)].drop_duplicates("model").itertuples():
         own = metrics.model == row.model
         metrics.loc[own, "note"] = [remarks(row.note, note) for note in metrics.note[own]]
+    discard_matching(out, EVALUATION_FILES)
     files = [out / "metrics.csv"]
     for scores in all_scores:
         if scores.variant == "":

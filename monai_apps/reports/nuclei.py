@@ -9,9 +9,8 @@ from PIL import Image, ImageDraw
 from skimage.segmentation import find_boundaries
 
 from monai_apps.cohort.labels import CLASSES
-from monai_apps.files import replacing
 from monai_apps.nuclei.segment import KINDS, Segmentation
-from monai_apps.reports.picture import LINE, font
+from monai_apps.reports.picture import LINE, font, save_png
 from monai_apps.reports.plots import draw_boxes, new_figure, save_figure
 
 OBJECT_EDGE, PIGMENT_EDGE = (255, 235, 0), (0, 220, 255)
@@ -34,8 +33,7 @@ def write_overlays(path: Path, slide_id: str, samples: Sequence[tuple[str, np.nd
             left, top = GAP + column * (side + GAP), 2 * LINE + row * (side + LINE + GAP)
             draw.text((left, top), f"{region}: {objects.max()} {kind}", "black", font())
             page.paste(Image.fromarray(drawn), (left, top + LINE))
-    with replacing(path) as partial:
-        page.save(partial, compress_level=1)
+    save_png(path, page)
 
 
 def write_box_plots(out: Path, features: pd.DataFrame, tests: pd.DataFrame, note: str) -> list[Path]:

@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from monai_apps.cohort.labels import CLASSES, INDETERMINATE
+from monai_apps.cohort.labels import CALL_THRESHOLD, CLASSES, INDETERMINATE
 from monai_apps.cohort.manifest import Case
 from monai_apps.errors import SlideError
-from monai_apps.files import Receipt, digest, write_text
+from monai_apps.files import write_text
 from monai_apps.reports.heatmap import colours, legend_of, shades
 from monai_apps.reports.prediction import Row, in_words
 from monai_apps.reports.results import SlideFolder
@@ -29,6 +29,7 @@ CLASS_WORDS = {
     "bap1": ("BAP1 retained", "BAP1 lost"),
     "braf": ("BRAF wild type", "BRAF mutant"),
 }
+REPORT = "report.html"
 TELLING_TILES, TELLING_PX = 4, 256
 
 
@@ -51,18 +52,21 @@ def verdict(row: Row) -> tuple[str, str]:
         "Indeterminate: too close to call" if row["call"] == INDETERMINATE else f"Predicted: {words[row['call']]}"
     )
     percent = "over 99%" if row["probability"] > 0.99 else "under 1%" if row["probability"] < 0.01 else ""
+    dividing = ""
+    if abs(row["threshold"] - CALL_THRESHOLD) >= 0.005:
+        dividing = f" Calls divide at {row['threshold']:.0%}, where this model missed both classes equally often."
     source = "outlined" if row["tumor_from"] == "outlines" else "found by TumorNet"
     return headline, (
         f"The probability of {CLASS_WORDS[row['model']][1]} is {percent or format(row['probability'], '.0%')}, from "
-        f"{row['tumor_mm2']:.2f} mm² of tumour ({row['tiles']} tiles, {source}).{remark}"
+        f"{row['tumor_mm2']:.2f} mm² of tumour ({row['tiles']} tiles, {source}).{dividing}{remark}"
     )
 
 
-def layer(model: str, tiles: pd.DataFrame, column: str, survey: Survey, tile_um: float) -> dict[str, Any]:
+def layer(model: str, tiles: pd.DataFrame, column: str, survey: Survey) -> dict[str, Any]:
     """One pixel a tile, which the browser stretches over the slide."""
     laid = np.zeros((tiles.row.max() + 1, tiles.col.max() + 1, 4), np.uint8)
     laid[tiles.row, tiles.col] = np.column_stack([colours(shades(tiles, column)), np.full(len(tiles), 255)])
-    size = np.array(laid.shape[1::-1]) * tile_um / survey.slide.mpp / survey.slide.levels[0] * 100
+    size = boxes_of(tiles)[:, 2:].max(axis=0) / survey.slide.levels[0] * 100
     name = f"{TITLES[model]}: {legend_of(model, column)}"
     return {"name": name, "image": data_uri(laid, "png"), "width": size[0], "height": size[1]}
 
@@ -82,29 +86,21 @@ def telling_tiles(model: str, tiles: pd.DataFrame, survey: Survey) -> list[dict[
     return groups
 
 
-def report_receipt(out: Path, case: Case) -> Receipt:
-    return Receipt(out / case.slide_id / ".report.json")
+def shows_slide(report: Path, survey: Survey) -> bool:
+    """Whether a report was made from this scan, at this scale."""
+    text = report.read_text(encoding="utf-8", errors="replace") if report.is_file() else ""
+    width = f'data-microns="{survey.slide.width * survey.slide.mpp}"'
+    return width in text and data_uri(survey.overview.pixels, "jpeg") in text
 
 
-def report_is_current(out: Path, case: Case, inputs: Mapping[str, str]) -> bool:
-    return bool(report_receipt(out, case).read(digest(inputs, case.patient)))
-
-
-def write_report(
-    out: Path,
-    case: Case,
-    inputs: Mapping[str, str],
-    rows: Sequence[Row],
-    survey: Survey | None,
-    facts: Mapping[str, Any],
-) -> None:
+def write_report(out: Path, case: Case, rows: Sequence[Row], survey: Survey | None, facts: Mapping[str, Any]) -> None:
     sections, layers = [], []
     for row in sorted(rows, key=lambda row: row["model"] == "tumornet"):
         model, file = row["model"], SlideFolder(out, case.slide_id, row["model"]).tiles
         telling = []
         if survey and file.is_file() and len(tiles := pd.read_csv(file)):
             columns = [column for column in ("probability", "attention") if column in tiles]
-            layers += [layer(model, tiles, column, survey, facts[model]["tile_um"]) for column in columns]
+            layers += [layer(model, tiles, column, survey) for column in columns]
             telling = telling_tiles(model, tiles, survey) if row["status"] == "ok" else []
         sections.append(
             {"row": row, "title": TITLES[model], "verdict": verdict(row), "telling": telling, "facts": facts[model]}
@@ -114,17 +110,18 @@ def write_report(
         "microns": survey.slide.width * survey.slide.mpp,
         "aspect": survey.slide.width / survey.slide.height,
         "mpp": survey.slide.mpp,
+        "scale_remark": survey.slide.scale_remark,
         "ramp": data_uri(colours(np.linspace(0, 1, 64))[None], "png"),
     }
-    path = out / case.slide_id / "report.html"
+    path = out / case.slide_id / REPORT
     write_text(path, render("report.html", case=case, sections=sections, layers=layers, picture=picture, rows=rows))
-    report_receipt(out, case).write(digest(inputs, case.patient), True, [path])
 
 
 def write_index(out: Path, rows: Sequence[Row]) -> None:
     slides: dict[str, dict[str, Any]] = {}
     for row in rows:
-        slide = {"patient": row["patient"], "link": f"{quote(row['slide_id'], safe='')}/report.html", "answers": []}
-        slides.setdefault(row["slide_id"], slide)["answers"].append((row["status"], in_words(row)))
-    titles = [TITLES[model] for model in dict.fromkeys(row["model"] for row in rows)]
+        link = f"{quote(row['slide_id'], safe='')}/{REPORT}" if (out / row["slide_id"] / REPORT).is_file() else ""
+        slide = slides.setdefault(row["slide_id"], {"patient": row["patient"], "link": link, "answers": {}})
+        slide["answers"][row["model"]] = (row["status"], in_words(row))
+    titles = {row["model"]: TITLES[row["model"]] for row in rows}
     write_text(out / "index.html", render("index.html", slides=slides, titles=titles, rows=rows))

@@ -10,8 +10,10 @@ import matplotlib
 import numpy as np
 import shapely
 from PIL import Image, ImageDraw, ImageFont
+from PIL.PngImagePlugin import PngInfo
 
-from monai_apps.files import replacing
+from monai_apps.cohort.companions import PNG_MARK
+from monai_apps.ownership import replacing
 from monai_apps.slides.survey import Survey
 
 LONG_SIDE_PX = 1200
@@ -25,6 +27,15 @@ Colour = tuple[int, ...]
 @cache
 def font() -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(Path(matplotlib.get_data_path()) / "fonts/ttf/DejaVuSans.ttf", 16)
+
+
+def save_png(path: Path, image: Image.Image) -> None:
+    """Marked as ours, so that it is never taken for a slide."""
+    mark = PngInfo()
+    for key, text in PNG_MARK.items():
+        mark.add_text(key, text)
+    with replacing(path) as partial:
+        image.save(partial, compress_level=1, pnginfo=mark)
 
 
 class SlidePicture:
@@ -61,8 +72,7 @@ class SlidePicture:
                 draw.text((MARGIN + share * LEGEND_PX, top + 18), text, "black", font(), anchor)
         for number, line in enumerate(lines, 2):
             draw.text((MARGIN, top + number * LINE), line, "black", font())
-        with replacing(path) as partial:
-            page.save(partial, compress_level=1)
+        save_png(path, page)
 
     def scale_bar(self, draw: ImageDraw.ImageDraw, right: int, top: int) -> None:
         longest = LEGEND_PX * self.microns_per_px

@@ -12,8 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from scipy.special import betaincinv
 
+from monai_apps.cohort.companions import PNG_MARK
 from monai_apps.cohort.labels import CLASSES
-from monai_apps.files import replacing
+from monai_apps.ownership import replacing
 from monai_apps.stats.auc import roc_curve
 from monai_apps.stats.bootstrap import roc_band
 from monai_apps.stats.metrics import describe_auc, describe_gaps
@@ -28,7 +29,7 @@ def new_figure(rows: int, columns: int, size: tuple[float, float] = (4.4, 4.6)) 
 def save_figure(figure: Figure, path: Path, title: str, note: str = "") -> None:
     figure.suptitle(f"{title}\n{note}" if note else title, parse_math=False)
     with replacing(path) as partial:
-        figure.savefig(partial, dpi=110)
+        figure.savefig(partial, dpi=110, metadata=PNG_MARK)
 
 
 def draw_boxes(axes: Axes, groups: Mapping[str, Any]) -> None:

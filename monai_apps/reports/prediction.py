@@ -5,19 +5,20 @@ from typing import Any
 
 import pandas as pd
 
-from monai_apps.cohort.labels import CALL_THRESHOLD, CLASSES, INDETERMINATE
+from monai_apps.cohort.labels import CLASSES, INDETERMINATE
+from monai_apps.errors import remarks
 from monai_apps.stats.calibration import Calibration
 
 SYNTHETIC_NOTE = "trained on synthetic data: not for real slides"
 Row = dict[str, Any]
 
 
-def call_for(model: str, probability: float | None, low: float | None, high: float | None) -> str:
+def call_for(model: str, probability: float | None, threshold: float, low: float | None, high: float | None) -> str:
     if probability is None:
         return ""
     if low is not None and high is not None and low <= probability <= high:
         return INDETERMINATE
-    return CLASSES[model][int(probability >= CALL_THRESHOLD)]
+    return CLASSES[model][int(probability >= threshold)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,9 @@ class Prediction:
     tile_um: float
     threshold: float
     note: str
+    version: str = ""
+    caution: str = ""
+    """What must stand beside every call of this model."""
     calibration: Calibration | None = None
     status: str = "ok"
     reason: str = ""
@@ -35,27 +39,34 @@ class Prediction:
     probability: float | None = None
     tumor_mm2: float | None = None
     tumor_from: str = ""
+    mpp: float | None = None
+    file_mpp: float | None = None
     tiles: pd.DataFrame | None = None
     """col, row, x, y, width, height, probability, and the model's other columns."""
 
     def row(self) -> Row:
         low, high = (self.calibration.low, self.calibration.high) if self.calibration else (None, None)
+        threshold = self.calibration.threshold if self.calibration else self.threshold
         return {
             "slide_id": self.slide_id,
             "model": self.model,
             "status": self.status,
             "reason": self.reason,
-            "call": call_for(self.model, self.probability, low, high),
+            "call": call_for(self.model, self.probability, threshold, low, high),
             "probability": self.probability,
             "tiles": 0 if self.tiles is None else len(self.tiles),
             "tumor_mm2": self.tumor_mm2,
             "score": self.score,
             "tumor_from": self.tumor_from,
-            "threshold": self.threshold,
+            "threshold": threshold,
             "indeterminate_from": low,
             "indeterminate_to": high,
             "guarantee": self.calibration.guarantee if self.calibration else "",
             "note": self.note,
+            "caution": self.caution if self.probability is not None else "",
+            "mpp": self.mpp,
+            "file_mpp": self.file_mpp,
+            "model_version": self.version,
         }
 
 
@@ -65,5 +76,5 @@ def in_words(row: Row) -> str:
     remark = f"; {row['reason']}" if row["reason"] else ""
     if row["model"] == "tumornet":
         return f"{row['tumor_mm2']:.2f} mm² of tumour{remark}"
-    figures = f"probability of {CLASSES[row['model']][1]} {row['probability']:.2f}, {row['tiles']} tiles"
-    return f"{row['call']} ({figures}){remark}"
+    figures = f"probability of {CLASSES[row['model']][1]} {row['probability']:.2f}, threshold {row['threshold']:.2f}"
+    return remarks(f"{row['call']} ({figures}, {row['tiles']} tiles){remark}", row["caution"])

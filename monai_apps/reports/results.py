@@ -1,4 +1,4 @@
-"""The folder that a prediction writes."""
+"""A prediction's files for one slide, and its tables."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,15 +7,21 @@ from pathlib import Path
 import pandas as pd
 
 from monai_apps.errors import remarks
-from monai_apps.files import Receipt, write_csv
+from monai_apps.files import Receipt, unescape, write_csv
+from monai_apps.ownership import discard
 from monai_apps.reports.geojson import write_geojson
 from monai_apps.reports.heatmap import write_heatmap
 from monai_apps.reports.prediction import Prediction, Row, call_for, in_words
 from monai_apps.slides.survey import Survey
 from monai_apps.stats.calibration import DECIMALS
+from monai_apps.stats.scores import BAND_COLUMNS
 
 COLUMNS = ["slide_id", "patient", "model", "status", "reason", "call", "probability", "tiles", "tumor_mm2"]
-PATIENT_COLUMNS = ["patient", "model", "status", "reason", "call", "probability", "slides", "tumor_mm2", "note"]
+PATIENT_COLUMNS = [
+    *("patient", "model", "status", "reason", "call", "probability", "slides", "tumor_mm2", "note"),
+    *("threshold", "caution"),
+]
+NUMBERS = ["probability", "tumor_mm2", "score", "threshold", *BAND_COLUMNS, "mpp", "file_mpp"]
 SHOWN_ROWS = 12
 NO_DICOM = "the DICOM results could not be written"
 
@@ -32,14 +38,14 @@ class SlideFolder:
         self.geojson = folder / f"{model}.geojson"
         self.dicom = {kind: folder / f"{model}_{kind}.dcm" for kind in ("seg", "map", "sr")}
         self.files = [self.tiles, self.heatmap, self.attention, self.geojson, *self.dicom.values()]
+        self.everything = [self.receipt.path, *self.files]
 
     def finished_row(self, inputs: str) -> Row | None:
         return self.receipt.read(inputs)
 
     def write(self, prediction: Prediction, survey: Survey | None, inputs: str, with_dicom: bool) -> Row:
         # An earlier heat map must not outlive the answer that it showed.
-        for file in (self.receipt.path, *self.files):
-            file.unlink(missing_ok=True)
+        discard(self.everything)
         row = prediction.row()
         if survey is None or prediction.status == "failed":
             return row
@@ -63,10 +69,23 @@ class SlideFolder:
 
 
 def write_tables(out: Path, rows: Sequence[Row]) -> None:
-    table = pd.DataFrame(rows).astype({"probability": float, "tumor_mm2": float})
+    table = pd.DataFrame(rows).astype(dict.fromkeys(NUMBERS, float))
     table = table[COLUMNS + [column for column in table if column not in COLUMNS]]
     write_csv(out / "patients.csv", patient_table(table))
     write_csv(out / "predictions.csv", table)
+
+
+def read_rows(path: Path) -> list[Row]:
+    """A predictions.csv as melapath wrote it, with the columns that a release did not have."""
+    table = pd.read_csv(path, dtype=str, keep_default_na=False).map(unescape)
+    rows = [
+        dict.fromkeys(["caution", "mpp", "file_mpp", "model_version", "seen"], "") | row
+        for row in table.to_dict("records")
+    ]
+    return [
+        row | {name: float(row[name]) if row[name] else None for name in NUMBERS} | {"tiles": int(row["tiles"])}
+        for row in rows
+    ]
 
 
 def summary(rows: Sequence[Row], out: Path) -> str:
@@ -83,19 +102,26 @@ def patient_table(slides: pd.DataFrame) -> pd.DataFrame:
     records = []
     for (patient, model), own in slides[slides.patient != ""].groupby(["patient", "model"], sort=False):
         answered = own[own.status == "ok"]
-        probability = round(answered.probability.mean(), DECIMALS) if answered.probability.notna().any() else None
         gaps = len(own) - len(answered)
-        records.append(
-            {
-                "patient": patient,
-                "model": model,
-                "status": "ok" if len(answered) else "no_call" if (own.status == "no_call").any() else "failed",
-                "reason": f"{gaps} of {len(own)} slides got no answer" if gaps else "",
-                "call": call_for(model, probability, own.indeterminate_from.iloc[0], own.indeterminate_to.iloc[0]),
+        record = {
+            "patient": patient,
+            "model": model,
+            "status": "ok" if len(answered) else "no_call" if (own.status == "no_call").any() else "failed",
+            "reason": f"{gaps} of {len(own)} slides got no answer" if gaps else "",
+            "slides": len(answered),
+            "note": own.note.iloc[0],
+        }
+        if answered.model_version.nunique() > 1:
+            record |= {"status": "no_call", "reason": "different bundles scored its slides; predict them all with one"}
+        elif len(answered):
+            first = answered.iloc[0]
+            probability = round(answered.probability.mean(), DECIMALS) if answered.probability.notna().any() else None
+            record |= {
+                "call": call_for(model, probability, first.threshold, *first[list(BAND_COLUMNS)]),
                 "probability": probability,
-                "slides": len(answered),
-                "tumor_mm2": round(answered.tumor_mm2.sum(), DECIMALS) if len(answered) else None,
-                "note": own.note.iloc[0],
+                "tumor_mm2": round(answered.tumor_mm2.sum(), DECIMALS),
+                "threshold": first.threshold,
+                "caution": first.caution,
             }
-        )
+        records.append(record)
     return pd.DataFrame(records, columns=PATIENT_COLUMNS)

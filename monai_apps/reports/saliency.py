@@ -22,8 +22,6 @@ class Explained:
 
 def write_sheet(path: Path, title: str, note: str, tiles: Sequence[Explained]) -> None:
     """Further sheets get _2, _3 and so on."""
-    for earlier in path.parent.glob(f"{path.stem}_[0-9]*.png"):
-        earlier.unlink()
     for number, start in enumerate(range(0, len(tiles), TILES_PER_SHEET), 1):
         own = tiles[start : start + TILES_PER_SHEET]
         figure, grid = new_figure(len(own), 1 + 2 * len(own[0].maps), (2.4, 2.4 + 0.8 / len(own)))

@@ -9,7 +9,7 @@ import shapely
 
 from monai_apps.errors import SlideError, UserError
 from monai_apps.slides.reader import Slide
-from monai_apps.slides.scale import FIX
+from monai_apps.slides.scale import OVERRIDE
 
 MAX_ENLARGEMENT = 1.5
 MAX_CELLS = 10_000_000
@@ -47,7 +47,7 @@ class Grid:
             wanted = tiling.tile_um / tiling.tile_px
             raise SlideError(
                 f"{slide.mpp:.4g} µm per pixel is too coarse for tiles at {wanted:.3g}; use a finer scan or, "
-                f"if the file is wrong, {FIX}"
+                f"if the file is wrong, {OVERRIDE}"
             )
         cols, rows = (math.floor(side / step + 1e-6) for side in slide.levels[0])
         if cols * rows > MAX_CELLS:

@@ -1,18 +1,19 @@
 """A slide, read in microns. Positions are (x, y) in level-0 pixels as OpenSlide counts them."""
 
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from monai_apps.digests import digest, sampled_digest, stamp
 from monai_apps.errors import SlideError
-from monai_apps.files import digest, stamp
 from monai_apps.slides.decoders import read_header
-from monai_apps.slides.dicom import series_in
+from monai_apps.slides.dicom import is_dicom_result, series_in, series_of
 from monai_apps.slides.isolation import isolated
 from monai_apps.slides.resample import Request, read_boxes
-from monai_apps.slides.scale import resolve_mpp
+from monai_apps.slides.scale import resolve_mpp, stated_mpp
 
 SYNTHETIC_MARK = "melapath synthetic slide"
 MAX_SIDE_PX = 1_000_000
@@ -28,6 +29,8 @@ class Slide:
 
     path: Path
     mpp: float
+    file_mpp: float | None
+    """What the file states, usable or not."""
     decoder: str
     levels: tuple[tuple[int, int], ...]
     bounds_origin: tuple[int, int]
@@ -42,6 +45,12 @@ class Slide:
     @property
     def height(self) -> int:
         return self.levels[0][1]
+
+    @property
+    def scale_remark(self) -> str:
+        if self.file_mpp is None or math.isclose(self.mpp, self.file_mpp, rel_tol=1e-3):
+            return ""
+        return f"read at the given {self.mpp:.4g} µm per pixel, though the file states {self.file_mpp:.4g}"
 
     def fingerprint(self) -> str:
         return digest(file_stamps(self.path), self.mpp)
@@ -83,10 +92,10 @@ def file_stamps(path: Path) -> list[object]:
     if path.suffix.lower() == ".dcm":
         files += sorted(path.parent.glob("*.[dD][cC][mM]"))
     elif path.suffix.lower() == ".mrxs":
-        files += sorted(path.with_suffix("").glob("*"))
+        files += sorted(path.with_suffix("").glob("*.dat"))
     elif os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an unreadable or overlong path)
-        files += sorted(path.glob("*"))
-    return [stamp(file) for file in files]
+        files += sorted(path.glob("*.[dD][cC][mM]"))
+    return [stamp(file) for file in files if not is_dicom_result(file)]
 
 
 def slide_file(path: Path) -> Path:
@@ -102,8 +111,24 @@ def slide_file(path: Path) -> Path:
     return series[0][0]
 
 
-def open_slide(path: Path | str, mpp: float | None = None) -> Slide:
-    """`path` is a slide file, or a folder with one DICOM series. `mpp` overrides the file."""
+def scan_digest(path: Path) -> str | None:
+    """The same for a copy under any name. None for a file that is missing or empty."""
+    try:
+        path = slide_file(path)
+        if path.suffix.lower() == ".dcm" and (series := series_of(path)):
+            return digest(series)
+        parts = sorted(path.with_suffix("").glob("*.dat")) if path.suffix.lower() == ".mrxs" else []
+        sizes = [part.stat().st_size for part in parts]
+        return digest(sampled_digest(path), sizes) if path.stat().st_size else None
+    except (SlideError, OSError):
+        return None
+
+
+def open_slide(path: Path | str, mpp: float | None = None, fallback_mpp: float | None = None) -> Slide:
+    """`path` is a slide file, or a folder with one DICOM series.
+
+    `mpp` overrides the file, and `fallback_mpp` serves if the file has no usable scale.
+    """
     path = slide_file(Path(path).absolute())
     header = isolated(read_header, path)
     if max(header.levels[0]) > MAX_SIDE_PX:
@@ -111,7 +136,8 @@ def open_slide(path: Path | str, mpp: float | None = None) -> Slide:
     properties = header.properties
     return Slide(
         path=path,
-        mpp=resolve_mpp(properties, mpp),
+        mpp=resolve_mpp(properties, mpp, fallback_mpp),
+        file_mpp=stated_mpp(properties, "x"),
         decoder=header.decoder,
         levels=header.levels,
         bounds_origin=(int(properties.get("openslide.bounds-x", 0)), int(properties.get("openslide.bounds-y", 0))),

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from monai_apps.errors import SlideError
 
-FIX = "give the true µm per pixel in the manifest's mpp column or with --mpp"
+OVERRIDE = "give the true µm per pixel in a manifest's mpp column"
+FIX = f"{OVERRIDE}, or with --mpp, which serves only slides with no usable scale"
 MICRONS_PER_UNIT = {"centimeter": 10_000, "inch": 25_400}
 # Light microscopes stop near 0.1; from 40 on lie the 72 to 600 dpi that image editors write by default.
 PLAUSIBLE_MPP = (0.08, 40.0)
@@ -22,12 +23,27 @@ def stated_mpp(properties: Mapping[str, str], axis: str) -> float | None:
     return unit / resolution if unit and resolution > 0 else None
 
 
-def resolve_mpp(properties: Mapping[str, str], given: float | None) -> float:
+def resolve_mpp(properties: Mapping[str, str], override: float | None, fallback: float | None) -> float:
+    """`override` is about this one slide. `fallback` is about a batch, so the file's own scale comes before it."""
+    if override is not None:
+        return plausible(override)
+    try:
+        return usable_mpp(properties)
+    except SlideError:
+        if fallback is None:
+            raise
+    return plausible(fallback)
+
+
+def plausible(given: float) -> float:
     low, high = PLAUSIBLE_MPP
-    if given is not None:
-        if not low <= given <= high:
-            raise SlideError(f"an mpp of {given:g} is outside {low:g} to {high:g} µm per pixel; {FIX}")
-        return given
+    if not low <= given <= high:
+        raise SlideError(f"an mpp of {given:g} is outside {low:g} to {high:g} µm per pixel; correct it")
+    return given
+
+
+def usable_mpp(properties: Mapping[str, str]) -> float:
+    low, high = PLAUSIBLE_MPP
     x, y = stated_mpp(properties, "x"), stated_mpp(properties, "y")
     if x is None or y is None:
         raise SlideError(f"the file does not state its scale; {FIX}")

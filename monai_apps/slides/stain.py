@@ -48,3 +48,9 @@ def stain_map(pixels: np.ndarray) -> np.ndarray:
     strength = np.percentile(density @ unmix[:, :2], 99, axis=0).clip(min=1e-3)
     scale = (STANDARD_STRENGTH / strength).clip(1 / MAX_RESCALING, MAX_RESCALING)
     return (unmix @ np.diag([*scale, 1]) @ STANDARD_STAINS).astype(np.float32)
+
+
+def pigment_density(pixels: np.ndarray) -> np.ndarray:
+    """Each scanner gives plain H&E some of this, so only differences within a slide mean anything."""
+    densities = -np.log(np.arange(1, 257, dtype=np.float32) / 256)
+    return densities[pixels] @ np.linalg.inv([HAEMATOXYLIN, EOSIN, PIGMENT])[:, 2].astype(np.float32)

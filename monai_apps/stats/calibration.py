@@ -1,12 +1,12 @@
-"""From a slide's score to a probability, and the class-wise conformal rule that declines close cases."""
+"""From a slide's score to a probability, the call's threshold, and the conformal rule that declines close cases."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-from scipy.optimize import minimize
-from scipy.special import expit, logit
+from scipy.optimize import brentq, minimize
+from scipy.special import expit, log_ndtr, logit, logsumexp
 
 from monai_apps.cohort.labels import CALL_THRESHOLD
 
@@ -15,6 +15,8 @@ MIN_PATIENTS_PER_CLASS = 3
 # A weak pull towards leaving the score as it is. The slope stays positive, so calibration never changes a ranking.
 SLOPE_PRIOR = 0.2
 LOG_SLOPE_LIMITS = (-4, 6)
+SMEAR = 0.3
+"""Of the standard deviation within the classes."""
 
 
 def log_odds(scores: np.ndarray | float) -> np.ndarray:
@@ -25,6 +27,8 @@ def log_odds(scores: np.ndarray | float) -> np.ndarray:
 class Calibration:
     slope: float = 1.0
     intercept: float = 0.0
+    threshold: float = CALL_THRESHOLD
+    """The probability from which the call is the finding. A bundle stores it as its own `threshold`."""
     low: float | None = None
     high: float | None = None
     """From `low` to `high`, both included, a probability is indeterminate. None with too few patients for the rule."""
@@ -40,7 +44,8 @@ class Calibration:
         if self.low is None:
             needed = math.ceil(1 / self.error_rate - 1e-9) - 1
             uncalibrated = "" if self.fitted_on else ", and probabilities are not calibrated"
-            return f"no guarantee: the rule takes {needed} patients of each class, so calls divide at 0.5{uncalibrated}"
+            dividing = f"so calls divide at {self.threshold:.3g}{uncalibrated}"
+            return f"no guarantee: the rule takes {needed} patients of each class, {dividing}"
         promise = f"at most {self.error_rate * 100:g}% of each class get the wrong call, among patients like those of"
         if self.fitted_on == "calibration":
             return f"{promise} the calibration split"
@@ -50,18 +55,40 @@ class Calibration:
 def fit_calibration(slides: pd.DataFrame, error_rate: float, fitted_on: str) -> Calibration:
     """`slides` has patient, label and score."""
     patients = [slides.patient[slides.label == label].nunique() for label in (0, 1)]
-    if min(patients) < MIN_PATIENTS_PER_CLASS:
+    if not min(patients):
         return Calibration(error_rate=error_rate)
-    slope, intercept = platt(slides, patients)
+    rule = Calibration(error_rate=error_rate)
+    if min(patients) >= MIN_PATIENTS_PER_CLASS:
+        slope, intercept = platt(slides, patients)
+        rule = replace(rule, slope=slope, intercept=intercept, fitted_on=fitted_on)
+    rule = replace(rule, threshold=max(rule.probability(equal_error_score(slides)), 10**-DECIMALS))
     ranks = [math.floor(error_rate * (count + 1) + 1e-9) for count in patients]
-    low = high = None
-    if min(ranks) >= 1:
-        probability = Calibration(slope=slope, intercept=intercept).probability
-        # Each patient counts with their worst slide, so that the bound holds for slides and for patients' means.
-        negative, positive = (slides[slides.label == label].groupby("patient").score for label in (0, 1))
-        low = min(CALL_THRESHOLD, probability(np.sort(positive.min())[ranks[1] - 1]))
-        high = max(CALL_THRESHOLD, probability(np.sort(negative.max())[-ranks[0]]))
-    return Calibration(slope=slope, intercept=intercept, low=low, high=high, error_rate=error_rate, fitted_on=fitted_on)
+    if min(ranks) < 1 or not rule.fitted_on:
+        return rule
+    # Each patient counts with their worst slide, so that the bound holds for slides and for patients' means.
+    negative, positive = (slides[slides.label == label].groupby("patient").score for label in (0, 1))
+    low = min(rule.threshold, rule.probability(np.sort(positive.min())[ranks[1] - 1]))
+    high = max(rule.threshold, rule.probability(np.sort(negative.max())[-ranks[0]]))
+    return replace(rule, low=low, high=high)
+
+
+def equal_error_score(slides: pd.DataFrame) -> float:
+    """Where both classes are missed equally often, however rare one is. A probability of 0.5 favours the commoner.
+
+    Each score is smeared a little, so that the point is steady with few patients, and central in a gap between classes.
+    """
+    odds, positive = log_odds(slides.score.to_numpy()), slides.label.to_numpy() == 1
+    weights = 1 / slides.groupby("patient").score.transform("size").to_numpy()
+    within = np.concatenate([odds[own] - odds[own].mean() for own in (positive, ~positive)]).std()
+    width = SMEAR * within + 1e-3 * odds.std() + 1e-9
+
+    def log_share(distances: np.ndarray, own: np.ndarray) -> float:
+        return float(logsumexp(log_ndtr(distances[own] / width), b=weights[own] / weights[own].sum()))
+
+    def imbalance(cut: float) -> float:
+        return log_share(cut - odds, positive) - log_share(odds - cut, ~positive)
+
+    return float(expit(brentq(imbalance, odds.min() - 10 * width, odds.max() + 10 * width)))
 
 
 def platt(slides: pd.DataFrame, patients: list[int]) -> tuple[float, float]:

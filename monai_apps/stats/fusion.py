@@ -1,8 +1,10 @@
 """A logistic regression over the image score, clinical columns and nuclear features."""
 
+import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -10,6 +12,7 @@ from scipy.special import expit
 
 from monai_apps.cohort.labels import MISSING
 from monai_apps.cohort.tables import parse_number
+from monai_apps.digests import digest
 from monai_apps.errors import NoCall, UserError, some
 
 IMAGE = "image score"
@@ -33,12 +36,35 @@ def as_number(text: str) -> float | None:
     return number if np.isfinite(number) else None
 
 
+@lru_cache(maxsize=1024)
+def seal(value: str, salt: str) -> str:
+    """Slow on purpose, against trying a list of names."""
+    return f"scrypt:{salt}:{hashlib.scrypt(value.encode(), salt=salt.encode(), n=2**14, r=8, p=1, dklen=16).hex()}"
+
+
+def salt_of(weights: Mapping[str, float]) -> str | None:
+    found = re.fullmatch(r"scrypt:(\w+):\w+", next(iter(weights)))
+    return found[1] if found else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fusion:
     intercept: float
     numbers: dict[str, list[float]]
     """For each column: mean, standard deviation, and the weight of the standardised value."""
     categories: dict[str, dict[str, float]]
+    """For each column, the weight of each value. In a bundle the values are `sealed`."""
+
+    def sealed(self) -> "Fusion":
+        """Values may be people's names. As salted hashes they can still be looked up, but not read."""
+        salt = digest(self.intercept, self.numbers, self.categories)
+        return replace(
+            self,
+            categories={
+                column: weights if salt_of(weights) else dict(sorted((seal(v, salt), w) for v, w in weights.items()))
+                for column, weights in self.categories.items()
+            },
+        )
 
     @property
     def columns(self) -> list[str]:
@@ -55,9 +81,13 @@ class Fusion:
                 raise NoCall(f"{column} is '{facts[column]}', unlike anything in training (about {mean:.3g})")
             total += weight * (number - mean) / deviation
         for column, weights in self.categories.items():
-            if values[column] not in weights:
-                raise NoCall(f"{column} is '{facts[column]}', and the model knows {some(list(weights), 8)}")
-            total += weights[str(values[column])]
+            key = seal(str(values[column]), salt) if (salt := salt_of(weights)) else str(values[column])
+            if key not in weights:
+                raise NoCall(
+                    f"{column} is '{facts[column]}', none of the {len(weights)} values that the model was fitted on; "
+                    "check its spelling"
+                )
+            total += weights[key]
         return float(expit(total))
 
 

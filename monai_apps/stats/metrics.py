@@ -50,7 +50,7 @@ def measure(scores: Scores, level: str, slides: pd.DataFrame) -> dict[str, Any]:
     rows = scores.rows(level, slides)
     labels, probabilities = rows.label.to_numpy(int), rows.probability.to_numpy(float)
     figures, notes = discrimination(rows, level, CLASSES[scores.model])
-    at_threshold = call_metrics(labels, probabilities >= scores.threshold)
+    at_threshold = call_metrics(labels, probabilities >= scores.threshold_at(level))
     if len(rows) and at_threshold["precision"] is None:
         notes.append(f"nothing was called {CLASSES[scores.model][1]}, so no precision")
     if scores.model == "tumornet" and len(rows):

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from monai_apps.files import digest
+from monai_apps.digests import digest
 from monai_apps.stats.scores import Scores
 
 PAIRED_SCORES = "paired_scores.csv"

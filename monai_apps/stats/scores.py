@@ -1,7 +1,7 @@
 """Predictions joined with the truth, at the level of tiles, slides and patients."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import pandas as pd
 
 from monai_apps.cohort.labels import BIOMARKERS, CALL_THRESHOLD, CLASSES, TUMORNET_COVER
 from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.seen import SEEN_SPLITS
 from monai_apps.cohort.tables import parse_number, read_table
 from monai_apps.errors import NoCall, SlideError, UserError, listed, some
 from monai_apps.progress import say
@@ -19,6 +20,7 @@ LEVELS = ("tile", "slide", "patient")
 STATUSES = ("ok", "no_call", "failed")
 VARIANT_PREFIX = "probability_"
 BAND_COLUMNS = ("indeterminate_from", "indeterminate_to")
+KNOWN_COLUMNS = ("slide_id", "probability", "model", "status", "threshold", "patient", "split")
 TILE_COLUMNS = ["slide_id", "label", "cover", "probability"]
 NO_TILES = pd.DataFrame(columns=TILE_COLUMNS).astype(dict.fromkeys(TILE_COLUMNS[1:], float) | {"slide_id": str})
 
@@ -30,13 +32,23 @@ class Scores:
     model: str
     variant: str
     slides: pd.DataFrame
-    """slide_id, patient, split, site, status (or `missing`), label, probability."""
+    """slide_id, patient, split, site, status (or `missing`), label, probability; from a table, score and seen."""
     tiles: pd.DataFrame
     """slide_id, label, cover, probability, of the slides that are `ok`."""
     threshold: float
     note: str
     band: tuple[float, float] | None = None
     """The probabilities that are called indeterminate."""
+
+    def threshold_at(self, level: str) -> float:
+        """A biomarker's threshold is for calibrated probabilities, and its tiles have none."""
+        return CALL_THRESHOLD if level == "tile" and self.model != "tumornet" else self.threshold
+
+    def uncalibrated(self) -> "Scores":
+        """The mean over the tiles, called at 0.5: as the papers call, and as every fold and stage is called."""
+        return replace(
+            self, slides=self.slides.assign(probability=self.slides.score), threshold=CALL_THRESHOLD, band=None
+        )
 
     def rows(self, level: str, slides: pd.DataFrame) -> pd.DataFrame:
         """patient, label and probability of each unit among `slides`."""
@@ -57,9 +69,16 @@ def read_scores(path: Path, cases: Sequence[Case]) -> list[Scores]:
     table = read_predictions(path, cases)
     by_id = {case.slide_id: case for case in cases}
     if strangers := sorted(set(table.slide_id) - set(by_id)):
-        raise UserError(f"{path}: {some(strangers)} not in the manifest; give the manifest that these slides are in")
+        # A results folder may hold several cohorts. In another tool's table, these are more likely misspelt.
+        if "model_version" not in table or (table := table[table.slide_id.isin(by_id)]).empty:
+            raise UserError(
+                f"{path}: {some(strangers)} not in the manifest; give the manifest that these slides are in"
+            )
+        say(f"{path}: {len(strangers)} slides are not in the manifest and are left out: {some(strangers)}")
     scores = []
     for model, rows in table.groupby("model"):
+        if len(versions := set(rows[rows.status == "ok"].get("model_version", [])) - {""}) > 1:
+            raise UserError(f"{path}: {len(versions)} different {model} bundles scored these slides; predict with one")
         labelled = [case for case in cases if (case.annotation if model == "tumornet" else model in case.labels)]
         if unlabelled := set(rows.slide_id) - {case.slide_id for case in labelled}:
             say(f"{model}: {len(unlabelled)} of {len(rows)} slides have no label in the manifest and are left out")
@@ -73,7 +92,7 @@ def read_scores(path: Path, cases: Sequence[Case]) -> list[Scores]:
 
 
 def read_predictions(path: Path, cases: Sequence[Case]) -> pd.DataFrame:
-    table = read_table(path, ["slide_id", "probability"])
+    table = read_table(path, ["slide_id", "probability"], known=KNOWN_COLUMNS)
     if "model" not in table:
         labelled = [name for name in BIOMARKERS if any(name in case.labels for case in cases)]
         if len(labelled) != 1:
@@ -131,6 +150,8 @@ def variants_of(model: str, rows: pd.DataFrame, cases: Sequence[Case], folder: P
                 "status": status,
                 "label": label,
                 "probability": row["probability"],
+                "score": as_probability(row.get("score", "")),
+                "seen": row.get("seen") in SEEN_SPLITS,
             }
         )
     slides, tiles = pd.DataFrame(records), pd.concat(tile_tables, ignore_index=True)
@@ -138,15 +159,13 @@ def variants_of(model: str, rows: pd.DataFrame, cases: Sequence[Case], folder: P
     if model != "tumornet" and set(tiles.slide_id) != set(slides.slide_id[slides.status == "ok"]):
         # Tile figures from only some of the slides would pass for those of all.
         tiles = tiles.loc[[], TILE_COLUMNS]
+    rows = rows.sort_values("status", key=lambda status: status != "ok", kind="stable")
     thresholds = [parse_number(cell) for cell in rows.get("threshold", []) if cell]
-    common: dict[str, Any] = {
-        "model": model,
-        "threshold": thresholds[0] if thresholds else CALL_THRESHOLD,
-        "note": next((note for note in rows.get("note", []) if note), ""),
-    }
+    threshold = thresholds[0] if thresholds else CALL_THRESHOLD
+    common: dict[str, Any] = {"model": model, "note": next((note for note in rows.get("note", []) if note), "")}
     edges = [next((parse_number(cell) for cell in rows.get(name, []) if cell), None) for name in BAND_COLUMNS]
     band = None if edges[0] is None or edges[1] is None else (edges[0], edges[1])
-    variants = [Scores(variant="", slides=slides, tiles=tiles[TILE_COLUMNS], band=band, **common)]
+    variants = [Scores(variant="", slides=slides, tiles=tiles[TILE_COLUMNS], threshold=threshold, band=band, **common)]
     for column in sorted(column for column in tiles if column.startswith(VARIANT_PREFIX)):
         variant = column.removeprefix(VARIANT_PREFIX)
         own = tiles.assign(probability=tiles[column], weight=tiles.get(f"attention_{variant}", 1.0))
@@ -154,8 +173,10 @@ def variants_of(model: str, rows: pd.DataFrame, cases: Sequence[Case], folder: P
         sums = own.groupby("slide_id")[["weighted", "weight"]].sum()
         means = slides.slide_id.map(sums.weighted / sums.weight)
         # A fold scores only its own validation slides; the other folds' are not gaps.
-        covered = slides.assign(probability=means)[means.notna() | (slides.status != "ok")]
-        variants.append(Scores(variant=variant, slides=covered, tiles=own[TILE_COLUMNS], **common))
+        covered = slides.assign(probability=means, score=means)[means.notna() | (slides.status != "ok")]
+        variants.append(
+            Scores(variant=variant, slides=covered, tiles=own[TILE_COLUMNS], threshold=CALL_THRESHOLD, **common)
+        )
     return variants
 
 

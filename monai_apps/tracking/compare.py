@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from monai_apps.errors import UserError
-from monai_apps.reports.comparison import write_comparison
+from monai_apps.ownership import claim
+from monai_apps.reports.comparison import COMPARISON_FILES, write_comparison
 from monai_apps.stats.comparison import RunResults
 from monai_apps.tracking.client import connect
 from monai_apps.tracking.registry import find_version
@@ -23,7 +24,8 @@ def compare(names: Sequence[str], out: Path) -> str:
         replace(run, name=name) if uses[run.name] > 1 else run
         for run, name in zip(runs, dict.fromkeys(names), strict=True)
     ]
-    return write_comparison(out, runs)
+    with claim(out, COMPARISON_FILES, [Path(name) / part for name in names for part in ("eval", "paired_tests.csv")]):
+        return write_comparison(out, runs)
 
 
 def find_results(name: str) -> RunResults:

@@ -3,11 +3,12 @@
 import os
 import re
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from monai_apps.digests import digest
 from monai_apps.errors import UserError
-from monai_apps.files import digest
 from monai_apps.tracking.client import connect, tracking_uri, without_passwords
 from monai_apps.tracking.runs import BUNDLE_ARTIFACT, Run
 
@@ -60,8 +61,8 @@ def model_folder(model: str | Path) -> Path:
     return folder
 
 
-def register(folders: list[Path], name: str, alias: str, description: str, tags: dict[str, str]) -> str:
-    """Upload `folders` as a new version of `name`, point `alias` at it, and return the version."""
+def register(files: Mapping[str, Path | str], name: str, alias: str, description: str, tags: dict[str, str]) -> str:
+    """Upload `files` as a new version of `name`, point `alias` at it, and return the version."""
     if not ALIAS.fullmatch(alias) or not re.fullmatch(r"[\w.-]+", name):
         raise UserError(f"'{name}@{alias}' cannot be registered; use letters, digits, - and _, and no 'latest'")
     from mlflow.exceptions import MlflowException
@@ -69,8 +70,8 @@ def register(folders: list[Path], name: str, alias: str, description: str, tags:
     run = Run.start(f"publish {name}@{alias}", experiment="melapath-published")
     client = run.client
     try:
-        for folder in folders:
-            client.log_artifact(run.id, str(folder), BUNDLE_ARTIFACT)
+        for file, content in files.items():
+            run.put_in_bundle(file, content)
         if not client.search_registered_models(f"name = '{name}'"):
             client.create_registered_model(name)
         source = f"{client.get_run(run.id).info.artifact_uri}/{BUNDLE_ARTIFACT}"

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from monai_apps.progress import say
@@ -100,8 +100,15 @@ class Run:
         self.send(lambda: self.client.log_batch(self.id, *batch))
 
     def upload(self, path: Path, folder: str | None = None) -> None:
-        """A file, or a folder under its own name."""
         self.send(lambda: self.client.log_artifact(self.id, str(path), folder))
+
+    def put_in_bundle(self, name: str, content: Path | str) -> None:
+        """At once, and with any error: for `send`, or for a caller that cannot do without it."""
+        place = PurePosixPath(BUNDLE_ARTIFACT, name)
+        if isinstance(content, str):
+            self.client.log_text(self.id, content, str(place))
+        else:
+            self.client.log_artifact(self.id, str(content), str(place.parent))
 
     def end(self, status: str = "FINISHED") -> None:
         self.waiting.append(lambda: self.client.set_terminated(self.id, status))

@@ -9,8 +9,8 @@ import torch
 from ignite.engine import Events
 from monai.engines import Workflow
 
-from monai_apps.files import replacing
 from monai_apps.inference import ranks
+from monai_apps.ownership import replacing
 from monai_apps.progress import say
 
 

@@ -7,13 +7,15 @@ from pathlib import Path
 import pandas as pd
 
 from monai_apps.cohort.labels import CLASSES
-from monai_apps.cohort.manifest import Case, read_manifest
+from monai_apps.cohort.manifest import Case, inputs_of, name_key, read_manifest
+from monai_apps.cohort.seen import FITTED_SPLITS, refuse_copies, scans_of
 from monai_apps.cohort.site_splits import deal_sites, draw_site_splits, refuse_shared_sites
 from monai_apps.cohort.splits import draw_folds, shuffled, with_splits
+from monai_apps.digests import digest, file_digest
 from monai_apps.errors import UserError, listed
-from monai_apps.files import digest, file_digest
+from monai_apps.inference.stored import bundle_parts
 from monai_apps.tracking.registry import model_folder
-from monai_apps.training.leaks import FITTED_SPLITS, read_donor
+from monai_apps.training.leaks import read_donor
 
 
 class TrainingCohort:
@@ -45,8 +47,8 @@ class TrainingCohort:
         self.weights_donor = read_donor(weights_from, independent) if weights_from else None
         self.donors = [donor for donor in (self.tumornet, self.weights_donor) if donor]
         self.keep_sites_apart = keep_sites_apart
-        fixed = {patient: split for donor in reversed(self.donors) for patient, split in donor.splits.items()}
         rows = read_manifest(self.manifest, mpp=mpp, tumor_label=tumor_label)
+        fixed = {case.patient: own for donor in self.donors[::-1] for case in rows if (own := donor.split_of(case))}
         if keep_sites_apart and not any(case.split for case in rows):
             fixed = draw_site_splits(rows, seed) | fixed
         self.everyone = with_splits(rows, seed, fixed)
@@ -56,6 +58,7 @@ class TrainingCohort:
                 replace(case, annotation=None) if case.split in FITTED_SPLITS else case for case in self.cases
             ]
         self.refuse_unusable_rows()
+        refuse_copies(self.cases)
         if keep_sites_apart:
             refuse_shared_sites(self.cases)
         self.set_aside = self.beyond_share(train_share, seed)
@@ -122,7 +125,7 @@ class TrainingCohort:
         return digest(
             sorted(
                 digest(
-                    [case.slide_id, case.patient, case.split, case.site, case.mpp, case.labels.get(self.model)],
+                    [case.slide_id, case.patient, case.split, case.site, case.given_mpp, case.labels.get(self.model)],
                     case.slide.is_file() and case.slide.stat().st_size,
                     case.annotation and file_digest(case.annotation),
                 )
@@ -130,9 +133,19 @@ class TrainingCohort:
             )
         )
 
+    @property
+    def inputs(self) -> list[Path]:
+        return [*inputs_of(self.everyone), *(part for donor in self.donors for part in bundle_parts(donor.root))]
+
+    @property
+    def seen_scans(self) -> dict[str, str]:
+        theirs = {scan: own for donor in self.donors for scan, own in donor.seen.scans.items() if own in FITTED_SPLITS}
+        used = [case for case in self.cases if case.split in FITTED_SPLITS or self.model != "tumornet"]
+        return theirs | scans_of(used)
+
     def splits_table(self, left_out: dict[str, str]) -> pd.DataFrame:
         """Every row of the manifest, and the patients that a donor was fitted on, who are thereby in this model too."""
-        inherited = {patient: donor.splits[patient] for donor in self.donors for patient in donor.fitted}
+        inherited = {name: donor.splits[name_key(name)] for donor in self.donors for name in donor.fitted}
         rows = []
         for case in self.everyone:
             reason = left_out.get(case.slide_id, "") if self.is_labelled(case) else "no label"

@@ -9,16 +9,19 @@ from pathlib import Path
 import pandas as pd
 from monai.bundle import ConfigParser
 
-from monai_apps.cohort.manifest import Case, read_manifest
+from monai_apps.cohort.manifest import Case, inputs_of, read_manifest
+from monai_apps.cohort.seen import SPLITS_FILE, refuse_shared
 from monai_apps.cohort.tables import read_table
 from monai_apps.errors import UserError, explain
-from monai_apps.files import claim, write_csv, write_text
+from monai_apps.files import write_csv, write_text
 from monai_apps.inference.batch import predict
 from monai_apps.inference.model import load_model
 from monai_apps.inference.stored import read_trained
+from monai_apps.ownership import claim, discard_matching
 from monai_apps.progress import say
 from monai_apps.reports.bap1_paper import write_bap1_report
 from monai_apps.reports.cohort_size import write_cohort_size_report
+from monai_apps.reports.comparison import COMPARISON_FILES
 from monai_apps.reports.evaluation import flat_metrics
 from monai_apps.reports.experiment import MemberResults, write_overview
 from monai_apps.stats.metrics import metrics_table, read_metrics
@@ -27,9 +30,21 @@ from monai_apps.tracking.runs import Run
 from monai_apps.training.experiment_plan import Member, Plan
 from monai_apps.training.guards import as_in_a_hospital
 from monai_apps.training.launch import train
-from monai_apps.training.leaks import SPLITS_FILE, read_donor
+from monai_apps.training.leaks import read_donor
 
 REPORTS = {"bap1": write_bap1_report, "cohort_size": write_cohort_size_report}
+RESULT_FILES = (
+    *("table.csv", "metrics.csv", "failures.csv", *COMPARISON_FILES, "roc.png", "learning_curves.png"),
+    *(
+        "table[3-6].csv",
+        "figure[45].png",
+        "figure5_with_slides.png",
+        "figures6_7.png",
+        "power_law.csv",
+        "cohort_size.png",
+    ),
+)
+SWEEP_FILES = (".mlflow_run", *RESULT_FILES)
 
 
 @dataclass
@@ -50,9 +65,8 @@ class Sweep:
             raise UserError(f"{self.plan.name}: no report '{self.plan.report}'; choose from {', '.join(REPORTS)}")
         self.cases = self.read(self.manifest)
         self.external_cases = [replace(case, split="external") for case in self.read(self.external)]
-        if shared := sorted({c.patient for c in self.cases if c.patient} & {c.patient for c in self.external_cases}):
-            raise UserError(f"{self.external}: patient {shared[0]} is in {self.manifest} too; remove or rename them")
-        with claim(self.out):
+        refuse_shared([case for case in self.cases if case.patient], self.external_cases)
+        with claim(self.out, SWEEP_FILES, inputs_of([*self.cases, *self.external_cases])):
             self.parent = self.open_parent()
             try:
                 results = self.train_and_report()
@@ -89,6 +103,7 @@ class Sweep:
                 self.failures[member.name] = (explain(error) or [f"error: {innermost(error)!r}"])[0]
                 say(self.failures[member.name])
             gc.collect()
+        discard_matching(self.out, RESULT_FILES)
         shareable = write_overview(self.out, self.plan.title, results, self.failures)
         if self.plan.report:
             shareable += REPORTS[self.plan.report](self.out, results, self.cases)

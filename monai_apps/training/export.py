@@ -11,13 +11,15 @@ import torch
 import yaml
 
 from monai_apps.cohort.labels import CALL_THRESHOLD
-from monai_apps.files import file_digest, write_text
+from monai_apps.cohort.seen import SCANS_FILE
+from monai_apps.digests import file_digest
+from monai_apps.files import write_text
+from monai_apps.inference.sharing import copy_shareable
 from monai_apps.inference.stored import (
     INFERENCE_CONFIG,
     METADATA,
     TUMORNET_FOLDER,
     Trained,
-    copy_shareable,
     recipe_folder,
     trained_part,
     weights_name,
@@ -45,6 +47,7 @@ def write_config(path: Path, config: dict[str, Any]) -> None:
 def checksums(root: Path) -> dict[str, str]:
     files = [
         *root.glob("models/[!.]*.pt"),
+        *root.glob(SCANS_FILE),
         *root.glob("models/fold*/[!.]*.pt"),
         *root.glob(f"{TUMORNET_FOLDER}/{METADATA}"),
     ]
@@ -60,6 +63,7 @@ def write_files(root: Path, config: dict[str, Any], tiles: CohortTiles) -> None:
         frozen: Any = tiles.features.encoder.networks[0]
         save_tensors(frozen.state_dict(), root / weights_name("model", None))
         networks = config | {"network_def": frozen.stored_config()}
+    write_text(root / SCANS_FILE, json.dumps(cohort.seen_scans, sort_keys=True))
     write_config(root / "configs/train.yaml", config)
     write_config(root / INFERENCE_CONFIG, recipe(cohort.model, "inference.yaml") | trained_part(networks))
     logging_config = recipe_folder(cohort.model) / "configs/logging.conf"

@@ -1,7 +1,6 @@
-"""`output_dir` while a run is under way: what is done, and whether this command may write there."""
+"""`output_dir` while a run is under way: what is done."""
 
 import json
-import shutil
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,11 @@ from typing import Any
 from monai_apps.errors import UserError
 from monai_apps.files import write_text
 from monai_apps.inference.stored import METADATA, SHAREABLE_FOLDERS, read_trained
+from monai_apps.ownership import PARTIAL_PREFIX, Output, discard_matching
 
 CHECKPOINTS = "checkpoints"
 PROGRESS = f"{CHECKPOINTS}/progress.json"
-OWN_FOLDERS = (*SHAREABLE_FOLDERS, "eval", CHECKPOINTS)
+BUNDLE_FILES = [f"{folder}/**" for folder in (*SHAREABLE_FOLDERS, "eval", CHECKPOINTS)]
 
 
 @dataclass
@@ -28,10 +28,11 @@ class Progress:
         write_text(root / PROGRESS, json.dumps(asdict(self)))
 
 
-def open_progress(root: Path, settings_digest: str) -> Progress | None:
+def open_progress(output: Output, settings_digest: str) -> Progress | None:
     """Where to go on from, or None if this very training has finished there."""
-    elsewhere = "choose another --output_dir, or delete this one"
+    root, elsewhere = output.folder, "choose another --output_dir, or delete this one"
     if (root / PROGRESS).is_file():
+        output.reserve([PROGRESS])
         progress = Progress(**json.loads((root / PROGRESS).read_bytes()))
         if progress.settings_digest == settings_digest:
             return progress
@@ -41,12 +42,10 @@ def open_progress(root: Path, settings_digest: str) -> Progress | None:
         if read_trained(root).settings_digest == settings_digest:
             return None
         raise UserError(f"{root}: holds a model trained with other settings or data; {elsewhere}")
-    elif taken := [name for name in OWN_FOLDERS if any((root / name).glob("[!.]*"))]:
-        raise UserError(f"{root}: its folder '{taken[0]}' would be overwritten; choose another --output_dir")
     return Progress(settings_digest)
 
 
 def close_progress(root: Path) -> None:
-    for leftover in root.rglob(".partial-*"):
+    for leftover in (file for pattern in BUNDLE_FILES for file in root.glob(f"{pattern}/{PARTIAL_PREFIX}[0-9]*-*")):
         leftover.unlink()
-    shutil.rmtree(root / CHECKPOINTS)
+    discard_matching(root, [f"{CHECKPOINTS}/*"])

@@ -1,5 +1,6 @@
 """`melapath fuse`: clinical data added to a trained bundle, fitted on patients that its network did not train on."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,17 +8,23 @@ from pathlib import Path
 import pandas as pd
 from monai.bundle import ConfigParser
 
-from monai_apps.cohort.manifest import Case
-from monai_apps.cohort.tables import column_name, read_table
+from monai_apps.cohort.columns import column_name
+from monai_apps.cohort.manifest import Case, inputs_of, name_key
+from monai_apps.cohort.seen import FITTED_SPLITS, SCANS_FILE, SPLITS_FILE, Seen, refuse_copies, scans_of
+from monai_apps.cohort.tables import read_table
+from monai_apps.digests import digest
 from monai_apps.errors import UserError, some
-from monai_apps.files import claim, digest, write_csv
+from monai_apps.files import write_csv, write_text
 from monai_apps.inference.model import SlideModel, load_model
-from monai_apps.inference.stored import SUMMARY, copy_shareable, read_finished
+from monai_apps.inference.sharing import TRAINING_CONFIG, copy_shareable
+from monai_apps.inference.stored import FORMAT_VERSION, METADATA, SUMMARY, bundle_parts, read_finished, read_summary
 from monai_apps.nuclei.slide import ALL_FEATURES
+from monai_apps.ownership import claim, discard
 from monai_apps.progress import say, track
 from monai_apps.reports.evaluation import Evaluation, write_evaluation
 from monai_apps.reports.prediction import Prediction
 from monai_apps.reports.results import write_tables
+from monai_apps.stats.calibration import Calibration
 from monai_apps.stats.comparison import RunResults, paired_tests
 from monai_apps.stats.fusion import IMAGE, NUCLEAR_PREFIX
 from monai_apps.stats.metrics import describe_auc
@@ -25,10 +32,10 @@ from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
 from monai_apps.stats.scores import Scores, read_scores
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
 from monai_apps.training.export import write_metadata
-from monai_apps.training.folder import OWN_FOLDERS
-from monai_apps.training.fusion_fit import HeldOut, fused, score_slide
+from monai_apps.training.folder import BUNDLE_FILES
+from monai_apps.training.fusion_fit import HeldOut, check_columns, fused, score_slide
 from monai_apps.training.guards import as_in_a_hospital
-from monai_apps.training.leaks import SPLITS_FILE, read_donor
+from monai_apps.training.leaks import read_donor
 from monai_apps.training.record import record_bundle
 from monai_apps.version import code_version
 
@@ -54,17 +61,18 @@ def roles(model: SlideModel, cases: Sequence[Case], independent: bool) -> list[t
     table = (
         read_table(model.root / SPLITS_FILE, ["patient"]) if donor.splits else pd.DataFrame({"patient": [], "fold": []})
     )
-    folds = {patient: int(fold) for patient, fold in zip(table.patient, table.fold, strict=True) if fold}
+    folds = {name_key(patient): int(fold) for patient, fold in zip(table.patient, table.fold, strict=True) if fold}
     usable: list[tuple[Case, int | None]] = []
     for case in (as_in_a_hospital(case, model) for case in cases if model.name in case.labels):
         if not case.patient:
             raise UserError(f"{case.where}: no patient; fill in the patient column")
-        split = donor.splits.get(case.patient) or (case.split if case.split in ("test", "calibration") else "val")
-        if case.patient in folds:
-            if folds[case.patient] in model.trained.folds:
-                usable.append((replace(case, split="val"), folds[case.patient]))
-        elif split != "train":
+        split = donor.split_of(case) or (case.split if case.split in ("test", "calibration") else "val")
+        if (fold := folds.get(name_key(case.patient))) is not None:
+            if fold in model.trained.folds:
+                usable.append((replace(case, split="val"), fold))
+        elif split != "train" and not (model.trained.folds and donor.seen.scans.get(case.scan or "") in FITTED_SPLITS):
             usable.append((replace(case, split=split), None))
+    refuse_copies([case for case in cases if model.name in case.labels])
     donor.refuse_leak([case for case, _ in usable])
     return usable
 
@@ -83,13 +91,14 @@ def fuse(
     trained, added = read_finished(root), wanted_columns(columns, nuclear, cases)
     if trained.calibration is None or trained.fusion:
         raise UserError(f"{root}: TumorNet, or fused already; give a BAP1 or BRAF bundle as its training left it")
-    with claim(out):
-        unfinished = (out / UNFINISHED).exists()
-        if not unfinished and (taken := [name for name in OWN_FOLDERS if (out / name).exists()]):
-            raise UserError(f"{out}: its folder '{taken[0]}' would be overwritten; choose another --out")
-        model, run = load_model(root), Run.start(out.resolve().name)
+    if (out / METADATA).is_file() and not (out / UNFINISHED).exists():
+        raise UserError(f"{out}: the bundle there would be overwritten; choose another --out")
+    model = load_model(root)
+    work = roles(model, cases, independent)
+    check_columns([case for case, _ in work], model.name, added)
+    with claim(out, [*BUNDLE_FILES, UNFINISHED], [*inputs_of(cases), *bundle_parts(root)]):
+        run = Run.start(out.resolve().name)
         try:
-            work = roles(model, cases, independent)
             slides = [score_slide(case, model.only(fold), added) for case, fold in track(work, len(work), "Scoring")]
             status = write_fused(model, slides, added, out, run)
         except BaseException:
@@ -106,7 +115,7 @@ def write_fused(model: SlideModel, slides: Sequence[HeldOut], added: list[str], 
     _, clinical = fused(slides, added, error_rate)
     # On the same slides, so that the three figures can stand side by side.
     images = [one.image if answer.status == "ok" else answer for one, answer in zip(slides, answers, strict=True)]
-    (out / UNFINISHED).touch()
+    write_text(out / UNFINISHED, "")
     scores = [
         as_scores(name, own, cases, out / "eval")
         for name, own in (("", answers), ("image", images), ("clinical", clinical))
@@ -117,17 +126,25 @@ def write_fused(model: SlideModel, slides: Sequence[HeldOut], added: list[str], 
     write_csv(out / "eval/paired_tests.csv", tests)
     splits = splits_table(model.root, cases)
     write_csv(out / SPLITS_FILE, splits)
-    copy_shareable(model.root, out)
-    (out / SUMMARY).unlink()
-    trained = replace(model.trained, fusion=fusion, calibration=answers[0].calibration, mlflow_run=run.id)
+    values = [(column, *pair) for column, weights in fusion.categories.items() for pair in weights.items()]
+    write_csv(out / "eval/categories.csv", pd.DataFrame(values, columns=["column", "value", "weight"]))
+    copy_shareable(model.root, out, leave_out=(SUMMARY, METADATA))
+    write_text(out / SCANS_FILE, json.dumps(scans_of(cases) | Seen.by([model.root]).scans, sort_keys=True))
+    calibration = answers[0].calibration or Calibration()
+    trained = replace(model.trained, fusion=fusion.sealed(), calibration=calibration, threshold=calibration.threshold)
+    trained = replace(trained, format_version=FORMAT_VERSION, mlflow_run=run.id)
     write_metadata(out, replace(trained, code_version=code_version(), settings_digest=digest(model.identity, added)))
-    config = ConfigParser.load_config_file(model.root / "configs/train.yaml")
-    settings = {key: config.get(key) for key in ("model", "backbone", "head", "tile_um", "tile_px", "max_steps")}
+    # A packaged bundle has no training config.
+    config = ConfigParser.load_config_file(out / TRAINING_CONFIG) if (out / TRAINING_CONFIG).is_file() else {}
+    settings = {"model": model.name, "backbone": read_summary(model.root)["backbone"]}
+    settings |= {"tile_um": trained.tile_um, "tile_px": trained.tile_px} | {
+        k: config.get(k) for k in ("head", "max_steps")
+    }
     settings |= {"fused_with": ", ".join(added), "image_model": model.trained.identity}
     run.log(params=settings, tags={"model": model.name})
     record_bundle(out, run, settings, splits, figures)
     run.upload(out / "eval/paired_tests.csv", RESULTS_ARTIFACT)
-    (out / UNFINISHED).unlink()
+    discard([out / UNFINISHED])
     report(figures, answers, tests, out)
     return int(figures.metrics.failed.any())
 

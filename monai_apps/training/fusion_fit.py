@@ -9,12 +9,12 @@ import pandas as pd
 from monai_apps.cohort.labels import CLASSES
 from monai_apps.cohort.manifest import Case
 from monai_apps.cohort.splits import draw_folds
-from monai_apps.errors import NoCall, SlideError, UserError
+from monai_apps.errors import NoCall, SlideError, UserError, some
 from monai_apps.inference.call import fusion_facts, predict_slide, without_answer
 from monai_apps.inference.model import SlideModel
 from monai_apps.reports.prediction import Prediction
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS, fit_calibration
-from monai_apps.stats.fusion import IMAGE, Design, Fusion, known
+from monai_apps.stats.fusion import IMAGE, NUCLEAR_PREFIX, Design, Fusion, known
 
 FOLDS = 5
 
@@ -40,16 +40,30 @@ def score_slide(case: Case, model: SlideModel, columns: list[str]) -> HeldOut:
     return HeldOut(case, CLASSES[model.name].index(case.labels[model.name]), image, facts)
 
 
+def require_enough(patients: pd.Series, labels: np.ndarray, what: str) -> None:
+    counts = [patients[labels == label].nunique() for label in (0, 1)]
+    if min(counts) < MIN_PATIENTS_PER_CLASS:
+        raise UserError(
+            f"only {counts[0]} and {counts[1]} patients of the two classes have {what}, and are "
+            f"outside the network's train and test splits; a fusion takes {MIN_PATIENTS_PER_CLASS} of each"
+        )
+
+
+def check_columns(cases: Sequence[Case], model: str, columns: list[str]) -> None:
+    """What the manifest alone shows, before hours of scoring."""
+    clinical = [column for column in columns if not column.startswith(NUCLEAR_PREFIX)]
+    own = [case for case in cases if case.split == "val" and all(known(case.facts[column]) for column in clinical)]
+    labels = np.array([CLASSES[model].index(case.labels[model]) for case in own], int)
+    require_enough(pd.Series([case.patient for case in own]), labels, f"a value for {some(clinical) or model}")
+    if clinical:
+        Design(pd.DataFrame([case.facts for case in own])[clinical])
+
+
 def fit(slides: Sequence[HeldOut], columns: list[str]) -> tuple[Fusion, dict[str, Fusion]]:
     """The fusion of all `val` patients, and for each of them one that was fitted without them."""
     own = [one for one in slides if one.case.split == "val" and one.facts and all(map(known, one.facts.values()))]
     patients, labels = pd.Series([one.case.patient for one in own]), np.array([one.label for one in own], int)
-    counts = [patients[labels == label].nunique() for label in (0, 1)]
-    if min(counts) < MIN_PATIENTS_PER_CLASS:
-        raise UserError(
-            f"only {counts[0]} and {counts[1]} patients of the two classes have a score and every value, and are "
-            f"outside the network's train and test splits; a fusion takes {MIN_PATIENTS_PER_CLASS} of each"
-        )
+    require_enough(patients, labels, "a score and every value")
     design = Design(pd.DataFrame([one.facts for one in own])[columns])
     weights = 1 / patients.map(patients.value_counts()).to_numpy()
     folds = draw_folds(dict(zip(patients, labels.astype(str), strict=True)), FOLDS, seed=0)
@@ -77,5 +91,6 @@ def fused(slides: Sequence[HeldOut], columns: list[str], error_rate: float) -> t
     calibration = fit_calibration(table, error_rate, "validation" if basis == "val" else basis)
     probabilities = {slide_id: calibration.probability(value) for slide_id, value in evidence.items()}
     return whole, [
-        replace(one, calibration=calibration, probability=probabilities.get(one.slide_id)) for one in answers
+        replace(one, calibration=calibration, probability=probabilities.get(one.slide_id), caution="", version="")
+        for one in answers
     ]

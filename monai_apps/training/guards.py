@@ -32,8 +32,9 @@ def fit_familiarity(root: Path, tiles: CohortTiles, stain_augmentation: float) -
     load = LoadTiled(tiles.tiling.tile_um, tiles.tiling.tile_px, tiles.cache)
 
     def sampled_looks(role: str) -> torch.Tensor:
-        per_slide = max(2, min(MAX_PER_SLIDE, SAMPLED_TILES // len(tiles.in_role(role, fold))))
-        loaded = map_ahead(load, tiles.records(role, fold, per_slide))
+        per_slide = max(2, min(MAX_PER_SLIDE, SAMPLED_TILES // len(tiles.in_role(role, fold, as_trained=True))))
+        # TumorNet's stray tiles would stretch the limit, and so make strange slides familiar.
+        loaded = map_ahead(load, tiles.records(role, fold, per_slide, as_trained=True))
         return torch.cat(
             [looks_of(255 * augment(restain(one["image"][None], one.get("stain")) / 255)) for one in loaded]
         )

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.seen import FITTED_SPLITS
 from monai_apps.files import write_csv
 from monai_apps.inference import ranks
 from monai_apps.inference.batch import Batch
@@ -15,7 +16,6 @@ from monai_apps.reports.results import write_tables
 from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
 from monai_apps.stats.scores import read_scores
 from monai_apps.training.guards import as_in_a_hospital, validation_sets
-from monai_apps.training.leaks import FITTED_SPLITS
 from monai_apps.training.tiles import CohortTiles
 
 BY_OUTLINES = "outlines"
@@ -35,12 +35,12 @@ def evaluate_held_out(root: Path, model: SlideModel, tiles: CohortTiles) -> Eval
     everyone: list[Case] = []
     rows: list[Row] = []
     for cases, member in validation_sets(model, tiles):
-        rows += Batch([member], out, reports=False).rows(cases)
+        rows += Batch([member], out).rows([as_in_a_hospital(case, model) for case in cases])
         everyone += cases
-    rows += Batch([model], out, reports=False).rows([as_in_a_hospital(case, model) for case in tested])
+    rows += Batch([model], out).rows([as_in_a_hospital(case, model) for case in tested])
     everyone += tested
     outlined = [case for case in tested if case.annotation and model.tumornet]
-    outlined_rows = Batch([model], out / BY_OUTLINES, reports=False).rows(outlined)
+    outlined_rows = Batch([model], out / BY_OUTLINES).rows(outlined)
     if not ranks.is_writer():
         return None
     write_tables(out, with_splits(rows, everyone))

@@ -14,19 +14,20 @@ import pandas as pd
 import torch
 from monai.bundle import ConfigParser
 
+from monai_apps.cohort.seen import FITTED_SPLITS, SPLITS_FILE
 from monai_apps.errors import SlideError, UserError
-from monai_apps.files import claim, write_csv
+from monai_apps.files import write_csv
 from monai_apps.inference import ranks
-from monai_apps.inference.stored import read_trained, weights_name
+from monai_apps.inference.stored import caution_of, read_trained, weights_name
 from monai_apps.inference.workflow import running_config
+from monai_apps.ownership import claim, discard
 from monai_apps.progress import say
 from monai_apps.reports.evaluation import Evaluation, flat_metrics
 from monai_apps.reports.plots import plot_learning_curves
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
 from monai_apps.training import export, guards, settings
-from monai_apps.training.folder import CHECKPOINTS, Progress, close_progress, open_progress
+from monai_apps.training.folder import BUNDLE_FILES, CHECKPOINTS, Progress, close_progress, open_progress
 from monai_apps.training.held_out import evaluate_held_out, load_stored
-from monai_apps.training.leaks import SPLITS_FILE
 from monai_apps.training.record import record_bundle
 from monai_apps.training.tiles import CohortTiles
 
@@ -89,10 +90,12 @@ class TrainingJob:
         if ranks.launched() != ranks.count():
             raise UserError("torchrun needs the overlay multi_gpu.yaml; add it to --config_file")
         parser = self.parser(None)
-        if ranks.is_writer():
-            self.claims.enter_context(claim(self.root))
         pretrained = parser.get_parsed_content("pretrained")
-        progress = open_progress(self.root, settings.settings_digest(running_config(), pretrained, self.tiles))
+        inputs = [*self.cohort.inputs, *([Path(pretrained)] if Path(str(pretrained)).is_file() else [])]
+        output = self.claims.enter_context(claim(self.root, inputs=inputs, lock=ranks.is_writer()))
+        progress = open_progress(output, settings.settings_digest(running_config(), pretrained, self.tiles))
+        if progress is not None:
+            output.reserve(BUNDLE_FILES)
         ranks.wait_for_all()
         if progress is None:
             say(f"{self.root} already holds this training, finished")
@@ -129,8 +132,7 @@ class TrainingJob:
             self.progress.fitted[str(fold)] = {"curves": curves, "best": best}
             if ranks.is_writer():
                 self.progress.save(self.root)
-                for stage in stages:
-                    self.checkpoint_file(stage, fold).unlink(missing_ok=True)
+                discard([self.checkpoint_file(stage, fold) for stage in stages])
             del parser
             gc.collect()  # Engines and their handlers refer to each other, and hold the fold's networks.
 
@@ -144,7 +146,8 @@ class TrainingJob:
         trained = export.describe(self.tiles, self.progress)
         if error_rate is not None:
             model = load_stored(self.root, self.tiles, trained)
-            trained = replace(trained, calibration=guards.calibrate(model, self.tiles, error_rate))
+            calibration = guards.calibrate(model, self.tiles, error_rate)
+            trained = replace(trained, calibration=calibration, threshold=calibration.threshold)
         if ranks.is_writer():
             export.write_metadata(self.root, trained)
         ranks.wait_for_all()
@@ -169,10 +172,15 @@ class TrainingJob:
             (self.run_of(fold) or self.run).log(metrics=flat_metrics(self.evaluation.metrics, f"fold{fold}"))
         for name in ("curves.csv", "learning_curves.png"):
             self.run.upload(out / name, RESULTS_ARTIFACT)
-        self.close()
         close_progress(self.root)
+        self.close()
         guarantee = [f"Calls: {trained.calibration.guarantee}"] if trained.calibration else []
-        say("\n".join([self.evaluation.summary(), *guarantee, f"Trained bundle: {self.root}"]))
+        cautions = [f"Caution: {caution}"] if (caution := caution_of(self.root, trained)) else []
+        say(
+            "\n".join(
+                [self.evaluation.summary(apart=FITTED_SPLITS), *guarantee, *cautions, f"Trained bundle: {self.root}"]
+            )
+        )
         if self.evaluation.metrics.failed.any():
             say(f"error: held-out slides failed; the reasons are in {out / 'predictions.csv'}")
             sys.exit(SlideError.exit_status)

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import Case, name_key
+from monai_apps.cohort.seen import FITTED_SPLITS, SPLITS_FILE, Seen
 from monai_apps.cohort.tables import read_table
 from monai_apps.errors import UserError, some
 from monai_apps.inference.stored import Trained, read_trained
-
-SPLITS_FILE = "eval/splits.csv"
-FITTED_SPLITS = ("train", "val")
 
 
 @dataclass(frozen=True)
@@ -19,15 +17,21 @@ class Donor:
 
     root: Path
     trained: Trained
+    seen: Seen
     splits: dict[str, str]
+    """By the `name_key` of each patient."""
     fitted: set[str]
 
+    def split_of(self, case: Case) -> str | None:
+        return self.splits.get(name_key(case.patient)) or self.seen.scans.get(case.scan or "")
+
     def refuse_leak(self, cases: Sequence[Case]) -> None:
-        held_out = {case.patient for case in cases if case.split not in FITTED_SPLITS}
-        if leaked := sorted(held_out & self.fitted):
+        held_out = [case for case in cases if case.split not in FITTED_SPLITS]
+        if leaked := [case for case in held_out if self.seen.split_of(case) in FITTED_SPLITS]:
+            names = some([f"{case.patient_or_slide} in {case.where}" for case in leaked])
             raise UserError(
-                f"{self.root} was fitted on test patients of this run ({some(leaked)}), which would flatter its "
-                "result; train both with the same split column, or with none"
+                f"{self.root} was fitted on test patients of this run, or on copies of their slides ({names}), which "
+                "would flatter its result; train both with the same split column, or with none"
             )
 
 
@@ -40,8 +44,8 @@ def read_donor(root: Path, independent: bool) -> Donor:
                 f"{root} has no {SPLITS_FILE}, so it may have seen this run's test patients; restore that file or, "
                 "if the cohorts share no patient, give --independent True"
             )
-        return Donor(root, trained, {}, set())
+        return Donor(root, trained, Seen.by([root]), {}, set())
     table = read_table(root / SPLITS_FILE, ["patient", "split"])
     fitted = table.fitted.str.casefold() == "true" if "fitted" in table else table.split.isin(FITTED_SPLITS)
-    splits = {patient: split for patient, split in zip(table.patient, table.split, strict=True) if split}
-    return Donor(root, trained, splits, set(table.patient[fitted]))
+    splits = {name_key(patient): split for patient, split in zip(table.patient, table.split, strict=True) if split}
+    return Donor(root, trained, Seen.by([root]), splits, set(table.patient[fitted]))

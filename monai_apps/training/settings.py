@@ -6,7 +6,8 @@ from typing import Any
 from monai.bundle import ConfigParser
 
 from monai_apps.cohort.labels import CLASSES
-from monai_apps.files import digest, file_digest
+from monai_apps.digests import digest, file_digest
+from monai_apps.inference.sharing import without_paths
 from monai_apps.inference.stored import recipe_folder
 from monai_apps.training.cohort import TrainingCohort
 from monai_apps.training.tiles import CohortTiles
@@ -43,7 +44,7 @@ def optimizer_name(parser: ConfigParser) -> str:
 
 def parameters(parser: ConfigParser, cohort: TrainingCohort) -> dict[str, Any]:
     """The same names for every bundle, so that MLflow lines them up; None where a bundle has no such key."""
-    recipes = [*map(recipe, CLASSES), recipe("braf", "foundation.yaml")]
+    recipes = [*map(recipe, CLASSES), recipe("braf", "foundation.yaml"), recipe("tumornet", "quick.yaml")]
     names = {key: None for one in recipes for key, value in one.items() if is_setting(key, value) and "#" not in key}
     own = {key: parser.get_parsed_content(key) for key, value in parser.get().items() if is_setting(key, value)}
     origin = weights_origin(parser.get_parsed_content("pretrained"), cohort)
@@ -52,6 +53,7 @@ def parameters(parser: ConfigParser, cohort: TrainingCohort) -> dict[str, Any]:
         | own
         | {
             "pretrained": "frozen" if "encoder" in parser.get() else origin,
+            "backbone": without_paths(own["backbone"], "backbone"),
             "optimizer": optimizer_name(parser),
             "tumornet": cohort.tumornet and cohort.tumornet.trained.identity,
             "cohort_digest": cohort.digest,

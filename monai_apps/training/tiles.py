@@ -1,5 +1,6 @@
 """The labelled tiles of a training cohort, as coordinates."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 
 from monai_apps.cohort.labels import CLASSES, TUMORNET_COVER
 from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.seen import FITTED_SPLITS
 from monai_apps.errors import NoCall, SlideError, UserError, listed
 from monai_apps.inference import ranks
 from monai_apps.inference.feature_cache import FeatureCache, read_encoded
@@ -21,7 +23,6 @@ from monai_apps.slides.grid import Tiling
 from monai_apps.slides.reader import Slide
 from monai_apps.slides.tiles import TileReader, list_tiles
 from monai_apps.training.cohort import TrainingCohort
-from monai_apps.training.leaks import FITTED_SPLITS
 from monai_apps.transforms.cache import TileCache
 
 
@@ -34,6 +35,8 @@ class SlideTiles:
     left_out: str = ""
     stain: np.ndarray | None = None
     features: Path | None = None
+    as_predicted: "SlideTiles | None" = None
+    """TumorNet's tiles of an outlined slide. Prediction will score those, so validation does too."""
 
 
 class CohortTiles:
@@ -68,9 +71,15 @@ class CohortTiles:
     def slides(self) -> list[SlideTiles]:
         """A failed slide stops the run now: training without it would quietly change the cohort."""
         self.for_every_case(self.check, "Checking slides")
-        needed = self.cohort.tumornet and any(case.annotation is None for case in self.cohort.cases)
-        tumornet = load_model(self.cohort.tumornet.root, self.device) if self.cohort.tumornet and needed else None
-        return self.for_every_case(partial(self.index, tumornet=tumornet), "Tiling")
+        tumornet = load_model(self.cohort.tumornet.root, self.device) if self.cohort.tumornet else None
+
+        def index(case: Case) -> SlideTiles:
+            own, roles = self.index(case, tumornet), {self.cohort.role(case, fold) for fold in self.cohort.folds}
+            if tumornet and case.annotation and "val" in (roles or {case.split}):
+                return replace(own, as_predicted=self.index(replace(case, annotation=None), tumornet))
+            return own
+
+        return self.for_every_case(index, "Tiling")
 
     def for_every_case(self, work: Any, what: str) -> list[Any]:
         results = []
@@ -105,7 +114,12 @@ class CohortTiles:
                 tiles = list_tiles(survey, reader, sink)
                 tiles["label"] = (tiles.tumor_fraction >= TUMORNET_COVER).astype(int)
             else:
-                cells = SlideScorer(survey).tumor_cells(self.tiling, self.tumor_cover, tumornet)
+                scorer = SlideScorer(survey)
+                cells = scorer.tumor_cells(self.tiling, self.tumor_cover, tumornet)
+                try:
+                    scorer.doubt(tumornet)
+                except NoCall as doubt:  # In fewer words, since the reasons are counted.
+                    raise NoCall("much of the tissue is new to TumorNet; outline the tumour") from doubt
                 features = self.features.file_of(survey, cells) if self.features else None
                 tiles = reader.grid.table(
                     read_encoded(features)[0].cells if features else reader.kept_cells(cells, sink)
@@ -149,26 +163,31 @@ class CohortTiles:
             return self.cohort.cases
         return [replace(own.case, site=f"{own.slide.vendor} {own.slide.mpp:.2g}") for own in self.slides]
 
-    def in_role(self, role: str, fold: int | None = None) -> list[SlideTiles]:
-        """The slides of `train` or `val` that have tiles."""
-        slides = [
-            own
-            for own in self.slides
-            if self.cohort.role(own.case, fold) == role and own.case.slide_id not in self.passed_over and len(own.tiles)
-        ]
+    def in_role(self, role: str, fold: int | None = None, as_trained: bool = False) -> list[SlideTiles]:
+        """The slides of `train` or `val` that have tiles. `as_trained` keeps to the outlines in `val` too."""
+        slides = [own for own in self.slides if self.cohort.role(own.case, fold) == role]
+        if role == "val" and not as_trained:
+            slides = [own.as_predicted or own for own in slides]
+        lost = Counter(own.left_out for own in slides if own.left_out)
+        slides = [own for own in slides if own.case.slide_id not in self.passed_over and len(own.tiles)]
         for label, name in enumerate(CLASSES[self.cohort.model]):
             if not any((own.tiles.label == label).any() for own in slides):
                 where = f"the {role} split" + ("" if fold is None else f" of fold {fold}")
+                found = ", and with `melapath predict` that TumorNet finds it" * bool(self.cohort.tumornet)
+                commonest = [f". {count} of its slides were left out: {why}" for why, count in lost.most_common(1)]
                 raise UserError(
                     f"{self.cohort.manifest}: {where} has no '{name}' tiles of {self.tiling.tile_um:g} µm; "
                     "add such patients to it, and see with `melapath tiles` that their tumour fills whole tiles"
+                    f"{found}{''.join(commonest)}"
                 )
         return slides
 
-    def records(self, role: str, fold: int | None = None, per_slide: int | None = None) -> list[dict[str, Any]]:
+    def records(
+        self, role: str, fold: int | None = None, per_slide: int | None = None, as_trained: bool = False
+    ) -> list[dict[str, Any]]:
         """For a `WSITileDataset`: the tiles of `train` or `val`, at most `per_slide` of each slide."""
         records = []
-        for own in self.in_role(role, fold):
+        for own in self.in_role(role, fold, as_trained):
             tiles = own.tiles
             if per_slide and len(tiles) > per_slide:
                 tiles = tiles.sample(frac=1, random_state=0)

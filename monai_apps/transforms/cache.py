@@ -34,6 +34,8 @@ class TileCache:
         if os.getpid() != self.owner:
             return
         for (col, row), tile in zip(cells.tolist(), pixels, strict=True):
+            if (col, row) in self.offsets.get((slide, tiling), {}):
+                continue
             with self.lock:
                 offset = self.size
                 if offset + tile.nbytes > self.limit:

@@ -3,7 +3,8 @@ import timm
 import torch
 from monai.bundle import ConfigParser, verify_net_in_out
 
-from monai_apps.inference.stored import recipe_folder, trained_part
+from monai_apps.inference.stored import recipe_folder, shipped, trained_part
+from monai_apps.training.experiment_plan import read_plan
 from monai_apps.training.launch import config_files
 from monai_apps.training.settings import recipe
 
@@ -58,3 +59,48 @@ def test_pathcnns_networks_are_leaky(overlay):
     assert network.name.startswith(overlay)
     assert torch.nn.LeakyReLU in kinds
     assert torch.nn.ReLU not in kinds
+
+
+def shipped_trainings():
+    """Every overlay and experiment member, once for each network, starting weights and tile size among them."""
+    wanted = [
+        (f"{model}/{file.stem}", model, [file.stem][: file.stem != "train"], {})
+        for model in MODELS
+        for file in sorted((recipe_folder(model) / "configs").glob("*.yaml"))
+        if file.stem != "inference"
+    ]
+    for file in sorted((shipped("mlflow") / "experiments").glob("*.yaml")):
+        plan = read_plan(file.stem, [], {})
+        wanted += [(f"{plan.name}/{m.name}", m.model, m.overlays, m.settings) for m in (*plan.tumornets, *plan.members)]
+    distinct = {}
+    for name, model, overlays, settings in wanted:
+        config = ConfigParser.load_config_files(config_files(model, overlays)) | settings
+        shape = {key: config.get(key) for key in ("pretrained", "tile_px", "augmentation", "optimizer", "loss")}
+        distinct.setdefault(repr([trained_part(config), shape]), pytest.param(config, id=name))
+    return list(distinct.values())
+
+
+@pytest.mark.parametrize("config", shipped_trainings())
+def test_every_overlay_and_member_takes_a_step_with_its_weights_at_its_tile_size(config, tmp_path):
+    changes = {"device": "cpu", "loss#balance": [0, 1]}
+    if config["pretrained"] == "@tumornet":
+        torch.save(parsed("tumornet").get_parsed_content("network_def").state_dict(), tmp_path / "tumornet.pt")
+        changes["tumornet"] = str(tmp_path / "tumornet.pt")
+    if frozen := "encoder" in config:  # The presets are gated, so an open encoder of the same kind stands in.
+        changes["backbone"] = "facebook/dinov2-small"
+    parser = ConfigParser(config)
+    parser.update(changes)
+    tiles, part = torch.randint(256, (2, 3, config["tile_px"], config["tile_px"])).byte(), parser.get_parsed_content
+    if frozen:
+        features = part("encoder").encode(torch.zeros(2, 2), tiles, None).features[:, 0]
+        assert part("head_def").tile_outputs(torch.tensor([[0, 0], [1, 0]]), features)[0].isfinite().all()
+        return
+    network = part("network").train()
+    if config["pretrained"] is True:
+        published = timm.create_model(config["backbone"], pretrained=True)
+        assert torch.equal(next(network.parameters()), next(published.parameters()))
+    before = [weights.clone() for weights in network.parameters()][-1]
+    part("loss")(network(part("augmentation")(tiles)), torch.tensor([0, 1])).backward()
+    part("optimizer").step()
+    assert not torch.equal([*network.parameters()][-1], before)
+    assert network.eval()(part("preprocessing")(tiles)).shape == (2, 2)

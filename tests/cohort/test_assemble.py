@@ -1,7 +1,9 @@
 import pandas as pd
 import pytest
 
+from monai_apps.cohort.inputs import gather_cases
 from monai_apps.cohort.manifest import read_manifest
+from monai_apps.files import write_text
 
 UVM_LABELS = ["--label", "bap1=BAP1", "--map", "NA=retained", "--map", "*=lost"]
 
@@ -43,7 +45,7 @@ def joined(melapath, tmp_path):
     def run(files, table, *options):
         (tmp_path / "slides").mkdir()
         for name in files:
-            (tmp_path / "slides" / name).touch()
+            write_text(tmp_path / "slides" / name, "")
         (tmp_path / "labels.csv").write_text(table)
         return melapath(
             "manifest", tmp_path / "slides", "--labels", tmp_path / "labels.csv", "--out", tmp_path, *options
@@ -70,3 +72,52 @@ def test_normal_tissue_does_not_take_its_patients_label(joined, tmp_path):
 def test_a_mistyped_map_is_refused(joined):
     result = joined(["a.svs"], "patient,bap1\na,normal\n", "--map", "nromal=retained", "--map", "*=lost")
     assert (result.status, "nromal" in result.err) == (2, True)
+
+
+def matched(folder):
+    return {case.slide_id: (case.patient, case.labels["braf"]) for case in read_manifest(folder / "cohort.csv")}
+
+
+def test_clams_case_id_is_the_patient(joined, tmp_path):
+    joined(["s0.svs", "s1.svs"], "case_id,slide_id,label\np,s0,mutant\np,s1,mutant\n", "--label", "braf=label")
+    assert matched(tmp_path) == {"s0": ("p", "mutant"), "s1": ("p", "mutant")}
+
+
+def test_stamps_two_tables_are_joined_by_patient(joined, tmp_path):
+    (tmp_path / "slide.csv").write_text("PATIENT;FILENAME\nP1;a.1.h5\nP1;feats/b.h5\nP2;c.h5\n")
+    joined(["a.1.svs", "b.svs", "c.svs"], "PATIENT,BRAF\nP1,mutant\nP2,WT\nP3,WT\n", "--labels", tmp_path / "slide.csv")
+    assert matched(tmp_path) == {"a.1": ("P1", "mutant"), "b": ("P1", "mutant"), "c": ("P2", "wildtype")}
+    assert pd.read_csv(tmp_path / "unmatched.csv").name.tolist() == ["row 4 of labels.csv: "]
+
+
+def test_a_longer_number_is_another_case_and_every_loose_match_is_named(joined, tmp_path):
+    result = joined(["21-1003.svs", "21_1004A.svs", "21_HE.svs", "007-2.svs"], "patient,braf\n21,mutant\n007,WT\n")
+    assert matched(tmp_path) == {"007-2": ("007", "wildtype"), "21_HE": ("21", "mutant")}
+    assert pd.read_csv(tmp_path / "unmatched.csv").reason.str.contains("another case").tolist() == [True, True]
+    assert "007-2.svs as 007, 21_HE.svs as 21" in result.out
+
+
+def test_a_short_number_is_another_case_where_the_table_has_such_keys(joined, tmp_path):
+    joined(["21-3.svs", "21-4.svs"], "patient,braf\n21,mutant\n21-4,WT\n")
+    assert matched(tmp_path) == {"21-4": ("21-4", "wildtype")}
+
+
+def test_masks_thumbnails_and_ihc_are_listed_and_get_no_label(joined, tmp_path):
+    others = ["P1_mask.tif", "P1_macro.jpg", "P1.png", "P1_tumour.png", "masks/P2.tif", "P1_BAP1.svs", "P3_BAP1.svs"]
+    others += ["P2_Melan-A.ndpi", "IHC/P2.svs", "P2.jpg", "IHC/P3.svs"]
+    joined(["P1.svs", "P2_HE.svs", "P4.png", *others], "patient,braf\nP1,mutant\nP2,WT\nP3,WT\nP4,WT\n")
+    assert list(matched(tmp_path)) == ["P1", "P2_HE", "P4"]
+    assert set(pd.read_csv(tmp_path / "unmatched.csv").query("kind == 'slide'").name) == set(others)
+
+
+def test_a_studys_name_or_a_case_number_is_no_stain(joined, tmp_path):
+    names = ["BAP1_01", "UM1_BAP1_lost", "UM2_BAP1_retained", "21_S99", "21_S100", "CD12"]
+    joined([f"{name}.svs" for name in names], "patient,braf\n" + "".join(f"{name},WT\n" for name in names))
+    assert set(matched(tmp_path)) == set(names)
+    assert [case.not_he for case in gather_cases([tmp_path / "slides"])] == [""] * 6
+
+
+def test_a_row_that_lost_its_patient_to_a_merged_cell_is_no_patient_of_its_own(joined, tmp_path):
+    joined(["a.svs", "b.svs"], "patient,slide,braf\nP1,a.svs,WT\n,b.svs,WT\n")
+    assert list(matched(tmp_path)) == ["a"]
+    assert "merged" in pd.read_csv(tmp_path / "unmatched.csv").reason.item()

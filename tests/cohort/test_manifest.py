@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from builders import tissue, write_slide
 from monai_apps.cohort.inputs import gather_cases
 from monai_apps.cohort.labels import parse_label
 from monai_apps.cohort.manifest import read_manifest
@@ -45,6 +46,11 @@ def test_a_tcga_barcode_supplies_the_patient(tmp_path):
     [
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\r\n").encode("cp1252"),
+        CLEAN.replace("\n", "\r\n").replace(",", "\t").encode("utf-16"),
+        CLEAN.replace("\n", "\r").encode("mac-roman"),
+        CLEAN + "Total,2,,,\n",
+        CLEAN + ",,TOTAL:,,1 mutant\nMean,,,0.375,\n",
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", ";").replace("0.", "0,"),
         "sep=;\n" + CLEAN.replace(",", ";"),
@@ -75,7 +81,12 @@ def test_xlsx_reads_as_excel_shows_it(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN.encode("cp1252"), "not UTF-8"),
+        ("slide,anotation\na.svs,a.xml\n", "'anotation' meant as 'annotation'"),
+        ("slide,Pateint\na.svs,1\n", "'pateint' meant as 'patient'"),
+        ("slide,spilt\na.svs,test\n", "'spilt' meant as 'split'"),
+        ("slide,case_id,Patient ID\na.svs,1,2\n", "'case_id' and 'patient_id' could both"),
+        ("slide,patient\na.svs,UM01\nb.svs,um01\n", "row 3: the patient 'um01' is written 'UM01' in row 2"),
+        ("slide,patient\na.svs,UM01\nb.svs,UM-01\n", "is written 'UM01'"),
         ("file,patient\na.svs,1\n", "no header row with 'slide'"),
         ("slide,Patient,patient\na.svs,1,2\n", "'patient' stands twice"),
         ("slide,mpp\na.svs,0,25\n", "row 2 has more cells"),
@@ -90,6 +101,69 @@ def test_xlsx_reads_as_excel_shows_it(tmp_path):
 def test_an_unusable_table_names_the_cause(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, text)
+
+
+def test_a_near_miss_is_read_as_meant_and_clinical_columns_are_left_alone(tmp_path):
+    row = "a.svs,P1,a.xml,0.25,test,left,12,Ann,2,total\n"
+    clinical = ",side,size,parent,patient age,resection\n"
+    (clean,) = read(tmp_path, "slide,patient,annotation,mpp,split" + clinical + row)
+    assert list(clean.covariates) == ["side", "size", "parent", "patient_age", "resection"]
+    for header in ("slide,Patient ID,annotations,MPP (um/px),splits", "Slide path,case_id,Outline,µm/px,data-split"):
+        (case,) = read(tmp_path, header + clinical + row)
+        assert replace(case, covariates=clean.covariates) == clean
+
+
+def test_a_last_row_that_only_starts_like_a_total_is_a_slide(tmp_path):
+    for text in ("resection,slide\npartial,a.svs\ntotal,12.svs\n", "slide,patient\na.svs,1\ntotal.svs,2\n"):
+        assert len(read(tmp_path, text)) == 2
+
+
+def test_one_site_in_two_spellings_is_one_and_similar_patients_stay_apart(tmp_path):
+    cases = read(tmp_path, "slide,patient,site\na,1-11,Leeds\nb,11-1,LEEDS\nc,111,\nd,0111,York\n")
+    assert [case.site for case in cases] == ["Leeds", "Leeds", "", "York"]
+
+
+def workbook(path, *sheets, merged=(), hidden=()):
+    book = openpyxl.Workbook()
+    for number, rows in enumerate(sheets):
+        sheet = book.create_sheet(f"S{number}")
+        sheet.sheet_state = "hidden" if number in hidden else "visible"
+        for row in rows:
+            sheet.append(row)
+    for cells in merged:
+        sheet.merge_cells(cells)
+    book.save(path)
+    return path
+
+
+def test_merged_cells_read_as_they_look_or_are_named(tmp_path):
+    rows = [
+        ["Cohort"],
+        ["slide", "patient", "braf"],
+        ["a.svs", "P1", "V600E"],
+        ["b.svs"],
+        ["c.svs", "P2", "WT"],
+        ["Total", None, 3],
+    ]
+    cases = read_manifest(workbook(tmp_path / "m.xlsx", rows, merged=["A1:C1", "B3:B4", "C3:C4", "A6:B6"]))
+    assert [(case.patient, case.labels["braf"]) for case in cases] == [("P1", "mutant")] * 2 + [("P2", "wildtype")]
+    with pytest.raises(UserError, match="row 5 has a cell merged across columns"):
+        read_manifest(workbook(tmp_path / "m.xlsx", rows, merged=["B5:C5"]))
+
+
+def test_a_hidden_sheet_is_not_read_and_two_visible_ones_are_not_guessed_between(tmp_path):
+    old, new = ([["slide", "braf"], ["a.svs", label]] for label in ("WT", "V600E"))
+    assert read_manifest(workbook(tmp_path / "m.xlsx", old, new, hidden=[0]))[0].labels == {"braf": "mutant"}
+    with pytest.raises(UserError, match="'S0' and 'S1' could both be meant"):
+        read_manifest(workbook(tmp_path / "m.xlsx", old, new))
+
+
+def test_in_a_folder_masks_are_named_and_ihc_gets_a_row_with_no_call(melapath, tmp_path):
+    for name in ("P1.svs", "P1_mask.tif", "P1_Ki-67.svs"):
+        write_slide(tmp_path / name, tissue(300, 300))
+    assert "P1_mask.tif" in melapath("tiles", tmp_path, "--out", tmp_path / "out").err
+    assert pd.read_csv(tmp_path / "out/slides.csv").status.tolist() == ["ok", "no_call"]
+    assert melapath("tiles", tmp_path / "P1_Ki-67.svs", "--out", tmp_path / "out").out.startswith("1 ok")
 
 
 def test_problems_are_listed_together_by_row(tmp_path):

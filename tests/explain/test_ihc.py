@@ -7,6 +7,8 @@ from scipy.stats import mannwhitneyu
 from builders import feature, rectangle, region, write_imagescope, write_qupath, write_slide
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.errors import SlideError
+from monai_apps.files import write_text
+from monai_apps.ownership import claim
 from monai_apps.slides.outline_formats import read_outlines
 from monai_apps.slides.outlines import read_stained
 
@@ -45,7 +47,8 @@ def test_real_sections_are_aligned_at_any_rotation(melapath, reference, tmp_path
 
 
 def test_sections_of_two_organs_fail_and_leave_no_outlines(melapath, reference, tmp_path):
-    (tmp_path / "annotation.geojson").write_text("an earlier result")
+    with claim(tmp_path):
+        write_text(tmp_path / "annotation.geojson", "an earlier result")
     drawn = write_qupath(tmp_path / "a.geojson", feature(rectangle(200, 200, 400, 400)))
     slides = [reference / f"registration/{name}.jpg" for name in (PAIRS["lung"][0], PAIRS["kidney"][1])]
     result = melapath("register", *slides, "--annotation", drawn, "--mpp", 5, "--ihc-mpp", 4, "--out", tmp_path)

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from monai_apps.errors import UserError
-from monai_apps.files import claim
 from monai_apps.inference import batch
 from monai_apps.inference.stored import read_trained
+from monai_apps.ownership import claim
 from monai_apps.tracking.client import connect
 from monai_apps.training import checkpoint, guards
 
@@ -21,11 +21,12 @@ from monai_apps.training import checkpoint, guards
 def assert_same_result(first, second):
     names = read_trained(first).checksums
     assert names.keys() == read_trained(second).checksums.keys()
-    for name in names:
+    for name in (name for name in names if name.endswith(".pt")):
         ours, theirs = (torch.load(bundle / name) for bundle in (first, second))
         assert all(torch.equal(ours[key], theirs[key]) for key in ours), name
     for name in ("curves.csv", "predictions.csv"):
-        pd.testing.assert_frame_equal(*(pd.read_csv(bundle / "eval" / name) for bundle in (first, second)))
+        tables = (pd.read_csv(bundle / "eval" / name) for bundle in (first, second))
+        pd.testing.assert_frame_equal(*(table.drop(columns="model_version", errors="ignore") for table in tables))
 
 
 def test_a_killed_training_ends_as_the_unbroken_one(command, fit, tiny, tmp_path, monkeypatch, capsys):
@@ -98,12 +99,12 @@ def test_a_result_is_reused_only_for_the_same_slide_model_and_settings(
     assert (scores_braf(braf), scores_braf(braf)) == (True, False)
     (out / "a/report.html").unlink()
     assert (scores_braf(braf), (out / "a/report.html").is_file()) == (False, True)
-    (out / "a/braf_tiles.csv").write_text("col,row\n")
+    (out / "a/braf_tiles.csv").unlink()
     assert scores_braf(braf)
     os.utime(slide, (1, 1))
     assert scores_braf(braf)
     assert scores_braf(untaught, "--model", tumornet)
-    assert scores_braf(untaught, "--model", tumornet, "--mpp", 0.45)
+    assert not scores_braf(untaught, "--model", tumornet, "--mpp", 0.45)  # The slide has a scale of its own.
 
 
 def test_a_full_disk_leaves_nothing_that_passes_for_whole(melapath, braf, case, tmp_path, monkeypatch):

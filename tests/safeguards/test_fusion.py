@@ -1,14 +1,23 @@
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression
 
+from builders import snapshot
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.errors import NoCall, UserError
+from monai_apps.files import write_text
 from monai_apps.inference.model import load_model
+from monai_apps.inference.stored import read_trained
 from monai_apps.stats.fusion import Design
+from monai_apps.tracking.client import connect
+from monai_apps.tracking.registry import model_folder
 from monai_apps.training.fuse import roles
 
+STORED = Path(__file__).parents[1] / "stored/format1"
 LABELS, WEIGHTS = np.arange(12) % 2, np.ones(12)
 TABLE = pd.DataFrame({"age": [f"{50 + 9 * (n % 2) + n},5" for n in range(12)], "sex": ["F", "f", "M"] * 4})
 
@@ -25,7 +34,7 @@ def test_the_stored_fusion_is_scikit_learns():
     [
         ({"age": "NA"}, "no value for age"),
         ({"age": "21900"}, "unlike anything"),
-        ({"sex": "W"}, "the model knows f, m"),
+        ({"sex": "W"}, "none of the 2 values"),
     ],
 )
 def test_a_value_that_training_did_not_hold_gives_no_call(facts, reason):
@@ -76,3 +85,64 @@ def test_a_clinical_signal_lifts_a_blind_image_model(melapath, untaught, edited,
     assert rows.probability[2] == pd.read_csv(fused / "eval/predictions.csv").probability.iloc[-1]
     again = melapath("fuse", "--model", untaught, "--manifest", edited(with_age), "--columns", "age", "--out", fused)
     assert (again.status, "would be overwritten" in again.err) == (2, True)
+
+
+def test_a_bad_column_is_found_before_any_slide_is_scored(melapath, untaught, edited, tmp_path, monkeypatch):
+    monkeypatch.setattr("monai_apps.training.fuse.score_slide", None)
+    for ages, message in (
+        ([*range(12), ">89", *range(11)], "and also '>89'"),
+        ([50] * 3 + [None] * 21, "only 0 and 0"),
+    ):
+        manifest = edited(lambda table, ages=ages: table.assign(age=ages))
+        result = melapath(
+            "fuse", "--model", untaught, "--manifest", manifest, "--columns", "age", "--out", tmp_path / "out"
+        )
+        assert message in result.err
+    assert not (tmp_path / "out").exists()
+
+
+def test_no_name_and_no_folder_reaches_mlflow_the_registry_or_a_package(
+    melapath, fit, tiny, tumornet, edited, tmp_path
+):
+    def with_surgeon(table):
+        return table.assign(surgeon=np.where(table.braf == "mutant", "Dr Okafor", "Dr Lindqvist"))
+
+    manifest, fused, sent = edited(with_surgeon, "Okafor's cases/m.csv"), tmp_path / "fused", tmp_path / "sent"
+    image = fit(
+        "braf",
+        manifest.parent / "image",
+        **tiny | {"manifest": edited(lambda t: t.loc[[0, 1, 2, 3, 12, 15]], "Okafor's cases/few.csv")},
+        max_steps=1,
+    )
+    assert (
+        melapath("fuse", "--model", image, "--manifest", manifest, "--columns", "surgeon", "--out", fused).status == 0
+    )
+    client = connect()
+    for bundle in (image, fused):
+        run = read_trained(bundle).mlflow_run
+        write_text(sent / run / "data.txt", str(client.get_run(run).data))
+        client.download_artifacts(run, "", str(sent / run))
+    for name, bundle in (("image", image), ("fused", fused), ("stored", STORED / "braf")):
+        melapath("publish", bundle, "--name", f"private-{name}")
+        shutil.copytree(model_folder(f"models:/private-{name}@champion"), sent / "registry" / name)
+        assert (
+            melapath("package", "--model", bundle, "--model", tumornet, "--out", sent / name, "--no-image").status == 0
+        )
+    files = {name: data.lower() for name, data in snapshot(sent).items() if "app" not in name.parts}
+    assert [name for name, data in files.items() if b"okafor" in data or b"lindqvist" in data] == []
+    assert [name for name, data in files.items() if "stored" in name.parts and b"scanner b" in data] == []
+    assert "dr okafor" in (fused / "eval/categories.csv").read_text()
+
+    # The values are still recognised.
+    melapath(
+        "predict",
+        edited(lambda table: with_surgeon(table)[-2:]),
+        "--model",
+        sent / "fused/models/braf",
+        "--out",
+        tmp_path,
+    )
+    assert pd.read_csv(tmp_path / "predictions.csv").call.tolist() == ["wildtype", "mutant"]
+    melapath("predict", STORED / "manifest.csv", "--model", sent / "registry/stored", "--out", tmp_path / "stored")
+    expected = pd.read_csv(STORED / "predictions.csv").probability[2]
+    assert pd.read_csv(tmp_path / "stored/predictions.csv").probability.item() == pytest.approx(expected, abs=2e-3)

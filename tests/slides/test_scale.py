@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -51,3 +52,25 @@ def test_a_picture_s_dpi_is_never_its_scale(tmp_path):
     Image.fromarray(tissue(300, 300)).save(tmp_path / "a.png", dpi=(50_800, 50_800))
     with pytest.raises(SlideError, match="mpp"):
         open_slide(tmp_path / "a.png")
+
+
+def test_the_option_serves_only_slides_with_no_usable_scale(melapath, braf, case, pixels, tmp_path):
+    Image.fromarray(pixels).save(tmp_path / "photo.jpg", quality=95)
+    write_slide(tmp_path / "printed.tif", pixels, **PLAIN, resolution=(72, 72), resolutionunit="INCH")
+    slides = [case.slide, tmp_path / "photo.jpg", tmp_path / "printed.tif"]
+    melapath("predict", *slides, "--model", braf, "--out", tmp_path / "out")
+    before = pd.read_csv(tmp_path / "out/predictions.csv")
+    result = melapath("predict", *slides, "--model", braf, "--mpp", 0.6, "--out", tmp_path / "again")
+    after = pd.read_csv(tmp_path / "again/predictions.csv")
+    assert (before.status.tolist(), after.mpp.tolist()) == (["ok", "failed", "failed"], [0.5, 0.6, 0.6])
+    assert (after.probability[0], "--mpp serves 2 of 3" in result.err) == (before.probability[0], True)
+
+
+def test_the_manifest_overrides_a_file_and_both_scales_are_given(melapath, braf, case, tmp_path):
+    (tmp_path / "m.csv").write_text(f"slide,slide_id,mpp\n{case.slide},a,0.6\n")
+    both = "read at the given 0.6 µm per pixel, though the file states 0.5"
+    for words, table in ((["predict", "--model", braf], "predictions.csv"), (["tiles"], "slides.csv")):
+        melapath(*words, tmp_path / "m.csv", "--mpp", 0.4, "--out", tmp_path)
+        row = pd.read_csv(tmp_path / table).iloc[0]
+        assert (row.mpp, row.file_mpp, both in row.reason) == (0.6, 0.5, True)
+    assert both in (tmp_path / "a/report.html").read_text()

@@ -88,7 +88,9 @@ def test_the_background_rule_is_deeppath_s(reference, melapath, tmp_path):
     table = table.query("magnification == 20 and width == 299 and height == 299")
     pixels = TileReader(open_slide(path, 0.5), Tiling()).read(table[["col", "row"]].to_numpy())
     assert [background_fraction(tile) for tile in pixels] == pytest.approx(table.background_220.tolist(), abs=1e-5)
-    _, tiles = check(melapath, tmp_path, path, None, "--mpp", 0.5)
+    (tmp_path / "m.csv").write_text(f"slide,slide_id,mpp\n{path},s,0.5\n")
+    melapath("tiles", tmp_path / "m.csv", "--out", tmp_path)
+    tiles = pd.read_csv(tmp_path / "s/tiles.csv")
     assert set(zip(tiles.col, tiles.row, strict=True)) == {(t.col, t.row) for t in table.itertuples() if t.keep_220}
 
 

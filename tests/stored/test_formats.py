@@ -8,10 +8,11 @@ import pytest
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.inference.batch import predict
 from monai_apps.inference.model import load_model
-from monai_apps.inference.stored import FORMAT_VERSION
+
+RELEASED_FORMATS = [1]
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", RELEASED_FORMATS)
 def test_stored_bundles_score_as_they_did(version, tmp_path):
     folder = Path(__file__).with_name(f"format{version}")
     models = [load_model(folder / name, "cpu") for name in ("bap1/models/tumornet", "bap1", "braf")]

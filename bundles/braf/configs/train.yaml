@@ -11,7 +11,7 @@ output_dir: null        # becomes the trained bundle
 dataset_dir: .          # where a relative manifest is looked for
 tumornet: null          # a trained TumorNet, for slides with no outlines
 independent: false      # true declares that a given bundle with no eval/splits.csv saw none of these patients
-mpp: null               # µm per pixel, for rows of the manifest that give none
+mpp: null               # µm per pixel, for slides with no usable scale
 tumor_label: null       # the name of the outlines that are tumour, if it is not "tumor"
 run_name: null          # in MLflow; by default the name of output_dir
 parent_run: null        # the id of an MLflow run to nest this one in

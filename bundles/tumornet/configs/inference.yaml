@@ -6,7 +6,7 @@
 manifest: null          # a manifest or one slide
 dataset_dir: null       # with no manifest, a folder of slides
 output_dir: null
-mpp: null               # µm per pixel, for slides that the manifest gives none
+mpp: null               # µm per pixel, for slides with no usable scale
 tumor_label: null       # the name of the outlines that are tumour, if it is not "tumor"
 bundle_root: {_target_: monai_apps.inference.workflow.bundle_root}  # the trained bundle; by default this file's
 

@@ -9,7 +9,7 @@ manifest: null          # the cohort's table, one row a slide
 output_dir: null        # becomes the trained bundle
 dataset_dir: .          # where a relative manifest is looked for
 independent: false      # true declares that a given bundle with no eval/splits.csv saw none of these patients
-mpp: null               # µm per pixel, for rows of the manifest that give none
+mpp: null               # µm per pixel, for slides with no usable scale
 tumor_label: null       # the name of the outlines that are tumour, if it is not "tumor"
 run_name: null          # in MLflow; by default the name of output_dir
 parent_run: null        # the id of an MLflow run to nest this one in

@@ -1,0 +1,73 @@
+"""Whom a trained bundle has seen, so that no figure rests on them. And copies of one slide under two patients."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from monai_apps.cohort.manifest import Case, name_key
+from monai_apps.cohort.tables import read_table
+from monai_apps.errors import UserError, listed
+
+SPLITS_FILE = "eval/splits.csv"
+SCANS_FILE = "models/seen.json"
+FITTED_SPLITS = ("train", "val")
+SEEN_SPLITS = (*FITTED_SPLITS, "calibration")
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The split in which each was fitted on. Names stand only in `eval/`; scans' digests go with the weights."""
+
+    scans: dict[str, str] = field(default_factory=dict)
+    patients: dict[str, str] = field(default_factory=dict)
+    slide_ids: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def by(cls, roots: Iterable[Path]) -> "Seen":
+        seen = cls()
+        for root in roots:
+            if (root / SCANS_FILE).is_file():
+                seen.scans.update(json.loads((root / SCANS_FILE).read_bytes()))
+            if not (root / SPLITS_FILE).is_file():
+                continue
+            for row in read_table(root / SPLITS_FILE, ["patient", "split"]).to_dict("records"):
+                fitted = row.get("fitted", str(row["split"] in FITTED_SPLITS)).casefold() == "true"
+                if fitted or (row["split"] == "calibration" and not row.get("left_out")):
+                    split = row["split"] if row["split"] in SEEN_SPLITS else "train"
+                    seen.patients[name_key(row["patient"])] = seen.slide_ids[row.get("slide_id", "")] = split
+        return seen
+
+    def split_of(self, case: Case) -> str:
+        """Empty for a slide that is new to the model. A slide's id counts only where no patient is named."""
+        by_name = self.patients.get(name_key(case.patient)) if case.patient else self.slide_ids.get(case.slide_id)
+        return by_name or (self.scans.get(case.scan or "", "") if self.scans else "")
+
+
+def scans_of(cases: Iterable[Case]) -> dict[str, str]:
+    return {case.scan: case.split for case in cases if case.split in SEEN_SPLITS and case.scan}
+
+
+def refuse_copies(cases: Sequence[Case]) -> None:
+    problems = []
+    by_scan: dict[str, Case] = {}
+    for case in cases:
+        if case.scan and (first := by_scan.setdefault(case.scan, case)).patient_or_slide != case.patient_or_slide:
+            here, there = (f"{one.manifest}, {one.where}" if one.manifest else one.where for one in (case, first))
+            problems.append(
+                f"{here}: {case.slide.name} of patient '{case.patient}' is a copy of {first.slide.name} of patient "
+                f"'{first.patient}' in {first.where if first.manifest == case.manifest else there}; remove one"
+            )
+    if problems:
+        raise UserError(listed(problems))
+
+
+def refuse_shared(cases: Sequence[Case], external: Sequence[Case]) -> None:
+    own = {name_key(case.patient_or_slide): case for case in cases}
+    for case in external:
+        if first := own.get(name_key(case.patient_or_slide)):
+            raise UserError(
+                f"the external cohort's {case.where} and the other's {first.where} are both of patient "
+                f"'{case.patient_or_slide}'; remove or rename one"
+            )
+    refuse_copies([*cases, *external])

@@ -1,0 +1,147 @@
+"""A results folder, which accumulates: each run adds or replaces its own slides, and the others keep their rows.
+
+A slide's record says what its report shows. The tables are made from the records, and keep the rows of slides whose
+folders are gone. A slide leaves the tables before its files change, so that a killed run leaves no contradiction.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from monai_apps.cohort.manifest import Case, name_key
+from monai_apps.digests import digest, file_digest
+from monai_apps.errors import UserError, listed
+from monai_apps.files import write_text
+from monai_apps.ownership import discard, in_folders
+from monai_apps.reports.page import REPORT, TITLES, shows_slide, write_index, write_report
+from monai_apps.reports.prediction import Row
+from monai_apps.reports.results import SlideFolder, read_rows, write_tables
+from monai_apps.slides.survey import Survey
+
+RECORD = ".answers.json"
+MODELS_FILE = ".models.json"
+TABLES = ("predictions.csv", "patients.csv", "index.html")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One model's row for one slide. Of a release's row, or one with no folder, only the row is known."""
+
+    row: Row
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What the report says about the model."""
+    inputs: str = ""
+    slide: str = ""
+    scan: str | None = None
+    outline: str = ""
+
+    def holds_for(self, case: Case, survey: Survey | None, report: Path) -> bool:
+        """Whether it still stands, now that another model is given this slide."""
+        if self.inputs:
+            same_scale = survey is None or self.row["mpp"] in (None, survey.slide.mpp)
+            redrawn = self.row["tumor_from"] == "outlines" and outline_of(case) not in ("", self.outline)
+            return self.scan == case.scan and same_scale and not redrawn
+        return survey is not None and shows_slide(report, survey)
+
+
+def outline_of(case: Case) -> str:
+    drawn = case.annotation
+    return digest(file_digest(drawn), case.tumor_label) if drawn and drawn.is_file() else ""
+
+
+def answer_of(case: Case, row: Row, facts: dict[str, Any], inputs: str) -> Answer:
+    return Answer(row, facts, inputs, str(case.slide.resolve()), case.scan, outline_of(case))
+
+
+def files_written(cases: Iterable[Case], models: Iterable[str]) -> list[str]:
+    own = [file.name for model in models for file in SlideFolder(Path(), "", model).everything]
+    return [*TABLES, MODELS_FILE, *in_folders([case.slide_id for case in cases], [REPORT, RECORD, *own])]
+
+
+def model_folders(out: Path) -> dict[str, list[str]]:
+    """By `model_version`, where the bundle and its TumorNet lay. `evaluate` asks them whom they were fitted on."""
+    return json.loads((out / MODELS_FILE).read_bytes()) if (out / MODELS_FILE).is_file() else {}
+
+
+class ResultsFolder:
+    def __init__(self, out: Path) -> None:
+        self.out = out
+        self.listed: dict[str, list[Row]] = defaultdict(list)
+        for row in read_rows(out / TABLES[0]) if (out / TABLES[0]).is_file() else []:
+            self.listed[row["slide_id"]].append(row | {"model_version": row["model_version"] or self.version_in(row)})
+
+    def report(self, slide_id: str) -> Path:
+        return self.out / slide_id / REPORT
+
+    def version_in(self, row: Row) -> str:
+        """A release gave the model's version only in the report."""
+        report = self.report(row["slide_id"])
+        text = report.read_text(encoding="utf-8", errors="replace") if report.is_file() else ""
+        found = re.search(rf"<th>{TITLES[row['model']]}</th>\s*<td>(\w+) ", text)
+        return found[1] if found else ""
+
+    def answers(self, slide_id: str) -> dict[str, Answer]:
+        if not (record := self.out / slide_id / RECORD).is_file():
+            return {row["model"]: Answer(row) for row in self.listed.get(slide_id, [])}
+        answers = [Answer(**answer) for answer in json.loads(record.read_bytes())]
+        return {answer.row["model"]: answer for answer in answers if answer.row["slide_id"] == slide_id}
+
+    def record(self, slide_id: str, answers: Mapping[str, Answer]) -> None:
+        write_text(self.out / slide_id / RECORD, json.dumps([asdict(answer) for answer in answers.values()]))
+
+    def refuse_namesakes(self, cases: Sequence[Case]) -> None:
+        """Two batches may each have a 1.svs."""
+        problems = [
+            f"{case.where}: {self.out / case.slide_id} holds another slide, of patient '{answer.row['patient']}'; "
+            "give this one another slide_id, or delete that folder"
+            for case in cases
+            for answer in list(self.answers(case.slide_id).values())[:1]
+            if answer.scan and answer.row["patient"] and case.patient and answer.row["status"] != "failed"
+            if name_key(answer.row["patient"]) != name_key(case.patient) and case.scan not in (None, answer.scan)
+        ]
+        if problems:
+            raise UserError(listed(problems))
+
+    def withdraw(self, slide_ids: set[str]) -> None:
+        """Take slides out of the tables. Their records stay true until their files change."""
+        if slide_ids := slide_ids & self.listed.keys():
+            for slide_id in slide_ids:
+                self.record(slide_id, self.answers(slide_id))
+            self.write_tables([slide_id for slide_id in self.listed if slide_id not in slide_ids])
+
+    def clear(self, case: Case, survey: Survey | None, models: Iterable[str]) -> dict[str, Answer]:
+        """Remove the report and what is out of date. Returns the answers that stay, of other models than `models`."""
+        earlier, report = self.answers(case.slide_id), self.report(case.slide_id)
+        others = {model: answer for model, answer in earlier.items() if model not in models}
+        kept = {model: answer for model, answer in others.items() if answer.holds_for(case, survey, report)}
+        if earlier:
+            self.record(case.slide_id, kept)
+        gone = [SlideFolder(self.out, case.slide_id, model) for model in TITLES if model not in (*kept, *models)]
+        discard([report, report.with_name(".report.json"), *(file for one in gone for file in one.everything)])
+        return kept
+
+    def complete(self, case: Case, survey: Survey | None, answers: Mapping[str, Answer], patient: str) -> None:
+        answers = {model: replace(one, row=one.row | {"patient": patient}) for model, one in answers.items()}
+        rows, facts = [one.row for one in answers.values()], {model: one.facts for model, one in answers.items()}
+        write_report(self.out, replace(case, patient=patient), rows, survey, facts)
+        self.record(case.slide_id, answers)
+
+    def write_tables(self, slide_ids: Iterable[str]) -> list[Row]:
+        rows = [answer.row for slide_id in slide_ids for answer in self.answers(slide_id).values()]
+        if rows:
+            write_tables(self.out, rows)
+            write_index(self.out, rows)
+        else:
+            discard([self.out / name for name in TABLES])
+        return rows
+
+    def close(self, cases: Sequence[Case], folders: Mapping[str, list[str]]) -> list[Row]:
+        """Write the tables of every slide here, and return their rows."""
+        recorded = sorted(record.parent.name for record in self.out.glob(f"*/{RECORD}"))
+        if rows := self.write_tables(dict.fromkeys([*self.listed, *(case.slide_id for case in cases), *recorded])):
+            write_text(self.out / MODELS_FILE, json.dumps(model_folders(self.out) | dict(folders)))
+        return rows

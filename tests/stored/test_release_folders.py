@@ -1,0 +1,90 @@
+"""Folders that release 0.1.0 wrote, by its own code from the history. It kept no ledger."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from builders import feature, rectangle, snapshot, write_qupath
+from monai_apps.cohort.inputs import gather_cases
+from monai_apps.release_files import written_by_release
+
+RELEASE = "c4bb78b"
+STORED = Path(__file__).with_name("format1")
+BAP1, TUMORNET = str(STORED / "bap1"), str(STORED / "bap1/models/tumornet")
+COMMANDS = {
+    "predict": ["two.csv", "--model", TUMORNET, "--model", BAP1],
+    "tiles": ["two.csv", "--save"],
+    "evaluate": ["predict/predictions.csv", "--manifest", "two.csv"],
+    "explain": ["a.tif", "--model", BAP1, "--tiles", "1", "--steps", "2", "--samples", "1"],
+    "nuclei": ["two.csv"],
+    "overlap": ["two.csv", "--model", BAP1],
+    "package": ["--model", BAP1, "--no-image"],
+}
+SCRIPT = """
+import json, sys
+from monai_apps.cli.main import app
+for name, words in json.loads(sys.argv[1]).items():
+    assert not app([name, *words, "--out", name], standalone_mode=False), name
+"""
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    code, folder = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("written")
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=STORED.parents[2], capture_output=True, check=False)
+    if archive.returncode:
+        pytest.skip(f"this checkout's history lacks the release, {RELEASE}")
+    subprocess.run(["tar", "x"], input=archive.stdout, cwd=code, check=True)
+    (folder / "a.tif").write_bytes((STORED / "slide.tif").read_bytes())
+    (folder / "b.tif").write_bytes((STORED / "slide.tif").read_bytes() + b"\0")
+    write_qupath(folder / "ihc.json", feature(rectangle(0, 0, 1200, 300), name="BAP1"))
+    (folder / "two.csv").write_text("slide,patient,bap1,ihc_annotation\na.tif,A,lost,ihc.json\nb.tif,B,retained,\n")
+    command = [sys.executable, "-c", SCRIPT, json.dumps(COMMANDS)]
+    subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(code)}, check=True)
+    assert not list(folder.rglob(".melapath.written"))
+    return folder
+
+
+@pytest.fixture
+def folder(written, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(written, tmp_path / "copy"))
+    return Path.cwd()
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_knows_its_folder_and_a_stranger_in_it(melapath, folder, name):
+    files = [folder / name / file for file in snapshot(folder / name) if file.name != ".melapath.lock"]
+    assert [file for file in files if not written_by_release(file)] == []
+    table = next(file for file in files if file.suffix in (".csv", ".yaml"))
+    own = table.read_bytes()
+    table.write_text("slide,note\nmine,mine\n")
+    assert melapath(name, *COMMANDS[name], "--out", name).status == 2
+    table.write_bytes(own)
+    assert melapath(name, *COMMANDS[name], "--out", name).status == 0
+
+
+def test_its_pictures_are_no_slides(folder):
+    assert [case.slide_id for case in gather_cases([folder], skip=folder / "package")] == ["a", "b"]
+
+
+def test_its_rows_stay_when_one_slide_is_predicted_again(melapath, folder, pixels):
+    before = pd.read_csv("predict/predictions.csv")
+    Path("b.tif").unlink()
+    assert melapath("predict", "two.csv", "--model", BAP1, "--out", "predict").status == 0
+    after = pd.read_csv("predict/predictions.csv")
+    pd.testing.assert_frame_equal(after[before.columns], before, atol=2e-3)
+    assert after.groupby("model").model_version.nunique(dropna=False).tolist() == [1, 1]
+    assert "mm² of tumour</h2>" in Path("predict/a/report.html").read_text()
+
+
+def test_its_heat_map_of_a_replaced_slide_goes(melapath, folder, case):
+    shutil.copy(case.slide, "a.tif")
+    assert melapath("predict", "a.tif", "--model", TUMORNET, "--out", "predict").status == 0
+    assert pd.read_csv("predict/predictions.csv").model.tolist() == ["tumornet", "tumornet", "bap1"]
+    assert not list(Path("predict/a").glob("bap1*"))
