@@ -6,8 +6,7 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import pandas as pd
@@ -48,8 +47,8 @@ def read_table(
     try:
         for name, reading in sheets(path) if is_workbook else separations(path):
             rows = enumerate(reading, 1)
-            if (is_workbook or not tables) and (header := find_header(rows, required, any_of, known)):
-                tables[name] = body(path, header, rows)
+            if (is_workbook or not tables) and (found := find_header(rows, required, any_of, known)):
+                tables[name] = body(path, *found)
     except (csv.Error, UnicodeError, zipfile.BadZipFile, KeyError, OSError) as error:
         raise UserError(f"{path}: cannot be read as a table ({error}); save it again as CSV or .xlsx") from error
     if not tables:
@@ -63,14 +62,26 @@ def read_table(
 
 def find_header(
     rows: Rows, required: Collection[str], any_of: Collection[str], known: Collection[str]
-) -> list[str] | None:
-    with suppress(csv.Error):  # Quotes make no sense under the wrong separator.
-        for _, cells in islice(rows, HEADER_WITHIN):
-            header = ["" if cell == MERGED_ACROSS else column_name(cell) for cell in cells]
-            names = {*header, *(meant_by(name, known) for name in header)}
+) -> tuple[list[str], Rows] | None:
+    """The row that names the most of our columns, since a title may name one too. And the rows below it."""
+    head, merits, ours = [], {}, {*required, *any_of, *known}
+    try:
+        for number, cells in islice(rows, HEADER_WITHIN):
+            head.append((number, cells))
+            names = {*(header := header_of(cells)), *(meant_by(name, known) for name in header)}
             if set(required) <= names and (not any_of or set(any_of) & names):
-                return header
-    return None
+                merits[number] = (len(ours & names), len(ours & set(header)), sum(map(bool, header)), -number)
+    except csv.Error:  # Quotes make no sense under the wrong separator.
+        if merits:
+            raise
+    if not merits:
+        return None
+    best = max(merits, key=merits.__getitem__)
+    return header_of(head[best - 1][1]), chain(head[best:], rows)
+
+
+def header_of(cells: list[str]) -> list[str]:
+    return ["" if cell == MERGED_ACROSS else column_name(cell) for cell in cells]
 
 
 def separations(path: Path) -> Iterator[tuple[str, Iterable[list[str]]]]:

@@ -56,6 +56,7 @@ def test_a_tcga_barcode_supplies_the_patient(tmp_path):
         "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN.replace("slide,slide_id,patient", " Slide ,Slide ID,PATIENT"),
         "Cohort of 2026, second export\n\n" + CLEAN,
+        "Slides,,,,\n" + CLEAN,
         CLEAN.replace("\n", "\n,,,,\n\n"),
         CLEAN.replace("\n", ",,\n"),
         CLEAN.replace("/", "\\"),
