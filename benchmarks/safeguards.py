@@ -1,6 +1,5 @@
 """Does a model decline when it should, and only then? What does another lab's stain cost?"""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -8,17 +7,15 @@ from pathlib import Path
 import numpy as np
 import openslide
 import pandas as pd
-from PIL import Image, ImageDraw, ImageFilter
+from PIL import Image, ImageFilter
 from scipy.special import expit
 
 from common import Out, new_app, print_table, quick, reference
 from monai_apps.cohort.manifest import Case, read_manifest
 from monai_apps.demo.cohort import generate_cohort, write_slide
-from monai_apps.errors import NoCall
 from monai_apps.inference.call import predict_slide
 from monai_apps.inference.model import load_model
-from monai_apps.inference.scoring import SlideScorer
-from monai_apps.slides.grid import at, boxes_of, cover_of_boxes
+from monai_apps.slides.grid import boxes_of, cover_of_boxes
 from monai_apps.slides.stain import STANDARD_STAINS
 from monai_apps.stats.auc import auc
 from monai_apps.stats.calibration import fit_calibration
@@ -94,60 +91,6 @@ def stain(cohort: Path, out: Out, seeds: int = 6, only: str = "neither,augmentat
             )
 
 
-def pigmented(case: Case, density: float, granular: bool) -> Change:
-    """Melanin in the outlined tumour alone: evenly, or in clumps of 2 to 6 µm. Not `RandMelanin`'s drawing."""
-    left, top, right, bottom = map(round, case.survey().tumor.bounds)
-
-    def change(image: Image.Image) -> Image.Image:
-        random, amount = np.random.default_rng(0), Image.new("F", (right - left, bottom - top), 0.3 if granular else 1)
-        for x, y, radius in random.uniform(
-            (0, 0, 2), (*amount.size, 6), (granular * amount.width * amount.height // 90, 3)
-        ):
-            ImageDraw.Draw(amount).circle((x, y), radius, 1.9)
-        pixels = np.array(image)
-        colour = (0.42, 0.58, 0.7) if granular else (0.35, 0.65, 0.67)
-        pixels[top:bottom, left:right] = pixels[top:bottom, left:right] * np.exp(
-            -density * np.asarray(amount)[..., None] * colour
-        )
-        return Image.fromarray(pixels)
-
-    return change
-
-
-PIGMENTS = {
-    "none": (0, False),
-    "even 1": (1, False),
-    "even 3": (3, False),
-    "clumps 1": (1, True),
-    "clumps 3": (3, True),
-}
-
-
-@app.command()
-def melanin(cohort: Path, out: Out, seeds: int = 6, strengths: str = "0,2", split: str = "test") -> None:
-    """TumorNet on real tissue whose tumour has been darkened: what it chooses, and whether a call may rest on that."""
-    cases, rows = [case for case in read_manifest(cohort) if case.split == split], []
-    for seed, strength in itertools.product(range(seeds), map(float, strengths.split(","))):
-        settings = {"tile_um": 74.25, "tile_px": 64, "melanin_augmentation": strength, "seed": seed}
-        model = load_model(quick("tumornet", cohort, out / f"{strength}-{seed}", **settings))
-        for case, (name, pigment) in itertools.product(cases, PIGMENTS.items()):
-            dark = changed(case, pigmented(case, *pigment), out / f"{case.slide_id}-{name}.svs")
-            scorer = SlideScorer(replace(dark, annotation=None).survey())
-            tiles = scorer.find_tumor(model).tiles
-            truth = cover_of_boxes(case.survey().tumor, boxes_of(tiles)) >= 0.5
-            chosen = at(scorer.tumor_cover(model.trained.tiling, model), tiles[["col", "row"]].to_numpy()) > 0.5
-            try:
-                verdict = "remark" if scorer.doubt(model) else "silent"
-            except NoCall:
-                verdict = "no call"
-            found = {"tumour found": chosen[truth].mean(), "other taken": chosen[~truth].mean()}
-            found["auc"] = auc(truth.astype(int), tiles.probability.to_numpy())
-            verdicts = {one: verdict == one for one in ("no call", "remark")}
-            missed = {f"{one} miss": verdict == one and found["tumour found"] < 0.5 for one in ("remark", "silent")}
-            rows.append({"augmentation": strength, "pigment": name} | found | verdicts | missed)
-    print_table(pd.DataFrame(rows).groupby(["augmentation", "pigment"], sort=False).mean().reset_index())
-
-
 def outcome(case: Case, model: object) -> str:
     answer = predict_slide(case, model)
     return "call" if answer.status == "ok" else answer.reason.partition(":")[0]
@@ -206,6 +149,27 @@ def conformal(cohorts: int = 200) -> None:
         rows.append(
             {"separation": separation, "positives": positives} | dict(zip(names, np.mean(results, 0), strict=True))
         )
+    print_table(rows)
+
+
+@app.command()
+def prevalence(cohorts: int = 500, patients: int = 36) -> None:
+    """Simulated scores with an AUC of 0.72, called at the fitted threshold and at a probability of 0.5."""
+    random, rows = np.random.default_rng(0), []
+    for share in (0.15, 0.22, 0.5, 0.7, 0.85):
+        labels, rates = (np.arange(patients) < round(share * patients)).astype(int), []
+        for _ in range(cohorts):
+            slides = pd.DataFrame(
+                {"patient": range(patients), "label": labels, "score": expit(random.normal(0.824 * labels))}
+            )
+            rule = fit_calibration(slides, 0.1, "validation")
+            new = [
+                np.array([rule.probability(s) for s in expit(random.normal(0.824 * label, size=100))])
+                for label in (0, 1)
+            ]
+            rates.append([[(new[1] >= cut).mean(), (new[0] < cut).mean()] for cut in (rule.threshold, 0.5)])
+        names = ("sensitivity", "specificity", "sensitivity at 0.5", "specificity at 0.5")
+        rows.append({"positive": share} | dict(zip(names, np.mean(rates, 0).ravel(), strict=True)))
     print_table(rows)
 
 

@@ -44,7 +44,7 @@ def optimizer_name(parser: ConfigParser) -> str:
 
 def parameters(parser: ConfigParser, cohort: TrainingCohort) -> dict[str, Any]:
     """The same names for every bundle, so that MLflow lines them up; None where a bundle has no such key."""
-    recipes = [*map(recipe, CLASSES), recipe("braf", "foundation.yaml"), recipe("tumornet", "quick.yaml")]
+    recipes = [*map(recipe, CLASSES), recipe("braf", "foundation.yaml")]
     names = {key: None for one in recipes for key, value in one.items() if is_setting(key, value) and "#" not in key}
     own = {key: parser.get_parsed_content(key) for key, value in parser.get().items() if is_setting(key, value)}
     origin = weights_origin(parser.get_parsed_content("pretrained"), cohort)

@@ -3,7 +3,7 @@
 from monai_apps.transforms.augment import RandColorJitter, RandCrop, RandFlip, RandQuarterTurn, RandResizedCrop
 from monai_apps.transforms.batches import CenterCrop, PrepareOnDevice, ToUnitRange
 from monai_apps.transforms.cache import TileCache
-from monai_apps.transforms.stain import RandMelanin, RandStain
+from monai_apps.transforms.stain import RandStain
 from monai_apps.transforms.wsi import ListTilesd, LoadTiled, WSITileDataset
 
 __all__ = [
@@ -14,7 +14,6 @@ __all__ = [
     "RandColorJitter",
     "RandCrop",
     "RandFlip",
-    "RandMelanin",
     "RandQuarterTurn",
     "RandResizedCrop",
     "RandStain",

@@ -9,7 +9,6 @@ tiles_per_pass: 32
 learning_rate: 0.0003
 hue: 0.05
 average_decay: 0
-melanin_augmentation: 0  # the optical density of the pigment that half of the tiles get, at most
 
 # No zoom, which would blur the size of nuclei, and milder colours: a short run cannot learn to undo them.
 augmentation#transforms:
@@ -17,7 +16,6 @@ augmentation#transforms:
 - _target_: monai_apps.transforms.RandFlip
 - _target_: monai_apps.transforms.RandQuarterTurn
 - {_target_: monai_apps.transforms.RandStain, strength: "@stain_augmentation"}
-- {_target_: monai_apps.transforms.RandMelanin, strength: "@melanin_augmentation"}
 - {_target_: monai_apps.transforms.RandColorJitter, brightness: 0.15, saturation: 0.25, hue: "@hue", contrast: 0.2}
 optimizer:
   _target_: torch.optim.AdamW
