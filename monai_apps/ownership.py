@@ -60,6 +60,9 @@ class Output:
             with (self.root / f"{LEDGER_NAME}{os.environ.get('RANK', '')}").open("a", encoding="ascii") as file:
                 file.write(f"\n{place} {content}")
 
+    def lists(self, path: Path) -> bool:
+        return bool(self.ledger.get(self.place(path)))
+
     def objection(self, path: Path) -> str:
         """Why `path` may not be replaced or removed, if there is a reason."""
         if not os.path.lexists(path):
@@ -71,7 +74,7 @@ class Output:
             return "it is a folder, or a broken link"
         if contents := self.ledger.get(self.place(path)):
             return "" if sampled_digest(path) in contents else "it has been changed since melapath wrote it"
-        return "" if written_by_release(path) else "melapath did not write it"
+        return "" if written_by_release(path, self.lists) else "melapath did not write it"
 
     def existing(self, patterns: Iterable[str]) -> Iterator[Path]:
         """What the patterns name, and any file that stands where they need a folder."""
@@ -96,7 +99,7 @@ class Output:
         for path in dict.fromkeys(self.existing(patterns)):
             if objection := self.objection(path):
                 problems.append(refusal(path, objection))
-            elif not self.ledger.get(self.place(path)):
+            elif not self.lists(path):
                 self.adopted.append(path)
         if problems:
             raise UserError(listed(problems))

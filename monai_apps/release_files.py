@@ -1,9 +1,13 @@
-"""Files of release 0.1.0, which kept no ledger. Each is known by what it holds, or by a neighbour that is."""
+"""Files that no ledger lists: those of release 0.1.0, which kept none, and results that were copied without theirs.
+
+Each is known by what it holds, or by a neighbour that is.
+"""
 
 import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from monai_apps.digests import file_digest
@@ -14,10 +18,13 @@ METRICS = r"model,variant,level,split,site,n,auc,[\w,]+,missing,note"
 TILES = "col,row,x,y,width,height"
 # By file name, its first line. A table that a spreadsheet has saved again ends its lines otherwise.
 HEADERS = {
-    r"predictions\.csv": r"slide_id,patient,model,status,reason,call,probability,tiles,[\w,]+,guarantee,note(,split)?",
-    r"patients\.csv": "patient,model,status,reason,call,probability,slides,tumor_mm2,note|patient,split,probability",
-    r"slides\.csv": "slide_id,(status,reason,mpp,tiles,tumor_tiles,reader|model,status,reason,note"
-    "|patient,status,reason,tumor_from,tiles,tumor_tiles,nuclei,cells)",
+    r"predictions\.csv": r"slide_id,patient,model,status,reason,call,probability,tiles,[\w,]+,guarantee,note"
+    r"(,caution,mpp,file_mpp,model_version,seen)?(,split)?",
+    r"patients\.csv": "patient,model,status,reason,call,probability,slides,tumor_mm2,note(,threshold,caution)?"
+    "|patient,split,probability",
+    r"slides\.csv": "slide_id,(status,reason,mpp,tiles,tumor_tiles,reader(,file_mpp,tile_um)?"
+    "|model,status,reason,note(,scan)?"
+    "|patient,status,reason,tumor_from,tiles,tumor_tiles,nuclei,cells(,otsu_factor)?)",
     r"tiles\.csv": f"{TILES},tumor_fraction,blurred",
     r"overlap_tiles\.csv": f"{TILES},probability,stained_fraction",
     r"(tumornet|bap1|braf)_tiles\.csv": rf"{TILES},probability[\w,]*",
@@ -30,10 +37,11 @@ HEADERS = {
     r"curves\.csv": "fold,stage,epoch,step,train_loss,val_loss,val_auc,learning_rate",
     r"unmatched\.csv": "kind,name,reason",
     r"(nuclei|cells)\.csv": f"region,col,row,x,y,{SHAPES}",
-    r"features\.csv": rf"patient,split,bap1,braf,objects,region,tiles,count,{SHAPES},[\w,]+,pigment_per_tile_um2",
+    r"features\.csv": rf"patient,split,bap1,braf,objects,region,tiles,count,{SHAPES},[\w,]+,pigment_per_tile_um2"
+    "(,otsu_factor)?",
     r"(external_)?tests\.csv": r"biomarker,objects,region,feature,[\w,]+,p_adjusted",
     r"nuclear_share\.csv": r"slide_id,model,end,col,row,probability,baseline,[\w,]+,cells_control",
-    r"overlap\.csv": r"slide_id,model,status,reason,call,tiles_inside,[\w,]+,alignment,note",
+    r"overlap\.csv": r"slide_id,model,status,reason,call,tiles_inside,[\w,]+,alignment,note(,caution)?",
     r"table\.csv": r"member,status(,backbone,pretrained,tile_um,[\w,]+,note)?",
     r"table[3-6]\.csv": r"(member,)?stage,[\w,.-]+,note",
     r"power_law\.csv": r"target_auc,training_slides,basis,[\w,]*note",
@@ -42,8 +50,10 @@ HEADERS = {
 # By file name, how it starts.
 STARTS = {pattern: f"({header})\n" for pattern, header in HEADERS.items()} | {
     r"(index|report)\.html": r"<!doctype html>.* · melapath</title>",
+    r"\.answers\.json": r'\[(\{"row": |\]$)',
     r"\.\w+\.json": r'\{"inputs": "\w+", "result": ',
     r"status\.json": r'\{\n  "status": "\w+",\n  "exit_status": \w+,\n  "message": ',
+    r"annotation\.geojson": r'\{"type": "FeatureCollection", "features": \[\{"type": "Feature", "geometry": ',
     r"transform\.json": r'\{"ihc_to_he": .*"agreement": ',
     r"progress\.json": r'\{"settings_digest": "\w+", "mlflow_run": ',
     r"\.mlflow_run": r"\w+$",
@@ -65,7 +75,6 @@ WITNESSES = {
     r"boxplots(_\d+)?\.png": "overlap.csv",
     r"overlap\.png": "overlap_tiles.csv",
     r"checkerboard\.png": "overlap_tiles.csv|transform.json",
-    r"annotation\.geojson": "transform.json",
     r"learning_curves\.png": "curves.csv|table.csv",
     r"(roc|cohort_size|figures?[\d_]+(with_slides)?)\.png": "table.csv",
 }
@@ -75,10 +84,11 @@ UNFINISHED_BUNDLE = (
 )
 
 
-def written_by_release(path: Path) -> bool:
-    path = path.absolute()
+def written_by_release(path: Path, in_ledger: Callable[[Path], bool] = lambda _: False) -> bool:
+    """A neighbour in the same folder that is `in_ledger` is no witness: this file would be there too."""
+    path, witnessed = path.absolute(), partial(by_witness, in_ledger=in_ledger)
     # A receipt or a checksum also tells whether the file has been edited since, so these come first.
-    judges: tuple[Callable[[Path], bool | None], ...] = (by_receipt, by_checksums, by_start, by_witness, in_training)
+    judges: tuple[Callable[[Path], bool | None], ...] = (by_receipt, by_checksums, by_start, witnessed, in_training)
     with suppress(OSError):
         return next((verdict for judge in judges if (verdict := judge(path)) is not None), False)
     return False
@@ -111,10 +121,15 @@ def by_start(path: Path) -> bool | None:
     return None
 
 
-def by_witness(path: Path) -> bool | None:
+def by_witness(path: Path, in_ledger: Callable[[Path], bool]) -> bool | None:
     for pattern, witnesses in WITNESSES.items():
         if found := re.search(f"/(?:{pattern})$", path.as_posix()):
-            return any(by_start(path.parent / name) for name in found.expand(witnesses).split("|"))
+            names = [
+                name
+                for name in found.expand(witnesses).split("|")
+                if "/" in name or not in_ledger(path.with_name(name))
+            ]
+            return any(by_start(path.parent / name) for name in names)
     return None
 
 

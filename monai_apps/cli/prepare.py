@@ -57,5 +57,5 @@ def tiles(
     cases = gather_cases(inputs, labelled=True, mpp=mpp, tumor_label=tumor_label, skip=out)
     table = check_cohort(cases, tiling, out, save)
     counts = ", ".join(f"{count} {status}" for status, count in table.status.value_counts().items())
-    print(f"{counts}; {table.tiles.sum()} tiles: {out / 'slides.csv'}")
-    raise typer.Exit(int((table.status == "failed").any()))
+    print(f"{counts or 'No slide'}; {table.tiles.sum()} tiles: {out / 'slides.csv'}")
+    raise typer.Exit(int((table.status != "failed").sum() < len(cases)))

@@ -16,6 +16,9 @@ def evaluate(
         list[str] | None,
         typer.Option("--model", metavar="MODEL", help="The bundle that predicted, if it has moved. Repeats."),
     ] = None,
+    independent: Annotated[
+        bool, typer.Option("--independent", help="The model saw none of these patients, whatever their names.")
+    ] = False,
     mpp: Mpp = None,
     tumor_label: TumorLabel = None,
 ) -> None:
@@ -24,7 +27,7 @@ def evaluate(
     from monai_apps.inference.evaluate import evaluate
 
     cases = read_manifest(manifest, mpp=mpp, tumor_label=tumor_label)
-    print(evaluate(predictions, cases, trained_folders(model or []), out))
+    print(evaluate(predictions, cases, trained_folders(model or []), out, independent))
 
 
 def experiment(

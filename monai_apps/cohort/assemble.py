@@ -15,12 +15,13 @@ from monai_apps.cohort.labels import BIOMARKERS
 from monai_apps.cohort.manifest import TCGA_PATIENT, patient_from_name
 from monai_apps.errors import UserError, some
 from monai_apps.files import write_csv
-from monai_apps.ownership import claim, discard
+from monai_apps.ownership import claim
 
 TCGA_SAMPLE = re.compile(
     TCGA_PATIENT.pattern + r"-(?P<type>\d\d)[A-Z]?(-\d\d[A-Z]?-(?P<slide>DX|TS|BS|MS))?", re.IGNORECASE
 )
 FIRST_NORMAL_SAMPLE = 10
+DATE_OR_POWER = re.compile(r"[\W_]+((19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d(?!\d)|\d+x(?![a-z\d]))")
 FEATURE_SUFFIXES = {".h5", ".pt", ".npy"}
 
 
@@ -54,7 +55,7 @@ class Keys:
 
     def number_goes_on(self, key: str, name: str) -> bool:
         """007-2 is a second slide of 007. 21-1003 is no slide of 21, and nor is 21-3 where a row is 21-4."""
-        if not (more := re.match(r"[\W_]+(\d+)", name[len(key) :])):
+        if DATE_OR_POWER.match(rest := name[len(key) :]) or not (more := re.match(r"[\W_]+(\d+)", rest)):
             return False
         key_digits = len(key) - len(key.rstrip("0123456789"))
         counts_slides = int(more[1]) < (100 if key_digits > 2 else 10)
@@ -73,7 +74,6 @@ def assemble(folder: Path, labels: Labels, tables: Sequence[Path], out: Path) ->
         raise UserError(f"{folder}: no such folder; check the path")
     with claim(out, ["cohort.csv", "unmatched.csv"], tables):
         records, unmatched, by_start = match(folder, labels, out)
-        discard([out / "cohort.csv"])
         write_csv(out / "unmatched.csv", pd.DataFrame(unmatched, columns=["kind", "name", "reason"]))
         if not records:
             raise UserError(f"no slide matches a row; see {out / 'unmatched.csv'}, and choose the column with --key")

@@ -10,18 +10,18 @@ import pandas as pd
 from monai_apps.errors import UserError
 from monai_apps.progress import say
 
-IDENTIFIER = "(id|identifier|no|nr|num|number|name|code|barcode)"
-FILE = "(file|filename|path|filepath|xml|geojson)"
-# Of a name's letters and digits, less any unit in brackets and any final s. Each name is also a spelling of itself.
+IDENTIFIER = "(id|identifier|no|nr|num|number|code|barcode)"
+FILE = "(file|filename|path|filepath|xml|json|geojson)"
+# Of a name's letters and digits, less any final s; the likelier first. Each name is also a spelling of itself.
 SPELLINGS = {
-    "slide": "slide(file|path|filepath)",
-    "patient": f"(patient|subject|participant){IDENTIFIER}?|(pat|pt|p|case)id",
-    "annotation": f"(tumou?r)?(annotation|outline)s?{FILE}?",
-    "ihc_annotation": f"ihc(annotation|outline)s?{FILE}?",
-    "ihc_slide": f"ihcslides?{FILE}",
-    "mpp": "(slide)?mpp(x|um|umpx|umperpx|umperpixel)?|(um|microns?)(per)?(px|pixel)|pixelsize(um)?",
-    "split": "(data|dataset|traintest)split|split(name|set)",
-    "site": f"site{IDENTIFIER}",
+    "slide": ["slide(file|path|filepath)"],
+    "patient": [f"(bcr|id)?(patient|subject|participant){IDENTIFIER}?|(pat|pt|p)id", f"case{IDENTIFIER}?"],
+    "annotation": [f"(tumou?r)?(annotation|outline)s?{FILE}?"],
+    "ihc_annotation": [f"ihc(annotation|outline)s?{FILE}?"],
+    "ihc_slide": [f"ihcslides?{FILE}"],
+    "mpp": ["(slide)?mpp(?!y).*|.*(um|microns?)(per)?(px|pixel)|pixel(size|spacing)(um)?"],
+    "split": ["(data|dataset)?split(name|set)?|(split)?train(val(idation)?)?test(split)?"],
+    "site": [f"site(name|{IDENTIFIER})"],
 }
 # A shorter name is a slip away from real words: site from size, and slide from side.
 TYPOS_FROM_LETTERS, TYPO_LIKENESS = 7, 0.87
@@ -32,15 +32,19 @@ def column_name(header: str) -> str:
 
 
 def letters_of(name: str) -> str:
-    return re.sub(r"\(.*\)|\[.*\]|[\W_]", "", name.replace("μ", "u"))
+    return re.sub(r"[\W_]", "", name.replace("μ", "u"))
+
+
+def likelihood(name: str, column: str) -> int:
+    """How likely `name` is to mean `column`; 0 if it does not."""
+    patterns = [letters_of(column), *SPELLINGS.get(column, [])]
+    return next(
+        (len(patterns) - n for n, one in enumerate(patterns) if re.fullmatch(f"({one})s?", letters_of(name))), 0
+    )
 
 
 def meant_by(name: str, known: Collection[str]) -> str | None:
-    letters = letters_of(name)
-    for column in known:
-        if re.fullmatch(f"({letters_of(column)}|{SPELLINGS.get(column, letters_of(column))})s?", letters):
-            return column
-    return None
+    return next((column for column in known if likelihood(name, column)), None)
 
 
 def is_typo(name: str, column: str) -> bool:
@@ -55,8 +59,11 @@ def is_typo(name: str, column: str) -> bool:
 def with_meant_columns(path: Path, table: pd.DataFrame, known: Collection[str]) -> pd.DataFrame:
     """Add each of `known` that stands under another spelling. That one stays too: a fused model may ask for it."""
     others = [name for name in table if name not in known]
-    for column in (column for column in known if column not in table):
-        found = [name for name in others if meant_by(name, known) == column]
+    for column in (column for column in known if not any(table.get(column, []))):
+        found = [
+            name for name in others if meant_by(name, known) == column and (column not in table or any(table[name]))
+        ]
+        found = [name for name in found if likelihood(name, column) == max(likelihood(one, column) for one in found)]
         if rivals := [name for name in found if not table[name].equals(table[found[0]])]:
             raise UserError(f"{path}: '{found[0]}' and '{rivals[0]}' could both be the {column}; name one '{column}'")
         if found:

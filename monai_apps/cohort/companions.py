@@ -13,10 +13,11 @@ PNG_MARK = {"Software": "melapath"}
 PLAIN_SUFFIXES = {".png", ".jpg", ".jpeg"}
 PICTURE = re.compile(r"(\w*mask|macro|thumb(nail)?|overview|preview|heatmap|segmentation|overlay)s?")
 # Other files are named so too, as in label_1/a.svs, so these count only at the end of a picture's name.
-LAST_WORD_OF_PICTURE = re.compile(r"(label|seg|roi|annotation|map)s?")
-STAIN = re.compile(r"ihc|ve1|sox10|hmb45|melana|mart1|prame|ki67|mib1|pdl1|mitf|phh3")
+LAST_WORD_OF_PICTURE = re.compile(r"(label|seg|annotation|map)s?")
+STAIN = re.compile(r"\w*ihc\d*|ve1|sox10|hmb45|melana|mart1|prame|ki67|mib1|pdl1|mitf|phh3")
 # These may as well be the study's name, a label or a case number.
 PERHAPS_STAIN = re.compile(r"n?bap1|braf|v600e|s100|cd\d+")
+HE = re.compile(r"(?<![a-z])(he|h&e|h_e|hne)(?![a-z])")
 
 
 def words_of(name: str) -> list[str]:
@@ -25,12 +26,14 @@ def words_of(name: str) -> list[str]:
 
 
 def folders_of(file: Path, folder: Path) -> list[str]:
-    return [part.casefold() for part in file.relative_to(folder).parts[:-1]]
+    """The words in the names of the folders between the two. One that also says H&E may hold anything."""
+    parts = [part for part in file.relative_to(folder).parts[:-1] if not HE.search(part.casefold())]
+    return [word for part in parts for word in words_of(part)]
 
 
 def is_set_aside(file: Path, folder: Path) -> bool:
     """In a folder such as masks or IHC."""
-    return any(PICTURE.fullmatch(name) or STAIN.fullmatch(name) for name in folders_of(file, folder))
+    return any(kind.fullmatch(word) for kind in (PICTURE, STAIN, PERHAPS_STAIN) for word in folders_of(file, folder))
 
 
 def is_own_picture(file: Path) -> bool:
@@ -72,13 +75,19 @@ def stain_words(files: Sequence[Path], folder: Path) -> dict[Path, str]:
         for place, word in enumerate(own)
         if PERHAPS_STAIN.fullmatch(word) and tuple(own[:place]) in cases and re.search(r"\d", own[place - 1])
     }
+    in_stain_folder = {file: list(filter(PERHAPS_STAIN.fullmatch, folders_of(file, folder))) for file in files}
+    elsewhere = {
+        tuple(word for word in own if word != "he") for file, own in words.items() if not in_stain_folder[file]
+    }
+    stain_folders = {word for file, own in words.items() if tuple(own) in elsewhere for word in in_stain_folder[file]}
     found = {}
     for file, own in words.items():
         marks = [
             *filter(STAIN.fullmatch, own + folders_of(file, folder)),
             *(word for word in own[1:] if word in stains),
         ]
-        if marks and not re.search(r"(?<![a-z])(he|h&e|h_e|hne)(?![a-z])", file.stem.casefold()):
+        marks += [word for word in in_stain_folder[file] if word in stain_folders]
+        if marks and not HE.search(file.stem.casefold()):
             found[file] = marks[0]
     return found
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from monai_apps.cohort.companions import is_own_picture, picture_word, stain_words
+from monai_apps.cohort.companions import is_own_picture, picture_word, pictures_of_scans, stain_words
 from monai_apps.cohort.manifest import Case, identity_problems, patient_from_name, read_manifest
 from monai_apps.errors import UserError, listed, some
 from monai_apps.progress import say
@@ -47,7 +47,7 @@ def gather_cases(
 
 
 def scans_in(folder: Path, skip: Path | None) -> list[Case]:
-    """A mask is no slide, and is named. IHC is one, so it gets a row."""
+    """A mask is no slide, and is named. What may be one gets a row."""
     slides, root = dict(slides_in(folder, skip)), folder.resolve()
     pictures = [file for file in slides if picture_word(file, root)]
     if len(pictures) == len(slides):
@@ -55,12 +55,13 @@ def scans_in(folder: Path, skip: Path | None) -> list[Case]:
     if pictures:
         names = some([file.name for file in pictures])
         say(f"{folder}: passed over as masks or thumbnails, by their names: {names}. To use one, name the file")
-    stains = stain_words(scans := sorted(slides.keys() - pictures), root)
-    reason = "not H&E, by '{}' in its name; if it is H&E, name the file itself, or list it in a manifest"
-    return [
-        Case(slide=file, slide_id=slides[file], not_he=reason.format(stains[file]) if file in stains else "")
-        for file in scans
-    ]
+    scans = sorted(slides.keys() - pictures)
+    doubts = dict.fromkeys(pictures_of_scans(scans), "named after a scan beside it, as a thumbnail or a mask is")
+    doubts |= {file: f"not H&E, by '{word}' in its name" for file, word in stain_words(scans, root).items()}
+    reasons = {
+        file: f"{doubt}; to score it, name the file itself, or list it in a manifest" for file, doubt in doubts.items()
+    }
+    return [Case(slide=file, slide_id=slides[file], set_aside=reasons.get(file, "")) for file in scans]
 
 
 def slides_in(folder: Path, skip: Path | None = None) -> list[tuple[Path, str]]:

@@ -47,7 +47,7 @@ class Case:
     covariates: dict[str, str] = field(default_factory=dict)
     row: int | None = None
     manifest: Path | None = field(default=None, compare=False)
-    not_he: str = ""
+    set_aside: str = ""
     """Why a file that was found in a folder is not scored."""
 
     @property
@@ -83,11 +83,11 @@ class Case:
     def fingerprint(self) -> str:
         """Changes with anything about this slide that could change its result."""
         outline = self.annotation and stamp(self.annotation)
-        return digest(file_stamps(self.slide), outline, self.given_mpp, self.tumor_label, self.not_he)
+        return digest(file_stamps(self.slide), outline, self.given_mpp, self.tumor_label, self.set_aside)
 
     def survey(self) -> Survey:
-        if self.not_he:
-            raise NoCall(self.not_he)
+        if self.set_aside:
+            raise NoCall(self.set_aside)
         return Survey(open_slide(self.slide, self.mpp, self.fallback_mpp), self.annotation, self.tumor_label)
 
 

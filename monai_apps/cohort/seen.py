@@ -43,6 +43,10 @@ class Seen:
         by_name = self.patients.get(name_key(case.patient)) if case.patient else self.slide_ids.get(case.slide_id)
         return by_name or (self.scans.get(case.scan or "", "") if self.scans else "")
 
+    def verdict(self, case: Case) -> str:
+        """For the column `seen`. Another slide of a training patient can only be known by the patient's name."""
+        return self.split_of(case) or ("no" if self.patients and case.patient else "unknown")
+
 
 def scans_of(cases: Iterable[Case]) -> dict[str, str]:
     return {case.scan: case.split for case in cases if case.split in SEEN_SPLITS and case.scan}

@@ -14,7 +14,7 @@ from ftfy import guess_bytes
 
 from monai_apps.cohort.columns import column_name, meant_by, with_meant_columns
 from monai_apps.cohort.workbooks import MERGED_ACROSS, sheets
-from monai_apps.errors import UserError
+from monai_apps.errors import UserError, some
 from monai_apps.files import unescape
 from monai_apps.progress import say
 
@@ -22,7 +22,7 @@ MAX_ROWS = 100_000
 MAX_FILE_MB = 100
 HEADER_WITHIN = 30
 SEPARATORS = ",;\t|"
-TOTAL = re.compile(r"(?i)((grand )?totals?( [a-z]+)?|sum|count|mean|average):?( [\d (n=)]*)?|n ?= ?\d+")
+TOTAL = re.compile(r"(?i)((grand |sub-?)?totals?( [a-z]+)?|sum|count|mean|average):?( [\d (n=)]*)?|n ?= ?\d+")
 FIGURE = re.compile(r"|\W*(n\s*=\s*)?\d[\d.,]*%?(\s[^.]*|\W*)", re.IGNORECASE)
 Rows = Iterator[tuple[int, list[str]]]
 
@@ -109,22 +109,27 @@ def body(path: Path, header: list[str], rows: Rows) -> pd.DataFrame:
             raise UserError(f"{path}: more than {MAX_ROWS:,} rows; split the table")
         records[number] = (cells + [""] * len(header))[: len(header)]
     table = pd.DataFrame(list(records.values()), index=list(records), columns=header, dtype=object)
-    while len(table) > 1 and ends_in_total(table):
-        say(f"{path}: row {table.index[-1]} sums up the others, and is passed over")
-        table = table.iloc[:-1]
+    if totals := total_rows(records):
+        say(f"{path}: passed over as totals: {some([f'row {number}' for number in totals])}")
+        table = table.drop(index=totals)
     table = table.loc[:, [bool(name) for name in header]]
     if len(merged := table.index[(table == MERGED_ACROSS).any(axis=1)]):
         raise UserError(f"{path}: row {merged[0]} has a cell merged across columns; unmerge it, and fill in each one")
     return table
 
 
-def ends_in_total(table: pd.DataFrame) -> bool:
-    """A word such as Total that is no value of its column, and beside it only figures."""
-    last = ["" if cell == MERGED_ACROSS else cell for cell in table.iloc[-1]]
-    place = next((place for place, cell in enumerate(last) if cell), 0)
-    if not TOTAL.fullmatch(word := last.pop(place)) or not all(map(FIGURE.fullmatch, last)):
-        return False
-    return not table.iloc[:-1, place].str.casefold().str.startswith(word[:5].casefold()).any()
+def total_rows(records: dict[int, list[str]]) -> list[int]:
+    """Those that start with a word such as Total, and hold only figures beside it."""
+    found, values = {}, set()
+    for number, cells in records.items():
+        cells = ["" if cell == MERGED_ACROSS else cell for cell in cells]
+        place = next((place for place, cell in enumerate(cells) if cell), 0)
+        if TOTAL.fullmatch(word := cells.pop(place)):
+            if all(map(FIGURE.fullmatch, cells)):
+                found[number] = (place, word.casefold())
+            else:  # In this column it is a value, as of a total resection.
+                values.add((place, word.casefold()))
+    return [number for number, start in found.items() if start not in values]
 
 
 def parse_number(cell: str) -> float:

@@ -107,7 +107,8 @@ def compare_cohort(cases: Sequence[Case], models: Sequence[SlideModel], label: s
     inputs = [*inputs_of(cases), *(part for one in models for part in bundle_parts(one.root))]
     with claim(out, ["overlap.csv", *BOX_PLOTS, *in_folders(slide_ids, SLIDE_FILES)], inputs):
         listed = SlideTable(out / "overlap.csv", COLUMNS)
-        listed.withdraw(listed.rows.slide_id.isin(slide_ids))
+        cases = listed.without_archived(cases)
+        listed.withdraw(listed.rows.slide_id.isin([case.slide_id for case in cases]))
         discard_matching(out, BOX_PLOTS)
         rows = [compare_slide(case, model, label, out / case.slide_id) for case in track(cases, len(cases), "Overlap")]
         table = listed.joined(pd.DataFrame(rows, columns=COLUMNS)).astype(dict.fromkeys(["p", "p_adjusted"], float))
@@ -117,4 +118,4 @@ def compare_cohort(cases: Sequence[Case], models: Sequence[SlideModel], label: s
         plot_sides(out, table, model.note)
     say(f"{(table.effect > 0).sum()} of {tested.sum()} compared slides score higher inside: {listed.path}")
     say("The p values treat neighbouring tiles as independent, so read them as descriptions.")
-    return int(any(row["status"] == SlideError.status for row in rows))
+    return int(sum(row["status"] != SlideError.status for row in rows) < len(slide_ids))

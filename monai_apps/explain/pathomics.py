@@ -111,7 +111,7 @@ class Pathomics:
         if not case.slide.exists() and source.items() <= (result := receipt.read(None) or {}).items():
             say(f"{case.slide_id}: {case.slide} is no longer there; its earlier result stays")
         elif (result := receipt.read(inputs)) is None:
-            discard([receipt.path, *files])
+            discard([receipt.path, *files] if case.slide.exists() else [])
             try:
                 result = self.measure(case, folder) | source
                 receipt.write(inputs, result, files)

@@ -105,7 +105,9 @@ class Explainer:
         writes = ["nuclear_share.csv", "slides.csv", *in_folders([case.slide_id for case in cases], sheets)]
         inputs = [*inputs_of(cases), *(part for model in self.models for part in bundle_parts(model.root))]
         with claim(self.out, writes, inputs):
-            all_shares, listed = self.without_outdated(cases)
+            listed, wanted = SlideTable(self.out / "slides.csv", SLIDE_COLUMNS), len(cases) * len(self.models)
+            cases = listed.without_archived(cases)
+            all_shares = self.without_outdated(cases, listed)
             for case, model in ((case, model) for case in cases for model in self.models):
                 status, reason = "ok", ""
                 try:
@@ -124,12 +126,11 @@ class Explainer:
                 f"(control: {own.nuclei_control.mean():.0%})"
             )
         say(f"Shares: {self.out / 'nuclear_share.csv'}. The sheets are in each slide's folder.")
-        return int(any(row[2] == SlideError.status for row in slides))
+        return int(sum(row[2] != SlideError.status for row in slides) < wanted)
 
-    def without_outdated(self, cases: Sequence[Case]) -> tuple[SlideTable, SlideTable]:
+    def without_outdated(self, cases: Sequence[Case], listed: SlideTable) -> SlideTable:
         """What this run does again goes, and so does any model's sheet of a slide that has been replaced."""
         all_shares = SlideTable(self.out / "nuclear_share.csv", COLUMNS)
-        listed = SlideTable(self.out / "slides.csv", SLIDE_COLUMNS)
         scans = {case.slide_id: case.scan for case in cases}
         outdated = {(slide_id, model.name) for slide_id in scans for model in self.models}
         for row in listed.rows.dropna(subset="scan").itertuples():
@@ -139,7 +140,7 @@ class Explainer:
             table.withdraw(pd.MultiIndex.from_frame(table.rows[["slide_id", "model"]]).isin(outdated))
         for slide_id, model in outdated:
             discard_matching(self.out / slide_id, sheets_of(model))
-        return all_shares, listed
+        return all_shares
 
     def explain(self, case: Case, model: SlideModel) -> list[dict[str, Any]]:
         """A slide with no call is explained too, if it has scored tiles; the sheet's title says so."""

@@ -74,7 +74,7 @@ class Batch:
             ranks.wait_for_all()
             try:
                 if writer:
-                    folder.refuse_namesakes(cases)
+                    folder.check_namesakes(cases)
                     listed = [case for case in cases if case.slide_id in folder.listed]
                     folder.withdraw({case.slide_id for case in listed if not self.plan(case).stays})
                 ranks.wait_for_all()
@@ -150,13 +150,14 @@ class Batch:
 
     def labelled(self, row: Row, work: Work) -> Row:
         case = work.case if work.patient == work.case.patient else replace(work.case, patient=work.patient)
-        return row | {"patient": work.patient, "seen": self.seen[row["model"]].split_of(case) or "no"}
+        return row | {"patient": work.patient, "seen": self.seen[row["model"]].verdict(case)}
 
     def archived_row(self, work: Work, model: SlideModel) -> Row:
         """The earlier row, if it is the one asked for. Otherwise the slide fails, and what it had still stays."""
         case, earlier = work.case, work.earlier.get(model.name)
         same_slide = earlier and earlier.slide in ("", str(case.slide.resolve()))
-        if earlier and same_slide and earlier.row["model_version"] == model.trained.version:
+        same_patient = earlier and case.patient in ("", earlier.row["patient"])
+        if earlier and same_slide and same_patient and earlier.row["model_version"] == model.trained.version:
             say(f"{case.slide_id}, {model.name}: {case.slide} is no longer there; its earlier result stays")
             return earlier.row
         error = SlideError(f"{case.slide}: no such file; check the path. Its earlier results stay as they were")

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from monai_apps.cohort.manifest import Case, inputs_of
-from monai_apps.cohort.seen import SEEN_SPLITS, Seen
+from monai_apps.cohort.seen import SEEN_SPLITS, Seen, refuse_copies
 from monai_apps.cohort.tables import read_table
-from monai_apps.errors import UserError
+from monai_apps.errors import UserError, some
 from monai_apps.inference.stored import bundle_parts, read_trained
 from monai_apps.ownership import claim
 from monai_apps.reports.evaluation import EVALUATION_FILES, write_evaluation
@@ -16,7 +16,10 @@ from monai_apps.reports.folder import model_folders
 from monai_apps.stats.scores import Scores, read_scores
 
 FITTED = "fitted"
-UNKNOWN = "Note: nothing here says whom the model was fitted on. If it is a melapath bundle, name it with --model"
+UNCHECKED = (
+    "Unchecked: nothing here names the patients that {} was fitted on, and any of them would flatter these figures. "
+    "Give --model a bundle with its eval folder, or --independent if there are none"
+)
 
 
 def bundles_behind(predictions: Path, versions: set[str], given: Sequence[Path]) -> dict[str, list[Path]]:
@@ -32,22 +35,34 @@ def bundles_behind(predictions: Path, versions: set[str], given: Sequence[Path])
     return bundles
 
 
-def set_apart(scores: Scores, cases: Sequence[Case], seen: Seen) -> Scores:
-    """One slide that the model saw takes all of its patient's slides with it, whether it was predicted or not."""
+def fitted_patients(scores: Scores, cases: Sequence[Case], seen: Seen, by_rows: bool) -> set[str]:
+    """One slide that the model saw stands for all of its patient's, whether it was predicted or not."""
     slides, known = scores.slides, [case for case in cases if seen.split_of(case)]
-    own = slides.seen | slides.slide_id.isin([case.slide_id for case in known])
-    fitted = slides.patient.isin({*slides.patient[own], *(case.patient for case in known)})
-    return replace(
-        scores, slides=slides.assign(split=slides.split.mask(fitted & ~slides.split.isin(SEEN_SPLITS), FITTED))
-    )
+    own = (slides.seen & by_rows) | slides.slide_id.isin([case.slide_id for case in known])
+    return {*slides.patient[own], *(case.patient for case in known)} & set(slides.patient[slides.status != "missing"])
 
 
-def evaluate(predictions: Path, cases: Sequence[Case], models: Sequence[Path], out: Path) -> str:
-    all_scores, table = read_scores(predictions, cases), read_table(predictions, ["probability"])
+def evaluate(predictions: Path, cases: Sequence[Case], models: Sequence[Path], out: Path, independent: bool) -> str:
+    """`independent` declares that patients with the names of the model's own are other people."""
+    refuse_copies(cases)
+    all_scores, table = read_scores(predictions, cases), read_table(predictions, ["slide_id"], known=["slide_id"])
     bundles = bundles_behind(predictions, set(table.get("model_version", [])), models)
-    seen = {scores.model: Seen.by(bundles.get(scores.model, [])) for scores in all_scores}
+    marked = table[table.slide_id.isin([case.slide_id for case in cases])].get("seen", ["unknown"])
+    apart, everyone, unchecked = {FITTED}, set[str](), []
+    for place, scores in enumerate(all_scores):
+        seen, slides = Seen.by(bundles.get(scores.model, [])), scores.slides
+        patients = fitted_patients(scores, cases, Seen(seen.scans) if independent else seen, not independent)
+        fitted, everyone = slides.patient.isin(patients), everyone | patients
+        if not (independent or seen.patients or "unknown" not in set(marked)):
+            unchecked.append(scores.model)
+        apart |= set(SEEN_SPLITS) & set(slides.split if scores.model in unchecked else slides.split[fitted])
+        splits = slides.split.mask(fitted & ~slides.split.isin(SEEN_SPLITS), FITTED)
+        all_scores[place] = replace(scores, slides=slides.assign(split=splits))
     inputs = [predictions, *inputs_of(cases), *(part for root in models for part in bundle_parts(root))]
     with claim(out, EVALUATION_FILES, inputs):
-        figures = write_evaluation(out, [set_apart(one, cases, seen[one.model]) for one in all_scores], cases)
-    is_known = all(table.get("seen", [""])) or seen.keys() <= bundles.keys()
-    return "\n".join([figures.summary(apart=(*SEEN_SPLITS, FITTED)), *([] if is_known else [UNKNOWN])])
+        lines = [write_evaluation(out, all_scores, cases).summary(apart)]
+    if everyone:
+        lines.append(f"The model has seen {some(sorted(everyone))}. If these are namesakes, give --independent")
+    if unchecked:
+        lines.insert(0, UNCHECKED.format(some(list(dict.fromkeys(unchecked)))))
+    return "\n".join(lines)

@@ -12,7 +12,7 @@ NEIGHBOURS = np.array([[1, 1, 1], [1, 0, 1], [1, 1, 1]])
 # A tile on a straight edge of the tumour has five tumour tiles around it, and one just outside has three.
 ENCLOSED = 5
 # Beside glass fewer neighbours are tissue, and then this share of them must be tumour.
-ENCLOSED_SHARE, MIN_NEIGHBOURS = 0.7, 3
+ENCLOSED_SHARE, MIN_NEIGHBOURS = 0.8, 3
 ROUNDS = 2
 # Unfamiliar tiles that TumorNet passed over, as a share of those and the chosen ones together.
 MAX_DOUBTFUL_SHARE, REMARKED_SHARE = 1 / 3, 0.1

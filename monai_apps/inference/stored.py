@@ -143,8 +143,9 @@ def caution_of(root: Path, trained: Trained) -> str:
     """What must stand beside each call."""
     if trained.calibration is None:
         return ""
-    leans = "its calls may favour the class that was commoner in training; train it again" * (
-        trained.format_version == 1
+    leans = (
+        "this older model may favour whichever class was commoner in training; train it again, into a new folder"
+        * (trained.format_version == 1)
     )
     return remarks(chance_caution(read_summary(root).get("results", [])), leans)
 

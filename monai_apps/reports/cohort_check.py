@@ -29,11 +29,12 @@ LEFT_OUT_EDGE = (230, 90, 0, 255)
 
 
 def check_cohort(cases: Sequence[Case], tiling: Tiling, out: Path, save: bool) -> pd.DataFrame:
-    """Returns this run's rows."""
+    """Returns the rows of the slides that were read."""
     slide_ids = [case.slide_id for case in cases]
     with claim(out, ["slides.csv", *in_folders(slide_ids, SLIDE_FILES)], inputs_of(cases)):
         listed = SlideTable(out / "slides.csv", SLIDE_COLUMNS)
-        listed.withdraw(listed.rows.slide_id.isin(slide_ids))
+        cases = listed.without_archived(cases)
+        listed.withdraw(listed.rows.slide_id.isin([case.slide_id for case in cases]))
         rows = [check_slide(case, tiling, out / case.slide_id, save) for case in track(cases, len(cases), "Tiling")]
         table = pd.DataFrame(rows, columns=SLIDE_COLUMNS).assign(tile_um=tiling.tile_um)
         listed.write(table)

@@ -8,15 +8,17 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from monai_apps.cohort.manifest import Case, name_key
 from monai_apps.digests import digest, file_digest
-from monai_apps.errors import UserError, listed
+from monai_apps.errors import NoCall, SlideError, UserError, listed, some
 from monai_apps.files import write_text
 from monai_apps.ownership import discard, in_folders
+from monai_apps.progress import say
 from monai_apps.reports.page import REPORT, TITLES, shows_slide, write_index, write_report
 from monai_apps.reports.prediction import Row
 from monai_apps.reports.results import SlideFolder, read_rows, write_tables
@@ -44,7 +46,7 @@ class Answer:
         if self.inputs:
             same_scale = survey is None or self.row["mpp"] in (None, survey.slide.mpp)
             redrawn = self.row["tumor_from"] == "outlines" and outline_of(case) not in ("", self.outline)
-            return self.scan == case.scan and same_scale and not redrawn
+            return case.scan in (None, self.scan) and same_scale and not redrawn
         return survey is not None and shows_slide(report, survey)
 
 
@@ -93,18 +95,31 @@ class ResultsFolder:
     def record(self, slide_id: str, answers: Mapping[str, Answer]) -> None:
         write_text(self.out / slide_id / RECORD, json.dumps([asdict(answer) for answer in answers.values()]))
 
-    def refuse_namesakes(self, cases: Sequence[Case]) -> None:
-        """Two batches may each have a 1.svs."""
-        problems = [
-            f"{case.where}: {self.out / case.slide_id} holds another slide, of patient '{answer.row['patient']}'; "
-            "give this one another slide_id, or delete that folder"
-            for case in cases
-            for answer in list(self.answers(case.slide_id).values())[:1]
-            if answer.scan and answer.row["patient"] and case.patient and answer.row["status"] != "failed"
-            if name_key(answer.row["patient"]) != name_key(case.patient) and case.scan not in (None, answer.scan)
-        ]
+    def check_namesakes(self, cases: Sequence[Case]) -> None:
+        """Two batches may each have a 1.svs. With no patients to tell them apart, it is taken for a correction."""
+        problems, replaced = [], []
+        for case in cases:
+            earlier = [answer for answer in self.answers(case.slide_id).values() if answer.row["status"] != "failed"]
+            if not earlier or case.scan in (None, earlier[0].scan):
+                continue
+            patient = earlier[0].row["patient"]
+            if patient and case.patient and name_key(patient) != name_key(case.patient) and self.shows_another(case):
+                problems.append(
+                    f"{case.where}: {self.out / case.slide_id} holds another slide, of patient '{patient}'; "
+                    "give this one another slide_id, or delete that folder"
+                )
+            elif earlier[0].scan:
+                replaced.append(f"{case.slide_id} ({earlier[0].slide})")
         if problems:
             raise UserError(listed(problems))
+        if replaced:
+            say(f"New scans replace the results of {some(replaced)}")
+
+    def shows_another(self, case: Case) -> bool:
+        """A release left no digest of the scan, but its report has the picture."""
+        with suppress(SlideError, NoCall):
+            return self.report(case.slide_id).is_file() and not shows_slide(self.report(case.slide_id), case.survey())
+        return False
 
     def withdraw(self, slide_ids: set[str]) -> None:
         """Take slides out of the tables. Their records stay true until their files change."""
@@ -131,9 +146,10 @@ class ResultsFolder:
         self.record(case.slide_id, answers)
 
     def write_tables(self, slide_ids: Iterable[str]) -> list[Row]:
-        rows = [answer.row for slide_id in slide_ids for answer in self.answers(slide_id).values()]
-        if rows:
-            write_tables(self.out, rows)
+        answers = [answer for slide_id in slide_ids for answer in self.answers(slide_id).values()]
+        last = {(one.row["patient"], one.row["model"], one.scan or place): place for place, one in enumerate(answers)}
+        if rows := [answer.row for answer in answers]:
+            write_tables(self.out, rows, set(range(len(rows))) - set(last.values()))
             write_index(self.out, rows)
         else:
             discard([self.out / name for name in TABLES])

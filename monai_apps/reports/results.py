@@ -1,14 +1,15 @@
 """A prediction's files for one slide, and its tables."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from monai_apps.errors import remarks
+from monai_apps.cohort.manifest import name_key
+from monai_apps.errors import UserError, remarks
 from monai_apps.files import Receipt, unescape, write_csv
-from monai_apps.ownership import discard
+from monai_apps.ownership import discard, refusal
 from monai_apps.reports.geojson import write_geojson
 from monai_apps.reports.heatmap import write_heatmap
 from monai_apps.reports.prediction import Prediction, Row, call_for, in_words
@@ -68,24 +69,27 @@ class SlideFolder:
         return row
 
 
-def write_tables(out: Path, rows: Sequence[Row]) -> None:
+def write_tables(out: Path, rows: Sequence[Row], repeats: Collection[int] = ()) -> None:
+    """`repeats` are the places of rows whose scan has another row, under another id, for the same patient."""
     table = pd.DataFrame(rows).astype(dict.fromkeys(NUMBERS, float))
     table = table[COLUMNS + [column for column in table if column not in COLUMNS]]
-    write_csv(out / "patients.csv", patient_table(table))
+    write_csv(out / "patients.csv", patient_table(table.drop(index=list(repeats))))
     write_csv(out / "predictions.csv", table)
 
 
 def read_rows(path: Path) -> list[Row]:
     """A predictions.csv as melapath wrote it, with the columns that a release did not have."""
-    table = pd.read_csv(path, dtype=str, keep_default_na=False).map(unescape)
-    rows = [
-        dict.fromkeys(["caution", "mpp", "file_mpp", "model_version", "seen"], "") | row
-        for row in table.to_dict("records")
-    ]
-    return [
-        row | {name: float(row[name]) if row[name] else None for name in NUMBERS} | {"tiles": int(row["tiles"])}
-        for row in rows
-    ]
+    later = dict.fromkeys(["caution", "mpp", "file_mpp", "model_version"], "") | {"seen": "unknown"}
+    try:
+        rows = [
+            later | row for row in pd.read_csv(path, dtype=str, keep_default_na=False).map(unescape).to_dict("records")
+        ]
+        return [
+            row | {name: float(row[name]) if row[name] else None for name in NUMBERS} | {"tiles": int(row["tiles"])}
+            for row in rows
+        ]
+    except (ValueError, AttributeError) as error:
+        raise UserError(refusal(path, "it has been changed since melapath wrote it")) from error
 
 
 def summary(rows: Sequence[Row], out: Path) -> str:
@@ -100,11 +104,12 @@ def summary(rows: Sequence[Row], out: Path) -> str:
 def patient_table(slides: pd.DataFrame) -> pd.DataFrame:
     """A patient's probability is the mean over their slides that got one. Slides with no patient have no row."""
     records = []
-    for (patient, model), own in slides[slides.patient != ""].groupby(["patient", "model"], sort=False):
+    named = slides[slides.patient != ""]
+    for (_, model), own in named.groupby([named.patient.map(name_key), "model"], sort=False):
         answered = own[own.status == "ok"]
         gaps = len(own) - len(answered)
         record = {
-            "patient": patient,
+            "patient": own.patient.iloc[0],
             "model": model,
             "status": "ok" if len(answered) else "no_call" if (own.status == "no_call").any() else "failed",
             "reason": f"{gaps} of {len(own)} slides got no answer" if gaps else "",

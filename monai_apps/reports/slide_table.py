@@ -6,7 +6,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from monai_apps.cohort.manifest import Case
+from monai_apps.errors import SlideError
 from monai_apps.files import unescape, write_csv
+from monai_apps.progress import say
 
 TEXT = ("slide_id", "patient", "model", "reason", "scan", "call")
 
@@ -19,8 +22,18 @@ class SlideTable:
         self.rows = pd.DataFrame(columns=list(columns))
         if path.is_file():
             earlier = pd.read_csv(path, converters=dict.fromkeys(TEXT, unescape), keep_default_na=False, na_values="")
-            if set(earlier) <= set(columns):  # Otherwise it is another command's table of this name.
+            if set(earlier) <= set(columns):
                 self.rows = earlier.reindex(columns=list(columns))
+            else:
+                say(f"{path} is another command's table, and is replaced")
+
+    def without_archived(self, cases: Sequence[Case]) -> list[Case]:
+        """A slide whose file is gone cannot be done again, so what it has stays."""
+        done = set(self.rows.slide_id[self.rows.status != SlideError.status])
+        archived = {case.slide_id for case in cases if case.slide_id in done and not case.slide.exists()}
+        for case in (case for case in cases if case.slide_id in archived):
+            say(f"{case.slide_id}: failed: {case.slide}: no such file; check the path. Its earlier results stay")
+        return [case for case in cases if case.slide_id not in archived]
 
     def withdraw(self, outdated: pd.Series | np.ndarray) -> None:
         """Before their files change, so that a killed run leaves no row that contradicts them."""

@@ -26,6 +26,10 @@ def record_bundle(root: Path, run: Run, settings: Mapping[str, Any], splits: pd.
     write_tables(root / "eval", [row | {"caution": caution if row["call"] else ""} for row in rows])
     run.log(metrics=figures.flat())
     for file in (*figures.files, root / "eval" / PAIRED_SCORES):
-        run.upload(file, RESULTS_ARTIFACT)
+        if file.name == "metrics.csv" and trained.fusion and "site" in trained.fusion.categories:
+            unsited = figures.metrics[figures.metrics.site == ""].to_csv(index=False)  # Sites are its categories.
+            run.send(partial(run.client.log_text, run.id, unsited, f"{RESULTS_ARTIFACT}/{file.name}"))
+        else:
+            run.upload(file, RESULTS_ARTIFACT)
     for name, content in shareable_files(root):
         run.send(partial(run.put_in_bundle, name, content))

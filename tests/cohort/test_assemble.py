@@ -97,6 +97,14 @@ def test_a_longer_number_is_another_case_and_every_loose_match_is_named(joined, 
     assert "007-2.svs as 007, 21_HE.svs as 21" in result.out
 
 
+def test_a_date_or_a_magnification_is_no_case_number_and_a_failed_run_keeps_the_manifest(joined, melapath, tmp_path):
+    joined(["P1_20230105.svs", "P1 - 2023-01-05 10.22.11.ndpi", "7_40x.svs"], "patient,braf\nP1,mutant\n7,WT\n")
+    again = melapath(
+        "manifest", tmp_path / "slides", "--labels", tmp_path / "labels.csv", "--key", "braf", "--out", tmp_path
+    )
+    assert (again.status, len(matched(tmp_path))) == (2, 3)
+
+
 def test_a_short_number_is_another_case_where_the_table_has_such_keys(joined, tmp_path):
     joined(["21-3.svs", "21-4.svs"], "patient,braf\n21,mutant\n21-4,WT\n")
     assert matched(tmp_path) == {"21-4": ("21-4", "wildtype")}
@@ -104,7 +112,7 @@ def test_a_short_number_is_another_case_where_the_table_has_such_keys(joined, tm
 
 def test_masks_thumbnails_and_ihc_are_listed_and_get_no_label(joined, tmp_path):
     others = ["P1_mask.tif", "P1_macro.jpg", "P1.png", "P1_tumour.png", "masks/P2.tif", "P1_BAP1.svs", "P3_BAP1.svs"]
-    others += ["P2_Melan-A.ndpi", "IHC/P2.svs", "P2.jpg", "IHC/P3.svs"]
+    others += ["P2_Melan-A.ndpi", "IHC/P2.svs", "P2.jpg", "IHC slides/P3.svs", "P1-IHC1.svs", "BAP1/P2.svs"]
     joined(["P1.svs", "P2_HE.svs", "P4.png", *others], "patient,braf\nP1,mutant\nP2,WT\nP3,WT\nP4,WT\n")
     assert list(matched(tmp_path)) == ["P1", "P2_HE", "P4"]
     assert set(pd.read_csv(tmp_path / "unmatched.csv").query("kind == 'slide'").name) == set(others)
@@ -114,7 +122,7 @@ def test_a_studys_name_or_a_case_number_is_no_stain(joined, tmp_path):
     names = ["BAP1_01", "UM1_BAP1_lost", "UM2_BAP1_retained", "21_S99", "21_S100", "CD12"]
     joined([f"{name}.svs" for name in names], "patient,braf\n" + "".join(f"{name},WT\n" for name in names))
     assert set(matched(tmp_path)) == set(names)
-    assert [case.not_he for case in gather_cases([tmp_path / "slides"])] == [""] * 6
+    assert [case.set_aside for case in gather_cases([tmp_path / "slides"])] == [""] * 6
 
 
 def test_a_row_that_lost_its_patient_to_a_merged_cell_is_no_patient_of_its_own(joined, tmp_path):

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from builders import tissue, write_slide
 from monai_apps.cohort.inputs import gather_cases
@@ -50,6 +51,7 @@ def test_a_tcga_barcode_supplies_the_patient(tmp_path):
         CLEAN.replace("\n", "\r\n").replace(",", "\t").encode("utf-16"),
         CLEAN.replace("\n", "\r").encode("mac-roman"),
         CLEAN + "Total,2,,,\n",
+        CLEAN.replace("mutant\n", "mutant\nSubtotal,1,,,\n"),
         CLEAN + ",,TOTAL:,,1 mutant\nMean,,,0.375,\n",
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", ";").replace("0.", "0,"),
@@ -85,7 +87,7 @@ def test_xlsx_reads_as_excel_shows_it(tmp_path):
         ("slide,anotation\na.svs,a.xml\n", "'anotation' meant as 'annotation'"),
         ("slide,Pateint\na.svs,1\n", "'pateint' meant as 'patient'"),
         ("slide,spilt\na.svs,test\n", "'spilt' meant as 'split'"),
-        ("slide,case_id,Patient ID\na.svs,1,2\n", "'case_id' and 'patient_id' could both"),
+        ("slide,Patient No,Patient ID\na.svs,1,2\n", "'patient_no' and 'patient_id' could both"),
         ("slide,patient\na.svs,UM01\nb.svs,um01\n", "row 3: the patient 'um01' is written 'UM01' in row 2"),
         ("slide,patient\na.svs,UM01\nb.svs,UM-01\n", "is written 'UM01'"),
         ("file,patient\na.svs,1\n", "no header row with 'slide'"),
@@ -112,6 +114,13 @@ def test_a_near_miss_is_read_as_meant_and_clinical_columns_are_left_alone(tmp_pa
     for header in ("slide,Patient ID,annotations,MPP (um/px),splits", "Slide path,case_id,Outline,µm/px,data-split"):
         (case,) = read(tmp_path, header + clinical + row)
         assert replace(case, covariates=clean.covariates) == clean
+
+
+def test_the_likeliest_filled_column_is_the_patient_and_a_name_never_is(tmp_path):
+    (case,) = read(tmp_path, "slide,patient,Case No,Patient ID,Patient Name,Scale (µm/px)\na.svs,,c1,p1,Ann,0.5\n")
+    assert (case.patient, case.mpp) == ("p1", 0.5)
+    (case,) = read(tmp_path, "slide,Patient Name,Patient (age),BRAF (%)\na.svs,Ann,61,\n")
+    assert case.patient == ""
 
 
 def test_a_last_row_that_only_starts_like_a_total_is_a_slide(tmp_path):
@@ -162,8 +171,9 @@ def test_a_hidden_sheet_is_not_read_and_two_visible_ones_are_not_guessed_between
 def test_in_a_folder_masks_are_named_and_ihc_gets_a_row_with_no_call(melapath, tmp_path):
     for name in ("P1.svs", "P1_mask.tif", "P1_Ki-67.svs"):
         write_slide(tmp_path / name, tissue(300, 300))
-    assert "P1_mask.tif" in melapath("tiles", tmp_path, "--out", tmp_path / "out").err
-    assert pd.read_csv(tmp_path / "out/slides.csv").status.tolist() == ["ok", "no_call"]
+    Image.fromarray(tissue(300, 300)).save(tmp_path / "P1_small.jpg")
+    assert "P1_mask.tif" in melapath("tiles", tmp_path, "--mpp", 0.5, "--out", tmp_path / "out").err
+    assert pd.read_csv(tmp_path / "out/slides.csv").status.tolist() == ["ok", "no_call", "no_call"]
     assert melapath("tiles", tmp_path / "P1_Ki-67.svs", "--out", tmp_path / "out").out.startswith("1 ok")
 
 

@@ -120,6 +120,20 @@ def test_two_bundles_are_never_averaged_or_judged_as_one(melapath, cases, models
     assert "2 different braf bundles" in result.err
 
 
+def test_one_scan_under_two_ids_counts_once_for_its_patient(cases, models, tmp_path):
+    before = pd.read_csv(tmp_path / "out/patients.csv")
+    predict([replace(cases[2], slide_id="again")], models, tmp_path / "out")
+    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "out/patients.csv"), before)
+
+
+def test_results_that_were_copied_without_their_hidden_files_are_still_known(cases, models, tmp_path):
+    for file in (tmp_path / "out").glob(".*"):
+        file.unlink()
+    shutil.copy(cases[1].slide, cases[0].slide)
+    predict(cases[:1], models, tmp_path / "out")
+    assert rows_of(tmp_path / "out").call[1::2].tolist() == ["mutant", "mutant", "wildtype"]
+
+
 def test_the_tables_of_an_earlier_nuclei_run_go_and_its_slides_stay(melapath, edited, tmp_path):
     def two_slides_for_one(table):
         table.loc[2, "patient"] = table.patient[0]
@@ -147,6 +161,9 @@ def test_a_cohort_check_accumulates_too(melapath, tmp_path):
         melapath("tiles", write_slide(tmp_path / f"{name}.svs", tissue(width, 300)), "--out", tmp_path)
     table = pd.read_csv(tmp_path / "slides.csv", dtype=str, keep_default_na=False)
     assert table[["slide_id", "tiles"]].to_numpy().tolist() == [["NA", "2"], ["007", "3"]]
+    (tmp_path / "m.csv").write_text("slide\narchive/NA.svs\n")
+    before = snapshot(tmp_path)
+    assert (melapath("tiles", tmp_path / "m.csv", "--out", tmp_path).status, snapshot(tmp_path)) == (1, before)
 
 
 def test_melapaths_own_pictures_and_dicom_results_are_no_slides(melapath, tumornet, pixels, tmp_path):

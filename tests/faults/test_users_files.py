@@ -89,6 +89,13 @@ def test_a_result_that_someone_edited_is_theirs(melapath, tumornet, case, tmp_pa
     assert "checked by me" in table.read_text()
 
 
+def test_a_file_of_today_does_not_vouch_for_a_strangers_beside_it(melapath, commands, tmp_path):
+    melapath("evaluate", *commands["evaluate"], "--out", tmp_path)
+    (tmp_path / "bap1_roc.png").write_text("mine")
+    melapath("evaluate", *commands["evaluate"], "--out", tmp_path)
+    assert (tmp_path / "bap1_roc.png").read_text() == "mine"
+
+
 def test_a_strangers_checksums_do_not_give_away_the_models_beside_them(melapath, braf, tmp_path):
     write_text(tmp_path / "models/mine.pt", "weights")
     write_text(tmp_path / "SHA256SUMS", "0  models/mine.pt\n")

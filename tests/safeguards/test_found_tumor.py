@@ -50,6 +50,15 @@ def test_a_real_gap_an_edge_and_a_lone_tile_stay_as_they_are():
     assert np.array_equal(filled[12:], found[12:]) and np.array_equal(filled[:, 12:], found[:, 12:])
 
 
+def test_beside_glass_a_miss_is_filled_and_a_rim_of_other_tissue_is_not():
+    tissue = np.zeros((8, 12), bool)
+    tissue[2:], tissue[1, 1:4] = True, True
+    found = tissue.copy()
+    found[1], found[2, 8] = False, False
+    filled = without_holes(found, tissue)
+    assert (filled[2].all(), filled[:2].any()) == (True, False)
+
+
 def test_a_model_on_tumornets_own_grid_scores_the_filled_holes(braf, case, monkeypatch):
     model, slide = load_model(braf), replace(case, annotation=None)
     whole, columns = SlideScorer(slide.survey(), [model]).score(model).tiles, model.tumornet.columns

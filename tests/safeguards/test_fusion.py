@@ -105,7 +105,8 @@ def test_no_name_and_no_folder_reaches_mlflow_the_registry_or_a_package(
     melapath, fit, tiny, tumornet, edited, tmp_path
 ):
     def with_surgeon(table):
-        return table.assign(surgeon=np.where(table.braf == "mutant", "Dr Okafor", "Dr Lindqvist"))
+        surgeons = np.where(table.braf == "mutant", "Dr Okafor", "Dr Lindqvist")
+        return table.assign(surgeon=surgeons, site=surgeons)
 
     manifest, fused, sent = edited(with_surgeon, "Okafor's cases/m.csv"), tmp_path / "fused", tmp_path / "sent"
     image = fit(
@@ -115,7 +116,8 @@ def test_no_name_and_no_folder_reaches_mlflow_the_registry_or_a_package(
         max_steps=1,
     )
     assert (
-        melapath("fuse", "--model", image, "--manifest", manifest, "--columns", "surgeon", "--out", fused).status == 0
+        melapath("fuse", "--model", image, "--manifest", manifest, "--columns", "surgeon,site", "--out", fused).status
+        == 0
     )
     client = connect()
     for bundle in (image, fused):

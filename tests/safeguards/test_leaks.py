@@ -42,7 +42,7 @@ def test_a_bundle_with_no_names_still_knows_its_slides_under_any_name(judged, br
         shutil.copy(slide, tmp_path / f"{name}{slide.suffix}")
     (tmp_path / "m.csv").write_text("slide,patient,braf\na.svs,x,WT\nb.tif,y,mutant\n")
     said, patients = judged([tmp_path / "m.csv"], bare, tmp_path / "m.csv")
-    assert (patients, said.startswith("No patient here is new to the model")) == ({"fitted": 2}, True)
+    assert (patients, "No patient here is new to the model" in said) == ({"fitted": 2}, True)
     assert "no test of it" in (tmp_path / "out/a/report.html").read_text()
 
 
@@ -56,8 +56,24 @@ def test_another_table_is_checked_against_a_named_bundle_and_else_says_that_it_w
 ):
     (tmp_path / "p.csv").write_text("slide_id,model,probability\nsynthetic-000,braf,0.1\nsynthetic-017,braf,0.9\n")
     words = [tmp_path / "p.csv", "--manifest", edited(lambda table: table.drop(columns="split")), "--out", tmp_path]
-    assert "name it with --model" in melapath("evaluate", *words).out
+    assert melapath("evaluate", *words).out.startswith("Unchecked: nothing here names")
     assert melapath("evaluate", *words, "--model", braf).out.startswith(HELD_OUT)
+
+
+def test_a_bundle_that_names_no_patient_cannot_vouch_for_one(judged, braf, edited, tmp_path):
+    bare, manifest = (
+        shutil.copytree(braf, tmp_path / "bare", ignore=shutil.ignore_patterns("eval")),
+        edited(lambda table: table[-2:]),
+    )
+    assert judged([manifest], bare, manifest)[0].startswith("Unchecked: nothing here names")
+    assert set(pd.read_csv(tmp_path / "out/predictions.csv").seen) == {"unknown"}
+
+
+def test_namesakes_can_be_declared_and_another_models_validation_split_is_a_test(judged, braf, edited):
+    manifest = edited(lambda table: table[-3:].assign(patient=["P000", "x", "y"], split=["test", "val", "val"]))
+    said, patients = judged([manifest], braf, manifest)
+    assert (patients, said.startswith("braf, val"), "has seen P000" in said) == ({"fitted": 1, "val": 2}, True, True)
+    assert judged([manifest], braf, manifest, "--independent")[1] == {"test": 1, "val": 2}
 
 
 def with_copy(cohort, tmp_path):
@@ -69,7 +85,11 @@ def test_a_copy_of_a_training_slide_is_no_test_slide(melapath, cohort, edited, t
     manifest, message = edited(with_copy(cohort, tmp_path)), r"row 25: new\.svs .* is a copy of synthetic-000.* row 2;"
     with pytest.raises(UserError, match=message):
         TrainingCohort("braf", str(manifest))
-    for words in (["nuclei", manifest], ["fuse", "--model", untaught, "--manifest", manifest, "--columns", "site"]):
+    for words in (
+        ["nuclei", manifest],
+        ["evaluate", untaught / "eval/predictions.csv", "--manifest", manifest],
+        ["fuse", "--model", untaught, "--manifest", manifest, "--columns", "site"],
+    ):
         assert "is a copy of" in melapath(*words, "--out", tmp_path / "out").err
     own, external = edited(lambda table: table[:16], "own.csv"), edited(lambda t: with_copy(cohort, tmp_path)(t)[16:])
     sweep = ["experiment", "braf-external", "--manifest", own, "--external", external, "--out", tmp_path / "out"]

@@ -83,6 +83,12 @@ def test_its_rows_stay_when_one_slide_is_predicted_again(melapath, folder, pixel
     assert "mm² of tumour</h2>" in Path("predict/a/report.html").read_text()
 
 
+def test_another_patients_slide_is_refused_and_a_corrected_name_is_not(melapath, folder, case):
+    for slide, status in ((case.slide, 2), ("a.tif", 0)):
+        Path("m.csv").write_text(f"slide,slide_id,patient\n{slide},a,Z\n")
+        assert melapath("predict", "m.csv", "--model", BAP1, "--out", "predict").status == status
+
+
 def test_its_heat_map_of_a_replaced_slide_goes(melapath, folder, case):
     shutil.copy(case.slide, "a.tif")
     assert melapath("predict", "a.tif", "--model", TUMORNET, "--out", "predict").status == 0
