@@ -22,10 +22,12 @@ class Seen:
     scans: dict[str, str] = field(default_factory=dict)
     patients: dict[str, str] = field(default_factory=dict)
     slide_ids: dict[str, str] = field(default_factory=dict)
+    has_names: bool = False
 
     @classmethod
-    def by(cls, roots: Iterable[Path]) -> "Seen":
-        seen = cls()
+    def by(cls, roots: Sequence[Path]) -> "Seen":
+        """A bundle, and then any that feed it."""
+        seen = cls(has_names=any((root / SPLITS_FILE).is_file() for root in roots[:1]))
         for root in roots:
             if (root / SCANS_FILE).is_file():
                 seen.scans.update(json.loads((root / SCANS_FILE).read_bytes()))
@@ -45,7 +47,7 @@ class Seen:
 
     def verdict(self, case: Case) -> str:
         """For the column `seen`. Another slide of a training patient can only be known by the patient's name."""
-        return self.split_of(case) or ("no" if self.patients and case.patient else "unknown")
+        return self.split_of(case) or ("no" if self.has_names and case.patient else "unknown")
 
 
 def scans_of(cases: Iterable[Case]) -> dict[str, str]:

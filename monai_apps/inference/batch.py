@@ -71,10 +71,11 @@ class Batch:
         writer = ranks.is_writer()
         with claim(self.out, files_written(cases, self.facts) if writer else [], inputs, lock=writer):
             self.folder = folder = ResultsFolder(self.out)
+            if writer:
+                folder.check_namesakes(cases)
             ranks.wait_for_all()
             try:
                 if writer:
-                    folder.check_namesakes(cases)
                     listed = [case for case in cases if case.slide_id in folder.listed]
                     folder.withdraw({case.slide_id for case in listed if not self.plan(case).stays})
                 ranks.wait_for_all()

@@ -53,7 +53,7 @@ def evaluate(predictions: Path, cases: Sequence[Case], models: Sequence[Path], o
         seen, slides = Seen.by(bundles.get(scores.model, [])), scores.slides
         patients = fitted_patients(scores, cases, Seen(seen.scans) if independent else seen, not independent)
         fitted, everyone = slides.patient.isin(patients), everyone | patients
-        if not (independent or seen.patients or "unknown" not in set(marked)):
+        if not (independent or seen.has_names or "unknown" not in set(marked)):
             unchecked.append(scores.model)
         apart |= set(SEEN_SPLITS) & set(slides.split if scores.model in unchecked else slides.split[fitted])
         splits = slides.split.mask(fitted & ~slides.split.isin(SEEN_SPLITS), FITTED)

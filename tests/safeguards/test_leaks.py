@@ -69,6 +69,12 @@ def test_a_bundle_that_names_no_patient_cannot_vouch_for_one(judged, braf, edite
     assert set(pd.read_csv(tmp_path / "out/predictions.csv").seen) == {"unknown"}
 
 
+def test_a_tumornets_names_do_not_stand_in_for_the_biomarkers(melapath, untaught, tumornet, edited, tmp_path):
+    bare = shutil.copytree(untaught, tmp_path / "bare", ignore=shutil.ignore_patterns("eval"))
+    melapath("predict", edited(lambda table: table[-1:]), "--model", tumornet, "--model", bare, "--out", tmp_path)
+    assert pd.read_csv(tmp_path / "predictions.csv").seen.tolist() == ["no", "unknown"]
+
+
 def test_namesakes_can_be_declared_and_another_models_validation_split_is_a_test(judged, braf, edited):
     manifest = edited(lambda table: table[-3:].assign(patient=["P000", "x", "y"], split=["test", "val", "val"]))
     said, patients = judged([manifest], braf, manifest)
