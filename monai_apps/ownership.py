@@ -107,7 +107,10 @@ class Output:
     def reserve(self, patterns: Iterable[str]) -> None:
         """Refuse now if any file that the patterns name is not this command's to replace."""
         self.check(patterns)
-        # A release's file may be known only by a neighbour, which this run is about to replace.
+        self.adopt()
+
+    def adopt(self) -> None:
+        """Enter a release's files in the ledger. One may be known only by a neighbour that this run will replace."""
         while self.adopted:
             self.record(path := self.adopted.pop(), path)
 
@@ -162,7 +165,7 @@ def claim(folder: Path, writes: Iterable[str] = (), inputs: Iterable[Path] = (),
                 stack.enter_context(locked(folder))
         except OSError as error:
             raise UserError(f"{folder}: cannot write here ({error.strerror}); choose another folder") from error
-        output.reserve([])
+        output.adopt()
         open_outputs.append(output)
         stack.callback(open_outputs.remove, output)
         yield output

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from monai_apps.cohort.companions import is_set_aside, picture_word, pictures_of_scans, stain_words
+from monai_apps.cohort.companions import is_named_as_picture, is_set_aside, pictures_of_scans, stain_words
 from monai_apps.cohort.inputs import SLIDE_SUFFIXES, slides_in
 from monai_apps.cohort.label_tables import FILE_COLUMNS, Labels
 from monai_apps.cohort.labels import BIOMARKERS
@@ -63,7 +63,7 @@ class Keys:
 
 
 def companions(slides: Sequence[Path], folder: Path) -> dict[Path, str]:
-    pictures = pictures_of_scans(slides) | {slide for slide in slides if picture_word(slide, folder)}
+    pictures = pictures_of_scans(slides) | {slide for slide in slides if is_named_as_picture(slide, folder)}
     stained = stain_words([slide for slide in slides if slide not in pictures], folder)
     reasons = dict.fromkeys(pictures, "a mask, thumbnail or other picture of a slide")
     return reasons | {slide: f"IHC, by '{word}' in its name" for slide, word in stained.items()}

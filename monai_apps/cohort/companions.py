@@ -44,16 +44,13 @@ def is_own_picture(file: Path) -> bool:
     return False
 
 
-def picture_word(file: Path, folder: Path) -> str | None:
-    """The word that marks a mask or a thumbnail, in its name or as the name of a folder below `folder`."""
+def is_named_as_picture(file: Path, folder: Path) -> bool:
+    """As a mask or a thumbnail, by its own name or that of a folder below `folder`."""
     if file.suffix.lower() not in {*PLAIN_SUFFIXES, ".tif", ".tiff"}:
-        return None
+        return False
     words = words_of(file.stem)
-    marks = [
-        *filter(PICTURE.fullmatch, words + folders_of(file, folder)),
-        *filter(LAST_WORD_OF_PICTURE.fullmatch, words[-1:]),
-    ]
-    return next(iter(marks), None)
+    anywhere = any(map(PICTURE.fullmatch, words + folders_of(file, folder)))
+    return anywhere or any(map(LAST_WORD_OF_PICTURE.fullmatch, words[-1:]))
 
 
 def stain_words(files: Sequence[Path], folder: Path) -> dict[Path, str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from monai_apps.cohort.companions import is_own_picture, picture_word, pictures_of_scans, stain_words
+from monai_apps.cohort.companions import is_named_as_picture, is_own_picture, pictures_of_scans, stain_words
 from monai_apps.cohort.manifest import Case, identity_problems, patient_from_name, read_manifest
 from monai_apps.errors import UserError, listed, some
 from monai_apps.progress import say
@@ -49,7 +49,7 @@ def gather_cases(
 def scans_in(folder: Path, skip: Path | None) -> list[Case]:
     """A mask is no slide, and is named. What may be one gets a row."""
     slides, root = dict(slides_in(folder, skip)), folder.resolve()
-    pictures = [file for file in slides if picture_word(file, root)]
+    pictures = [file for file in slides if is_named_as_picture(file, root)]
     if len(pictures) == len(slides):
         raise UserError(f"{folder}: by their names, only masks or thumbnails; if they are slides, name the files")
     if pictures:

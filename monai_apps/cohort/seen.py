@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pandas as pd
+
 from monai_apps.cohort.manifest import Case, name_key
 from monai_apps.cohort.tables import read_table
 from monai_apps.errors import UserError, listed
@@ -13,6 +15,13 @@ SPLITS_FILE = "eval/splits.csv"
 SCANS_FILE = "models/seen.json"
 FITTED_SPLITS = ("train", "val")
 SEEN_SPLITS = (*FITTED_SPLITS, "calibration")
+
+
+def read_splits(root: Path) -> pd.DataFrame:
+    """A bundle's table of splits, with `fitted` as true or false."""
+    table = read_table(root / SPLITS_FILE, ["patient", "split"])
+    fitted = table.fitted.str.casefold() == "true" if "fitted" in table else table.split.isin(FITTED_SPLITS)
+    return table.assign(fitted=fitted)
 
 
 @dataclass(frozen=True)
@@ -33,9 +42,8 @@ class Seen:
                 seen.scans.update(json.loads((root / SCANS_FILE).read_bytes()))
             if not (root / SPLITS_FILE).is_file():
                 continue
-            for row in read_table(root / SPLITS_FILE, ["patient", "split"]).to_dict("records"):
-                fitted = row.get("fitted", str(row["split"] in FITTED_SPLITS)).casefold() == "true"
-                if fitted or (row["split"] == "calibration" and not row.get("left_out")):
+            for row in read_splits(root).to_dict("records"):
+                if row["fitted"] or (row["split"] == "calibration" and not row.get("left_out")):
                     split = row["split"] if row["split"] in SEEN_SPLITS else "train"
                     seen.patients[name_key(row["patient"])] = seen.slide_ids[row.get("slide_id", "")] = split
         return seen

@@ -46,9 +46,10 @@ def read_table(
     tables: dict[str, pd.DataFrame] = {}
     try:
         for name, reading in sheets(path) if is_workbook else separations(path):
-            rows = enumerate(reading, 1)
-            if (is_workbook or not tables) and (found := find_header(rows, required, any_of, known)):
+            if found := find_header(enumerate(reading, 1), required, any_of, known):
                 tables[name] = body(path, *found)
+                if not is_workbook:
+                    break
     except (csv.Error, UnicodeError, zipfile.BadZipFile, KeyError, OSError) as error:
         raise UserError(f"{path}: cannot be read as a table ({error}); save it again as CSV or .xlsx") from error
     if not tables:

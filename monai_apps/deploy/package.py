@@ -16,8 +16,8 @@ from monai_apps.deploy.requirements import pinned_requirements
 from monai_apps.digests import file_digest
 from monai_apps.errors import UserError
 from monai_apps.files import copy_file, write_text
-from monai_apps.inference.sharing import TRAINING_CONFIG, copy_shareable
-from monai_apps.inference.stored import INFERENCE_CONFIG, TUMORNET_FOLDER, bundle_parts, read_finished
+from monai_apps.inference.sharing import copy_shareable
+from monai_apps.inference.stored import INFERENCE_CONFIG, TRAINING_CONFIG, TUMORNET_FOLDER, bundle_parts, read_finished
 from monai_apps.ownership import claim, discard_matching
 from monai_apps.progress import say
 from monai_apps.version import code_version
@@ -41,7 +41,7 @@ def stage(bundles: Sequence[Path], out: Path) -> None:
     configs = [yaml.safe_load((root / INFERENCE_CONFIG).read_bytes()) for root in bundles]
     needs_transformers = any("config" in json.loads(one["network_def"].get("description", "{}")) for one in configs)
     requirements = pinned_requirements({"deploy", "foundation"} if needs_transformers else {"deploy"})
-    with claim(out, PACKAGE_FILES, [part for root in bundles for part in bundle_parts(root)]):
+    with claim(out, PACKAGE_FILES, bundle_parts(bundles)):
         # An earlier package goes whole, so that none of its models is left in this one.
         discard_matching(out, [pattern.replace("**", "**/*") for pattern in PACKAGE_FILES])
         write_app(out / "app", requirements)

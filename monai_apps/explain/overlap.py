@@ -104,7 +104,7 @@ def compare_cohort(cases: Sequence[Case], models: Sequence[SlideModel], label: s
     if not any(case.ihc_annotation for case in cases):
         raise UserError("no slide has an ihc_annotation; add that column to the manifest")
     slide_ids = [case.slide_id for case in cases]
-    inputs = [*inputs_of(cases), *(part for one in models for part in bundle_parts(one.root))]
+    inputs = [*inputs_of(cases), *bundle_parts(one.root for one in models)]
     with claim(out, ["overlap.csv", *BOX_PLOTS, *in_folders(slide_ids, SLIDE_FILES)], inputs):
         listed = SlideTable(out / "overlap.csv", COLUMNS)
         cases = listed.without_archived(cases)

@@ -103,7 +103,7 @@ class Explainer:
                 network.requires_grad_(False)
         sheets = [pattern for model in self.models for pattern in sheets_of(model.name)]
         writes = ["nuclear_share.csv", "slides.csv", *in_folders([case.slide_id for case in cases], sheets)]
-        inputs = [*inputs_of(cases), *(part for model in self.models for part in bundle_parts(model.root))]
+        inputs = [*inputs_of(cases), *bundle_parts(model.root for model in self.models)]
         with claim(self.out, writes, inputs):
             listed, wanted = SlideTable(self.out / "slides.csv", SLIDE_COLUMNS), len(cases) * len(self.models)
             cases = listed.without_archived(cases)

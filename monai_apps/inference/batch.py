@@ -67,7 +67,7 @@ class Batch:
     @contextmanager
     def writing(self, cases: Sequence[Case]) -> Iterator[None]:
         """Claim the folder, and bring its tables up to date at the end, however that comes."""
-        inputs = [*inputs_of(cases), *(part for model in self.models for part in bundle_parts(model.root))]
+        inputs = [*inputs_of(cases), *bundle_parts(model.root for model in self.models)]
         writer = ranks.is_writer()
         with claim(self.out, files_written(cases, self.facts) if writer else [], inputs, lock=writer):
             self.folder = folder = ResultsFolder(self.out)
@@ -92,10 +92,11 @@ class Batch:
         earlier = self.folder.answers(case.slide_id) if self.folder else {}
         same_scan = (answer.row["patient"] for answer in earlier.values() if answer.scan and answer.scan == case.scan)
         work = Work(case, {}, earlier, case.patient or next(same_scan, ""))
+        fingerprint = case.fingerprint()
         for model in self.models:
             identities = (model.identity, model.tumornet and model.tumornet.identity, code_version())
             facts = (model.trained.fusion and case.facts, self.folder and self.facts[model.name])
-            work.inputs[model.name] = digest(case.fingerprint(), identities, facts)
+            work.inputs[model.name] = digest(fingerprint, identities, facts)
             if row := SlideFolder(self.out, case.slide_id, model.name).finished_row(work.inputs[model.name]):
                 work.rows[model.name] = row
         reported = self.folder is None or (

@@ -48,21 +48,22 @@ def evaluate(predictions: Path, cases: Sequence[Case], models: Sequence[Path], o
     all_scores, table = read_scores(predictions, cases), read_table(predictions, ["slide_id"], known=["slide_id"])
     bundles = bundles_behind(predictions, set(table.get("model_version", [])), models)
     marked = table[table.slide_id.isin([case.slide_id for case in cases])].get("seen", ["unknown"])
-    apart, everyone, unchecked = {FITTED}, set[str](), []
+    seen_by = {model: Seen.by(bundles.get(model, [])) for model in {scores.model for scores in all_scores}}
+    vouched_for = independent or "unknown" not in set(marked)
+    unchecked = sorted(model for model, seen in seen_by.items() if not (vouched_for or seen.has_names))
+    apart, everyone = {FITTED}, set[str]()
     for place, scores in enumerate(all_scores):
-        seen, slides = Seen.by(bundles.get(scores.model, [])), scores.slides
+        seen, slides = seen_by[scores.model], scores.slides
         patients = fitted_patients(scores, cases, Seen(seen.scans) if independent else seen, not independent)
         fitted, everyone = slides.patient.isin(patients), everyone | patients
-        if not (independent or seen.has_names or "unknown" not in set(marked)):
-            unchecked.append(scores.model)
         apart |= set(SEEN_SPLITS) & set(slides.split if scores.model in unchecked else slides.split[fitted])
         splits = slides.split.mask(fitted & ~slides.split.isin(SEEN_SPLITS), FITTED)
         all_scores[place] = replace(scores, slides=slides.assign(split=splits))
-    inputs = [predictions, *inputs_of(cases), *(part for root in models for part in bundle_parts(root))]
+    inputs = [predictions, *inputs_of(cases), *bundle_parts(models)]
     with claim(out, EVALUATION_FILES, inputs):
         lines = [write_evaluation(out, all_scores, cases).summary(apart)]
     if everyone:
         lines.append(f"The model has seen {some(sorted(everyone))}. If these are namesakes, give --independent")
     if unchecked:
-        lines.insert(0, UNCHECKED.format(some(list(dict.fromkeys(unchecked)))))
+        lines.insert(0, UNCHECKED.format(some(unchecked)))
     return "\n".join(lines)

@@ -8,10 +8,9 @@ from typing import Any
 import yaml
 
 from monai_apps.files import copy_file, write_text
-from monai_apps.inference.stored import METADATA, SHAREABLE_FOLDERS, read_finished, read_trained
+from monai_apps.inference.stored import METADATA, SHAREABLE_FOLDERS, TRAINING_CONFIG, read_finished, read_trained
 from monai_apps.tracking.registry import register
 
-TRAINING_CONFIG = "configs/train.yaml"
 # A folder can be named after a patient or a surgeon.
 PATH_KEYS = {"manifest", "dataset_dir", "output_dir", "bundle_root", "tumornet", "pretrained", "feature_cache"}
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -10,22 +11,26 @@ from typing import Any
 from monai_apps.digests import digest, file_digest
 from monai_apps.errors import UserError, remarks
 from monai_apps.files import write_text
-from monai_apps.reports.model_card import chance_caution
 from monai_apps.reports.prediction import SYNTHETIC_NOTE
 from monai_apps.slides.decoders import ICC_POLICY
 from monai_apps.slides.grid import Tiling
 from monai_apps.stats.calibration import Calibration
+from monai_apps.stats.chance import chance_caution
 from monai_apps.stats.fusion import Fusion
 
 FORMAT_VERSION = 2
 METADATA = "configs/metadata.json"
 INFERENCE_CONFIG = "configs/inference.yaml"
+TRAINING_CONFIG = "configs/train.yaml"
 SUMMARY = "docs/summary.json"
 TUMORNET_FOLDER = "models/tumornet"
 SHAREABLE_FOLDERS = ("configs", "models", "docs")
 """All but `eval`, which names patients."""
 TRAINED_IDS = ("network_def", "head_def", "preprocessing")
 """The ids of `inference.yaml` that must be as they were in training."""
+FORMAT_1_CAUTION = (
+    "this older model may favour whichever class was commoner in training; train it again, into a new folder"
+)
 
 
 def shipped(folder: str) -> Path:
@@ -143,16 +148,13 @@ def caution_of(root: Path, trained: Trained) -> str:
     """What must stand beside each call."""
     if trained.calibration is None:
         return ""
-    leans = (
-        "this older model may favour whichever class was commoner in training; train it again, into a new folder"
-        * (trained.format_version == 1)
-    )
-    return remarks(chance_caution(read_summary(root).get("results", [])), leans)
+    chance = chance_caution(read_summary(root).get("results", []))
+    return remarks(chance, FORMAT_1_CAUTION if trained.format_version == 1 else "")
 
 
-def bundle_parts(root: Path) -> list[Path]:
-    """The bundle as a command's input. Other folders may lie beside these."""
-    return [root / name for name in (*SHAREABLE_FOLDERS, "eval")]
+def bundle_parts(roots: Iterable[Path]) -> list[Path]:
+    """Bundles as a command's input. Other folders may lie beside these."""
+    return [root / name for root in roots for name in (*SHAREABLE_FOLDERS, "eval")]
 
 
 def references(config: Any) -> set[str]:

@@ -8,7 +8,7 @@ from scipy import ndimage
 from skimage.filters import threshold_otsu
 from skimage.segmentation import watershed
 
-from monai_apps.slides.stain import EOSIN, HAEMATOXYLIN, PIGMENT
+from monai_apps.slides.stain import UNMIX
 
 MPP = 0.5
 KINDS = ("nuclei", "cells")
@@ -16,7 +16,6 @@ OTSU_FACTOR = 1.3
 PIGMENT_THRESHOLD = 0.8
 MIN_DIAMETER, MAX_DIAMETER, MAX_PIGMENT_DIAMETER = 10, 40, 100
 EPSILON = 1 / 512
-UNMIX = np.linalg.inv([HAEMATOXYLIN, EOSIN, PIGMENT])
 LOG_LEVELS = np.log(np.arange(256) / 255 + EPSILON)
 EIGHT = np.ones((3, 3), bool)
 SEED_RADIUS = MIN_DIAMETER / 1.5 - 0.5

@@ -1,8 +1,7 @@
 """A trained bundle's docs: the model card, and the few facts that each slide's report repeats. No patient is named."""
 
 import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,6 @@ from monai_apps.files import write_text
 from monai_apps.reports.evaluation import Evaluation
 from monai_apps.reports.templating import render
 from monai_apps.stats.metrics import describe_auc, describe_gaps
-
-NOT_SHOWN = "this model has not been shown to beat chance"
 
 
 def split_sizes(splits: pd.DataFrame) -> list[dict[str, Any]]:
@@ -64,11 +61,3 @@ def write_summary(path: Path, settings: Mapping[str, Any], splits: pd.DataFrame,
     cut_short = [f"training was cut short at {settings['max_steps']} steps"] if settings.get("max_steps") else []
     summary = {"backbone": Path(settings["backbone"]).name, "splits": split_sizes(splits), "results": results}
     write_text(path, json.dumps(summary | {"warnings": figures.warnings + cut_short}, indent=2) + "\n")
-
-
-def chance_caution(results: Sequence[Mapping[str, Any]]) -> str:
-    """From the `results` of a summary. Validation patients chose the weights, so they show nothing here."""
-    intervals = {one["split"]: found for one in results if (found := re.fullmatch(r".* \((.*) to (.*)\)", one["auc"]))}
-    if not (interval := intervals.get("test") or intervals.get("calibration")):
-        return f"{NOT_SHOWN}: too few held-out patients have tested it"
-    return f"{NOT_SHOWN}: its AUC on held-out patients is {interval[0]}" if float(interval[1]) <= 0.5 else ""

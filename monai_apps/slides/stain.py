@@ -11,6 +11,7 @@ def unit(vectors: np.ndarray) -> np.ndarray:
 HAEMATOXYLIN, EOSIN, PIGMENT = unit(
     np.array([(0.644, 0.717, 0.267), (0.093, 0.954, 0.283), (0.348408, 0.652754, 0.672699)])
 )
+UNMIX = np.linalg.inv([HAEMATOXYLIN, EOSIN, PIGMENT])
 # What stored models were trained to see, so never to be changed: the two stains' 99th percentiles.
 STANDARD_STRENGTH = np.array([2.0, 1.2])
 MIN_DENSITY = 0.25
@@ -53,4 +54,4 @@ def stain_map(pixels: np.ndarray) -> np.ndarray:
 def pigment_density(pixels: np.ndarray) -> np.ndarray:
     """Each scanner gives plain H&E some of this, so only differences within a slide mean anything."""
     densities = -np.log(np.arange(1, 257, dtype=np.float32) / 256)
-    return densities[pixels] @ np.linalg.inv([HAEMATOXYLIN, EOSIN, PIGMENT])[:, 2].astype(np.float32)
+    return densities[pixels] @ UNMIX[:, 2].astype(np.float32)

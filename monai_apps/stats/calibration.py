@@ -55,9 +55,9 @@ class Calibration:
 def fit_calibration(slides: pd.DataFrame, error_rate: float, fitted_on: str) -> Calibration:
     """`slides` has patient, label and score."""
     patients = [slides.patient[slides.label == label].nunique() for label in (0, 1)]
-    if not min(patients):
-        return Calibration(error_rate=error_rate)
     rule = Calibration(error_rate=error_rate)
+    if not min(patients):
+        return rule
     if min(patients) >= MIN_PATIENTS_PER_CLASS:
         slope, intercept = platt(slides, patients)
         rule = replace(rule, slope=slope, intercept=intercept, fitted_on=fitted_on)
@@ -72,13 +72,18 @@ def fit_calibration(slides: pd.DataFrame, error_rate: float, fitted_on: str) -> 
     return replace(rule, low=low, high=high)
 
 
+def slide_weights(slides: pd.DataFrame) -> np.ndarray:
+    """So that each patient counts once."""
+    return 1 / slides.groupby("patient").score.transform("size").to_numpy()
+
+
 def equal_error_score(slides: pd.DataFrame) -> float:
     """Where both classes are missed equally often, however rare one is. A probability of 0.5 favours the commoner.
 
     Each score is smeared a little, so that the point is steady with few patients, and central in a gap between classes.
     """
     odds, positive = log_odds(slides.score.to_numpy()), slides.label.to_numpy() == 1
-    weights = 1 / slides.groupby("patient").score.transform("size").to_numpy()
+    weights = slide_weights(slides)
     within = np.concatenate([odds[own] - odds[own].mean() for own in (positive, ~positive)]).std()
     width = SMEAR * within + 1e-3 * odds.std() + 1e-9
 
@@ -94,7 +99,7 @@ def equal_error_score(slides: pd.DataFrame) -> float:
 def platt(slides: pd.DataFrame, patients: list[int]) -> tuple[float, float]:
     """With Platt's softened labels, so that a few cleanly separated patients do not give certainty."""
     targets = np.where(slides.label == 1, (patients[1] + 1) / (patients[1] + 2), 1 / (patients[0] + 2))
-    weights = 1 / slides.groupby("patient").score.transform("size").to_numpy()
+    weights = slide_weights(slides)
     odds = log_odds(slides.score.to_numpy())
     centre = odds.mean()
 

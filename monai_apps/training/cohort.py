@@ -135,7 +135,7 @@ class TrainingCohort:
 
     @property
     def inputs(self) -> list[Path]:
-        return [*inputs_of(self.everyone), *(part for donor in self.donors for part in bundle_parts(donor.root))]
+        return [*inputs_of(self.everyone), *bundle_parts(donor.root for donor in self.donors)]
 
     @property
     def seen_scans(self) -> dict[str, str]:

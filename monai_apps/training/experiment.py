@@ -16,7 +16,7 @@ from monai_apps.errors import UserError, explain
 from monai_apps.files import write_csv, write_text
 from monai_apps.inference.batch import predict
 from monai_apps.inference.model import load_model
-from monai_apps.inference.stored import read_trained
+from monai_apps.inference.stored import TRAINING_CONFIG, read_trained
 from monai_apps.ownership import claim, discard_matching
 from monai_apps.progress import say
 from monai_apps.reports.bap1_paper import write_bap1_report
@@ -138,7 +138,7 @@ class Sweep:
             scores, metrics = scores + external, pd.concat([metrics, external_metrics := metrics_table(external)])
             run = Run(self.parent.client, read_trained(folder).mlflow_run)
             run.log(metrics=flat_metrics(external_metrics))
-        config = ConfigParser.load_config_file(folder / "configs/train.yaml")
+        config = ConfigParser.load_config_file(folder / TRAINING_CONFIG)
         used = read_table(folder / SPLITS_FILE, ["split"]).query("left_out == '' and split == 'train'")
         start = {True: "imagenet", False: "scratch", "@tumornet": "tumornet"}.get(config["pretrained"], "file")
         settings = {"backbone": config["backbone"], "pretrained": start, "tile_um": config["tile_um"]}

@@ -18,6 +18,7 @@ from monai_apps.inference.sharing import copy_shareable
 from monai_apps.inference.stored import (
     INFERENCE_CONFIG,
     METADATA,
+    TRAINING_CONFIG,
     TUMORNET_FOLDER,
     Trained,
     recipe_folder,
@@ -64,7 +65,7 @@ def write_files(root: Path, config: dict[str, Any], tiles: CohortTiles) -> None:
         save_tensors(frozen.state_dict(), root / weights_name("model", None))
         networks = config | {"network_def": frozen.stored_config()}
     write_text(root / SCANS_FILE, json.dumps(cohort.seen_scans, sort_keys=True))
-    write_config(root / "configs/train.yaml", config)
+    write_config(root / TRAINING_CONFIG, config)
     write_config(root / INFERENCE_CONFIG, recipe(cohort.model, "inference.yaml") | trained_part(networks))
     logging_config = recipe_folder(cohort.model) / "configs/logging.conf"
     write_text(root / "configs/logging.conf", logging_config.read_text(encoding="utf-8"))

@@ -16,8 +16,16 @@ from monai_apps.digests import digest
 from monai_apps.errors import UserError, some
 from monai_apps.files import write_csv, write_text
 from monai_apps.inference.model import SlideModel, load_model
-from monai_apps.inference.sharing import TRAINING_CONFIG, copy_shareable
-from monai_apps.inference.stored import FORMAT_VERSION, METADATA, SUMMARY, bundle_parts, read_finished, read_summary
+from monai_apps.inference.sharing import copy_shareable
+from monai_apps.inference.stored import (
+    FORMAT_VERSION,
+    METADATA,
+    SUMMARY,
+    TRAINING_CONFIG,
+    bundle_parts,
+    read_finished,
+    read_summary,
+)
 from monai_apps.nuclei.slide import ALL_FEATURES
 from monai_apps.ownership import claim, discard
 from monai_apps.progress import say, track
@@ -96,7 +104,7 @@ def fuse(
     model = load_model(root)
     work = roles(model, cases, independent)
     check_columns([case for case, _ in work], model.name, added)
-    with claim(out, [*BUNDLE_FILES, UNFINISHED], [*inputs_of(cases), *bundle_parts(root)]):
+    with claim(out, [*BUNDLE_FILES, UNFINISHED], [*inputs_of(cases), *bundle_parts([root])]):
         run = Run.start(out.resolve().name)
         try:
             slides = [score_slide(case, model.only(fold), added) for case, fold in track(work, len(work), "Scoring")]

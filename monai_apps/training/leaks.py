@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from monai_apps.cohort.manifest import Case, name_key
-from monai_apps.cohort.seen import FITTED_SPLITS, SPLITS_FILE, Seen
-from monai_apps.cohort.tables import read_table
+from monai_apps.cohort.seen import FITTED_SPLITS, SPLITS_FILE, Seen, read_splits
 from monai_apps.errors import UserError, some
 from monai_apps.inference.stored import Trained, read_trained
 
@@ -45,7 +44,6 @@ def read_donor(root: Path, independent: bool) -> Donor:
                 "if the cohorts share no patient, give --independent True"
             )
         return Donor(root, trained, Seen.by([root]), {}, set())
-    table = read_table(root / SPLITS_FILE, ["patient", "split"])
-    fitted = table.fitted.str.casefold() == "true" if "fitted" in table else table.split.isin(FITTED_SPLITS)
+    table = read_splits(root)
     splits = {name_key(patient): split for patient, split in zip(table.patient, table.split, strict=True) if split}
-    return Donor(root, trained, Seen.by([root]), splits, set(table.patient[fitted]))
+    return Donor(root, trained, Seen.by([root]), splits, set(table.patient[table.fitted]))

@@ -8,9 +8,9 @@ from monai_apps.cohort.manifest import Case
 from monai_apps.files import write_text
 from monai_apps.reports.bap1_paper import slide_level
 from monai_apps.reports.experiment import MemberResults
-from monai_apps.reports.model_card import chance_caution
 from monai_apps.reports.prediction import call_for
 from monai_apps.stats.calibration import fit_calibration
+from monai_apps.stats.chance import chance_caution
 from monai_apps.stats.metrics import metrics_table
 from monai_apps.stats.scores import read_scores
 from monai_apps.stats.site_check import check_sites

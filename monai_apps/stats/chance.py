@@ -1,0 +1,15 @@
+"""Whether the results in a bundle's summary show that it beats chance."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+NOT_SHOWN = "this model has not been shown to beat chance"
+
+
+def chance_caution(results: Sequence[Mapping[str, Any]]) -> str:
+    """From the `results` of a summary. Validation patients chose the weights, so they show nothing here."""
+    intervals = {one["split"]: found for one in results if (found := re.fullmatch(r".* \((.*) to (.*)\)", one["auc"]))}
+    if not (interval := intervals.get("test") or intervals.get("calibration")):
+        return f"{NOT_SHOWN}: too few held-out patients have tested it"
+    return f"{NOT_SHOWN}: its AUC on held-out patients is {interval[0]}" if float(interval[1]) <= 0.5 else ""
