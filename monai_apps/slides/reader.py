@@ -92,7 +92,8 @@ def file_stamps(path: Path) -> list[object]:
     if path.suffix.lower() == ".dcm":
         files += sorted(path.parent.glob("*.[dD][cC][mM]"))
     elif path.suffix.lower() == ".mrxs":
-        files += sorted(path.with_suffix("").glob("*.dat"))
+        # Slidedat.ini holds the scale. Results may lie in this folder too.
+        files += sorted(file for file in path.with_suffix("").glob("*") if file.suffix.lower() in (".dat", ".ini"))
     elif os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an unreadable or overlong path)
         files += sorted(path.glob("*.[dD][cC][mM]"))
     return [stamp(file) for file in files if not is_dicom_result(file)]

@@ -3,7 +3,9 @@ import pytest
 from PIL import Image
 
 from builders import aperio, tissue, write_slide
+from monai_apps.cohort.manifest import Case
 from monai_apps.errors import SlideError
+from monai_apps.files import write_text
 from monai_apps.slides.grid import Grid, Tiling
 from monai_apps.slides.reader import open_slide
 
@@ -74,3 +76,14 @@ def test_the_manifest_overrides_a_file_and_both_scales_are_given(melapath, braf,
         row = pd.read_csv(tmp_path / table).iloc[0]
         assert (row.mpp, row.file_mpp, both in row.reason) == (0.6, 0.5, True)
     assert both in (tmp_path / "a/report.html").read_text()
+
+
+def test_a_corrected_mirax_scale_outdates_a_result_and_a_report_beside_it_does_not(tmp_path):
+    for name in ("a.mrxs", "a/Data0000.dat", "a/Slidedat.ini"):
+        write_text(tmp_path / name, "MICROMETER_PER_PIXEL_X = 0.5")
+    case = Case(slide=tmp_path / "a.mrxs", slide_id="a")
+    before = case.fingerprint()
+    write_text(tmp_path / "a/report.html", "")
+    assert case.fingerprint() == before
+    write_text(tmp_path / "a/Slidedat.ini", "MICROMETER_PER_PIXEL_X = 0.25")
+    assert case.fingerprint() != before
