@@ -28,7 +28,6 @@ gpu: install
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: no GPU here')"
 	$(BIN)/pytest tests/speed tests/bundles
 	$(BIN)/python benchmarks/speed.py --out runs/speed
-	MELAPATH_GPU_EXPERIMENTAL=1 $(BIN)/python benchmarks/speed.py --out runs/speed --only tumornet,bap1,resampled
 	$(BIN)/python benchmarks/engines.py networks --out runs/speed
 	$(UV) pip install --python $(BIN)/python "nvidia-nvjpeg==13.*"
 	$(BIN)/python benchmarks/engines.py decoders --out runs/speed

@@ -13,7 +13,6 @@ from monai_apps.inference.feeding import on_threads
 from monai_apps.inference.model import load_model
 from monai_apps.inference.onnx_engine import onnx_engine
 from monai_apps.inference.ranks import default_device
-from monai_apps.inference.replay import Replay
 from monai_apps.networks.folding import fold_batch_norm
 from monai_apps.parallel import cores, map_ahead
 from monai_apps.slides.decoders import CuCimDecoder
@@ -63,9 +62,7 @@ def networks(out: Out) -> None:
         return in_turn(engine) if GPU else threaded(engine)
 
     entrants = {"eager, one batch at a time": lambda: in_turn(inference(network))}
-    if GPU:
-        entrants["CUDA graph"] = lambda: threaded(Replay(inference(network), [tiles.clone()]))
-    else:
+    if not GPU:
         entrants["eager, a batch for each core"] = lambda: threaded(inference(network))
         entrants["ONNX Runtime"] = lambda: threaded(onnx_engine(network, tiles))
     race(entrants | {"torch.compile": compiled}, batches * len(tiles), 5)

@@ -28,8 +28,6 @@ from monai_apps.reports.prediction import Prediction, Row
 from monai_apps.reports.results import SlideFolder, summary
 from monai_apps.version import code_version
 
-GPU_SLIDES = 2
-
 
 @dataclass
 class Work:
@@ -173,10 +171,7 @@ class Batch:
         """Write each slide's files, and return one row for each slide and model."""
         mine = ranks.my_share(cases)
         loaded = map_ahead(self.load, mine, threads=1)
-        # A GPU would stand still while the first blocks of each slide are decoded.
-        overlap = any(model.encoder.experimental for model in self.models)
-        scored = map_ahead(self.predict, loaded, GPU_SLIDES) if overlap else map(self.predict, loaded)
-        written = track(map_ahead(self.write, scored, threads=1), len(mine), "Predicting")
+        written = track(map_ahead(self.write, map(self.predict, loaded), threads=1), len(mine), "Predicting")
         return [row for rows in ranks.rejoin(list(written)) for row in rows]
 
     def summary(self, cases: Sequence[Case], rows: Sequence[Row]) -> str:

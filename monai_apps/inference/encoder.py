@@ -1,9 +1,7 @@
 """Tile networks on a device: a slide's tiles in, logits and features out."""
 
 import copy
-import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -14,7 +12,6 @@ from torch import nn
 
 from monai_apps.inference.feeding import over_tiles
 from monai_apps.inference.onnx_engine import MIN_TILE_PX, Engine, onnx_engine
-from monai_apps.inference.replay import Replay
 from monai_apps.networks.classifier import TileClassifier
 from monai_apps.networks.familiarity import looks_of
 from monai_apps.networks.foundation import FrozenEncoder
@@ -56,7 +53,7 @@ def fitting_batch(device: torch.device, tile_px: int) -> int:
 
 
 class TileEncoder:
-    """`plain` turns off ONNX Runtime on a CPU, and half precision and the `experimental` paths on a GPU."""
+    """`plain` turns off ONNX Runtime on a CPU, and half precision on a GPU."""
 
     def __init__(
         self,
@@ -75,11 +72,8 @@ class TileEncoder:
         self.stain_normalization = stain_normalization
         self.inferer = inferer or SimpleInferer()
         self.half = self.device.type == "cuda" and not plain
-        # The paths that have not been run on a GPU; docs/measurements.md lists them.
-        self.experimental = self.half and os.environ.get("MELAPATH_GPU_EXPERIMENTAL") == "1"
         self.batch_size = fitting_batch(self.device, tiling.tile_px)
         self.engines = self.converted() if self.device.type == "cpu" and not plain else {}
-        self.replay = self.recorded() if self.experimental else None
 
     def converted(self) -> dict[nn.Module, Engine]:
         side = self.tiling.tile_px
@@ -90,7 +84,7 @@ class TileEncoder:
         return {own: engine for own in classifiers if (engine := onnx_engine(own, self.preprocessing(tiles)))}
 
     def reader(self, survey: Survey) -> TileReader:
-        return TileReader(survey.slide, self.tiling, resample=not self.experimental)
+        return TileReader(survey.slide, self.tiling)
 
     def stain_map(self, survey: Survey) -> torch.Tensor | None:
         return torch.from_numpy(survey.stain_map).to(self.device) if self.stain_normalization else None
@@ -113,21 +107,11 @@ class TileEncoder:
             outputs = [self.outputs(network, inputs) for network in self.networks]
         return [*(torch.stack(own, dim=1).float() for own in zip(*outputs, strict=True)), looks_of(seen)]
 
-    def recorded(self) -> Replay | None:
-        """None where a batch does not fit, or a user's own network or preprocessing cannot be a CUDA graph."""
-        rows, side = self.batch_size, self.tiling.tile_px
-        with torch.cuda.device(self.device), suppress(RuntimeError):
-            tiles = torch.zeros(rows, side, side, 3, dtype=torch.uint8, device=self.device).permute(0, 3, 1, 2)
-            stains = [torch.zeros(rows, 3, 3, device=self.device)] if self.stain_normalization else []
-            return Replay(self.compute, [tiles, *stains])
-        return None
-
     def with_networks(self, networks: Sequence[nn.Module]) -> "TileEncoder":
         if list(networks) == self.networks:
             return self
         other = copy.copy(self)
         other.networks = list(networks)
-        other.replay = self.replay and other.recorded()
         return other
 
     def encode(self, cells: np.ndarray, tiles: torch.Tensor, stain: torch.Tensor | None) -> Encoded:
@@ -135,7 +119,7 @@ class TileEncoder:
         inputs = [tiles] if stain is None else [tiles, stain.expand(len(tiles), 3, 3)]
         if len(tiles) <= self.batch_size:
             try:
-                return Encoded(cells, *(output.cpu() for output in (self.replay or self.compute)(*inputs)))
+                return Encoded(cells, *(output.cpu() for output in self.compute(*inputs)))
             except torch.OutOfMemoryError:
                 if len(tiles) == 1:
                     raise

@@ -41,7 +41,6 @@ class FeatureCache:
             vars(encoder.tiling),
             encoder.stain_normalization,
             encoder.half,
-            encoder.experimental,
             code_version(),
         )
         folder = self.folder / digest(settings, survey.slide.fingerprint())

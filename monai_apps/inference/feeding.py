@@ -1,17 +1,14 @@
 """A slide's tiles, from the reader to a device in full batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from monai_apps.parallel import map_ahead
-from monai_apps.slides.resample import Request
-from monai_apps.slides.tiles import TileReader, as_array
+from monai_apps.slides.tiles import TileReader
 from monai_apps.transforms.batches import to_device
-from monai_apps.transforms.resize import resample_windows
 
 T = TypeVar("T")
 Tiles = tuple[np.ndarray, Any]
@@ -56,30 +53,6 @@ def on_threads(work: Callable[..., T], batches: Iterable[object], device: torch.
         torch.set_num_threads(threads)
 
 
-@cache
-def upload_stream(device: torch.device) -> torch.cuda.Stream:
-    """Tiles travel on a stream of their own, while others are scored."""
-    return torch.cuda.Stream(device)
-
-
-def upload(pixels: np.ndarray, pending: Request | None, device: torch.device) -> torch.Tensor:
-    """One block at a time, since a whole batch of windows may take gigabytes."""
-    with torch.cuda.device(device), torch.cuda.stream(upload_stream(device)):
-        pinned = torch.empty(pixels.shape, dtype=torch.uint8, pin_memory=True)
-        np.copyto(pinned.numpy(), pixels)
-        tiles = pinned.to(device, non_blocking=True)
-        return resample_windows(tiles, pending) if pending else tiles
-
-
-def uploaded_batch(parts: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-    stream, scoring = upload_stream(device), torch.cuda.current_stream(device)
-    with torch.cuda.stream(stream):
-        tiles = torch.cat(list(parts))
-    scoring.wait_stream(stream)
-    tiles.record_stream(scoring)
-    return tiles
-
-
 def over_tiles(
     work: Callable[[np.ndarray, torch.Tensor], T],
     reader: TileReader,
@@ -87,18 +60,10 @@ def over_tiles(
     device: torch.device,
     batch_size: Callable[[], int],
 ) -> list[T]:
-    """Call `work` with the cells and the tiles, on the device, of each batch.
-
-    If the reader does not resample, each block goes to the GPU as it is decoded, and is resampled there.
-    """
-    by_block = not reader.resample
+    """Call `work` with the cells and the tiles, on the device, of each batch."""
 
     def score(batch: list[Tiles]) -> T:
         own, parts = zip(*batch, strict=True)
-        tiles = (
-            uploaded_batch(parts, device) if by_block else to_device(torch.from_numpy(np.concatenate(parts)), device)
-        )
-        return work(np.concatenate(own), tiles.permute(0, 3, 1, 2))
+        return work(np.concatenate(own), to_device(torch.from_numpy(np.concatenate(parts)), device).permute(0, 3, 1, 2))
 
-    blocks = reader.tissue_tiles(cells, partial(upload, device=device) if by_block else as_array)
-    return on_threads(score, full_batches(blocks, batch_size), device)
+    return on_threads(score, full_batches(reader.tissue_tiles(cells), batch_size), device)

@@ -69,9 +69,9 @@ def judge(tile: np.ndarray, mpp: float, tiling: Tiling) -> str:
     return BLURRED if tiling.min_focus and focus(tile, max(1, round(1 / mpp))) < tiling.min_focus else GOOD
 
 
-def screen(request: Request, tiling: Tiling, wanted: tuple[str, ...], resample: bool) -> tuple[list[str], np.ndarray]:
-    """In a helper process: each box's verdict, and the pixels (or windows) of those whose verdict is `wanted`."""
+def screen(request: Request, tiling: Tiling, wanted: tuple[str, ...]) -> tuple[list[str], np.ndarray]:
+    """In a helper process: each box's verdict, and the pixels of those whose verdict is `wanted`."""
     block = Block(request)
     verdicts = [judge(block.stored(number), request.level_mpp, tiling) for number in range(len(request.boxes))]
     kept = np.flatnonzero(np.isin(verdicts, wanted))
-    return verdicts, block.resampled(kept) if resample else block.windows(kept)
+    return verdicts, block.resampled(kept)

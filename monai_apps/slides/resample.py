@@ -39,15 +39,6 @@ class Request:
         """Room for the kernel, so that a box's pixels do not depend on which others were read with it."""
         return math.ceil(BICUBIC_REACH * max((self.boxes[0, 2] - self.boxes[0, 0]) / self.size[0], 1) - 1e-6) + 1
 
-    @property
-    def window_origins(self) -> np.ndarray:
-        """Where each box's window starts: the stored pixels that a device needs to resample it."""
-        return np.floor(self.boxes[:, :2]).astype(int) - self.margin
-
-    @property
-    def window_side(self) -> int:
-        return math.ceil((self.boxes[0, 2:] - self.boxes[0, :2]).max() - 1e-6) + 2 * self.margin + 1
-
 
 class Block:
     """The stored pixels around a request's boxes, decoded once."""
@@ -79,15 +70,6 @@ class Block:
             source = self.stored(number) if self.as_stored else self.image.resize(size, Image.Resampling.BICUBIC, box)
             tile[:] = np.asarray(source)
         return tiles
-
-    def windows(self, numbers: np.ndarray) -> np.ndarray:
-        """Arbitrary beyond the block, where the kernel has no weight."""
-        side = self.request.window_side
-        windows = result_pixels(len(numbers), side, side, 3)
-        for window, (x, y) in zip(windows, self.request.window_origins[numbers] - self.start, strict=True):
-            part = self.pixels[max(y, 0) : y + side, max(x, 0) : x + side]
-            window[max(-y, 0) :, max(-x, 0) :][: part.shape[0], : part.shape[1]] = part
-        return windows
 
 
 def read_boxes(request: Request) -> np.ndarray:

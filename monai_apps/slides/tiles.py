@@ -1,9 +1,6 @@
 """Tiles, read in blocks on threads."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,23 +20,14 @@ from monai_apps.slides.tissue import MAX_UNREADABLE_SHARE
 ALWAYS_TOLERATED = 4
 NO_WHOLE_TILE = "no tissue that fills a tile"
 TileSink = Callable[[np.ndarray, np.ndarray], None]
-Keep = Callable[[np.ndarray, Request | None], Any]
-"""Copies a block's pixels out of the decoder's memory. With a request, they are windows that it must resample."""
-
-
-def as_array(pixels: np.ndarray, _: Request | None) -> np.ndarray:
-    return pixels.copy()
 
 
 class TileReader:
-    """Without `resample`, `tissue_tiles` leaves resampling to its `keep`."""
-
-    def __init__(self, slide: Slide, tiling: Tiling, keep_blurred: bool = False, resample: bool = True) -> None:
+    def __init__(self, slide: Slide, tiling: Tiling, keep_blurred: bool = False) -> None:
         self.slide = slide
         self.tiling = tiling
         self.grid = Grid.over(slide, tiling)
         self.wanted = (GOOD, BLURRED) if keep_blurred else (GOOD,)
-        self.resample = resample
         self.flawed: dict[str, list[tuple[int, int]]] = {UNREADABLE: [], INK: [], BLURRED: []}
 
     def request(self, cells: np.ndarray) -> Request:
@@ -55,11 +43,11 @@ class TileReader:
         order = np.argsort(block, kind="stable")
         return np.split(cells[order], np.flatnonzero(np.diff(block[order])) + 1) if len(cells) else []
 
-    def tissue_tiles(self, cells: np.ndarray, keep: Keep = as_array) -> Iterator[tuple[np.ndarray, Any]]:
+    def tissue_tiles(self, cells: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield (cells, pixels) for those of `cells` that decode and are fit to score, in a fixed order."""
         self.flawed = {verdict: [] for verdict in self.flawed}
         unreadable, read = self.flawed[UNREADABLE], 0
-        for parts in map_ahead(partial(self.read_screened, keep=keep), self.blocks(cells)):
+        for parts in map_ahead(self.read_screened, self.blocks(cells)):
             for block, verdicts, pixels in parts:
                 for verdict, (col, row) in zip(verdicts, block.tolist(), strict=True):
                     self.flawed.get(verdict, []).append((col, row))
@@ -73,17 +61,14 @@ class TileReader:
                 return
         raise SlideError(f"{len(unreadable)} or more of its {len(cells)} tiles do not decode; copy or scan it again")
 
-    def read_screened(self, cells: np.ndarray, keep: Keep) -> list[tuple[np.ndarray, list[str], Any]]:
-        request = self.request(cells)
-        finished = self.resample or request.as_stored
+    def read_screened(self, cells: np.ndarray) -> list[tuple[np.ndarray, list[str], np.ndarray | None]]:
         try:
-            with borrowed(screen, request, self.tiling, self.wanted, finished) as (verdicts, pixels):
-                pending = None if finished else replace(request, boxes=request.boxes[np.isin(verdicts, self.wanted)])
-                return [(cells, verdicts, keep(pixels, pending) if len(pixels) else None)]
+            with borrowed(screen, self.request(cells), self.tiling, self.wanted) as (verdicts, pixels):
+                return [(cells, verdicts, pixels.copy() if len(pixels) else None)]
         except CorruptPixels:
             if len(cells) == 1:
                 return [(cells, [UNREADABLE], None)]
-            return [part for half in np.array_split(cells, 2) for part in self.read_screened(half, keep)]
+            return [part for half in np.array_split(cells, 2) for part in self.read_screened(half)]
 
     def kept_cells(self, cells: np.ndarray, sink: TileSink | None = None) -> np.ndarray:
         """The cells that `tissue_tiles` yields. Their pixels go to `sink`."""

@@ -1,6 +1,5 @@
 """Speed changes no answer. Each test runs on the CPU, and again on CUDA where there is a GPU."""
 
-import copy
 import os
 from dataclasses import replace
 
@@ -8,40 +7,30 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from builders import write_slide
 from monai_apps.cohort.manifest import Case, read_manifest
 from monai_apps.inference.batch import predict
 from monai_apps.inference.encoder import TileEncoder
-from monai_apps.inference.feeding import full_batches, on_threads
+from monai_apps.inference.feeding import full_batches
 from monai_apps.inference.model import load_model
 from monai_apps.inference.onnx_engine import onnx_engine
 from monai_apps.inference.scoring import SlideScorer
 from monai_apps.networks import TileClassifier, TileLoss
 from monai_apps.slides import tiles as tiles_module
-from monai_apps.slides.grid import Tiling, cells_of
-from monai_apps.slides.reader import open_slide
-from monai_apps.slides.tiles import TileReader
+from monai_apps.slides.grid import Tiling
 from monai_apps.transforms import RandColorJitter, RandResizedCrop, RandStain
-from monai_apps.transforms.resize import resample_windows
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
-@pytest.fixture
-def experimental(monkeypatch):
-    return lambda wanted=True: monkeypatch.setenv("MELAPATH_GPU_EXPERIMENTAL", str(int(wanted)))
-
-
-@pytest.mark.parametrize("path", [*DEVICES, pytest.param("cuda experimental", marks=needs_gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["tumornet", "braf", "bap1"])
-def test_the_fast_paths_stay_near_plain_float32_on_real_tissue(request, reference, skin, experimental, name, path):
+def test_the_fast_paths_stay_near_plain_float32_on_real_tissue(request, reference, skin, name, device):
     case, root = Case(slide=skin, slide_id="skin"), request.getfixturevalue(name)
-    experimental("experimental" in path)
-    routes = [{"device": "cpu", "plain": True}, {"device": path.split()[0]}]
+    routes = [{"device": "cpu", "plain": True}, {"device": device}]
     plain, fast = (SlideScorer(case.survey()).score(load_model(root, **route)).tiles for route in routes)
     assert len(plain) >= 10
     assert fast.probability.mean() == pytest.approx(plain.probability.mean(), abs=0.005)
@@ -63,28 +52,6 @@ def test_a_network_that_converts_wrongly_or_not_at_all_stays_with_torch(fault):
     network = TileClassifier("test_resnet").eval()
     network.backbone.conv1.register_forward_pre_hook(lambda _, inputs: 100 * fault(inputs[0]))
     assert onnx_engine(network, torch.stack([torch.ones(3, 32, 32), torch.rand(3, 32, 32)])) is None
-
-
-@pytest.fixture(scope="module")
-def noise(tmp_path_factory):
-    pixels = np.random.default_rng(0).integers(30, 200, (333, 401, 3), np.uint8)
-    pixels[..., 0] = pixels[..., 2] = np.maximum(pixels[..., 0], pixels[..., 1])
-    return open_slide(write_slide(tmp_path_factory.mktemp("noise") / "a.svs", pixels, shrinks=(1, 4)))
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@settings(max_examples=12)
-@given(tile_um=st.sampled_from([16, 32]) | st.floats(14, 160), tile_px=st.integers(16, 40))
-def test_resampling_on_the_device_is_pillows(noise, device, tile_um, tile_px):
-    reader = TileReader(noise, Tiling(tile_um, tile_px, 1, 0), resample=False)
-
-    def keep(pixels, pending):
-        tiles = torch.tensor(pixels, device=device)
-        return resample_windows(tiles, pending) if pending else tiles
-
-    ((cells, tiles),) = reader.tissue_tiles(cells_of(np.ones((reader.grid.rows, reader.grid.cols))), keep)
-    difference = np.abs(tiles.cpu().numpy().astype(int) - reader.read(cells))
-    assert (difference.max() <= 2, difference.mean() < 0.05) == (True, True)
 
 
 @given(st.lists(st.integers(0, 9), max_size=6), st.integers(1, 7))
@@ -139,41 +106,7 @@ def test_training_takes_the_gpu_in_mixed_precision(fit, tiny, monkeypatch):
 
 
 @needs_gpu
-@pytest.mark.parametrize("waits", [False, True])
-def test_the_cuda_graph_gives_each_thread_its_own_answers_and_is_skipped_where_it_cannot_be_recorded(
-    experimental, waits
-):
-    experimental()
-
-    def preprocessing(tiles):
-        return tiles / (torch.full((), 255, device=tiles.device).item() if waits else 255)
-
-    network = TileClassifier("test_resnet")
-    plain, fast = (
-        TileEncoder([copy.deepcopy(network)], preprocessing, Tiling(64, 32), device, stain_normalization=True)
-        for device in ("cpu", "cuda")
-    )
-    assert (fast.replay is None) == waits
-    batches = [
-        (torch.randint(size, (size, 3, 32, 32)).byte(), torch.eye(3) * (1 + size / 600))
-        for size in [3, 256, 40, 200] * 4
-    ]
-
-    def features(encoder):
-        def encode(batch):
-            return encoder.encode(np.zeros((len(batch[0]), 2)), batch[0].to(encoder.device), batch[1]).features
-
-        return torch.cat(on_threads(encode, batches, encoder.device))
-
-    expected = features(plain)
-    assert (features(fast) - expected).norm(dim=-1).max() < 0.01 * expected.norm(dim=-1).mean()
-    assert torch.rand(2, device="cuda").isfinite().all()
-
-
-@needs_gpu
-@pytest.mark.parametrize("wanted", [False, True])
-def test_slides_that_share_the_gpu_keep_their_own_tiles(braf, tumornet, cohort, tmp_path, experimental, wanted):
-    experimental(wanted)
+def test_slides_that_share_the_gpu_keep_their_own_tiles(braf, tumornet, cohort, tmp_path):
     cases = [replace(case, annotation=None, mpp=0.52) for case in read_manifest(cohort)[-8:]]
     for device in ("cpu", "cuda"):
         predict(cases, [load_model(root, device) for root in (tumornet, braf)], tmp_path / device)
