@@ -9,8 +9,8 @@ import torch
 import torchvision
 
 from common import Out, new_app, reference
+from monai_apps.inference.bundle import load_model
 from monai_apps.inference.feeding import on_threads
-from monai_apps.inference.model import load_model
 from monai_apps.inference.onnx_engine import onnx_engine
 from monai_apps.inference.ranks import default_device
 from monai_apps.networks.folding import fold_batch_norm

@@ -12,7 +12,7 @@ from common import Out, new_app, quick
 from monai_apps.cohort.inputs import gather_cases
 from monai_apps.demo.cohort import generate_cohort
 from monai_apps.inference.batch import predict
-from monai_apps.inference.model import load_model
+from monai_apps.inference.bundle import load_model
 from monai_apps.stats.metrics import describe_auc, describe_gaps, read_metrics
 from monai_apps.training.launch import config_files
 

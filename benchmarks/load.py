@@ -13,7 +13,7 @@ from monai_apps.cohort.splits import with_splits
 from monai_apps.demo.cohort import write_slide
 from monai_apps.explain.pathomics import Pathomics
 from monai_apps.inference.batch import predict
-from monai_apps.inference.model import load_model
+from monai_apps.inference.bundle import load_model
 from props import tissue_patch, untrained_bundle, write_large_slide
 
 app = new_app()

@@ -12,13 +12,11 @@ from PIL import Image, ImageDraw
 
 from common import Out, new_app, print_table, quick
 from monai_apps.cohort.manifest import Case, read_manifest
-from monai_apps.errors import NoCall
-from monai_apps.inference.model import load_model
-from monai_apps.inference.scoring import SlideScorer
+from monai_apps.inference.bundle import load_model
+from monai_apps.inference.config import recipe
 from monai_apps.slides.grid import at, boxes_of, cover_of_boxes
 from monai_apps.slides.stain import PIGMENT
 from monai_apps.stats.auc import auc
-from monai_apps.training.settings import recipe
 from monai_apps.transforms.augment import PerTile
 from safeguards import Change, changed
 
@@ -85,14 +83,11 @@ def main(cohort: Path, out: Out, seeds: int = 6, strengths: str = "0,2", split: 
         model = load_model(quick("tumornet", cohort, out / f"{strength}-{seed}", **settings))
         for case, (name, pigment) in itertools.product(cases, PIGMENTS.items()):
             dark = changed(case, pigmented(case, *pigment), out / f"{case.slide_id}-{name}.svs")
-            scorer = SlideScorer(replace(dark, annotation=None).survey())
-            tiles = scorer.find_tumor(model).tiles
+            survey = replace(dark, annotation=None).survey()
+            tumor, tiles = model.find(survey), model.predict(dark, survey).tiles
             truth = cover_of_boxes(case.survey().tumor, boxes_of(tiles)) >= 0.5
-            chosen = at(scorer.tumor_cover(model.trained.tiling, model), tiles[["col", "row"]].to_numpy()) > 0.5
-            try:
-                verdict = "remark" if scorer.doubt(model) else "silent"
-            except NoCall:
-                verdict = "no call"
+            chosen = at(tumor.mask, tiles[["col", "row"]].to_numpy())
+            verdict = "no call" if tumor.objection else "remark" if tumor.remark else "silent"
             found = {"tumour found": chosen[truth].mean(), "other taken": chosen[~truth].mean()}
             found["auc"] = auc(truth.astype(int), tiles.probability.to_numpy())
             verdicts = {one: verdict == one for one in ("no call", "remark")}

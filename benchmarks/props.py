@@ -7,16 +7,18 @@ import numpy as np
 import openslide
 import tifffile
 import torch
-from monai.bundle import ConfigParser
 from PIL import Image
 
-from monai_apps.inference.stored import INFERENCE_CONFIG, Trained, weights_name
+from monai_apps.cohort.labels import BUILT_IN
+from monai_apps.inference.bundle import Parts, load_model
+from monai_apps.inference.config import recipe, trained_config
+from monai_apps.inference.saving import write_configs, write_metadata
+from monai_apps.inference.stored import Trained
+from monai_apps.networks.export import members_of
 from monai_apps.networks.familiarity import Familiarity, looks_of
+from monai_apps.networks.pretrained import save_tensors
 from monai_apps.slides.quality import background_fraction
 from monai_apps.stats.calibration import Calibration
-from monai_apps.training.checkpoint import save_tensors
-from monai_apps.training.export import write_config, write_metadata
-from monai_apps.training.settings import recipe
 
 TILE = 240
 PATCH = 16 * TILE
@@ -68,34 +70,35 @@ def write_large_slide(
 
 def untrained_bundle(model: str, root: Path, **settings: object) -> Path:
     """The paper's network and tiles; for BAP1, one fold."""
-    config = recipe(model) | settings
-    write_config(root / INFERENCE_CONFIG, recipe(model, "inference.yaml") | settings)
-    parser, fold = ConfigParser(config), 0 if model == "bap1" else None
-    network, tiling = parser.get_parsed_content("network_def"), parser.get_parsed_content("tiling")
+    source, folds, target = recipe(model, "inference.yaml") | settings, [0] * (model == "bap1"), BUILT_IN[model]
+    names = ("tiling", "tile_steps", "tile_transform", "network_def", "head_def", "preprocessing", "inferer")
+    config = trained_config(model, source, {name: source[name] for name in names}, len(folds))
+    write_configs(root, model, config)
+    network, tiling = (parts := Parts(config))["network_def"], parts["tiling"]
     with torch.no_grad():
         # Real batch-norm statistics: with the initial ones, activations overflow.
         for module in network.modules():
             module.momentum = None
-        network(torch.rand(4, 3, tiling.tile_px, tiling.tile_px))
-    save_tensors(network.state_dict(), root / weights_name("model", fold))
-    if model == "bap1":
-        save_tensors(parser.get_parsed_content("head_def").state_dict(), root / weights_name("head", fold))
+        members_of(network)[0](torch.rand(4, 3, tiling.tile_px, tiling.tile_px))
+    save_tensors(network.state_dict(), root / "models/model.pt")
+    if folds:
+        save_tensors(parts["head_def"].state_dict(), root / "models/head.pt")
     wide = 1e3 * torch.randn(200, looks_of(torch.zeros(1, 3, 64, 64)).shape[1])
-    save_tensors(vars(Familiarity.fit(wide, wide)), root / weights_name("familiarity", None))
+    save_tensors(vars(Familiarity.fit(wide, wide)), root / "models/familiarity.pt")
     trained = Trained(
+        recipe=model,
         model=model,
-        **vars(tiling),
-        stain_normalization=config["stain_normalization"],
+        classes=list(target.classes),
+        tile_um=tiling.tile_um,
+        tile_px=tiling.tile_px,
         threshold=0.5,
-        tumor_cover=config.get("tumor_cover"),
-        calibration=None if model == "tumornet" else Calibration(),
-        folds=[] if fold is None else [fold],
+        calibration=None if target.outlined else Calibration(),
+        folds=folds,
         has_tumornet=False,
         synthetic=True,
-        checksums={},
         settings_digest="",
         code_version="",
         mlflow_run="",
     )
-    write_metadata(root, trained)
+    write_metadata(root, trained, load_model(root, "cpu", trained, plain=True), source["backbone"])
     return root

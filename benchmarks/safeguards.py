@@ -13,8 +13,7 @@ from scipy.special import expit
 from common import Out, new_app, print_table, quick, reference
 from monai_apps.cohort.manifest import Case, read_manifest
 from monai_apps.demo.cohort import generate_cohort, write_slide
-from monai_apps.inference.call import predict_slide
-from monai_apps.inference.model import load_model
+from monai_apps.inference.bundle import load_model
 from monai_apps.slides.grid import boxes_of, cover_of_boxes
 from monai_apps.slides.stain import STANDARD_STAINS
 from monai_apps.stats.auc import auc
@@ -78,7 +77,7 @@ def stain(cohort: Path, out: Out, seeds: int = 6, only: str = "neither,augmentat
             for number, (shift, change) in enumerate(SHIFTS.items()):
                 tables = []
                 for case in tested:
-                    tiles = predict_slide(changed(case, change, out / f"{case.slide_id}-{number}.svs"), model).tiles
+                    tiles = model.predict(changed(case, change, out / f"{case.slide_id}-{number}.svs")).tiles
                     tables.append(tiles.assign(label=cover_of_boxes(case.survey().tumor, boxes_of(tiles)) >= 0.5))
                 tiles = pd.concat(tables)
                 right = ((tiles.probability >= model.trained.threshold) == tiles.label).groupby(tiles.label).mean()
@@ -92,7 +91,7 @@ def stain(cohort: Path, out: Out, seeds: int = 6, only: str = "neither,augmentat
 
 
 def outcome(case: Case, model: object) -> str:
-    answer = predict_slide(case, model)
+    answer = model.predict(case)
     return "call" if answer.status == "ok" else answer.reason.partition(":")[0]
 
 

@@ -28,8 +28,9 @@ from common import Out, new_app, peak_gb, print_table, reference
 from monai_apps.cohort.manifest import Case
 from monai_apps.demo.cohort import write_outline
 from monai_apps.inference.batch import predict
+from monai_apps.inference.bundle import load_model
 from monai_apps.inference.feeding import on_threads
-from monai_apps.inference.model import SlideModel, load_model
+from monai_apps.inference.model import SlideModel
 from monai_apps.inference.ranks import default_device
 from monai_apps.nuclei.segment import KINDS, MPP, Segmentation
 from monai_apps.nuclei.shapes import Shapes
@@ -94,12 +95,12 @@ def stock_monai(case: Case, root: Path, tiles: pd.DataFrame, size: int) -> float
 
 
 def network_alone(model: SlideModel) -> float:
-    """From bytes that are already on the device, so with stain normalisation and the check of familiarity."""
-    encoder, size, stain = model.encoder, model.trained.tile_px, torch.eye(3, device=DEVICE)
+    """From bytes that are already on the device, with the check of familiarity."""
+    encoder, size = model.encoder, model.trained.tile_px
     tiles = torch.randint(256, (encoder.batch_size, size, size, 3), dtype=torch.uint8, device=DEVICE)
 
     def run(batches: int) -> int:
-        on_threads(lambda _: encoder.encode(np.empty(0), tiles.permute(0, 3, 1, 2), stain), range(batches), DEVICE)
+        on_threads(lambda _: encoder.encode_batch(np.empty(0), tiles.permute(0, 3, 1, 2)), range(batches), DEVICE)
         return batches * len(tiles)
 
     run(4)
@@ -139,7 +140,7 @@ def prediction(name: str, case: Case, out: Path) -> dict[str, float]:
         figures["melapath, one slide"] = rate(lambda: slide_to_result(case, model, out / "results"))
     figures["melapath"] = rate(lambda: slide_to_result(case, model, out / "results", GPU_COHORT if GPU else 1))
     tiles = pd.read_csv(out / "results" / "0" / f"{name}_tiles.csv")
-    reader, cells = model.encoder.reader(case.survey()), tiles[["col", "row"]].to_numpy()
+    reader, cells = TileReader(case.survey().slide, model.tiling), tiles[["col", "row"]].to_numpy()
     figures["stock MONAI"] = stock_monai(case, root, tiles, 224 if name == "bap1" else 299)
     figures["JPEG decoding alone"] = jpeg_alone(reader, cells)
     ceiling = min(figures["network alone"], figures["JPEG decoding alone"])

@@ -2,7 +2,22 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from monai_apps.errors import UserError
+
+if TYPE_CHECKING:
+    from monai_apps.inference.api import Model, Name
+
+__all__ = ["UserError", "load"]
 
 # torch maps fresh memory for every large tensor. Without huge pages, the faults take a third of training on a CPU.
 if Path("/sys/kernel/mm/transparent_hugepage").exists():
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def load(model: "Name", *more: "Name", device: str | None = None) -> "Model":
+    """A trained bundle's folder, or models:/NAME@ALIAS. Several predict together, as in `melapath predict`."""
+    from monai_apps.inference.api import Model  # torch takes seconds, and most commands need none.
+
+    return Model([model, *more], device)

@@ -2,7 +2,8 @@
 
 import errno
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 
 SHOWN_PROBLEMS = 20
@@ -32,16 +33,33 @@ class NoCall(Exception):
     status = "no_call"
 
 
-def explain(error: BaseException | None) -> tuple[str, int] | None:
-    """The line and exit status for an error that is no bug of ours, however deeply MONAI has wrapped it."""
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and all that it wraps."""
     while error is not None:
-        if isinstance(error, UserError):
-            return f"error: {error}", error.exit_status
-        if isinstance(error, OSError) and error.errno in WRITE_FIXES:
-            where = f"{error.filename}: " if error.filename else ""
-            return f"error: {where}{error.strerror}; {WRITE_FIXES[error.errno]}", 2
+        yield error
         error = error.__cause__ or error.__context__
+
+
+def explain(error: BaseException) -> tuple[str, int] | None:
+    """The line and exit status for an error that is no bug of ours, however deeply MONAI has wrapped it."""
+    for cause in causes(error):
+        if isinstance(cause, UserError):
+            return f"error: {cause}", cause.exit_status
+        if isinstance(cause, OSError) and cause.errno in WRITE_FIXES:
+            where = f"{cause.filename}: " if cause.filename else ""
+            return f"error: {where}{cause.strerror}; {WRITE_FIXES[cause.errno]}", 2
     return None
+
+
+@contextmanager
+def unwrapped() -> Iterator[None]:
+    """MONAI raises its own error around a component's. A user's mistake comes out as it was raised."""
+    try:
+        yield
+    except RuntimeError as error:
+        if mistake := next((cause for cause in causes(error) if isinstance(cause, UserError)), None):
+            raise mistake from mistake.__cause__
+        raise
 
 
 def listed(problems: Sequence[str]) -> str:

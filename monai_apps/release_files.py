@@ -14,13 +14,14 @@ from monai_apps.digests import file_digest
 
 HEAD_BYTES = 4096
 SHAPES = r"area_um2,compactness,[\w,]+,solidity"
-METRICS = r"model,variant,level,split,site,n,auc,[\w,]+,missing,note"
+METRICS = r"model,variant,level,split,site(,class)?,n,auc,[\w,]+,missing,note"
 TILES = "col,row,x,y,width,height"
 # By file name, its first line. A table that a spreadsheet has saved again ends its lines otherwise.
 HEADERS = {
     r"predictions\.csv": r"slide_id,patient,model,status,reason,call,probability,tiles,[\w,]+,guarantee,note"
-    r"(,caution,mpp,file_mpp,model_version,seen)?(,split)?",
+    r"(,caution,mpp,file_mpp,model_version(,classes)?,seen)?(,classes)?(,split)?(,probability_[^\n]*)?",
     r"patients\.csv": "patient,model,status,reason,call,probability,slides,tumor_mm2,note(,threshold,caution)?"
+    "(,probability_[^\n]*)?"
     "|patient,split,probability",
     r"slides\.csv": "slide_id,(status,reason,mpp,tiles,tumor_tiles,reader(,file_mpp,tile_um)?"
     "|model,status,reason,note(,scan)?"
@@ -95,9 +96,9 @@ def written_by_release(path: Path, in_ledger: Callable[[Path], bool] = lambda _:
 
 
 def by_receipt(path: Path) -> bool | None:
-    for name in ("tumornet", "bap1", "braf", "report", "nuclei"):
-        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-            return json.loads(path.with_name(f".{name}.json").read_bytes())["sizes"][path.name] == path.stat().st_size
+    for receipt in path.parent.glob(".*.json"):
+        with suppress(ValueError, KeyError, TypeError):
+            return json.loads(receipt.read_bytes())["sizes"][path.name] == path.stat().st_size
     return None
 
 

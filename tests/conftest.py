@@ -89,20 +89,12 @@ def cohort(once):
 
 @pytest.fixture(scope="session")
 def fit(cohort, tmp_path_factory):
-    """Train with quick.yaml on small tiles, and return the bundle. A user's mistake is raised unwrapped."""
-    from monai_apps.errors import UserError
+    """Train with quick.yaml on small tiles, and return the bundle."""
     from monai_apps.training.launch import train
 
     def run(model, out=None, overlays=("quick",), **settings):
         out = out or tmp_path_factory.mktemp(model)
-        settings = {"manifest": cohort, "output_dir": out, **SMALL, **settings}
-        try:
-            train(model, overlays, {key: str(v) if isinstance(v, Path) else v for key, v in settings.items()})
-        except RuntimeError as error:
-            cause = error
-            while cause and not isinstance(cause, UserError):
-                cause = cause.__cause__
-            raise cause or error from None
+        train(model, overlays, {"manifest": cohort, "output_dir": out, **SMALL, **settings})
         return out
 
     return run

@@ -6,20 +6,21 @@ import warnings
 
 import typer
 
-from monai_apps.cli import prepare, study, use, why
+from monai_apps.cli import bundles, cohorts, evaluation, explanations, prediction, training
 from monai_apps.errors import explain
 
 app = typer.Typer(
-    help="Find melanoma on H&E slides, and predict BAP1 loss or BRAF mutation. For research use.",
+    help="Find melanoma on H&E slides, and predict BAP1 loss, BRAF mutation or your own label. For research use.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 for command in (
-    *(prepare.demo, prepare.manifest, prepare.tiles, use.predict),
-    *(study.evaluate, study.experiment, study.compare, study.fuse, study.ui),
-    *(why.explain, why.nuclei, why.register, why.overlap, use.publish, use.package),
+    *(training.demo, cohorts.manifest, cohorts.tiles, training.train, prediction.predict),
+    *(evaluation.evaluate, training.experiment, evaluation.compare, training.fuse, evaluation.ui),
+    *(explanations.explain, explanations.nuclei, explanations.register, explanations.overlap),
+    *(bundles.upgrade, bundles.publish, bundles.package),
 ):
     app.command(short_help=command.__doc__)(command)  # Or the list of commands cuts each one short.
 

@@ -18,6 +18,8 @@ Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write into
 Manifest = Annotated[Path, typer.Option(metavar="FILE", help="The cohort's table, one row a slide.")]
 Mpp = Annotated[float | None, typer.Option(help="µm per pixel of slides with no usable scale. Others keep their own.")]
 TumorLabel = Annotated[str | None, typer.Option(help="The name of the outlines that are tumour; commas join several.")]
+Overlays = Annotated[list[str] | None, typer.Option("--overlay", help="Such as quick, or a YAML file. Repeats.")]
+Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A key of train.yaml. Repeats.")]
 MODEL_HELP = "A trained bundle's folder, or models:/NAME@ALIAS."
 Model = Annotated[str, typer.Option("--model", metavar="MODEL", help=MODEL_HELP)]
 Models = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=f"{MODEL_HELP} Repeats.")]

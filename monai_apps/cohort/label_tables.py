@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from monai_apps.cohort.columns import column_name, meant_by
-from monai_apps.cohort.labels import BIOMARKERS, MISSING, parse_label
+from monai_apps.cohort.labels import BIOMARKERS, MISSING, TAKEN_NAMES, name_for
 from monai_apps.cohort.manifest import IHC_FILES, KNOWN_COLUMNS, TCGA_PATIENT, locate
 from monai_apps.cohort.tables import NoHeader, read_table
 from monai_apps.errors import UserError, some
@@ -32,7 +32,7 @@ def read_labels(paths: Sequence[Path], label: str | None, rules: Sequence[str], 
     required = [name for name in (source and source[1], key) if name]
     if len(paths) == 1:
         try:
-            table = read_one(paths[0], required, () if source else BIOMARKERS)
+            table = read_one(paths[0], required, () if source else list(BIOMARKERS))
         except NoHeader as error:
             raise UserError(f"{error}{', or name another with --label' * (not source)}") from error
         places = pd.Series([f"row {number}" for number in table.index], table.index)
@@ -80,20 +80,20 @@ def label_source(label: str | None) -> tuple[str, str] | None:
     if label is None:
         return None
     biomarker, _, column = label.partition("=")
-    if biomarker.casefold() not in BIOMARKERS:
-        raise UserError(f"--label {label}: write bap1=COLUMN or braf=COLUMN")
-    return biomarker.casefold(), column_name(column or biomarker)
+    if (name := name_for(biomarker).casefold()) in ("", *TAKEN_NAMES):
+        raise UserError(f"--label {label}: write BIOMARKER=COLUMN, such as braf=result")
+    return name, column_name(column or biomarker)
 
 
 def mapped_labels(path: Path, cells: pd.Series, biomarker: str, rules: Sequence[str]) -> pd.Series:
     """`NA` means "not altered" in some tables and "not tested" in others, so it is never guessed."""
-    mapping = {}
+    mapping, target = {}, BIOMARKERS.get(biomarker)
     for rule in rules:
         value, equals, name = rule.rpartition("=")
         try:
             if not equals:
                 raise ValueError("write VALUE=CLASS")
-            mapping[value.strip().casefold()] = parse_label(biomarker, name) or ""
+            mapping[value.strip().casefold()] = (target.parse(name) if target else name.strip()) or ""
         except ValueError as error:
             raise UserError(f"--map {rule}: {error}") from error
     if unused := sorted(set(mapping) - {ANY_OTHER, *cells.str.casefold()}):
@@ -104,8 +104,10 @@ def mapped_labels(path: Path, cells: pd.Series, biomarker: str, rules: Sequence[
             return mapping.get(cell.casefold(), "")
         if MISSING.fullmatch(cell.casefold()):
             return None
+        if target is None:  # Its classes are whatever the rules leave.
+            return cell if cell.casefold() in map(str.casefold, mapping.values()) else mapping.get(ANY_OTHER, cell)
         try:
-            return parse_label(biomarker, cell)
+            return target.parse(cell)
         except ValueError:
             return mapping.get(ANY_OTHER)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 
-from monai_apps.cohort.labels import BIOMARKERS, parse_label
+from monai_apps.cohort.labels import BIOMARKERS, SPLIT, Target, column_of
 from monai_apps.cohort.tables import MAX_ROWS, parse_number, read_table
 from monai_apps.digests import digest, stamp
 from monai_apps.errors import NoCall, SlideError, UserError, listed, some
@@ -63,6 +63,12 @@ class Case:
     def facts(self) -> dict[str, str]:
         """The clinical columns, which a fused model may use."""
         return self.covariates | {"site": self.site}
+
+    def has_label(self, target: Target) -> bool:
+        return self.annotation is not None if target.outlined else target.name in self.labels
+
+    def label(self, target: Target) -> int:
+        return target.classes.index(self.labels[target.name])
 
     @property
     def files(self) -> list[Path]:
@@ -122,20 +128,27 @@ def patient_from_name(slide: Path) -> str:
 
 
 def read_manifest(
-    path: Path, *, labelled: bool = True, mpp: float | None = None, tumor_label: str | None = None
+    path: Path,
+    *,
+    labelled: bool = True,
+    targets: Iterable[Target] = (),
+    mpp: float | None = None,
+    tumor_label: str | None = None,
 ) -> list[Case]:
     """Read a manifest, or list all that is wrong with it.
 
     `mpp` serves slides with no usable scale. Without `labelled`, labels and splits are not read, so that they cannot
-    stand in the way of a prediction.
+    stand in the way of a prediction. `targets` are read as well as the built-in biomarkers.
     """
     unread = () if labelled else (*BIOMARKERS, "split")
     table = read_table(path, ["slide"], known=[column for column in KNOWN_COLUMNS if column not in unread])
     if "site" in table:  # Or one hospital could be on both sides of a split by site.
         table["site"] = table.site.groupby(table.site.map(name_key)).transform("first")
+    wanted = (BIOMARKERS | {one.name: one for one in (*targets, SPLIT) if not one.outlined}).values()
+    columns = {column: one for one in wanted if labelled and (column := column_of(one.name, list(table)))}
     cases, problems = [], []
     for number, cells in table.to_dict("index").items():
-        case, wrong = parse_row(number, cells, path.absolute().parent, labelled)
+        case, wrong = parse_row(number, cells, path.absolute().parent, columns)
         problems += [f"row {number}: {problem}" for problem in wrong]
         if cells["slide"]:
             cases.append(replace(case, fallback_mpp=mpp, tumor_label=tumor_label, manifest=path))
@@ -147,13 +160,22 @@ def read_manifest(
     return cases
 
 
-def parse_row(number: int, cells: dict[str, str], folder: Path, labelled: bool) -> tuple[Case, list[str]]:
+def values_in(path: Path, name: str) -> str:
+    """What a column holds, in words, for a target whose classes are not given."""
+    table = read_table(path, ["slide"])
+    if (column := column_of(name, list(table))) is None:
+        raise UserError(f"{path}: no column '{name}'; choose the target from {some(list(table), 20)}")
+    counts = table[column][table[column] != ""].value_counts()
+    return some([f"{value} ({count})" for value, count in counts.items()], 20) or "nothing"
+
+
+def parse_row(number: int, cells: dict[str, str], folder: Path, targets: dict[str, Target]) -> tuple[Case, list[str]]:
     problems = [] if cells["slide"] else ["no slide is named; fill in the path or remove the row"]
     parsed = {}
-    for column in (*BIOMARKERS, "split") if labelled else ():
+    for column, target in targets.items():
         try:
-            if label := parse_label(column, cells.get(column, "")):
-                parsed[column] = label
+            if label := target.parse(cells[column]):
+                parsed[target.name] = label
         except ValueError as error:
             problems.append(str(error))
     mpp = None
@@ -181,7 +203,7 @@ def parse_row(number: int, cells: dict[str, str], folder: Path, labelled: bool) 
         split=parsed.pop("split", ""),
         site=unicodedata.normalize("NFC", cells.get("site", "")),
         labels=parsed,
-        covariates={column: cell for column, cell in cells.items() if column not in KNOWN_COLUMNS},
+        covariates={column: cell for column, cell in cells.items() if column not in (*KNOWN_COLUMNS, *targets)},
         row=number,
     )
     return case, problems

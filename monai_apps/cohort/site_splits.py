@@ -5,7 +5,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from monai_apps.cohort.labels import BIOMARKERS
 from monai_apps.cohort.manifest import Case
 from monai_apps.cohort.splits import SHARES, deal, shuffled, strata_of
 from monai_apps.errors import UserError, some
@@ -28,7 +27,7 @@ def deal_sites(cases: Sequence[Case], shares: Mapping[Part, float], seed: int) -
     names, parts = sorted(set(sites.values())), list(shares)
     if len(names) < len(parts):
         raise UserError(f"{len(names)} sites cannot fill {len(parts)} splits or folds; turn keep_sites_apart off")
-    classes = sorted({(n, label) for own in strata.values() for n, label in enumerate(own[: len(BIOMARKERS)]) if label})
+    classes = sorted({(n, label) for own in strata.values() for n, label in enumerate(own[:-1]) if label})
     counts = {name: np.zeros(1 + len(classes)) for name in names}
     for patient, site in sites.items():
         counts[site] += [1, *(strata[patient][column] == label for column, label in classes)]

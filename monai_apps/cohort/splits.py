@@ -51,10 +51,12 @@ def deal(
 
 
 def strata_of(cases: Sequence[Case]) -> dict[str, tuple[str, ...]]:
+    """Each patient's labels, and last whether they have outlines."""
     known: dict[str, dict[str, str]] = defaultdict(dict)
     for case in cases:
-        known[case.patient] |= case.labels | ({"outlined": "yes"} if case.annotation else {})
-    return {patient: tuple(own.get(name, "") for name in (*BIOMARKERS, "outlined")) for patient, own in known.items()}
+        known[case.patient] |= case.labels | ({" outlined": "yes"} if case.annotation else {})
+    names = dict.fromkeys([*BIOMARKERS, *sorted({name for case in cases for name in case.labels}), " outlined"])
+    return {patient: tuple(own.get(name, "") for name in names) for patient, own in known.items()}
 
 
 def with_splits(cases: Sequence[Case], seed: int, fixed: Mapping[str, str] | None = None) -> list[Case]:

@@ -11,7 +11,7 @@ import shapely
 import tifffile
 from PIL import Image
 
-from monai_apps.cohort.labels import CLASSES
+from monai_apps.cohort.labels import BAP1, BRAF
 from monai_apps.demo.tissue import Look, Section
 from monai_apps.files import write_csv, write_text
 from monai_apps.ownership import replacing
@@ -69,7 +69,7 @@ def generate_cohort(
         annotation = f"outlines/{name}{'.xml' if scanner.suffix == '.svs' else '.geojson'}"
         write_slide(folder / slide, section.render(), scanner.mpp)
         write_outline(folder / annotation, shapely.transform(section.tumor, lambda points: points / scanner.mpp))
-        labels = {"bap1": CLASSES["bap1"][lost], "braf": CLASSES["braf"][mutant]}
+        labels = {"bap1": BAP1.classes[lost], "braf": BRAF.classes[mutant]}
         row = {"slide": slide, "patient": f"P{number:03d}", "annotation": annotation, "split": split}
         return row | {"site": scanner.name} | labels
 

@@ -8,10 +8,11 @@ from typing import Any
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.demo.cohort import generate_cohort
 from monai_apps.inference.batch import exit_status, predict
-from monai_apps.inference.model import load_model
+from monai_apps.inference.bundle import load_model
+from monai_apps.inference.config import recipe
 from monai_apps.ownership import claim
 from monai_apps.progress import say
-from monai_apps.training.launch import config_files, train
+from monai_apps.training.launch import train
 
 # The tiles are the papers' size on the glass; fewer pixels for each is what makes the demo quick.
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -28,13 +29,23 @@ def run_demo(out: Path) -> int:
         with claim(manifest.parent, ["cohort.csv", "slides/synthetic-*", "outlines/synthetic-*"]):
             generate_cohort(manifest.parent)
     for model, settings in SETTINGS.items():
-        settings = {"manifest": str(manifest), "output_dir": str(out / model), "run_name": f"demo-{model}", **settings}
-        if model != "tumornet":
+        settings = {"run_name": f"demo-{model}", **settings}
+        if "tumornet" in recipe(model):
             settings["tumornet"] = str(out / "tumornet")
-        options = shlex.join(word for key, value in settings.items() for word in (f"--{key}", str(value)))
-        configs = shlex.quote(",".join(config_files(model, ["quick"])))
-        say(f"\n$ python -m monai.bundle run training --config_file {configs} {options}")
-        train(model, ["quick"], settings)
+        words = [
+            "melapath",
+            "train",
+            model,
+            "--manifest",
+            str(manifest),
+            "--out",
+            str(out / model),
+            "--overlay",
+            "quick",
+        ]
+        words += [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+        say(f"\n$ {shlex.join(words)}")
+        train(model, ["quick"], settings | {"manifest": manifest, "output_dir": out / model})
     slides = [replace(case, annotation=None) for case in read_manifest(manifest) if case.split == "test"]
     say(f"\nPredicting {len(slides)} test slides, without their outlines")
     table = predict(slides, [load_model(out / model) for model in SETTINGS], out / "predictions")

@@ -9,16 +9,16 @@ from monai.deploy.conditions import CountCondition
 from monai.deploy.core import Application, Fragment, Operator, OperatorSpec
 
 from monai_apps.cohort.inputs import TABLE_SUFFIXES, gather_cases
-from monai_apps.cohort.labels import CLASSES
+from monai_apps.cohort.labels import BUILT_IN
 from monai_apps.cohort.manifest import Case
 from monai_apps.deploy.status import write_status
 from monai_apps.errors import SlideError, UserError
 from monai_apps.inference.batch import Batch, Work
-from monai_apps.inference.model import load_model
+from monai_apps.inference.bundle import load_model
 from monai_apps.inference.stored import METADATA
 from monai_apps.progress import say
 from monai_apps.reports.prediction import Row
-from monai_apps.reports.results import NO_DICOM
+from monai_apps.reports.writers import NO_DICOM
 
 
 class SlideLoaderOperator(Operator):
@@ -95,8 +95,11 @@ class MelapathApp(Application):
 
 
 def bundles_in(models: Path) -> list[Path]:
+    names = dict.fromkeys([*BUILT_IN, *sorted(folder.name for folder in models.glob("[!.]*"))])
     folders = (
-        [models] if (models / METADATA).is_file() else [models / name for name in CLASSES if (models / name).is_dir()]
+        [models]
+        if (models / METADATA).is_file()
+        else [models / name for name in names if (models / name / "models").is_dir()]
     )
     if not folders:
         raise UserError(f"{models}: no trained bundle here; give the models folder that melapath package wrote")
@@ -108,13 +111,13 @@ def serve(source: Path, out: Path, models: Path, mpp: float | None, sdk_options:
     # A container is given a folder, so that is where a manifest must be looked for.
     manifests = [file for file in sorted(source.glob("manifest.*")) if file.suffix.lower() in TABLE_SUFFIXES]
     cases = gather_cases(manifests or [source], mpp=mpp, skip=out)
-    batch = Batch([load_model(folder) for folder in bundles_in(models)], out)
-    with batch.writing(cases):
+    batch = Batch([load_model(folder) for folder in bundles_in(models)])
+    with batch.writing(cases, out):
         app = MelapathApp(batch, cases)
         app.run()
         if len(app.rows) != len(cases) * len(batch.models):
             raise RuntimeError("the pipeline stopped before the last slide")
-    say(batch.summary(cases, app.rows))
+    say(batch.summary(cases, app.rows, out))
     failed = [row for row in app.rows if row["status"] == SlideError.status or NO_DICOM in row["reason"]]
     failures = [{key: row[key] for key in ("slide_id", "model", "reason")} for row in failed]
     message = f"{len({row['slide_id'] for row in failed})} of {len(cases)} slides failed"

@@ -16,8 +16,16 @@ from monai_apps.deploy.requirements import pinned_requirements
 from monai_apps.digests import file_digest
 from monai_apps.errors import UserError
 from monai_apps.files import copy_file, write_text
+from monai_apps.inference.config import shipped
 from monai_apps.inference.sharing import copy_shareable
-from monai_apps.inference.stored import INFERENCE_CONFIG, TRAINING_CONFIG, TUMORNET_FOLDER, bundle_parts, read_finished
+from monai_apps.inference.stored import (
+    INFERENCE_CONFIG,
+    TRAINING_CONFIG,
+    TUMORNET_FOLDER,
+    bundle_parts,
+    read_config,
+    read_finished,
+)
 from monai_apps.ownership import claim, discard_matching
 from monai_apps.progress import say
 from monai_apps.version import code_version
@@ -32,23 +40,24 @@ FINAL_LAYER = 'ARG BASE\nFROM ${BASE}\nENTRYPOINT ["/bin/sh", "/opt/holoscan/app
 
 
 def stage(bundles: Sequence[Path], out: Path) -> None:
-    trained = {read_finished(root).model: root for root in bundles}
-    if len(trained) < len(bundles):
+    trained = {root: read_finished(root) for root in bundles}
+    if len({one.model.casefold() for one in trained.values()}) < len(bundles):
         raise UserError("two models of one kind would write the same files; package them separately")
-    for name, root in trained.items():
-        if name != "tumornet" and "tumornet" not in trained and not read_finished(root).has_tumornet:
+    for root, one in trained.items():
+        if not one.has_tumornet and not any(other.target.outlined for other in trained.values()):
             raise UserError(f"{root} holds no TumorNet, and a hospital's slides have no outlines; add one with --model")
-    configs = [yaml.safe_load((root / INFERENCE_CONFIG).read_bytes()) for root in bundles]
+    configs = [read_config(root, one) for root, one in trained.items()]
     needs_transformers = any("config" in json.loads(one["network_def"].get("description", "{}")) for one in configs)
     requirements = pinned_requirements({"deploy", "foundation"} if needs_transformers else {"deploy"})
     with claim(out, PACKAGE_FILES, bundle_parts(bundles)):
         # An earlier package goes whole, so that none of its models is left in this one.
         discard_matching(out, [pattern.replace("**", "**/*") for pattern in PACKAGE_FILES])
         write_app(out / "app", requirements)
-        for name, root in trained.items():
-            copy_shareable(
-                root, out / "models" / name, leave_out=(TRAINING_CONFIG, f"{TUMORNET_FOLDER}/{TRAINING_CONFIG}")
-            )
+        records = [
+            f"{folder}{name}" for folder in ("", f"{TUMORNET_FOLDER}/") for name in (TRAINING_CONFIG, "docs/train.yaml")
+        ]
+        for root, one in trained.items():
+            copy_shareable(root, out / "models" / one.model, leave_out=tuple(records))
         write_text(out / "final/Dockerfile", FINAL_LAYER)
         files = [file.relative_to(out) for folder in ("app", "models") for file in files_in(out / folder)]
         write_text(out / CHECKSUMS, "".join(f"{file_digest(out / file)}  {file.as_posix()}\n" for file in files))
@@ -65,6 +74,8 @@ def write_app(app: Path, requirements: list[str]) -> None:
         shutil.copymode(file, app / file.name)
     for file in files_in(PACKAGE, NOT_NEEDED):
         copy_file(file, app / file.relative_to(PACKAGE.parent))
+    for file in shipped("bundles").glob(f"*/{INFERENCE_CONFIG}"):  # An older bundle is opened with today's steps.
+        copy_file(file, app / PACKAGE.name / file.relative_to(shipped("bundles").parent))
     settings = yaml.safe_load((STAGED / "app.yaml").read_bytes())
     settings["application"]["version"] = version("melapath")
     write_text(app / "app.yaml", yaml.safe_dump(settings))

@@ -12,13 +12,11 @@ from monai_apps.cohort.manifest import Case, inputs_of
 from monai_apps.errors import NoCall, SlideError, UserError
 from monai_apps.explain.registration import open_named, register, require_on_slide
 from monai_apps.files import write_csv
-from monai_apps.inference.call import predict_slide
 from monai_apps.inference.model import SlideModel
-from monai_apps.inference.scoring import SlideScorer
 from monai_apps.inference.stored import bundle_parts
 from monai_apps.ownership import claim, discard, discard_matching, in_folders
 from monai_apps.progress import say, track
-from monai_apps.reports.heatmap import legend_of, write_heatmap
+from monai_apps.reports.heatmap import write_heatmap
 from monai_apps.reports.plots import draw_boxes, new_figure, save_figure
 from monai_apps.reports.slide_table import SlideTable
 from monai_apps.slides.grid import boxes_of, cover_of_boxes
@@ -59,14 +57,14 @@ def compare_slide(case: Case, model: SlideModel, label: str | None, folder: Path
     files = [folder / name for name in SLIDE_FILES]
     discard(files)
     try:
-        scorer = SlideScorer(case.survey(), [model])
-        stained, row["alignment"] = stained_area(case, scorer.survey.slide, label, files[0])
-        prediction, tiles = predict_slide(case, model, scorer), scorer.score(model).tiles
+        survey = case.survey()
+        stained, row["alignment"] = stained_area(case, survey.slide, label, files[0])
+        tiles = (prediction := model.predict(case, survey, model.score(survey))).tiles
         row |= {key: prediction.row()[key] for key in ("call", "reason", "caution")}
         cover = cover_of_boxes(stained, boxes_of(tiles))
         tiles = tiles.loc[:, :"probability"].assign(stained_fraction=cover)
         write_csv(files[1], tiles)
-        write_heatmap(files[2], prediction, scorer.survey, outline=stained)
+        write_heatmap(files[2], prediction, survey, outline=stained)
         sides = sides_of(tiles)
         for side, own in sides.items():
             row |= {f"tiles_{side}": len(own), f"mean_{side}": own.mean(), f"median_{side}": own.median()}
@@ -88,7 +86,7 @@ def plot_sides(out: Path, table: pd.DataFrame, note: str) -> None:
         for axes, row in zip(grid.flat, own, strict=False):
             sides = sides_of(pd.read_csv(out / row["slide_id"] / SLIDE_FILES[1]))
             draw_boxes(axes, {f"{side}\n{len(values)} tiles": values for side, values in sides.items()})
-            axes.set(ylim=(-0.02, 1.02), ylabel=legend_of(row["model"], "probability"))
+            axes.set(ylim=(-0.02, 1.02), ylabel=f"probability, by {row['model']}")
             title = f"{row['slide_id'][:28]}\n{row['call'] or 'no call'}; effect {row['effect']:+.2f}"
             axes.set_title(title, fontsize=9, parse_math=False)
         for axes in grid.flat[len(own) :]:
@@ -98,9 +96,11 @@ def plot_sides(out: Path, table: pd.DataFrame, note: str) -> None:
 
 
 def compare_cohort(cases: Sequence[Case], models: Sequence[SlideModel], label: str | None, out: Path) -> int:
-    model, *others = [one for one in models if one.name != "tumornet"] or models
-    if others:
-        raise UserError("an antibody stains one biomarker; give one --model, and a TumorNet if it holds none")
+    model, *others = [one for one in models if not one.target.outlined] or models
+    if others or not model.target.is_binary:
+        raise UserError(
+            "an antibody stains one finding; give one --model of two classes, and a TumorNet if it holds none"
+        )
     if not any(case.ihc_annotation for case in cases):
         raise UserError("no slide has an ihc_annotation; add that column to the manifest")
     slide_ids = [case.slide_id for case in cases]

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.ndimage import binary_dilation
 
-from monai_apps.cohort.labels import BIOMARKERS, CLASSES
+from monai_apps.cohort.labels import BIOMARKERS
 from monai_apps.cohort.manifest import Case, inputs_of
 from monai_apps.cohort.seen import refuse_copies, refuse_shared
 from monai_apps.digests import digest
@@ -20,19 +20,20 @@ from monai_apps.nuclei.segment import KINDS
 from monai_apps.nuclei.slide import TILING, measure_slide, region_of
 from monai_apps.ownership import claim, discard, discard_matching, in_folders
 from monai_apps.progress import say, track
-from monai_apps.reports.evaluation import EVALUATION_FILES, write_evaluation
+from monai_apps.reports.evaluation import evaluation_files, write_evaluation
 from monai_apps.reports.nuclei import write_box_plots, write_overlays
 from monai_apps.reports.slide_table import SlideTable
 from monai_apps.slides.survey import Survey
 from monai_apps.slides.tiles import NO_WHOLE_TILE, TileReader
+from monai_apps.stats.calibration import Calibration
 from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
-from monai_apps.stats.scores import NO_TILES, Scores
+from monai_apps.stats.scores import Scores, no_tiles
 from monai_apps.tracking.client import connect
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
 from monai_apps.version import code_version
 
 if TYPE_CHECKING:
-    from monai_apps.inference.model import SlideModel
+    from monai_apps.inference.model import TumorFinder
 
 OVERLAYS = {"tumor": 4, "other": 2, "border": 1, "tissue": 6}
 SLIDE_FILES = (*(f"{kind}.csv" for kind in KINDS), "nuclei.geojson", "overlays.png")
@@ -43,7 +44,7 @@ ANALYSIS = (
     *("tests.csv", "external_tests.csv", *(f"{name}_{kind}_boxplots.png" for name in BIOMARKERS for kind in KINDS)),
     *in_folders(
         [f"models/{name}_{model}" for name in BIOMARKERS for model in MODELS],
-        [*EVALUATION_FILES, "patients.csv", PAIRED_SCORES],
+        [*evaluation_files(BIOMARKERS), "patients.csv", PAIRED_SCORES],
     ),
 )
 Result = dict[str, Any]
@@ -52,11 +53,11 @@ Result = dict[str, Any]
 @dataclass
 class Pathomics:
     out: Path
-    tumornet: "SlideModel | None"
+    tumornet: "TumorFinder | None"
     otsu_factor: float
 
     def run(self, cases: Sequence[Case], external: Sequence[Case]) -> int:
-        if self.tumornet and self.tumornet.name != "tumornet":
+        if self.tumornet and not self.tumornet.target.outlined:
             raise UserError(f"{self.tumornet.root}: a {self.tumornet.name} bundle; give --model a trained TumorNet")
         if external:
             refuse_shared(cases, external)
@@ -126,12 +127,11 @@ class Pathomics:
             return reader.grid.cover_by_shape(survey.tumor), "outlines", ""
         if self.tumornet is None:
             return None, "", "no outline and no TumorNet, so tumour is not told from other tissue"
-        from monai_apps.inference.scoring import SlideScorer  # Without TumorNet, this command needs no torch.
-
-        scorer = SlideScorer(survey)
-        cover, doubt = scorer.tumor_cover(TILING, self.tumornet), scorer.doubt(self.tumornet)
+        if (found := self.tumornet.find(survey)).objection:
+            raise NoCall(found.objection)
+        cover = found.cover(reader.grid)
         # TumorNet passes over tiles that are less than half tumour, and those lie beside the ones that it finds.
-        return np.maximum(cover, 0.01 * binary_dilation(cover > 0.5, np.ones((3, 3)))), "tumornet", doubt
+        return np.maximum(cover, 0.01 * binary_dilation(cover > 0.5, np.ones((3, 3)))), "tumornet", found.remark
 
     def measure(self, case: Case, folder: Path) -> dict[str, Any]:
         survey = case.survey()
@@ -195,6 +195,7 @@ class Pathomics:
 
 
 def patient_scores(biomarker: str, labelled: list[tuple[Case, str]], probabilities: pd.Series, note: str) -> Scores:
+    target = BIOMARKERS[biomarker]
     slides = [
         {
             "slide_id": case.slide_id,
@@ -202,7 +203,7 @@ def patient_scores(biomarker: str, labelled: list[tuple[Case, str]], probabiliti
             "split": case.split if case.split in ("test", "external") else "val",
             "site": case.site,
             "status": NoCall.status if status == "ok" and case.patient not in probabilities else status,
-            "label": CLASSES[biomarker].index(case.labels[biomarker]),
+            "label": case.label(target),
             "probability": probabilities.get(case.patient, np.nan),
         }
         for case, status in labelled
@@ -210,4 +211,11 @@ def patient_scores(biomarker: str, labelled: list[tuple[Case, str]], probabiliti
     table = pd.DataFrame(slides)
     # These probabilities follow the share of positive patients, so at that share both classes weigh the same.
     share = table[table.split == "val"].dropna(subset="probability").drop_duplicates("patient").label.mean()
-    return Scores(model=biomarker, variant="", slides=table, tiles=NO_TILES, threshold=float(share), note=note)
+    return Scores(
+        target=target,
+        variant="",
+        slides=table,
+        tiles=no_tiles(target),
+        rule=Calibration(threshold=float(share)),
+        note=note,
+    )

@@ -13,10 +13,8 @@ from PIL import Image
 
 from monai_apps.cohort.manifest import Case, inputs_of
 from monai_apps.errors import NoCall, SlideError
-from monai_apps.inference.call import predict_slide
-from monai_apps.inference.encoder import Encoded
+from monai_apps.inference.encoder import Bag
 from monai_apps.inference.model import SlideModel
-from monai_apps.inference.scoring import SlideScorer
 from monai_apps.inference.stored import bundle_parts
 from monai_apps.nuclei.segment import KINDS, MPP, Segmentation
 from monai_apps.ownership import claim, discard_matching, in_folders
@@ -39,21 +37,21 @@ def sheets_of(model: str) -> list[str]:
     return [f"{model}_saliency.png", f"{model}_saliency_[0-9]*.png"]
 
 
-def log_odds_of(model: SlideModel, encoded: Encoded | None, cell: np.ndarray) -> LogOdds:
+def log_odds_of(model: SlideModel, bag: Bag, cell: np.ndarray, finding: int = 1) -> LogOdds:
     """A tile's log odds as a function of its pixels (0 to 255): the mean over the folds, with its neighbours fixed."""
-    encoder = model.encoder
+    encoder, place = model.encoder, int(np.flatnonzero((bag.cells == cell).all(1))[0])
 
     def forward(tiles: torch.Tensor) -> torch.Tensor:
-        inputs = encoder.preprocessing(tiles)
-        outputs, odds = [encoder.outputs(network, inputs) for network in encoder.networks], []
-        for member in model.members:
-            logits, features = outputs[member.network]
-            if member.head is not None and encoded is not None:
-                place = int(np.flatnonzero((encoded.cells == cell).all(1))[0])
-                slide = torch.tensor(encoded.cells), encoded.features[:, member.network]
-                logits = member.head.logits_with(*slide, place, features)
-            odds.append(logits[:, 1] - logits[:, 0])
-        return torch.stack(odds).mean(0)
+        inputs = encoder.prepare(tiles)
+        outputs = [encoder.outputs(network, inputs) for network in encoder.networks]
+        by_heads = [
+            head.logits_with(torch.tensor(bag.cells), bag.features[:, own], place, outputs[own][1])
+            for number, head in enumerate(model.scorer.heads)
+            for own in [number % len(outputs)]
+        ]
+        logits = torch.stack(by_heads or [logits for logits, _ in outputs])
+        others = [number for number in range(logits.shape[2]) if number != finding]
+        return (logits[..., finding] - logits[..., others].logsumexp(-1)).mean(0)
 
     return forward
 
@@ -145,24 +143,29 @@ class Explainer:
     def explain(self, case: Case, model: SlideModel) -> list[dict[str, Any]]:
         """A slide with no call is explained too, if it has scored tiles; the sheet's title says so."""
         sheet = self.out / case.slide_id / f"{model.name}_saliency.png"
-        scorer = SlideScorer(case.survey(), [model])
-        prediction, scored = predict_slide(case, model, scorer), scorer.score(model)
-        ranked = scored.tiles.sort_values("probability", ascending=False, kind="stable")
+        scored = model.score(survey := case.survey())
+        prediction = model.predict(case, survey, scored)
+        ranked = prediction.tiles.sort_values("probability", ascending=False, kind="stable")
         if ranked.empty:
             raise NoCall(prediction.reason)
         highest = min(self.tiles, -(-len(ranked) // 2))
         ends = pd.concat([ranked[:highest].assign(end="highest"), ranked[highest:][-self.tiles :].assign(end="lowest")])
-        reader, rows, explained = TileReader(scorer.survey.slide, model.trained.tiling), [], []
+        reader, rows, explained = TileReader(survey.slide, model.tiling), [], []
+        device = model.encoder.device
         for tile in track(ends.itertuples(), len(ends), f"{case.slide_id}, tiles"):
             cells = np.array([[tile.col, tile.row]])
-            pixels = restain(
-                torch.from_numpy(reader.read(cells)).permute(0, 3, 1, 2), model.encoder.stain_map(scorer.survey)
-            )[0]
-            forward, masks, maps = log_odds_of(model, scored.encoded, cells[0]), object_masks(reader, cells), {}
+            pixels = restain(torch.from_numpy(reader.read(cells)).permute(0, 3, 1, 2), scored.tiles.stain)[0]
+            forward, masks, maps = (
+                log_odds_of(model, scored.bag, cells[0], prediction.shown),
+                object_masks(reader, cells),
+                {},
+            )
             # Gradients take about four times the memory of a prediction.
-            batch = max(2, model.encoder.batch_size // (4 if model.device.type == "cuda" else 1) // len(model.members))
+            batch = max(
+                2, model.encoder.batch_size // (4 if device.type == "cuda" else 1) // max(1, len(model.scorer.folds))
+            )
             for name, level in BASELINES.items():
-                maps[name] = attribute(forward, pixels.to(model.device), level, self.steps, self.samples, batch)
+                maps[name] = attribute(forward, pixels.to(device), level, self.steps, self.samples, batch)
                 place = {key: getattr(tile, key) for key in ("end", "col", "row", "probability")}
                 share = shares(maps[name], (pixels.float() - level).abs().sum(0).numpy(), masks)
                 rows.append({"slide_id": case.slide_id, "model": model.name, "baseline": name} | place | share)

@@ -1,31 +1,27 @@
 """Many slides through trained bundles. While one slide is scored, the next is surveyed and the last is written."""
 
 import os
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
-from monai.data import Dataset
 
-from monai_apps.cohort.inputs import gather_cases
 from monai_apps.cohort.manifest import Case, inputs_of
 from monai_apps.cohort.seen import SEEN_SPLITS, Seen
 from monai_apps.digests import digest
-from monai_apps.errors import NoCall, SlideError, UserError
+from monai_apps.errors import NoCall, SlideError
 from monai_apps.inference import ranks
-from monai_apps.inference.call import blank_prediction, predict_slide, without_answer
-from monai_apps.inference.model import SlideModel, sharing_tumornet
-from monai_apps.inference.scoring import SlideScorer
-from monai_apps.inference.stored import bundle_parts, read_facts
+from monai_apps.inference.model import SlideModel, TumorFinder, sharing_tumornet
+from monai_apps.inference.stored import bundle_parts
 from monai_apps.ownership import claim
 from monai_apps.parallel import map_ahead
 from monai_apps.progress import say, track
 from monai_apps.reports.folder import Answer, ResultsFolder, answer_of, files_written
 from monai_apps.reports.prediction import Prediction, Row
-from monai_apps.reports.results import SlideFolder, summary
+from monai_apps.reports.results import SlideFolder, as_table, summary
+from monai_apps.slides.survey import Survey
 from monai_apps.version import code_version
 
 
@@ -39,36 +35,30 @@ class Work:
     earlier: dict[str, Answer]
     patient: str
     rows: dict[str, Row] = field(default_factory=dict)
-    scorer: SlideScorer | None = None
+    survey: Survey | None = None
     predictions: list[Prediction] = field(default_factory=list)
     stays: bool = False
     """Whether the slide's files are to be left as they are."""
 
 
 class Batch:
-    """The steps of a prediction, which the Deploy app's operators also call. Finished slides are not scored again.
+    """The steps of a prediction, which the Deploy app's operators also call. Files are written within `writing`."""
 
-    Reports and tables are written within `writing`. Training's `eval/` goes without.
-    """
-
-    def __init__(self, models: Sequence[SlideModel], out: Path) -> None:
-        self.models = sharing_tumornet(models)
-        self.out = out
+    def __init__(self, models: Sequence[SlideModel]) -> None:
+        self.models = {model.name: model for model in sharing_tumornet(models)}
         self.folder: ResultsFolder | None = None
         self.all_rows: list[Row] = []
-        self.facts = {model.name: read_facts(model.root) for model in self.models}
-        self.roots = {
-            model.name: [model.root, *([model.tumornet.root] if model.tumornet else [])] for model in self.models
-        }
+        self.facts = {name: model.facts for name, model in self.models.items()}
+        self.roots = {name: [one.root for one in (model, model.finder) if one] for name, model in self.models.items()}
         self.seen = {name: Seen.by(roots) for name, roots in self.roots.items()}
 
     @contextmanager
-    def writing(self, cases: Sequence[Case]) -> Iterator[None]:
+    def writing(self, cases: Sequence[Case], out: Path) -> Iterator[None]:
         """Claim the folder, and bring its tables up to date at the end, however that comes."""
-        inputs = [*inputs_of(cases), *bundle_parts(model.root for model in self.models)]
+        inputs = [*inputs_of(cases), *bundle_parts(model.root for model in self.models.values())]
         writer = ranks.is_writer()
-        with claim(self.out, files_written(cases, self.facts) if writer else [], inputs, lock=writer):
-            self.folder = folder = ResultsFolder(self.out)
+        with claim(out, files_written(cases, self.facts) if writer else [], inputs, lock=writer):
+            self.folder = folder = ResultsFolder(out)
             if writer:
                 folder.check_namesakes(cases)
             ranks.wait_for_all()
@@ -81,23 +71,23 @@ class Batch:
             finally:
                 if writer:
                     roots = {
-                        m.trained.version: [str(root.resolve()) for root in self.roots[m.name]] for m in self.models
+                        self.models[name].version: [str(r.resolve()) for r in own] for name, own in self.roots.items()
                     }
                     self.all_rows = folder.close(cases, roots)
 
     def plan(self, case: Case) -> Work:
-        """What is finished already. This reads no pixel."""
-        earlier = self.folder.answers(case.slide_id) if self.folder else {}
+        """What is finished already, and is not scored again. This reads no pixel."""
+        if self.folder is None:
+            return Work(case, {}, {}, case.patient)
+        earlier = self.folder.answers(case.slide_id)
         same_scan = (answer.row["patient"] for answer in earlier.values() if answer.scan and answer.scan == case.scan)
-        work = Work(case, {}, earlier, case.patient or next(same_scan, ""))
-        fingerprint = case.fingerprint()
-        for model in self.models:
-            identities = (model.identity, model.tumornet and model.tumornet.identity, code_version())
-            facts = (model.trained.fusion and case.facts, self.folder and self.facts[model.name])
-            work.inputs[model.name] = digest(fingerprint, identities, facts)
-            if row := SlideFolder(self.out, case.slide_id, model.name).finished_row(work.inputs[model.name]):
-                work.rows[model.name] = row
-        reported = self.folder is None or (
+        work, fingerprint = Work(case, {}, earlier, case.patient or next(same_scan, "")), case.fingerprint()
+        for name, model in self.models.items():
+            facts = (model.trained.fusion and case.facts, self.facts[name])
+            work.inputs[name] = digest(fingerprint, model.identity, code_version(), facts)
+            if row := SlideFolder(self.folder.out, case.slide_id, name).finished_row(work.inputs[name]):
+                work.rows[name] = row
+        reported = (
             self.folder.report(case.slide_id).is_file()
             and all(name in earlier and earlier[name].inputs == own for name, own in work.inputs.items())
             and all(answer.row["patient"] == work.patient for answer in earlier.values())
@@ -105,47 +95,50 @@ class Batch:
         work.stays = is_archived(work) or (reported and len(work.rows) == len(self.models))
         return work
 
+    def wanted(self, work: Work) -> list[SlideModel]:
+        return [model for name, model in self.models.items() if name not in work.rows]
+
     def load(self, case: Case) -> Work:
         if (work := self.plan(case)).stays:
             return work
-        wanted = [model for model in self.models if model.name not in work.rows]
         try:
-            work.scorer = SlideScorer(case.survey().with_overview(), wanted)
-            _ = work.scorer.survey.patches
+            survey = case.survey()
+            _, work.survey = survey.patches, survey
         except (SlideError, NoCall) as error:
-            work.scorer = None
-            work.predictions = [without_answer(blank_prediction(case, model), error) for model in wanted]
+            work.predictions = [model.blank(case).without_answer(error) for model in self.wanted(work)]
         return work
 
     def find_tumor(self, work: Work) -> Work:
-        for model in work.scorer.models if work.scorer else []:
-            tumornet = model if model.name == "tumornet" else None if work.case.annotation else model.tumornet
+        for model in self.wanted(work):
+            finder = model if isinstance(model, TumorFinder) else None if work.case.annotation else model.finder
             # `predict` meets the same fault again, and gives it to the row that it belongs to.
             with suppress(SlideError, NoCall):
-                if work.scorer and tumornet:
-                    work.scorer.find_tumor(tumornet)
+                if work.survey and finder:
+                    finder.score(work.survey)
         return work
 
     def predict(self, work: Work) -> Work:
-        if work.scorer:
-            work.predictions = [predict_slide(work.case, model, work.scorer) for model in work.scorer.models]
+        if work.survey:
+            work.predictions = [model.predict(work.case, work.survey) for model in self.wanted(work)]
         return work
 
     def write(self, work: Work) -> list[Row]:
-        case, survey = work.case, work.scorer.survey if work.scorer else None
-        if work.stays and len(work.rows) < len(self.models):
-            return [self.archived_row(work, model) for model in self.models]
-        folder = None if work.stays else self.folder
-        kept = folder.clear(case, survey, self.facts) if folder else {}
+        case, folder = work.case, self.folder
+        if folder is None:
+            return [self.labelled(prediction.row(), work) for prediction in work.predictions]
+        if work.stays:
+            finished = (self.labelled(row, work) for row in work.rows.values())
+            return (
+                [self.archived_row(work, model) for model in self.models.values()] if self.wanted(work) else [*finished]
+            )
+        kept = folder.clear(case, work.survey, self.models)
         for prediction in work.predictions:
-            files, inputs = SlideFolder(self.out, case.slide_id, prediction.model), work.inputs[prediction.model]
-            work.rows[prediction.model] = files.write(prediction, survey, inputs, with_dicom=bool(folder))
-        rows = {name: self.labelled(work.rows[name], work) for name in self.facts}
-        if folder:
-            own = {name: answer_of(case, row, self.facts[name], work.inputs[name]) for name, row in rows.items()}
-            answers = kept | own
-            in_order = {name: answers[name] for name in (*work.earlier, *own) if name in answers}
-            folder.complete(case, survey, in_order, work.patient)
+            files = SlideFolder(folder.out, case.slide_id, name := prediction.model)
+            work.rows[name] = files.write(prediction, work.survey, work.inputs[name], self.models[name].writers)
+        rows = {name: self.labelled(work.rows[name], work) for name in self.models}
+        answers = kept | {name: answer_of(case, row, self.facts[name], work.inputs[name]) for name, row in rows.items()}
+        in_order = {name: answers[name] for name in (*work.earlier, *rows) if name in answers}
+        folder.complete(case, work.survey, in_order, work.patient, work.predictions)
         return list(rows.values())
 
     def labelled(self, row: Row, work: Work) -> Row:
@@ -157,11 +150,11 @@ class Batch:
         case, earlier = work.case, work.earlier.get(model.name)
         same_slide = earlier and earlier.slide in ("", str(case.slide.resolve()))
         same_patient = earlier and case.patient in ("", earlier.row["patient"])
-        if earlier and same_slide and same_patient and earlier.row["model_version"] == model.trained.version:
+        if earlier and same_slide and same_patient and earlier.row["model_version"] == model.version:
             say(f"{case.slide_id}, {model.name}: {case.slide} is no longer there; its earlier result stays")
             return earlier.row
         error = SlideError(f"{case.slide}: no such file; check the path. Its earlier results stay as they were")
-        row = self.labelled(without_answer(blank_prediction(case, model), error).row(), work)
+        row = self.labelled(model.blank(case).without_answer(error).row(), work)
         if self.folder and not earlier:
             work.earlier[model.name] = answer_of(case, row, self.facts[model.name], work.inputs[model.name])
             self.folder.record(case.slide_id, work.earlier)
@@ -174,8 +167,8 @@ class Batch:
         written = track(map_ahead(self.write, map(self.predict, loaded), threads=1), len(mine), "Predicting")
         return [row for rows in ranks.rejoin(list(written)) for row in rows]
 
-    def summary(self, cases: Sequence[Case], rows: Sequence[Row]) -> str:
-        lines = [summary(rows, self.out)]
+    def summary(self, cases: Sequence[Case], rows: Sequence[Row], out: Path) -> str:
+        lines = [summary(rows, out)]
         if others := len({row["slide_id"] for row in self.all_rows}) - len(cases):
             lines.append(f"{others} other slides keep their rows there")
         if seen := {row["slide_id"] for row in rows if row["seen"] in SEEN_SPLITS}:
@@ -189,41 +182,16 @@ def is_archived(work: Work) -> bool:
     return answered and not os.path.exists(work.case.slide)  # noqa: PTH110 (Path.exists raises on an overlong path)
 
 
-def predict(cases: Sequence[Case], models: Sequence[SlideModel], out: Path) -> pd.DataFrame:
+def predict(cases: Sequence[Case], models: Sequence[SlideModel], out: Path | None) -> pd.DataFrame:
     """Returns this run's rows. The folder's tables also hold those of earlier runs."""
-    batch = Batch(models, out)
+    batch = Batch(models)
     ranks.join()
-    with batch.writing(cases):
+    with batch.writing(cases, out) if out else nullcontext():
         rows = batch.rows(cases)
-    if ranks.is_writer():
-        say(batch.summary(cases, rows))
-    return pd.DataFrame(rows)
+    if out and ranks.is_writer():
+        say(batch.summary(cases, rows, out))
+    return as_table(rows)
 
 
 def exit_status(table: pd.DataFrame) -> int:
     return int((table.status == SlideError.status).any())
-
-
-class SlideDataset(Dataset):
-    """The slides of a manifest or, with none, of the folder `dataset_dir`."""
-
-    def __init__(
-        self, manifest: str | None, dataset_dir: str | None, mpp: float | None, tumor_label: str | None, skip: str
-    ) -> None:
-        if not manifest and not dataset_dir:
-            raise UserError("no slides are given; add --manifest, or --dataset_dir with a folder of slides")
-        source = Path(dataset_dir or ".") / (manifest or "")
-        super().__init__(gather_cases([source], mpp=mpp, tumor_label=tumor_label, skip=Path(skip)))
-
-
-@dataclass
-class SlideEvaluator:
-    """A bundle's `evaluator`: what `melapath predict` does, for one model."""
-
-    model: SlideModel
-    dataset: SlideDataset
-    output_dir: str
-
-    def run(self) -> None:
-        if status := exit_status(predict(self.dataset.data, [self.model], Path(self.output_dir))):
-            sys.exit(status)

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from monai_apps.cohort.manifest import Case, inputs_of
+from monai_apps.cohort.manifest import Case, inputs_of, read_manifest
 from monai_apps.cohort.seen import SEEN_SPLITS, Seen, refuse_copies
-from monai_apps.cohort.tables import read_table
 from monai_apps.errors import UserError, some
 from monai_apps.inference.stored import bundle_parts, read_trained
 from monai_apps.ownership import claim
-from monai_apps.reports.evaluation import EVALUATION_FILES, write_evaluation
+from monai_apps.reports.evaluation import evaluation_files, write_evaluation
 from monai_apps.reports.folder import model_folders
-from monai_apps.stats.scores import Scores, read_scores
+from monai_apps.stats.score_tables import PredictionsFile
+from monai_apps.stats.scores import Scores
 
 FITTED = "fitted"
 UNCHECKED = (
@@ -27,7 +28,7 @@ def bundles_behind(predictions: Path, versions: set[str], given: Sequence[Path])
     groups = [[root] for root in given]
     for version, folders in model_folders(predictions.parent).items():
         with suppress(UserError):
-            if version in versions and read_trained(Path(folders[0])).version == version:
+            if version in versions and version.startswith(read_trained(Path(folders[0])).version):
                 groups.append([Path(folder) for folder in folders])
     bundles: dict[str, list[Path]] = {}
     for roots in groups:
@@ -42,10 +43,14 @@ def fitted_patients(scores: Scores, cases: Sequence[Case], seen: Seen, by_rows: 
     return {*slides.patient[own], *(case.patient for case in known)} & set(slides.patient[slides.status != "missing"])
 
 
-def evaluate(predictions: Path, cases: Sequence[Case], models: Sequence[Path], out: Path, independent: bool) -> str:
+def evaluate(
+    predictions: Path, manifest: Path, models: Sequence[Path], out: Path, independent: bool, **reading: Any
+) -> str:
     """`independent` declares that patients with the names of the model's own are other people."""
+    file = PredictionsFile.read(predictions)
+    cases = read_manifest(manifest, targets=file.targets.values(), **reading)
     refuse_copies(cases)
-    all_scores, table = read_scores(predictions, cases), read_table(predictions, ["slide_id"], known=["slide_id"])
+    all_scores, table = file.scores(cases), file.table
     bundles = bundles_behind(predictions, set(table.get("model_version", [])), models)
     marked = table[table.slide_id.isin([case.slide_id for case in cases])].get("seen", ["unknown"])
     seen_by = {model: Seen.by(bundles.get(model, [])) for model in {scores.model for scores in all_scores}}
@@ -60,7 +65,7 @@ def evaluate(predictions: Path, cases: Sequence[Case], models: Sequence[Path], o
         splits = slides.split.mask(fitted & ~slides.split.isin(SEEN_SPLITS), FITTED)
         all_scores[place] = replace(scores, slides=slides.assign(split=splits))
     inputs = [predictions, *inputs_of(cases), *bundle_parts(models)]
-    with claim(out, EVALUATION_FILES, inputs):
+    with claim(out, evaluation_files(seen_by), inputs):
         lines = [write_evaluation(out, all_scores, cases).summary(apart)]
     if everyone:
         lines.append(f"The model has seen {some(sorted(everyone))}. If these are namesakes, give --independent")

@@ -8,8 +8,6 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from monai_apps.networks.classifier import TileClassifier
-
 Engine = Callable[[torch.Tensor], torch.Tensor]
 # On smaller tiles a slide is often scored before the conversion, about a second, has paid for itself.
 MIN_TILE_PX = 128
@@ -17,18 +15,9 @@ MIN_TILE_PX = 128
 MAX_WEIGHTS = 50_000_000
 
 
-class WithFeatures(nn.Module):
-    def __init__(self, network: TileClassifier) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, tiles: torch.Tensor) -> torch.Tensor:
-        return self.network(tiles, with_features=True)
-
-
 @torch.no_grad()
-def onnx_engine(network: TileClassifier, example: torch.Tensor) -> Engine | None:
-    """Logits and features, on the calling thread alone.
+def onnx_engine(network: nn.Module, example: torch.Tensor) -> Engine | None:
+    """The network on the calling thread alone.
 
     None if the network is too large, does not convert, or then answers `example`, two or more tiles, differently.
     """
@@ -37,7 +26,7 @@ def onnx_engine(network: TileClassifier, example: torch.Tensor) -> Engine | None
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Its builds report to Microsoft unless this is set when it loads.
     import onnxruntime
 
-    module, file, options = WithFeatures(network).eval(), io.BytesIO(), onnxruntime.SessionOptions()
+    file, options = io.BytesIO(), onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
 
     def run(tiles: torch.Tensor) -> torch.Tensor:
@@ -47,8 +36,8 @@ def onnx_engine(network: TileClassifier, example: torch.Tensor) -> Engine | None
         with warnings.catch_warnings(action="ignore"):
             # The tracing exporter, since the newer one takes many times as long.
             settings: dict = {"dynamo": False, "input_names": ["tiles"], "dynamic_axes": {"tiles": {0: "batch"}}}
-            torch.onnx.export(module, (example[:1].contiguous(),), file, **settings)  # type: ignore[arg-type]
+            torch.onnx.export(network, (example[:1].contiguous(),), file, **settings)  # type: ignore[arg-type]
         session = onnxruntime.InferenceSession(file.getvalue(), options, providers=["CPUExecutionProvider"])
-        return run if torch.allclose(run(example), module(example), rtol=1e-3, atol=1e-3) else None
+        return run if torch.allclose(run(example), network(example), rtol=1e-3, atol=1e-3) else None
     except Exception:  # The exporter's errors and ONNX Runtime's share no other base.
         return None

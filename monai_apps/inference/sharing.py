@@ -8,14 +8,13 @@ from typing import Any
 import yaml
 
 from monai_apps.files import copy_file, write_text
-from monai_apps.inference.stored import METADATA, SHAREABLE_FOLDERS, TRAINING_CONFIG, read_finished, read_trained
+from monai_apps.inference.config import KINDS, PATH, as_yaml
+from monai_apps.inference.stored import METADATA, SHAREABLE_FOLDERS, read_finished, read_trained
 from monai_apps.tracking.registry import register
-
-# A folder can be named after a patient or a surgeon.
-PATH_KEYS = {"manifest", "dataset_dir", "output_dir", "bundle_root", "tumornet", "pretrained", "feature_cache"}
 
 
 def without_paths(config: Any, key: str = "") -> Any:
+    """A folder can be named after a patient or a surgeon."""
     if isinstance(config, dict):
         return {own: without_paths(value, str(own).rpartition("#")[2]) for own, value in config.items()}
     if isinstance(config, list):
@@ -24,7 +23,7 @@ def without_paths(config: Any, key: str = "") -> Any:
         return config
     if key == "backbone" and Path(config).is_dir():
         return Path(config).name
-    return None if key in PATH_KEYS or Path(config).is_absolute() else config
+    return None if KINDS.get(key) == PATH or Path(config).is_absolute() else config
 
 
 def shareable_files(root: Path) -> Iterator[tuple[str, Path | str]]:
@@ -32,20 +31,20 @@ def shareable_files(root: Path) -> Iterator[tuple[str, Path | str]]:
     fusion = read_trained(root).fusion
     for file in sorted(file for folder in SHAREABLE_FOLDERS for file in (root / folder).rglob("[!.]*")):
         name = file.relative_to(root).as_posix()
-        if name.endswith(TRAINING_CONFIG):
-            config = without_paths(yaml.safe_load(file.read_bytes()))
-            yield name, yaml.safe_dump(config, sort_keys=False, allow_unicode=True, width=120)
+        if file.name == "train.yaml":
+            yield name, as_yaml(without_paths(yaml.safe_load(file.read_bytes())))
         elif name == METADATA and fusion and (sealed := fusion.sealed()) != fusion:  # Format 1 holds them as text.
             metadata = json.loads(file.read_bytes())
             metadata["melapath"]["fusion"]["categories"] = sealed.categories
             yield name, json.dumps(metadata, indent=2) + "\n"
-        elif file.is_file():
+        elif file.is_file() and "__pycache__" not in file.parts:
             yield name, file
 
 
 def copy_shareable(root: Path, to: Path, leave_out: tuple[str, ...] = ()) -> None:
+    """`leave_out` holds the starts of names."""
     for name, content in shareable_files(root):
-        if name in leave_out:
+        if name.startswith(leave_out):
             continue
         if isinstance(content, str):
             write_text(to / name, content)

@@ -1,81 +1,67 @@
 """The format of a trained bundle. What is written here must open in every later version."""
 
 import json
-import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from monai_apps.cohort.labels import Target, target_named
 from monai_apps.digests import digest, file_digest
 from monai_apps.errors import UserError, remarks
-from monai_apps.files import write_text
+from monai_apps.inference import format1
+from monai_apps.inference.config import Config
 from monai_apps.reports.prediction import SYNTHETIC_NOTE
 from monai_apps.slides.decoders import ICC_POLICY
-from monai_apps.slides.grid import Tiling
 from monai_apps.stats.calibration import Calibration
 from monai_apps.stats.chance import chance_caution
+from monai_apps.stats.class_calibration import ClassCalibration, Rule
 from monai_apps.stats.fusion import Fusion
 
 FORMAT_VERSION = 2
 METADATA = "configs/metadata.json"
 INFERENCE_CONFIG = "configs/inference.yaml"
+AS_TRAINED = "configs/inference.json"
+"""The inference config as training left it, whatever is done to the YAML. `monai.bundle.load` reads only JSON."""
 TRAINING_CONFIG = "configs/train.yaml"
 SUMMARY = "docs/summary.json"
 TUMORNET_FOLDER = "models/tumornet"
-SHAREABLE_FOLDERS = ("configs", "models", "docs")
-"""All but `eval`, which names patients."""
-TRAINED_IDS = ("network_def", "head_def", "preprocessing")
-"""The ids of `inference.yaml` that must be as they were in training."""
-FORMAT_1_CAUTION = (
-    "this older model may favour whichever class was commoner in training; train it again, into a new folder"
-)
-
-
-def shipped(folder: str) -> Path:
-    """`bundles` or `mlflow`: inside the package in a wheel, beside it in a checkout."""
-    package = Path(__file__).parents[1]
-    return package / folder if (package / folder).is_dir() else package.parent / folder
-
-
-def recipe_folder(model: str) -> Path:
-    """The untrained bundle."""
-    return shipped("bundles") / model
-
-
-def weights_name(network: str, fold: int | None) -> str:
-    return f"models/{network}.pt" if fold is None else f"models/fold{fold}/{network}.pt"
+WRITTEN_FOLDERS = ("configs", "models", "docs")
+SHAREABLE_FOLDERS = (*WRITTEN_FOLDERS, "scripts")
+"""All but `eval`, which names patients. `scripts` holds a user's own steps."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trained:
-    """The `melapath` section of a trained bundle's metadata.json."""
+    """What training found: the `melapath` section of a trained bundle's metadata.json."""
 
     format_version: int = FORMAT_VERSION
+    recipe: str
     model: str
+    classes: list[str]
     tile_um: float
     tile_px: int
-    max_background: float
-    min_focus: float
-    stain_normalization: bool
     icc_profile: str = ICC_POLICY
-    threshold: float
-    tumor_cover: float | None
-    calibration: Calibration | None = None
+    threshold: float | None
+    calibration: Rule | None = None
     fusion: Fusion | None = None
     folds: list[int]
     has_tumornet: bool
     synthetic: bool
-    checksums: dict[str, str]
-    """SHA-256 of each weights file, and of the metadata of the TumorNet inside."""
+    caution: str = ""
+    checksums: dict[str, str] = field(default_factory=dict)
+    """SHA-256 of each file that prediction needs as training left it."""
     settings_digest: str
     code_version: str
     mlflow_run: str
+    formerly: dict[str, str] = field(default_factory=dict)
+    """From the digest of all this to the identity in an earlier format, under which results are stored."""
 
     @property
-    def tiling(self) -> Tiling:
-        return Tiling(self.tile_um, self.tile_px, self.max_background, self.min_focus)
+    def target(self) -> Target:
+        return target_named(self.model, self.classes)
 
     @property
     def note(self) -> str:
@@ -83,20 +69,15 @@ class Trained:
 
     @property
     def identity(self) -> str:
-        return digest(self.section())
+        own = digest(asdict(self) | {"formerly": {}})
+        return self.formerly.get(own, own)
 
     @property
     def version(self) -> str:
         return self.identity[:8]
 
-    def section(self) -> dict[str, Any]:
-        section = asdict(self)
-        if self.calibration:
-            del section["calibration"]["threshold"]
-        return section
-
-    def write(self, root: Path, metadata: dict[str, Any]) -> None:
-        write_text(root / METADATA, json.dumps(metadata | {"melapath": self.section()}, indent=2) + "\n")
+    def known_as(self, identity: str) -> "Trained":
+        return replace(self, formerly={replace(self, formerly={}).identity: identity})
 
     def verify(self, root: Path) -> None:
         for name, checksum in self.checksums.items():
@@ -108,16 +89,17 @@ class Trained:
 
 def read_trained(root: Path) -> Trained:
     try:
-        section = json.loads((root / METADATA).read_bytes()).get("melapath")
-        if section is None:
+        stored = json.loads((root / METADATA).read_bytes()).get("melapath")
+        if stored is None:
             raise UserError(f"{root}: this bundle is not trained; give the output_dir of a training")
-        if section["format_version"] > FORMAT_VERSION:
+        if (version := stored["format_version"]) > FORMAT_VERSION:
             raise UserError(
-                f"{root}: a bundle of format {section['format_version']}, and this melapath reads up to "
-                f"{FORMAT_VERSION}; upgrade melapath"
+                f"{root}: of format {version}, and this melapath reads up to {FORMAT_VERSION}; upgrade melapath"
             )
-        parts: dict[str, Any] = {"calibration": partial(Calibration, threshold=section["threshold"]), "fusion": Fusion}
-        return Trained(**section | {key: kind(**section[key]) for key, kind in parts.items() if section[key]})
+        section = format1.section(stored) if version == 1 else stored
+        parts = {"calibration": Calibration if len(section["classes"]) == 2 else ClassCalibration, "fusion": Fusion}
+        trained = Trained(**section | {key: kind(**section[key]) for key, kind in parts.items() if section[key]})
+        return trained.known_as(digest(stored)) if version == 1 else trained
     except (FileNotFoundError, NotADirectoryError) as error:
         raise UserError(f"{root}: not a trained bundle (no {METADATA}); give the output_dir of a training") from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -133,38 +115,29 @@ def read_finished(root: Path) -> Trained:
     return trained
 
 
+def read_config(root: Path, trained: Trained, name: str = INFERENCE_CONFIG) -> Config:
+    path = root / (INFERENCE_CONFIG if trained.format_version == 1 else name)
+    try:
+        config = dict((json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes()))
+    except FileNotFoundError as error:
+        raise UserError(f"{path}: missing; copy the trained bundle again") from error
+    except (yaml.YAMLError, ValueError, TypeError) as error:
+        raise UserError(f"{path}: cannot be read ({' '.join(str(error).split())}); correct it") from error
+    if trained.format_version == 1:
+        return format1.config(config, json.loads((root / METADATA).read_bytes())["melapath"])
+    return config
+
+
 def read_summary(root: Path) -> dict[str, Any]:
-    return json.loads((root / SUMMARY).read_bytes()) if (root / SUMMARY).is_file() else {}
+    summary = json.loads((root / SUMMARY).read_bytes()) if (root / SUMMARY).is_file() else {}
+    return format1.summary(summary) if summary and read_trained(root).format_version == 1 else summary
 
 
-def read_facts(root: Path) -> dict[str, Any]:
-    """What a slide's report says about the model."""
-    trained = read_trained(root)
-    version = f"{trained.version} (melapath {trained.code_version})"
-    return read_summary(root) | {"version": version, "tile_um": trained.tile_um}
-
-
-def caution_of(root: Path, trained: Trained) -> str:
+def caution_of(trained: Trained, summary: dict[str, Any]) -> str:
     """What must stand beside each call."""
-    if trained.calibration is None:
-        return ""
-    chance = chance_caution(read_summary(root).get("results", []))
-    return remarks(chance, FORMAT_1_CAUTION if trained.format_version == 1 else "")
+    return "" if trained.target.outlined else remarks(chance_caution(summary.get("results", [])), trained.caution)
 
 
 def bundle_parts(roots: Iterable[Path]) -> list[Path]:
     """Bundles as a command's input. Other folders may lie beside these."""
     return [root / name for root in roots for name in (*SHAREABLE_FOLDERS, "eval")]
-
-
-def references(config: Any) -> set[str]:
-    """The top-level ids that a piece of config refers to."""
-    return set(re.findall(r"@(\w+)", repr(config)))
-
-
-def trained_part(config: dict[str, Any]) -> dict[str, Any]:
-    """The `TRAINED_IDS` of a config, with all that they refer to."""
-    keys = set(TRAINED_IDS) & set(config)
-    while more := (references([config[key] for key in keys]) & set(config)) - keys:
-        keys |= more
-    return {key: value for key, value in config.items() if key in keys}

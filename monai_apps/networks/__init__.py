@@ -1,6 +1,7 @@
 """Tile classifiers, frozen encoders, the heads over their features, and the loss."""
 
 from monai_apps.networks.classifier import TileClassifier
+from monai_apps.networks.export import Folds
 from monai_apps.networks.foundation import FrozenEncoder, load_encoder
 from monai_apps.networks.heads import AttentionPool, RegionUNet, slide_head
 from monai_apps.networks.loss import TileLoss
@@ -8,6 +9,7 @@ from monai_apps.networks.pretrained import load_pretrained
 
 __all__ = [
     "AttentionPool",
+    "Folds",
     "FrozenEncoder",
     "RegionUNet",
     "TileClassifier",

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from monai_apps.errors import UserError, require_extra
+from monai_apps.networks.export import Traced
 
 # From the models' published usage. Both want 224 px at 0.5 µm per pixel.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -22,7 +23,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-class FrozenEncoder(nn.Module):
+class FrozenEncoder(Traced):
     """Takes RGB from 0 to 1 and gives features. `description` is JSON that rebuilds it with no download."""
 
     mean: torch.Tensor
@@ -31,7 +32,7 @@ class FrozenEncoder(nn.Module):
     def __init__(self, description: str, tile_px: int, backbone: nn.Module | None = None) -> None:
         super().__init__()
         self.description, self.facts = description, json.loads(description)
-        self.tile_px = tile_px
+        self.tile_px = self.example_px = tile_px
         self.backbone = backbone or self.untrained()
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(self.facts[name]).view(3, 1, 1))

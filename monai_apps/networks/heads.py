@@ -80,7 +80,7 @@ class SlideHead(nn.Module):
 
     @abstractmethod
     def tile_outputs(self, cells: torch.Tensor, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Each tile's two logits and, if the head weighs tiles, their weights, which average 1."""
+        """Each tile's logits and, if the head weighs tiles, their weights, which average 1."""
 
     @abstractmethod
     def logits_with(self, cells: torch.Tensor, features: torch.Tensor, tile: int, others: torch.Tensor) -> torch.Tensor:
@@ -88,9 +88,11 @@ class SlideHead(nn.Module):
 
 
 class RegionUNet(SlideHead):
-    """(batch, features, rows, cols) to two logits per cell, for a grid of any size. Each level halves the grid."""
+    """(batch, features, rows, cols) to logits for each cell, for a grid of any size. Each level halves the grid."""
 
-    def __init__(self, in_channels: int, channels: Sequence[int] = (32, 64, 128), groups: int = 4) -> None:
+    def __init__(
+        self, in_channels: int, channels: Sequence[int] = (32, 64, 128), groups: int = 4, num_classes: int = 2
+    ) -> None:
         super().__init__(in_channels)
         self.multiple = 2 ** (len(channels) - 1)
         self.unet = UNet(
@@ -103,7 +105,7 @@ class RegionUNet(SlideHead):
             num_res_units=1,
             norm=("group", {"num_groups": groups}),
         )
-        self.head = nn.Conv2d(channels[0], 2, 1)
+        self.head = nn.Conv2d(channels[0], num_classes, 1)
 
     def forward(self, grid: torch.Tensor) -> torch.Tensor:
         rows, cols = grid.shape[-2:]
@@ -127,18 +129,18 @@ class RegionUNet(SlideHead):
 
 
 class AttentionPool(SlideHead):
-    """(batch, tiles, features) to a slide's two log probabilities, by Ilse's gated attention.
+    """(batch, tiles, features) to a slide's log probabilities, by Ilse's gated attention.
 
     It pools the tiles' probabilities, not their features, so that the slide's score is the weighted mean of the map.
     """
 
-    def __init__(self, in_channels: int, hidden: int = 128, dropout: float = 0.25) -> None:
+    def __init__(self, in_channels: int, hidden: int = 128, dropout: float = 0.25, num_classes: int = 2) -> None:
         super().__init__(in_channels)
         self.embed = nn.Sequential(nn.Dropout(dropout), nn.Linear(in_channels, hidden), nn.ReLU())
         self.attend = nn.Sequential(
             nn.Linear(hidden, hidden), nn.GLU(), nn.Tanh(), nn.Linear(hidden // 2, 1, bias=False)
         )
-        self.classify = nn.Linear(hidden, 2)
+        self.classify = nn.Linear(hidden, num_classes)
 
     def forward(self, bags: torch.Tensor) -> torch.Tensor:
         embedded = self.embed(bags)
@@ -155,7 +157,7 @@ class AttentionPool(SlideHead):
         return self.classify(self.embed(self.scaled(others)))
 
 
-def slide_head(kind: str, in_channels: int) -> SlideHead:
+def slide_head(kind: str, in_channels: int, num_classes: int = 2) -> SlideHead:
     if kind not in ("attention", "unet"):
         raise UserError(f"head is {kind!r}; give attention or unet")
-    return AttentionPool(in_channels) if kind == "attention" else RegionUNet(in_channels)
+    return (AttentionPool if kind == "attention" else RegionUNet)(in_channels, num_classes=num_classes)

@@ -12,16 +12,16 @@ OFF_TUMOR = -1
 class TileLoss(nn.Module):
     """The mean over the tiles whose label is not `OFF_TUMOR`.
 
-    `balance` is the training tiles' labels; class c then weighs N / (2 N_c). torch's own weighted mean divides by the
-    batch's weights, which cancels them where a batch is one slide and so one class.
+    `balance` is the training tiles' labels; of K classes, c then weighs N / (K N_c). torch's own weighted mean divides
+    by the batch's weights, which cancels them where a batch is one slide and so one class.
     """
 
     def __init__(
         self, balance: Sequence[int] | None = None, label_smoothing: float = 0, auxiliary_weight: float = 0.4
     ) -> None:
         super().__init__()
-        counts = torch.ones(2) if balance is None else torch.as_tensor(balance).bincount(minlength=2)
-        self.weights = counts.sum() / (2 * counts)
+        counts = torch.ones(1) if balance is None else torch.as_tensor(balance).bincount()
+        self.weights = counts.sum() / (len(counts) * counts)
         self.label_smoothing = label_smoothing
         self.auxiliary_weight = auxiliary_weight
 
@@ -32,4 +32,4 @@ class TileLoss(nn.Module):
         losses = F.cross_entropy(
             logits.float(), labels, reduction="none", ignore_index=OFF_TUMOR, label_smoothing=self.label_smoothing
         )
-        return (losses * self.weights[labels]).sum() / (labels != OFF_TUMOR).sum()
+        return (losses * self.weights.expand(logits.shape[1])[labels]).sum() / (labels != OFF_TUMOR).sum()

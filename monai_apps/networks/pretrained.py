@@ -1,7 +1,10 @@
 """Weights: from timm's hub, from a file, or from a trained bundle. None of these runs pickled code."""
 
+import io
 import pickle
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import timm
@@ -10,6 +13,7 @@ from torch import nn
 
 from monai_apps.errors import UserError
 from monai_apps.networks.classifier import TileClassifier
+from monai_apps.ownership import replacing
 from monai_apps.tracking.registry import model_folder
 
 Weights = dict[str, torch.Tensor]
@@ -25,6 +29,13 @@ def read_weights(path: Path) -> Weights:
         raise UserError(f"{path}: no such weights; check the path") from error
     except (pickle.UnpicklingError, safetensors.SafetensorError, RuntimeError, EOFError, AttributeError) as error:
         raise UserError(f"{path}: damaged, or more than plain weights; give a state dict or safetensors") from error
+
+
+def save_tensors(state: Mapping[str, Any], path: Path) -> None:
+    buffer = io.BytesIO()  # Through memory, since torch would hide a full disk behind an error of its own.
+    torch.save(state, buffer)
+    with replacing(path) as partial:
+        partial.write_bytes(buffer.getbuffer())
 
 
 def load_pretrained(network: nn.Module, pretrained: bool | str, head_only: bool = False) -> nn.Module:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import false_discovery_control
 
-from monai_apps.cohort.labels import BIOMARKERS, CLASSES
+from monai_apps.cohort.labels import BIOMARKERS
 from monai_apps.cohort.manifest import Case
 from monai_apps.cohort.splits import draw_folds
 from monai_apps.nuclei.slide import ALL_FEATURES, Sums, means
@@ -52,7 +52,9 @@ def feature_tests(features: pd.DataFrame) -> pd.DataFrame:
     for biomarker in BIOMARKERS:
         for (kind, region), own in features[features.region != "border"].groupby(["objects", "region"]):
             for feature in TESTED:
-                negative, positive = (own[feature][own[biomarker] == name].dropna() for name in CLASSES[biomarker])
+                negative, positive = (
+                    own[feature][own[biomarker] == name].dropna() for name in BIOMARKERS[biomarker].classes
+                )
                 if len(negative) and len(positive) and pd.concat([negative, positive]).nunique() > 1:
                     test = rank_sum(positive.to_numpy(), negative.to_numpy())
                     sizes, medians = (len(negative), len(positive)), (negative.median(), positive.median())
@@ -71,7 +73,10 @@ def cross_validate(features: pd.DataFrame, biomarker: str, model: str) -> pd.Ser
     """
     usable = (features.objects == "nuclei") & (features.region == "tumor") & (features["count"] > 0)
     table = features[usable & features[biomarker].notna()].set_index("patient")
-    values, labels = table[ALL_FEATURES].to_numpy(float), (table[biomarker] == CLASSES[biomarker][1]).to_numpy(int)
+    values, labels = (
+        table[ALL_FEATURES].to_numpy(float),
+        (table[biomarker] == BIOMARKERS[biomarker].classes[1]).to_numpy(int),
+    )
     fitted = ~table.split.isin(["test", "external"]).to_numpy()
     if np.bincount(labels[fitted], minlength=2).min() < MIN_PATIENTS_PER_CLASS or fitted.sum() < FOLDS:
         return None

@@ -81,7 +81,7 @@ def slide_level(member: MemberResults, fold: str, stage: str) -> dict[str, objec
     for scores in map(Scores.uncalibrated, member.scores):
         tested = scores.slides[scores.slides.split == "test"]
         if scores.variant == variant(fold, stage) and len(tested):
-            row = SimpleNamespace(**dict.fromkeys(FIGURES) | measure(scores, "slide", tested))
+            row = SimpleNamespace(**dict.fromkeys(FIGURES) | measure(scores, "slide", tested)[""])
             figures = pd.Series(vars(row))[["accuracy", "sensitivity", "specificity", "precision", "f1"]]
             record |= figures.astype(float).round(3).to_dict() | {"auc": auc_cell(row), "n": row.n}
     return record | {"slides": describe_gaps(member.row("test", "slide")), "rule": "mean of the tiles, from 0.5"}
@@ -94,7 +94,7 @@ def plot_tile_rocs(path: Path, member: MemberResults) -> None:
         for fold in [*folds_of(member), "ensemble"]:
             if row := member.row("test", "tile", variant(fold, stage)):
                 draw_roc(axes, member.units("test", "tile", variant(fold, stage)), row, fold, band=fold == "ensemble")
-    save_figure(figure, path, f"BAP1, {member.name}: test tiles", member.note)
+    save_figure(figure, path, f"{member.title}: test tiles", member.note)
 
 
 def plot_slide_rocs(path: Path, member: MemberResults) -> None:
@@ -103,12 +103,12 @@ def plot_slide_rocs(path: Path, member: MemberResults) -> None:
         axes.set_title(stage.capitalize())
         if row := member.row("test", "slide", name):
             draw_roc(axes, member.units("test", "slide", name), row, "ensemble")
-    save_figure(figure, path, f"BAP1, {member.name}: test slides", member.note)
+    save_figure(figure, path, f"{member.title}: test slides", member.note)
 
 
 def plot_maps(path: Path, member: MemberResults, cases: dict[str, Case] | None) -> None:
     """The two stages side by side on test slides drawn by lot; with `cases`, beside the slides themselves."""
-    slides = member.scores[0].slides
+    slides, target = member.scores[0].slides, member.scores[0].target
     tested = slides[slides.split == "test"]
     answered = tested[tested.status == "ok"]
     chosen = answered.sample(min(MAPPED_SLIDES, len(answered)), random_state=0)
@@ -116,11 +116,11 @@ def plot_maps(path: Path, member: MemberResults, cases: dict[str, Case] | None) 
     for axes in grid.flat:
         axes.set(xticks=[], yticks=[])
     for number, (panels, slide) in enumerate(zip(grid, chosen.itertuples(), strict=False), 1):
-        tiles = pd.read_csv(member.folder / "eval" / slide.slide_id / "bap1_tiles.csv")
+        tiles = pd.read_csv(member.folder / "eval" / slide.slide_id / f"{target.name}_tiles.csv")
         boxes = boxes_of(tiles)
         (left, top), (right, bottom) = boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)
         name = slide.slide_id if cases else f"test slide {number}"
-        panels[0].set_ylabel(f"{name}\ntruth: {('retained', 'lost')[int(slide.label)]}", parse_math=False)
+        panels[0].set_ylabel(f"{name}\ntruth: {target.classes[int(slide.label)]}", parse_math=False)
         if cases:
             overview = cases[slide.slide_id].survey().overview
             box = np.divide([left, top, right, bottom], [overview.step_x, overview.step_y] * 2)
@@ -131,8 +131,6 @@ def plot_maps(path: Path, member: MemberResults, cases: dict[str, Case] | None) 
             image = axes.imshow(laid, COLOUR_MAP, vmin=0, vmax=1)
             axes.set_title(stage.capitalize() if number == 1 else "")
         if number == 1:
-            figure.colorbar(image, ax=grid[0], label="probability of lost")
-    title = (
-        f"BAP1, {member.name}: {len(chosen)} of {len(tested)} test slides ({len(tested) - len(answered)} had no answer)"
-    )
+            figure.colorbar(image, ax=grid[0], label=f"probability of {target.classes[1]}")
+    title = f"{member.title}: {len(chosen)} of {len(tested)} test slides ({len(tested) - len(answered)} had no answer)"
     save_figure(figure, path, title, member.note)

@@ -48,7 +48,7 @@ def write_cohort_size_report(out: Path, members: Sequence[MemberResults], cases:
         )
     axes.set(xscale="log", xlabel="Training slides", ylabel="AUC of test patients", ylim=(0, 1.02))
     axes.legend(fontsize=8)
-    save_figure(figure, out / "cohort_size.png", "BRAF by the size of the training set", note)
+    save_figure(figure, out / "cohort_size.png", "AUC by the size of the training set", note)
     return [out / "power_law.csv", out / "cohort_size.png"]
 
 

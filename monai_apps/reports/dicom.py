@@ -1,5 +1,6 @@
 """A DICOM slide's results, in its own study and frame of reference. One pixel of a mask or a map is one tile."""
 
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import pydicom
 from pydicom.sr.codedict import codes
 
-from monai_apps.cohort.labels import CLASSES
+from monai_apps.cohort.labels import BUILT_IN, Target
 from monai_apps.ownership import replacing
 from monai_apps.reports.prediction import Prediction
 from monai_apps.slides.dicom import MANUFACTURER
@@ -18,6 +19,7 @@ from monai_apps.version import code_version
 
 SCHEME = "99MELAPATH"
 FRAME = (128, 128)
+LONG_STRING = 64
 # DICOM lets these be empty but not absent, and some converters leave them out.
 MAY_BE_EMPTY = (
     *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID", "StudyDate"),
@@ -25,8 +27,13 @@ MAY_BE_EMPTY = (
 )
 
 
+def plain(text: str) -> str:
+    """The source decides the character set, and a backslash would divide a value."""
+    return text.replace("µ", "u").replace("\\", "/").encode("ascii", "xmlcharrefreplace").decode()
+
+
 def concept(value: str, meaning: str) -> hd.sr.CodedConcept:
-    return hd.sr.CodedConcept(value, SCHEME, meaning)
+    return hd.sr.CodedConcept(plain(value), SCHEME, plain(meaning)[:LONG_STRING])
 
 
 def read_source(slide: Slide) -> pydicom.Dataset:
@@ -45,16 +52,18 @@ def read_source(slide: Slide) -> pydicom.Dataset:
 
 def identity(number: int, prediction: Prediction, what: str) -> dict[str, Any]:
     use = "synthetic training data" if prediction.note else "for research use"
+    name, built_in = plain(prediction.model), list(BUILT_IN)
+    place = built_in.index(name) if name in built_in else len(built_in) + zlib.crc32(name.encode()) % 30
     return {
         "series_instance_uid": hd.UID(),
-        "series_number": 900 + 3 * list(CLASSES).index(prediction.model) + number,
+        "series_number": 900 + 3 * place + number,
         "sop_instance_uid": hd.UID(),
         "instance_number": 1,
         "manufacturer": MANUFACTURER,
-        "manufacturer_model_name": prediction.model,
+        "manufacturer_model_name": name[:LONG_STRING],
         "software_versions": code_version(),
         "device_serial_number": "none",
-        "series_description": f"{prediction.model} {what}; {use}",
+        "series_description": f"{name[:20]} {what}; {use}",
     }
 
 
@@ -101,12 +110,13 @@ def segmentation(mask: np.ndarray, place: dict[str, Any], prediction: Prediction
     return dataset
 
 
-def probability_concept(model: str) -> hd.sr.CodedConcept:
-    return concept(f"P_{model.upper()}", f"{model} probability of {CLASSES[model][1]}")
+def probability_concept(target: Target, number: int) -> hd.sr.CodedConcept:
+    code = f"P_{target.name}" + ("" if target.is_binary else f"_{target.classes[number]}")
+    return concept(code.upper(), f"{target.name} probability of {target.classes[number]}")
 
 
 def parametric_map(values: np.ndarray, place: dict[str, Any], prediction: Prediction) -> pydicom.Dataset:
-    quantity = probability_concept(prediction.model)
+    quantity = probability_concept(prediction.target, prediction.shown)
     mapping = hd.pm.RealWorldValueMapping(
         "PROBABILITY", quantity.meaning, codes.UCUM.NoUnits, (0.0, 1.0), 1, 0, quantity_definition=quantity
     )
@@ -122,9 +132,12 @@ def parametric_map(values: np.ndarray, place: dict[str, Any], prediction: Predic
 
 
 def structured_report(source: pydicom.Dataset, prediction: Prediction) -> pydicom.Dataset:
-    row, model = prediction.row(), prediction.model
+    row, model, target = prediction.row(), plain(prediction.model), prediction.target
     numbers = [
-        (probability_concept(model), row["probability"], codes.UCUM.NoUnits),
+        *(
+            (probability_concept(target, number), row[column], codes.UCUM.NoUnits)
+            for number, column in enumerate(target.columns(), target.is_binary)
+        ),
         (codes.SCT.Area, row["tumor_mm2"], codes.UCUM.SquareMillimeter),
     ]
     words = [(concept("STATUS", "Status"), row["status"]), (concept(model.upper(), f"{model} call"), row["call"])]
@@ -140,8 +153,7 @@ def structured_report(source: pydicom.Dataset, prediction: Prediction) -> pydico
     for comment in filter(
         None, [row["reason"], row["caution"], row["guarantee"], row["note"], "For research use only"]
     ):
-        plain = comment.replace("µ", "u").encode("ascii", "replace").decode()  # The source decides the character set.
-        group[0].ContentSequence.append(hd.sr.TextContentItem(codes.DCM.Comment, plain, "CONTAINS"))
+        group[0].ContentSequence.append(hd.sr.TextContentItem(codes.DCM.Comment, plain(comment), "CONTAINS"))
     device = hd.sr.DeviceObserverIdentifyingAttributes(hd.UID(), "melapath", model_name=model)
     report = hd.sr.MeasurementReport(
         observation_context=hd.sr.ObservationContext(
@@ -157,14 +169,12 @@ def write_dicom(paths: Mapping[str, Path], prediction: Prediction, slide: Slide)
     """`paths` has seg, map and sr. A slide with no scored tile gets only the report; an unscored tile is NaN."""
     source = read_source(slide)
     results = {"sr": structured_report(source, prediction)}
-    if (tiles := prediction.tiles) is not None and len(tiles):
+    if len(tiles := prediction.tiles):
         step = prediction.tile_um / slide.mpp
         values = np.full([int(side / step + 1e-6) for side in slide.levels[0][::-1]], np.nan, np.float32)
         values[tiles.row, tiles.col] = tiles.probability
         mask = np.zeros(values.shape, np.uint8)
-        mask[tiles.row, tiles.col] = tiles.probability >= (
-            prediction.threshold if prediction.model == "tumornet" else 0
-        )
+        mask[tiles.row, tiles.col] = prediction.in_tumor
         results["seg"] = segmentation(mask, placement(source, step), prediction)
         results["map"] = parametric_map(values, placement(source, step), prediction)
     for kind, dataset in results.items():

@@ -1,27 +1,37 @@
 """`metrics.csv`, the site check and their plots, for training's `eval/` and for `melapath evaluate`."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
-from monai_apps.cohort.labels import BIOMARKERS, CLASSES
 from monai_apps.cohort.manifest import Case
 from monai_apps.errors import remarks
 from monai_apps.files import write_csv
 from monai_apps.ownership import discard_matching
 from monai_apps.reports.plots import plot_reliability, plot_roc
-from monai_apps.stats.metrics import CALLS, FIGURES, describe_auc, describe_count, describe_gaps, metrics_table
+from monai_apps.stats.metrics import (
+    CALLS,
+    FIGURES,
+    as_written,
+    describe_auc,
+    describe_count,
+    describe_gaps,
+    metrics_table,
+    overall,
+)
 from monai_apps.stats.scores import LEVELS, Scores
 from monai_apps.stats.site_check import site_table
 
 NAMED_VARIANTS = ("independent", "outlines", "image", "clinical")
-EVALUATION_FILES = (
-    *("metrics.csv", "site_check.csv"),
-    *(f"{model}_{plot}.png" for model in CLASSES for plot in ("roc", "reliability")),
-)
 APART = "Apart, and no test, since the model was fitted, chosen or calibrated on these patients:"
+
+
+def evaluation_files(models: Iterable[str]) -> list[str]:
+    plots = [f"{model}_{plot}.png" for model in models for plot in ("roc", "reliability")]
+    return ["metrics.csv", "site_check.csv", *plots]
 
 
 @dataclass(frozen=True)
@@ -34,7 +44,7 @@ class Evaluation:
     @property
     def headline(self) -> pd.DataFrame:
         """What the bundle predicts with, over all sites."""
-        return self.metrics[(self.metrics.variant == "") & (self.metrics.site == "")]
+        return overall(self.metrics).query("variant == ''")
 
     @property
     def warnings(self) -> list[str]:
@@ -75,11 +85,11 @@ def write_evaluation(
 ) -> Evaluation:
     """`cases` is the whole cohort: a site that gives the label away does its harm in training."""
     metrics = metrics_table(all_scores, levels)
-    sites = site_table(cases, [model for model in BIOMARKERS if model in set(metrics.model)])
+    sites = site_table(cases, [*dict.fromkeys(one.target for one in all_scores if not one.target.outlined)])
     for row in sites[sites.flagged.astype(bool)].drop_duplicates("model").itertuples():
         own = metrics.model == row.model
         metrics.loc[own, "note"] = [remarks(row.note, note) for note in metrics.note[own]]
-    discard_matching(out, EVALUATION_FILES)
+    discard_matching(out, evaluation_files("*"))
     files = [out / "metrics.csv"]
     for scores in all_scores:
         if scores.variant == "":
@@ -89,17 +99,18 @@ def write_evaluation(
     if len(sites):
         files.append(out / "site_check.csv")
         write_csv(files[-1], sites.round(6))
-    write_csv(files[0], metrics.round(10))
+    write_csv(files[0], as_written(metrics).round(10))
     return Evaluation(metrics, sites, files)
 
 
 def flat_metrics(metrics: pd.DataFrame, variant: str = "") -> dict[str, float]:
-    """Names such as `test_patient_auc`, the same for every bundle. Named variants add their name."""
+    """Names such as `test_patient_auc`, the same for every bundle. Named variants and classes add their name."""
     flat = {}
     for suffix in ("", *NAMED_VARIANTS):
         own = metrics[(metrics.variant == "_".join(filter(None, [variant, suffix]))) & (metrics.site == "")]
         for row in own.to_dict("records"):
+            name = re.sub(r"[^\w.-]+", "_", row["class"])  # MLflow refuses other signs.
             for figure in ["auc"] if suffix else ["n", *FIGURES, *CALLS, "no_call", "failed"]:
                 if pd.notna(row[figure]):
-                    flat["_".join(filter(None, [row["split"], row["level"], figure, suffix]))] = row[figure]
+                    flat["_".join(filter(None, [row["split"], row["level"], figure, suffix, name]))] = row[figure]
     return flat

@@ -11,7 +11,7 @@ from monai_apps.files import write_csv
 from monai_apps.reports.comparison import write_comparison
 from monai_apps.reports.plots import draw_curves, draw_roc, new_figure, save_figure
 from monai_apps.stats.comparison import RunResults
-from monai_apps.stats.metrics import describe_auc, describe_gaps
+from monai_apps.stats.metrics import as_written, describe_auc, describe_gaps
 from monai_apps.stats.scores import Scores
 
 SPLITS = ("val", "test", "external")
@@ -34,6 +34,10 @@ class MemberResults:
     def units(self, split: str, level: str, variant: str = "") -> pd.DataFrame:
         scores = next(s for s in self.scores if s.variant == variant and (s.slides.split == split).any())
         return scores.rows(level, scores.slides[scores.slides.split == split])
+
+    @property
+    def title(self) -> str:
+        return f"{self.scores[0].target.title}, {self.name}"
 
     @property
     def note(self) -> str:
@@ -63,7 +67,7 @@ def write_overview(out: Path, title: str, members: Sequence[MemberResults], fail
     if not members:
         return [out / "table.csv"]
     long = pd.concat([member.metrics.assign(member=member.name) for member in members])
-    write_csv(out / "metrics.csv", long[["member", *members[0].metrics.columns]])
+    write_csv(out / "metrics.csv", as_written(long[["member", *members[0].metrics.columns]]))
     write_comparison(out, [RunResults.read(member.name, member.folder / "eval") for member in members])
     plot_rocs(out / "roc.png", title, members, splits)
     plot_curves(out / "learning_curves.png", title, members)

@@ -13,14 +13,17 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
+from monai_apps.cohort.labels import BUILT_IN, target_of
 from monai_apps.cohort.manifest import Case, name_key
 from monai_apps.digests import digest, file_digest
 from monai_apps.errors import NoCall, SlideError, UserError, listed, some
 from monai_apps.files import write_text
 from monai_apps.ownership import discard, in_folders
 from monai_apps.progress import say
-from monai_apps.reports.page import REPORT, TITLES, shows_slide, write_index, write_report
-from monai_apps.reports.prediction import Row
+from monai_apps.reports.page import REPORT, shows_slide, write_index, write_report
+from monai_apps.reports.prediction import Prediction, Row
 from monai_apps.reports.results import SlideFolder, read_rows, write_tables
 from monai_apps.slides.survey import Survey
 
@@ -83,7 +86,7 @@ class ResultsFolder:
         """A release gave the model's version only in the report."""
         report = self.report(row["slide_id"])
         text = report.read_text(encoding="utf-8", errors="replace") if report.is_file() else ""
-        found = re.search(rf"<th>{TITLES[row['model']]}</th>\s*<td>(\w+) ", text)
+        found = re.search(rf"<th>{re.escape(target_of(row).title)}</th>\s*<td>(\w+) ", text)
         return found[1] if found else ""
 
     def answers(self, slide_id: str) -> dict[str, Answer]:
@@ -135,14 +138,24 @@ class ResultsFolder:
         kept = {model: answer for model, answer in others.items() if answer.holds_for(case, survey, report)}
         if earlier:
             self.record(case.slide_id, kept)
-        gone = [SlideFolder(self.out, case.slide_id, model) for model in TITLES if model not in (*kept, *models)]
+        gone = [
+            SlideFolder(self.out, case.slide_id, model)
+            for model in {*BUILT_IN, *earlier}
+            if model not in (*kept, *models)
+        ]
         discard([report, report.with_name(".report.json"), *(file for one in gone for file in one.everything)])
         return kept
 
-    def complete(self, case: Case, survey: Survey | None, answers: Mapping[str, Answer], patient: str) -> None:
+    def complete(
+        self, case: Case, survey: Survey | None, answers: Mapping[str, Answer], patient: str, new: Iterable[Prediction]
+    ) -> None:
+        """Only the tiles of an earlier run are read from their file."""
+        tiles = {prediction.model: prediction.tiles for prediction in new}
+        files = {model: SlideFolder(self.out, case.slide_id, model).tiles for model in answers if model not in tiles}
+        tiles |= {model: pd.read_csv(file) for model, file in files.items() if file.is_file()}
         answers = {model: replace(one, row=one.row | {"patient": patient}) for model, one in answers.items()}
         rows, facts = [one.row for one in answers.values()], {model: one.facts for model, one in answers.items()}
-        write_report(self.out, replace(case, patient=patient), rows, survey, facts)
+        write_report(self.out, replace(case, patient=patient), rows, survey, facts, tiles)
         self.record(case.slide_id, answers)
 
     def write_tables(self, slide_ids: Iterable[str]) -> list[Row]:

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import shapely
 
-from monai_apps.cohort.labels import CLASSES
 from monai_apps.files import write_text
 from monai_apps.reports.heatmap import colours
 from monai_apps.reports.prediction import Prediction
@@ -28,18 +27,20 @@ def write_geojson(path: Path, prediction: Prediction, qupath_origin: tuple[int, 
 
 def objects(prediction: Prediction, qupath_origin: tuple[int, int]) -> Iterator[tuple[str, str]]:
     """Each object's geometry, and its properties."""
-    if (tiles := prediction.tiles) is None or tiles.empty:
+    if (tiles := prediction.tiles).empty:
         return
     boxes, probabilities = boxes_of(tiles) - qupath_origin * 2, tiles.probability.to_numpy()
-    found = probabilities >= prediction.threshold
-    if prediction.model == "tumornet" and found.any():
+    target, found = prediction.target, prediction.in_tumor
+    if target.outlined and found.any():
         tumor = shapely.coverage_union_all(shapely.box(*boxes[found].T))
         yield shapely.to_geojson(shapely.make_valid(tumor).simplify(0)), TUMOR
-    measurement = json.dumps(f"probability of {CLASSES[prediction.model][1]}")
+    names = [json.dumps(f"probability of {name}") for name in target.classes[target.is_binary :]]
+    values = tiles[target.columns()].to_numpy().tolist()
     columns = np.hstack([boxes.astype(int), colours(probabilities)]).T.tolist()
-    for left, top, right, bottom, red, green, blue, probability in zip(*columns, probabilities.tolist(), strict=True):
+    for left, top, right, bottom, red, green, blue, own in zip(*columns, values, strict=True):
+        measurements = ",".join(f"{name}:{value}" for name, value in zip(names, own, strict=True))
         ring = f"[{left},{top}],[{right},{top}],[{right},{bottom}],[{left},{bottom}],[{left},{top}]"
         yield (
             f'{{"type":"Polygon","coordinates":[[{ring}]]}}',
-            f'"objectType":"tile","color":[{red},{green},{blue}],"measurements":{{{measurement}:{probability}}}',
+            f'"objectType":"tile","color":[{red},{green},{blue}],"measurements":{{{measurements}}}',
         )

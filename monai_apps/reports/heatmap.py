@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import shapely
 
-from monai_apps.cohort.labels import CLASSES
 from monai_apps.reports.picture import SlidePicture
 from monai_apps.reports.prediction import Prediction, in_words
 from monai_apps.slides.grid import boxes_of
@@ -29,8 +28,8 @@ def shades(tiles: pd.DataFrame, column: str) -> np.ndarray:
     return (values / np.quantile(values, 0.99)).clip(max=1) if column == "attention" else values
 
 
-def legend_of(model: str, column: str) -> str:
-    return "relative attention" if column == "attention" else f"probability of {CLASSES[model][1]}"
+def legend_of(finding: str, column: str) -> str:
+    return "relative attention" if column == "attention" else f"probability of {finding}"
 
 
 def write_heatmap(
@@ -41,10 +40,12 @@ def write_heatmap(
     outline: shapely.Geometry | None = None,
 ) -> None:
     picture = SlidePicture(survey)
-    if (tiles := prediction.tiles) is not None:
+    if len(tiles := prediction.tiles):
         picture.boxes(boxes_of(tiles), zip(*colours(shades(tiles, column)).T.tolist(), repeat(OPACITY)))
     if outline is not None:
         picture.outline(outline, (230, 90, 0, 255))
     caption = [prediction.slide_id, f"{prediction.model}: {in_words(prediction.row())}"]
     caption.append(f"For research use. {prediction.note.capitalize()}")
-    picture.save(path, caption, (colours(np.linspace(0, 1, 256)), legend_of(prediction.model, column)))
+    picture.save(
+        path, caption, (colours(np.linspace(0, 1, 256)), legend_of(prediction.target.classes[prediction.shown], column))
+    )

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from monai_apps.cohort.labels import CLASSES
+from monai_apps.cohort.labels import Target
 from monai_apps.files import write_text
 from monai_apps.reports.evaluation import Evaluation
 from monai_apps.reports.templating import render
@@ -22,22 +22,23 @@ def split_sizes(splits: pd.DataFrame) -> list[dict[str, Any]]:
 
 def write_model_card(
     path: Path,
-    trained: Mapping[str, Any],
+    trained: Any,
     settings: Mapping[str, Any],
     splits: pd.DataFrame,
     figures: Evaluation,
     caution: str,
 ) -> None:
     metrics, own = figures.metrics, splits[splits.slide_id != ""]
+    shown = metrics[(metrics.site == "") & ~metrics.variant.str.startswith("fold")]
     card = render(
         "model_card.md",
         trained=trained,
         caution=caution,
-        classes=CLASSES[trained["model"]],
+        target=trained.target,
         settings={key: value for key, value in settings.items() if value is not None},
         splits=split_sizes(splits),
         left_out=own.left_out[own.left_out != ""].value_counts().items(),
-        metrics=list(metrics[(metrics.site == "") & ~metrics.variant.str.startswith("fold")].itertuples()),
+        metrics=list(shown.rename(columns={"class": "name"}).itertuples()),
         warnings=figures.warnings,
         auc=describe_auc,
         gaps=describe_gaps,
@@ -46,18 +47,22 @@ def write_model_card(
     write_text(path, card)
 
 
-def write_summary(path: Path, settings: Mapping[str, Any], splits: pd.DataFrame, figures: Evaluation) -> None:
-    level = "tile" if settings["model"] == "tumornet" else "patient"
+def write_summary(
+    path: Path, target: Target, settings: Mapping[str, Any], splits: pd.DataFrame, figures: Evaluation
+) -> None:
+    level = "tile" if target.outlined else "patient"
     results = [
         {
             "split": row.split,
             "level": level,
             "patients": row.patients,
             "auc": describe_auc(row),
+            "auc_low": None if pd.isna(row.auc_low) else round(row.auc_low, 3),
             "gaps": describe_gaps(row),
         }
         for row in figures.headline[figures.headline.level == level].itertuples()
     ]
     cut_short = [f"training was cut short at {settings['max_steps']} steps"] if settings.get("max_steps") else []
     summary = {"backbone": Path(settings["backbone"]).name, "splits": split_sizes(splits), "results": results}
-    write_text(path, json.dumps(summary | {"warnings": figures.warnings + cut_short}, indent=2) + "\n")
+    for_fuse = {key: settings.get(key) for key in ("head", "max_steps")}
+    write_text(path, json.dumps(summary | for_fuse | {"warnings": figures.warnings + cut_short}, indent=2) + "\n")

@@ -8,7 +8,7 @@ import pandas as pd
 from PIL import Image, ImageDraw
 from skimage.segmentation import find_boundaries
 
-from monai_apps.cohort.labels import CLASSES
+from monai_apps.cohort.labels import BIOMARKERS
 from monai_apps.nuclei.segment import KINDS, Segmentation
 from monai_apps.reports.picture import LINE, font, save_png
 from monai_apps.reports.plots import draw_boxes, new_figure, save_figure
@@ -48,7 +48,7 @@ def write_box_plots(out: Path, features: pd.DataFrame, tests: pd.DataFrame, note
                     (features.objects == kind) & (features.region == region) & (features[biomarker] == name)
                 ].dropna()
                 for region in rows.region
-                for name in CLASSES[str(biomarker)]
+                for name in BIOMARKERS[str(biomarker)].classes
             }
             draw_boxes(axes, groups)
             adjusted = ", ".join(f"{row.region} {row.p_adjusted:.2g}" for row in rows.itertuples())

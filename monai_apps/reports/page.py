@@ -12,23 +12,19 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from monai_apps.cohort.labels import CALL_THRESHOLD, CLASSES, INDETERMINATE
+from monai_apps.cohort.labels import CALL_THRESHOLD, INDETERMINATE, Target, target_of
 from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.seen import SEEN_SPLITS
 from monai_apps.errors import SlideError
 from monai_apps.files import write_text
 from monai_apps.reports.heatmap import colours, legend_of, shades
-from monai_apps.reports.prediction import Row, in_words
-from monai_apps.reports.results import SlideFolder
+from monai_apps.reports.prediction import Row, in_words, shown_in
 from monai_apps.reports.templating import render
 from monai_apps.slides.grid import boxes_of
 from monai_apps.slides.survey import Survey
+from monai_apps.stats.calibration import BY_HAND
 
-TITLES = {"tumornet": "Tumour", "bap1": "BAP1", "braf": "BRAF"}
-CLASS_WORDS = {
-    "tumornet": ("other tissue", "tumour"),
-    "bap1": ("BAP1 retained", "BAP1 lost"),
-    "braf": ("BRAF wild type", "BRAF mutant"),
-}
+SOURCES = {"outlines": "outlined", "tumornet": "found by TumorNet"}
 REPORT = "report.html"
 TELLING_TILES, TELLING_PX = 4, 256
 
@@ -45,33 +41,51 @@ def verdict(row: Row) -> tuple[str, str]:
         headline = "No call" if row["status"] == "no_call" else "The slide could not be used"
         return headline, f"Why: {row['reason']}."
     remark = f" Note: {row['reason']}." if row["reason"] else ""
-    if row["model"] == "tumornet":
+    if (target := target_of(row)).outlined:
         return f"{row['tumor_mm2']:.2f} mm² of tumour", f"Found among {row['tiles']} tiles of tissue.{remark}"
-    words = dict(zip(CLASSES[row["model"]], CLASS_WORDS[row["model"]], strict=True))
-    headline = (
-        "Indeterminate: too close to call" if row["call"] == INDETERMINATE else f"Predicted: {words[row['call']]}"
-    )
-    percent = "over 99%" if row["probability"] > 0.99 else "under 1%" if row["probability"] < 0.01 else ""
-    dividing = ""
-    if abs(row["threshold"] - CALL_THRESHOLD) >= 0.005:
-        dividing = f" Calls divide at {row['threshold']:.0%}, where this model missed both classes equally often."
-    source = "outlined" if row["tumor_from"] == "outlines" else "found by TumorNet"
+    headline = "Indeterminate: too close to call"
+    if row["call"] != INDETERMINATE:
+        headline = f"Predicted: {target.phrase(target.classes.index(row['call']))}"
+    shown, more = shown_in(row), ""
+    if not target.is_binary:
+        columns = zip(target.classes, target.columns(), strict=True)
+        more = f" By class: {', '.join(f'{name} {percent(row[column])}' for name, column in columns)}."
+        if max(row[column] for column in target.columns()) > row["probability"]:
+            more += f" {target.classes[shown]} leads because it is likeliest compared with how common each class is."
+    elif row["guarantee"] == BY_HAND:
+        more = f" Calls divide at {row['threshold']:.0%}."
+    elif abs(row["threshold"] - CALL_THRESHOLD) >= 0.005:
+        more = f" Calls divide at {row['threshold']:.0%}, where this model missed both classes equally often."
+    source = SOURCES.get(row["tumor_from"], "not told from other tissue")
     return headline, (
-        f"The probability of {CLASS_WORDS[row['model']][1]} is {percent or format(row['probability'], '.0%')}, from "
-        f"{row['tumor_mm2']:.2f} mm² of tumour ({row['tiles']} tiles, {source}).{dividing}{remark}"
+        f"The probability of {target.phrase(shown)} is {percent(row['probability'])}, from "
+        f"{row['tumor_mm2']:.2f} mm² of tumour ({row['tiles']} tiles, {source}).{more}{remark}"
     )
 
 
-def layer(model: str, tiles: pd.DataFrame, column: str, survey: Survey) -> dict[str, Any]:
+def percent(probability: float) -> str:
+    return "over 99%" if probability > 0.99 else "under 1%" if probability < 0.01 else f"{probability:.0%}"
+
+
+def layers_of(target: Target, shown: int, tiles: pd.DataFrame, survey: Survey) -> list[dict[str, Any]]:
+    """The class that is `shown` comes first."""
+    findings = dict(enumerate(target.columns(), target.is_binary))
+    columns = [(shown, findings.pop(shown)), *findings.items(), *[(shown, "attention")] * ("attention" in tiles)]
+    return [
+        layer(f"{target.title}: {legend_of(target.classes[number], column)}", tiles, column, survey)
+        for number, column in columns
+    ]
+
+
+def layer(name: str, tiles: pd.DataFrame, column: str, survey: Survey) -> dict[str, Any]:
     """One pixel a tile, which the browser stretches over the slide."""
     laid = np.zeros((tiles.row.max() + 1, tiles.col.max() + 1, 4), np.uint8)
     laid[tiles.row, tiles.col] = np.column_stack([colours(shades(tiles, column)), np.full(len(tiles), 255)])
     size = boxes_of(tiles)[:, 2:].max(axis=0) / survey.slide.levels[0] * 100
-    name = f"{TITLES[model]}: {legend_of(model, column)}"
     return {"name": name, "image": data_uri(laid, "png"), "width": size[0], "height": size[1]}
 
 
-def telling_tiles(model: str, tiles: pd.DataFrame, survey: Survey) -> list[dict[str, Any]]:
+def telling_tiles(finding: str, tiles: pd.DataFrame, survey: Survey) -> list[dict[str, Any]]:
     lean = ((tiles.probability - 0.5) * tiles.get("attention", 1)).sort_values(kind="stable").index
     half = min(TELLING_TILES, len(tiles) // 2)
     groups = []
@@ -82,7 +96,7 @@ def telling_tiles(model: str, tiles: pd.DataFrame, survey: Survey) -> list[dict[
                 image = data_uri(survey.slide.read(box[None], (TELLING_PX, TELLING_PX))[0], "jpeg")
                 x, y = (box[:2] + box[2:]) / 2 / survey.slide.levels[0]
                 shown.append({"image": image, "probability": probability, "x": x, "y": y})
-        groups.append({"name": f"{name} {CLASS_WORDS[model][1]}", "tiles": shown})
+        groups.append({"name": f"{name} {finding}", "tiles": shown})
     return groups
 
 
@@ -93,18 +107,24 @@ def shows_slide(report: Path, survey: Survey) -> bool:
     return width in text and data_uri(survey.overview.pixels, "jpeg") in text
 
 
-def write_report(out: Path, case: Case, rows: Sequence[Row], survey: Survey | None, facts: Mapping[str, Any]) -> None:
+def write_report(
+    out: Path,
+    case: Case,
+    rows: Sequence[Row],
+    survey: Survey | None,
+    facts: Mapping[str, Any],
+    tiles: Mapping[str, pd.DataFrame],
+) -> None:
+    """`facts` and `tiles` are by model."""
     sections, layers = [], []
-    for row in sorted(rows, key=lambda row: row["model"] == "tumornet"):
-        model, file = row["model"], SlideFolder(out, case.slide_id, row["model"]).tiles
-        telling = []
-        if survey and file.is_file() and len(tiles := pd.read_csv(file)):
-            columns = [column for column in ("probability", "attention") if column in tiles]
-            layers += [layer(model, tiles, column, survey) for column in columns]
-            telling = telling_tiles(model, tiles, survey) if row["status"] == "ok" else []
-        sections.append(
-            {"row": row, "title": TITLES[model], "verdict": verdict(row), "telling": telling, "facts": facts[model]}
-        )
+    for row in sorted(rows, key=lambda row: target_of(row).outlined):
+        model, target, telling = row["model"], target_of(row), []
+        if survey and len(tiles.get(model, ())):
+            layers += layers_of(target, shown := shown_in(row), tiles[model], survey)
+            telling = telling_tiles(target.phrase(shown), tiles[model], survey) if row["status"] == "ok" else []
+        fitted_on = row["seen"] in SEEN_SPLITS
+        section = {"row": row, "title": target.title, "verdict": verdict(row), "telling": telling, "seen": fitted_on}
+        sections.append(section | {"facts": facts[model]})
     picture = survey and {
         "image": data_uri(survey.overview.pixels, "jpeg"),
         "microns": survey.slide.width * survey.slide.mpp,
@@ -123,5 +143,5 @@ def write_index(out: Path, rows: Sequence[Row]) -> None:
         link = f"{quote(row['slide_id'], safe='')}/{REPORT}" if (out / row["slide_id"] / REPORT).is_file() else ""
         slide = slides.setdefault(row["slide_id"], {"patient": row["patient"], "link": link, "answers": {}})
         slide["answers"][row["model"]] = (row["status"], in_words(row))
-    titles = {row["model"]: TITLES[row["model"]] for row in rows}
+    titles = {row["model"]: target_of(row).title for row in rows}
     write_text(out / "index.html", render("index.html", slides=slides, titles=titles, rows=rows))

@@ -13,7 +13,6 @@ from matplotlib.ticker import MaxNLocator
 from scipy.special import betaincinv
 
 from monai_apps.cohort.companions import PNG_MARK
-from monai_apps.cohort.labels import CLASSES
 from monai_apps.ownership import replacing
 from monai_apps.stats.auc import roc_curve
 from monai_apps.stats.bootstrap import roc_band
@@ -56,37 +55,46 @@ def draw_roc(axes: Axes, rows: pd.DataFrame, metrics: Any, name: str, band: bool
 
 
 def plot_roc(path: Path, scores: Scores, metrics: pd.DataFrame) -> None:
+    """With more than two classes, a row of panels for each."""
     own = metrics[(metrics.model == scores.model) & (metrics.variant == scores.variant) & (metrics.site == "")]
-    levels = [level for level in LEVELS if level in set(own.level)]
-    figure, (panels,) = new_figure(1, len(levels))
-    for axes, level in zip(panels, levels, strict=True):
-        axes.set_title(f"{level.capitalize()}s")
-        for row in own[own.level == level].itertuples():
-            draw_roc(axes, scores.rows(level, scores.slides[scores.slides.split == row.split]), row, row.split or "all")
+    levels, target = [level for level in LEVELS if level in set(own.level)], scores.target
+    figure, grid = new_figure(len(target.columns()), len(levels))
+    for number, panels in enumerate(grid, target.is_binary):
+        name = "" if target.is_binary else target.classes[number]
+        for axes, level in zip(panels, levels, strict=True):
+            axes.set_title(f"{level.capitalize()}s" + (name and f": {name} against the rest"))
+            for row in own[(own.level == level) & (own["class"] == name)].itertuples():
+                rows = scores.rows(level, scores.slides[scores.slides.split == row.split])
+                draw_roc(axes, scores.against_rest(rows)[number], row, row.split or "all")
     save_figure(figure, path, f"{scores.model}: ROC, with 95% bands from resampling patients", scores.note)
 
 
 def plot_reliability(path: Path, scores: Scores) -> None:
-    """Groups of equal size, each with Jeffreys' 95% interval; TumorNet's tiles are not independent, so have none."""
-    level = "tile" if scores.model == "tumornet" else "patient"
-    figure, ((axes,),) = new_figure(1, 1, (6, 5.4))
-    for split, slides in scores.slides.groupby("split"):
-        rows = scores.rows(level, slides).sort_values("probability")
-        if rows.empty:
-            continue
-        groups = rows.groupby(np.arange(len(rows)) * min(10, max(2, len(rows) // 10)) // len(rows))
-        stated, positive, count = groups.probability.mean(), groups.label.sum(), groups.size()
-        brier = np.square(rows.probability - rows.label).mean()
-        gaps = f"{(slides.status != 'ok').sum()} slides had no answer"
-        label = f"{split or 'all'}: Brier score {brier:.3f}, n = {len(rows)}; {gaps}"
-        (line,) = axes.plot(stated, positive / count, "o-", label=label)
-        if level == "patient":
-            low, high = (betaincinv(positive + 0.5, count - positive + 0.5, edge) for edge in (0.025, 0.975))
-            axes.vlines(stated, low, high, color=line.get_color(), alpha=0.4)
-        axes.legend(loc="upper left", fontsize=8)
-    axes.plot([0, 1], [0, 1], color="0.8", linewidth=0.8, linestyle=":")
-    axes.set(xlabel="Stated probability", ylabel=f"Share of {level}s that are {CLASSES[scores.model][1]}")
+    target = scores.target
+    level = "tile" if target.outlined else "patient"
+    figure, grid = new_figure(len(target.columns()), 1, (6, 5.4))
+    for number, (axes,) in enumerate(grid, target.is_binary):
+        for split, slides in scores.slides.groupby("split"):
+            if len(rows := scores.against_rest(scores.rows(level, slides))[number]):
+                gaps = f"{(slides.status != 'ok').sum()} slides had no answer"
+                draw_reliability(axes, rows.sort_values("probability"), str(split or "all"), gaps, level == "patient")
+        axes.plot([0, 1], [0, 1], color="0.8", linewidth=0.8, linestyle=":")
+        axes.set(xlabel="Stated probability", ylabel=f"Share of {level}s that are {target.classes[number]}")
     save_figure(figure, path, f"{scores.model}: reliability", scores.note)
+
+
+def draw_reliability(axes: Axes, rows: pd.DataFrame, name: str, gaps: str, independent: bool) -> None:
+    """Groups of equal size, each with Jeffreys' 95% interval if the rows are independent."""
+    groups = rows.groupby(np.arange(len(rows)) * min(10, max(2, len(rows) // 10)) // len(rows))
+    stated, positive, count = groups.probability.mean(), groups.label.sum(), groups.size()
+    brier = np.square(rows.probability - rows.label).mean()
+    (line,) = axes.plot(
+        stated, positive / count, "o-", label=f"{name}: Brier score {brier:.3f}, n = {len(rows)}; {gaps}"
+    )
+    if independent:
+        low, high = (betaincinv(positive + 0.5, count - positive + 0.5, edge) for edge in (0.025, 0.975))
+        axes.vlines(stated, low, high, color=line.get_color(), alpha=0.4)
+    axes.legend(loc="upper left", fontsize=8)
 
 
 def draw_curves(panels: Sequence[Axes], curves: pd.DataFrame, name: str) -> None:

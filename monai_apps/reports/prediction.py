@@ -1,80 +1,121 @@
 """One model's answer for one slide."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from monai_apps.cohort.labels import CLASSES, INDETERMINATE
-from monai_apps.errors import remarks
-from monai_apps.stats.calibration import Calibration
+from monai_apps.cohort.labels import INDETERMINATE, Target, target_of
+from monai_apps.errors import NoCall, SlideError, remarks
+from monai_apps.stats.class_calibration import BAND_COLUMNS, Rule, rule_of
+from monai_apps.stats.tile_scores import PLACES, TileScores, as_columns, as_matrix
 
 SYNTHETIC_NOTE = "trained on synthetic data: not for real slides"
 Row = dict[str, Any]
 
 
-def call_for(model: str, probability: float | None, threshold: float, low: float | None, high: float | None) -> str:
-    if probability is None:
-        return ""
-    if low is not None and high is not None and low <= probability <= high:
-        return INDETERMINATE
-    return CLASSES[model][int(probability >= threshold)]
+def shown_class(target: Target, rule: Rule, probabilities: np.ndarray | None) -> int:
+    """The class that `probability` and the heat map are of: the finding, or of more classes the leading one."""
+    return 1 if target.is_binary or probabilities is None else int(rule.lead(probabilities))
+
+
+def called(target: Target, rule: Rule, probabilities: np.ndarray | None) -> Row:
+    """The cells that hold a call."""
+    if probabilities is None:
+        return {"call": ""} | dict.fromkeys(["probability", *target.columns()])
+    call = INDETERMINATE if rule.is_close(probabilities) else target.classes[rule.lead(probabilities)]
+    cells = {"probability": probabilities[shown_class(target, rule, probabilities)]} | as_columns(target, probabilities)
+    return {"call": call} | {name: float(value) for name, value in cells.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
     slide_id: str
-    model: str
+    target: Target
     tile_um: float
-    threshold: float
+    rule: Rule
+    """For the slide's probabilities or, where the target is outlined, for each tile's."""
     note: str
     version: str = ""
     caution: str = ""
     """What must stand beside every call of this model."""
-    calibration: Calibration | None = None
     status: str = "ok"
     reason: str = ""
-    score: float | None = None
-    """The mean over the tumour tiles, before calibration."""
-    probability: float | None = None
+    scores: TileScores | None = None
+    score: np.ndarray | None = None
+    """For each class, the mean over the tumour tiles, before calibration."""
+    probabilities: np.ndarray | None = None
     tumor_mm2: float | None = None
     tumor_from: str = ""
     mpp: float | None = None
     file_mpp: float | None = None
-    tiles: pd.DataFrame | None = None
-    """col, row, x, y, width, height, probability, and the model's other columns."""
+
+    @property
+    def model(self) -> str:
+        return self.target.name
+
+    @property
+    def shown(self) -> int:
+        return shown_class(self.target, self.rule, self.probabilities)
+
+    @cached_property
+    def tiles(self) -> pd.DataFrame:
+        """The tile table."""
+        if not self.scores:
+            return pd.DataFrame(columns=[*PLACES, "probability"])
+        return self.scores.table(self.target, self.shown)
+
+    @property
+    def in_tumor(self) -> np.ndarray:
+        """Which of the tiles: those that TumorNet finds, or all that a biomarker scored."""
+        if self.scores and self.target.outlined:
+            return self.rule.lead(self.scores.probabilities) == 1
+        return np.ones(len(self.tiles), bool)
+
+    def without_answer(self, error: SlideError | NoCall) -> "Prediction":
+        return replace(self, status=error.status, reason=str(error), score=None, probabilities=None)
 
     def row(self) -> Row:
-        low, high = (self.calibration.low, self.calibration.high) if self.calibration else (None, None)
-        threshold = self.calibration.threshold if self.calibration else self.threshold
-        return {
+        row = {
             "slide_id": self.slide_id,
             "model": self.model,
             "status": self.status,
             "reason": self.reason,
-            "call": call_for(self.model, self.probability, threshold, low, high),
-            "probability": self.probability,
-            "tiles": 0 if self.tiles is None else len(self.tiles),
+            **dict.fromkeys(["call", "probability"]),
+            "tiles": len(self.scores or ()),
             "tumor_mm2": self.tumor_mm2,
-            "score": self.score,
+            "score": None if self.score is None else float(self.score[self.shown]),
             "tumor_from": self.tumor_from,
-            "threshold": threshold,
-            "indeterminate_from": low,
-            "indeterminate_to": high,
-            "guarantee": self.calibration.guarantee if self.calibration else "",
+            **dict.fromkeys(["threshold", *BAND_COLUMNS]),
+            "guarantee": "" if self.target.outlined else self.rule.guarantee,
             "note": self.note,
-            "caution": self.caution if self.probability is not None else "",
+            "caution": self.caution if self.probabilities is not None else "",
             "mpp": self.mpp,
             "file_mpp": self.file_mpp,
             "model_version": self.version,
+            "classes": "|".join(self.target.classes),
         }
+        return row | called(self.target, self.rule, self.probabilities) | self.rule.cells(self.target)
+
+
+def shown_in(row: Row) -> int:
+    target = target_of(row)
+    probabilities = None if row["probability"] is None else as_matrix(target, pd.DataFrame([row]))[0]
+    return shown_class(target, rule_of(target, row), probabilities)
 
 
 def in_words(row: Row) -> str:
     if row["status"] != "ok":
         return f"{row['status'].replace('_', ' ')}: {row['reason']}"
-    remark = f"; {row['reason']}" if row["reason"] else ""
-    if row["model"] == "tumornet":
+    remark, target = f"; {row['reason']}" if row["reason"] else "", target_of(row)
+    if target.outlined:
         return f"{row['tumor_mm2']:.2f} mm² of tumour{remark}"
-    figures = f"probability of {CLASSES[row['model']][1]} {row['probability']:.2f}, threshold {row['threshold']:.2f}"
+    if target.is_binary:
+        figures = f"probability of {target.classes[1]} {row['probability']:.2f}, threshold {row['threshold']:.2f}"
+    else:
+        figures = ", ".join(
+            f"{name} {row[column]:.2f}" for name, column in zip(target.classes, target.columns(), strict=True)
+        )
     return remarks(f"{row['call']} ({figures}, {row['tiles']} tiles){remark}", row["caution"])

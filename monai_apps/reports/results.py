@@ -1,21 +1,21 @@
 """A prediction's files for one slide, and its tables."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import pandas as pd
 
+from monai_apps.cohort.labels import target_of
 from monai_apps.cohort.manifest import name_key
 from monai_apps.errors import UserError, remarks
 from monai_apps.files import Receipt, unescape, write_csv
 from monai_apps.ownership import discard, refusal
-from monai_apps.reports.geojson import write_geojson
-from monai_apps.reports.heatmap import write_heatmap
-from monai_apps.reports.prediction import Prediction, Row, call_for, in_words
+from monai_apps.reports.prediction import Prediction, Row, called, in_words
 from monai_apps.slides.survey import Survey
 from monai_apps.stats.calibration import DECIMALS
-from monai_apps.stats.scores import BAND_COLUMNS
+from monai_apps.stats.class_calibration import BAND_COLUMNS, rule_of
+from monai_apps.stats.tile_scores import as_matrix
 
 COLUMNS = ["slide_id", "patient", "model", "status", "reason", "call", "probability", "tiles", "tumor_mm2"]
 PATIENT_COLUMNS = [
@@ -24,7 +24,9 @@ PATIENT_COLUMNS = [
 ]
 NUMBERS = ["probability", "tumor_mm2", "score", "threshold", *BAND_COLUMNS, "mpp", "file_mpp"]
 SHOWN_ROWS = 12
-NO_DICOM = "the DICOM results could not be written"
+BY_CLASS = ("probability_", "threshold_", "indeterminate_from_")
+Writer = Callable[[Prediction, Survey, "SlideFolder"], str | None]
+"""Writes into a slide's folder. If it could not, it says why, and the next run tries again."""
 
 
 class SlideFolder:
@@ -44,48 +46,42 @@ class SlideFolder:
     def finished_row(self, inputs: str) -> Row | None:
         return self.receipt.read(inputs)
 
-    def write(self, prediction: Prediction, survey: Survey | None, inputs: str, with_dicom: bool) -> Row:
+    def write(self, prediction: Prediction, survey: Survey | None, inputs: str, writers: Sequence[Writer]) -> Row:
         # An earlier heat map must not outlive the answer that it showed.
         discard(self.everything)
         row = prediction.row()
         if survey is None or prediction.status == "failed":
             return row
-        tiles = prediction.tiles
-        if tiles is None:
-            tiles = pd.DataFrame(columns=["col", "row", "x", "y", "width", "height", "probability"])
-        write_csv(self.tiles, tiles.assign(note=prediction.note) if prediction.note else tiles)
-        write_heatmap(self.heatmap, prediction, survey)
-        if "attention" in tiles:
-            write_heatmap(self.attention, prediction, survey, "attention")
-        write_geojson(self.geojson, prediction, survey.slide.bounds_origin)
-        if with_dicom and survey.slide.vendor == "dicom":
-            from monai_apps.reports.dicom import write_dicom  # highdicom takes a second to import.
-
-            try:
-                write_dicom(self.dicom, prediction, survey.slide)
-            except (AttributeError, ValueError, TypeError, LookupError) as error:  # The source lacks what DICOM asks.
-                return row | {"reason": remarks(row["reason"], f"{NO_DICOM} ({error})")}
+        if failures := remarks(*(write(prediction, survey, self) for write in writers)):
+            return row | {"reason": remarks(row["reason"], failures)}
         self.receipt.write(inputs, row, self.files)
         return row
 
 
+def as_table(rows: Sequence[Row]) -> pd.DataFrame:
+    """With the columns of predictions.csv."""
+    table = pd.DataFrame(rows)
+    by_class = [column for column in table if column.startswith(BY_CLASS)]
+    others = [column for column in table if column not in (*COLUMNS, *by_class)]
+    return table[COLUMNS + others + by_class].astype(dict.fromkeys(NUMBERS + by_class, float))
+
+
 def write_tables(out: Path, rows: Sequence[Row], repeats: Collection[int] = ()) -> None:
     """`repeats` are the places of rows whose scan has another row, under another id, for the same patient."""
-    table = pd.DataFrame(rows).astype(dict.fromkeys(NUMBERS, float))
-    table = table[COLUMNS + [column for column in table if column not in COLUMNS]]
+    table = as_table(rows)
     write_csv(out / "patients.csv", patient_table(table.drop(index=list(repeats))))
     write_csv(out / "predictions.csv", table)
 
 
 def read_rows(path: Path) -> list[Row]:
     """A predictions.csv as melapath wrote it, with the columns that a release did not have."""
-    later = dict.fromkeys(["caution", "mpp", "file_mpp", "model_version"], "") | {"seen": "unknown"}
+    later = dict.fromkeys(["caution", "mpp", "file_mpp", "model_version", "classes"], "") | {"seen": "unknown"}
     try:
-        rows = [
-            later | row for row in pd.read_csv(path, dtype=str, keep_default_na=False).map(unescape).to_dict("records")
-        ]
+        table = pd.read_csv(path, dtype=str, keep_default_na=False).map(unescape)
+        numbers = [*NUMBERS, *(column for column in table if column.startswith(BY_CLASS))]
+        rows = [row | {key: row.get(key, blank) for key, blank in later.items()} for row in table.to_dict("records")]
         return [
-            row | {name: float(row[name]) if row[name] else None for name in NUMBERS} | {"tiles": int(row["tiles"])}
+            row | {name: float(row[name]) if row[name] else None for name in numbers} | {"tiles": int(row["tiles"])}
             for row in rows
         ]
     except (ValueError, AttributeError) as error:
@@ -120,13 +116,12 @@ def patient_table(slides: pd.DataFrame) -> pd.DataFrame:
             record |= {"status": "no_call", "reason": "different bundles scored its slides; predict them all with one"}
         elif len(answered):
             first = answered.iloc[0]
-            probability = round(answered.probability.mean(), DECIMALS) if answered.probability.notna().any() else None
-            record |= {
-                "call": call_for(model, probability, first.threshold, *first[list(BAND_COLUMNS)]),
-                "probability": probability,
+            target = target_of(first)
+            mean = None if target.outlined else as_matrix(target, answered).mean(0).round(DECIMALS)
+            record |= called(target, rule_of(target, first), mean) | {
                 "tumor_mm2": round(answered.tumor_mm2.sum(), DECIMALS),
                 "threshold": first.threshold,
                 "caution": first.caution,
             }
         records.append(record)
-    return pd.DataFrame(records, columns=PATIENT_COLUMNS)
+    return pd.DataFrame(records, columns=[*PATIENT_COLUMNS, *(name for name in slides if name.startswith(BY_CLASS[0]))])

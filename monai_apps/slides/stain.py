@@ -14,7 +14,11 @@ HAEMATOXYLIN, EOSIN, PIGMENT = unit(
 UNMIX = np.linalg.inv([HAEMATOXYLIN, EOSIN, PIGMENT])
 # What stored models were trained to see, so never to be changed: the two stains' 99th percentiles.
 STANDARD_STRENGTH = np.array([2.0, 1.2])
-MIN_DENSITY = 0.25
+STANDARD_GLASS = 243
+# Macenko's limit, above the glass; and one that allows for the glass where that is not known.
+MIN_DENSITY, MIN_DENSITY_FROM_WHITE = 0.15, 0.25
+# Darker or more coloured than this, a slide's brightest part is tissue.
+DARKEST_GLASS, MAX_GLASS_TINT = 180, 40
 MIN_PIXELS = 300
 # JPEG stores colour more coarsely than brightness, so finer pixels would give each scanner another estimate.
 POOLED_UM = 4
@@ -30,14 +34,32 @@ def with_residual(haematoxylin: np.ndarray, eosin: np.ndarray) -> np.ndarray:
 STANDARD_STAINS = with_residual(HAEMATOXYLIN, EOSIN)
 
 
-def stain_map(pixels: np.ndarray) -> np.ndarray:
-    """A 3 x 3 matrix to multiply rows of optical density by. With too little stain in `pixels`, the identity."""
-    density = -np.log((pixels.reshape(-1, 3).astype(float) + 1) / 256)
+def density_of(pixels: np.ndarray | float) -> np.ndarray:
+    return -np.log((np.asarray(pixels, float) + 1) / 256)
+
+
+def glass_colour(pixels: np.ndarray) -> np.ndarray:
+    """The brightest of an overview. Pure white is unscanned, and counts only where no other glass shows."""
+    colours = pixels.reshape(-1, 3)[:: 1 + pixels.size // 600_000]
+    if len(colours := colours[colours.min(1) < 255]):
+        glass = np.median(colours[colours.min(1) >= np.percentile(colours.min(1), 99)], 0)
+        if glass.min() >= DARKEST_GLASS and np.ptp(glass) <= MAX_GLASS_TINT:
+            return glass
+    return np.full(3, 255.0)
+
+
+def stain_map(pixels: np.ndarray, glass: np.ndarray | None) -> np.ndarray | None:
+    """Three rows to multiply rows of optical density by, and a fourth to add. None with too little stain.
+
+    `glass` comes out as the standard's. With None, densities count from white, and glass is taken for stain.
+    """
+    own, standard = (np.zeros(3), 0) if glass is None else (density_of(glass), density_of(STANDARD_GLASS))
+    density = density_of(pixels.reshape(-1, 3)) - own
     # Melanin takes more blue than red and nearly as much as green, which neither stain does.
     brown = (density[:, 2] > density[:, 0]) & (density[:, 2] > 0.8 * density[:, 1])
-    density = density[(density.max(axis=1) > MIN_DENSITY) & ~brown]
+    density = density[(density.max(axis=1) > (MIN_DENSITY_FROM_WHITE if glass is None else MIN_DENSITY)) & ~brown]
     if len(density) < MIN_PIXELS:
-        return np.eye(3, dtype=np.float32)
+        return None
     second, first = np.linalg.eigh(density.T @ density)[1].T[1:]
     plane = np.array([first * np.sign(first.sum()), second * np.sign(second[0])])
     along, across = (density @ plane.T).T
@@ -48,7 +70,8 @@ def stain_map(pixels: np.ndarray) -> np.ndarray:
     unmix = np.linalg.inv(stains)
     strength = np.percentile(density @ unmix[:, :2], 99, axis=0).clip(min=1e-3)
     scale = (STANDARD_STRENGTH / strength).clip(1 / MAX_RESCALING, MAX_RESCALING)
-    return (unmix @ np.diag([*scale, 1]) @ STANDARD_STAINS).astype(np.float32)
+    matrix = unmix @ np.diag([*scale, 1]) @ STANDARD_STAINS
+    return np.vstack([matrix, standard - own @ matrix]).astype(np.float32)
 
 
 def pigment_density(pixels: np.ndarray) -> np.ndarray:

@@ -1,13 +1,13 @@
-"""A slide's first look: its scale, tissue, focus and stain, and whether its outlines belong to it."""
+"""A slide's first look: its scale, tissue, and focus, and whether its outlines belong to it."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import shapely
-from PIL import Image
 
 from monai_apps.errors import NoCall, SlideError
 from monai_apps.parallel import map_ahead
@@ -16,7 +16,6 @@ from monai_apps.slides.grid import Grid, Tiling, cells_of
 from monai_apps.slides.outlines import read_tumor
 from monai_apps.slides.quality import focus, ink_mask
 from monai_apps.slides.reader import Slide
-from monai_apps.slides.stain import POOLED_UM, stain_map
 from monai_apps.slides.tissue import Overview, read_overview
 
 MIN_SHARE_ON_SLIDE = 0.5
@@ -30,6 +29,8 @@ class Survey:
     slide: Slide
     annotation: Path | None = None
     tumor_label: str | None = None
+    found: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """What each TumorNet has made of this slide."""
 
     @cached_property
     def overview(self) -> Overview:
@@ -55,13 +56,6 @@ class Survey:
             return None
 
         return [patch for patch in map_ahead(read, boxes) if patch is not None and ink_mask(patch).mean() < 0.25]
-
-    @cached_property
-    def stain_map(self) -> np.ndarray:
-        size = (PATCH_UM // POOLED_UM,) * 2
-        return stain_map(
-            np.array([Image.fromarray(patch).resize(size, Image.Resampling.BOX) for patch in self.patches])
-        )
 
     def focus_problem(self, tiling: Tiling) -> str:
         blurred = [focus(patch) < tiling.min_focus for patch in self.patches]

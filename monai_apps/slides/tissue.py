@@ -12,6 +12,7 @@ from monai_apps.parallel import map_ahead
 from monai_apps.slides.decoders import CorruptPixels
 from monai_apps.slides.grid import Grid
 from monai_apps.slides.reader import Slide
+from monai_apps.slides.stain import pigment_density
 
 # The long side: at least the first, if the slide has as many, and at most the second.
 OVERVIEW_PX = (1200, 2048)
@@ -47,6 +48,10 @@ class Overview:
     @property
     def tissue_area(self) -> float:
         return float(np.count_nonzero(self.tissue) * self.step_x * self.step_y)
+
+    @cached_property
+    def pigment(self) -> np.ndarray:
+        return pigment_density(self.pixels)
 
     @cached_property
     def stride(self) -> int:

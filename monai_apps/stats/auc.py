@@ -43,9 +43,29 @@ class PairedTest:
     p: float | None
 
 
+def mean_auc(labels: np.ndarray, scores: np.ndarray) -> float:
+    """`scores` is (rows, classes): the mean AUC of each class against the rest. Of two, the second's."""
+    first = int(scores.shape[1] == 2)
+    return float(np.mean([auc(labels == label, scores[:, label]) for label in range(first, scores.shape[1])]))
+
+
+def influence(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Each row's part in `mean_auc`, from which DeLong's variance follows for any number of classes."""
+    parts = np.zeros(scores.shape)
+    for label, own in enumerate(labels == np.arange(scores.shape[1])[:, None]):
+        for rows, placed in zip((own, ~own), placements(own, scores[:, label]), strict=True):
+            parts[rows, label] = (placed - placed.mean()) / len(placed)
+    return parts.mean(1)
+
+
 def paired_delong(labels: np.ndarray, first: np.ndarray, second: np.ndarray) -> PairedTest:
-    positive, negative = (a - b for a, b in zip(placements(labels, first), placements(labels, second), strict=True))
-    difference, spread = float(positive.mean()), variance_of(positive, negative) ** 0.5
+    """The scores are those of class 1, or (rows, classes) for a test of the mean AUC."""
+    first, second = (np.column_stack([-own, own]) if own.ndim == 1 else own for own in (first, second))
+    parts, difference = (
+        influence(labels, first) - influence(labels, second),
+        mean_auc(labels, first) - mean_auc(labels, second),
+    )
+    spread = sum(parts[labels == label].var(ddof=1) * (labels == label).sum() for label in np.unique(labels)) ** 0.5
     if spread < 1e-12:
         return PairedTest(0.0, 0.0, 1.0) if abs(difference) < 1e-12 else PairedTest(difference, None, None)
     return PairedTest(difference, difference / spread, float(2 * ndtr(-abs(difference / spread))))
@@ -55,10 +75,10 @@ def roc_curve(
     labels: np.ndarray, scores: np.ndarray, weights: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """False and true positive rates from (0, 0), and the falling thresholds of the points after the first."""
-    thresholds, rank = np.unique(-scores, return_inverse=True)
-    weights = np.ones(len(labels)) if weights is None else weights
-    false, true = (np.r_[0, np.bincount(rank, weights * (labels == label)).cumsum()] for label in (0, 1))
-    return false / false[-1], true / true[-1], -thresholds
+    from sklearn import metrics  # Prediction goes without scikit-learn.
+
+    false, true, thresholds = metrics.roc_curve(labels, scores, sample_weight=weights, drop_intermediate=False)
+    return false, true, thresholds[1:]
 
 
 def nearest_corner_threshold(labels: np.ndarray, scores: np.ndarray) -> float:

@@ -13,9 +13,9 @@ PATIENTS_AT_ONCE = 256
 
 
 def resampled_counts(has_class: np.ndarray, resamples: int) -> np.ndarray:
-    """How often each patient is drawn, (resamples, patients). Drawing within classes keeps both in every draw."""
+    """How often each patient is drawn, (resamples, patients). Drawing within classes keeps each in every draw."""
     random = np.random.default_rng(0)
-    kinds = has_class[0] + 2 * has_class[1]
+    kinds = 2 ** np.arange(len(has_class)) @ has_class
     counts = np.zeros((resamples, len(kinds)))
     for kind in np.unique(kinds):
         size = int((kinds == kind).sum())
@@ -24,9 +24,9 @@ def resampled_counts(has_class: np.ndarray, resamples: int) -> np.ndarray:
 
 
 def class_sizes(labels: np.ndarray, patients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's patient as a number, and the rows of each class per patient, (2, patients)."""
+    """Each row's patient as a number, and the rows of each class per patient, (classes, patients)."""
     codes, names = pd.factorize(patients, sort=True)
-    return codes, np.stack([np.bincount(codes[labels == label], minlength=len(names)) for label in (0, 1)])
+    return codes, np.stack([np.bincount(codes[labels == label], minlength=len(names)) for label in np.unique(labels)])
 
 
 def tail(sizes: np.ndarray) -> float:
@@ -36,9 +36,22 @@ def tail(sizes: np.ndarray) -> float:
 
 
 def cluster_interval(labels: np.ndarray, scores: np.ndarray, patients: np.ndarray) -> tuple[float, float]:
-    """A 95% interval for the AUC. Wins are counted once per pair of patients; a resample only reweights them."""
+    """A 95% interval for the AUC or, with scores of (rows, classes), for the mean AUC against the rest."""
     codes, sizes = class_sizes(labels, patients)
     counts = resampled_counts(sizes > 0, RESAMPLES)
+    columns = {1: scores} if scores.ndim == 1 else dict(enumerate(scores.T))
+    areas = [
+        resampled_wins(labels == label, own, codes, counts)
+        / (counts @ sizes[label])
+        / (counts @ (sizes.sum(0) - sizes[label]))
+        for label, own in columns.items()
+    ]
+    low, high = np.quantile(np.mean(areas, 0), [tail(sizes), 1 - tail(sizes)])
+    return float(low), float(high)
+
+
+def resampled_wins(labels: np.ndarray, scores: np.ndarray, codes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Wins are counted once per pair of patients; a resample only reweights them."""
     order = np.argsort(scores, kind="stable")
     labels, scores, codes = labels[order], scores[order], codes[order]
     positives, their_patients = scores[labels == 1], codes[labels == 1]
@@ -47,10 +60,9 @@ def cluster_interval(labels: np.ndarray, scores: np.ndarray, patients: np.ndarra
     wins = np.zeros(RESAMPLES)
     for start in range(0, len(rivals), PATIENTS_AT_ONCE):
         some = rivals[start : start + PATIENTS_AT_ONCE]
-        pairs = [np.bincount(their_patients, outranked(positives, theirs), sizes.shape[1]) for _, theirs in some]
+        pairs = [np.bincount(their_patients, outranked(positives, theirs), counts.shape[1]) for _, theirs in some]
         wins += (counts @ np.transpose(pairs) * counts[:, [code for code, _ in some]]).sum(axis=1)
-    low, high = np.quantile(wins / (counts @ sizes[0]) / (counts @ sizes[1]), [tail(sizes), 1 - tail(sizes)])
-    return float(low), float(high)
+    return wins
 
 
 def roc_band(labels: np.ndarray, scores: np.ndarray, patients: np.ndarray, at: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.optimize import brentq, minimize
 from scipy.special import expit, log_ndtr, logit, logsumexp
 
-from monai_apps.cohort.labels import CALL_THRESHOLD
+from monai_apps.cohort.labels import CALL_THRESHOLD, Target
 
 DECIMALS = 6
 MIN_PATIENTS_PER_CLASS = 3
@@ -17,6 +17,7 @@ SLOPE_PRIOR = 0.2
 LOG_SLOPE_LIMITS = (-4, 6)
 SMEAR = 0.3
 """Of the standard deviation within the classes."""
+BY_HAND = "no guarantee: the threshold was set by hand"
 
 
 def log_odds(scores: np.ndarray | float) -> np.ndarray:
@@ -25,10 +26,12 @@ def log_odds(scores: np.ndarray | float) -> np.ndarray:
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
+    """Of two classes. Arrays are (..., classes)."""
+
     slope: float = 1.0
     intercept: float = 0.0
     threshold: float = CALL_THRESHOLD
-    """The probability from which the call is the finding. A bundle stores it as its own `threshold`."""
+    """The probability from which the call is the finding."""
     low: float | None = None
     high: float | None = None
     """From `low` to `high`, both included, a probability is indeterminate. None with too few patients for the rule."""
@@ -39,17 +42,46 @@ class Calibration:
     def probability(self, score: float) -> float:
         return round(float(expit(self.slope * log_odds(score) + self.intercept)), DECIMALS)
 
+    def probabilities(self, scores: np.ndarray) -> np.ndarray:
+        return np.array([1 - (finding := self.probability(scores[1])), finding])
+
+    def lead(self, probabilities: np.ndarray) -> np.ndarray:
+        return (probabilities[..., 1] >= self.threshold).astype(int)
+
+    def is_close(self, probabilities: np.ndarray) -> np.ndarray:
+        low, high = (1, 0) if self.low is None or self.high is None else (self.low, self.high)
+        return (low <= probabilities[..., 1]) & (probabilities[..., 1] <= high)
+
+    def cells(self, target: Target) -> dict[str, float | None]:
+        """For a row of predictions.csv."""
+        return {"threshold": self.threshold, "indeterminate_from": self.low, "indeterminate_to": self.high}
+
+    def at(self, threshold: float) -> "Calibration":
+        """The band was fitted around another threshold, so it goes."""
+        if threshold == self.threshold:
+            return self
+        return replace(self, threshold=threshold, low=None, high=None, fitted_on=BY_HAND)
+
     @property
     def guarantee(self) -> str:
-        if self.low is None:
-            needed = math.ceil(1 / self.error_rate - 1e-9) - 1
-            uncalibrated = "" if self.fitted_on else ", and probabilities are not calibrated"
-            dividing = f"so calls divide at {self.threshold:.3g}{uncalibrated}"
-            return f"no guarantee: the rule takes {needed} patients of each class, {dividing}"
-        promise = f"at most {self.error_rate * 100:g}% of each class get the wrong call, among patients like those of"
-        if self.fitted_on == "calibration":
-            return f"{promise} the calibration split"
-        return f"approximate: {promise} the validation split, which also chose the weights"
+        instead = f"so calls divide at {self.threshold:.3g}" if self.low is None else ""
+        return BY_HAND if self.fitted_on == BY_HAND else promise(self.error_rate, self.fitted_on, instead)
+
+
+def promise(error_rate: float, fitted_on: str, instead: str) -> str:
+    """`instead` says how calls are made where there were too few patients for the conformal rule."""
+    if instead:
+        needed = math.ceil(1 / error_rate - 1e-9) - 1
+        uncalibrated = "" if fitted_on else ", and probabilities are not calibrated"
+        return f"no guarantee: the rule takes {needed} patients of each class, {instead}{uncalibrated}"
+    words = f"at most {error_rate * 100:g}% of each class get the wrong call, among patients like those of"
+    if fitted_on == "calibration":
+        return f"{words} the calibration split"
+    return f"approximate: {words} the validation split, which also chose the weights"
+
+
+def conformal_rank(error_rate: float, patients: int) -> int:
+    return math.floor(error_rate * (patients + 1) + 1e-9)
 
 
 def fit_calibration(slides: pd.DataFrame, error_rate: float, fitted_on: str) -> Calibration:
@@ -62,7 +94,7 @@ def fit_calibration(slides: pd.DataFrame, error_rate: float, fitted_on: str) -> 
         slope, intercept = platt(slides, patients)
         rule = replace(rule, slope=slope, intercept=intercept, fitted_on=fitted_on)
     rule = replace(rule, threshold=max(rule.probability(equal_error_score(slides)), 10**-DECIMALS))
-    ranks = [math.floor(error_rate * (count + 1) + 1e-9) for count in patients]
+    ranks = [conformal_rank(error_rate, count) for count in patients]
     if min(ranks) < 1 or not rule.fitted_on:
         return rule
     # Each patient counts with their worst slide, so that the bound holds for slides and for patients' means.
@@ -74,7 +106,7 @@ def fit_calibration(slides: pd.DataFrame, error_rate: float, fitted_on: str) -> 
 
 def slide_weights(slides: pd.DataFrame) -> np.ndarray:
     """So that each patient counts once."""
-    return 1 / slides.groupby("patient").score.transform("size").to_numpy()
+    return 1 / slides.groupby("patient").label.transform("size").to_numpy()
 
 
 def equal_error_score(slides: pd.DataFrame) -> float:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from scipy.stats import false_discovery_control
 
 from monai_apps.errors import UserError, remarks
 from monai_apps.stats.auc import paired_delong
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS
-from monai_apps.stats.metrics import read_metrics
+from monai_apps.stats.metrics import overall, read_metrics
 from monai_apps.stats.pairing import PAIRED_SCORES
 
 PAIR_COLUMNS = ["split", "first", "second", "patients", "left_out", "auc_difference", "z", "p", "p_adjusted", "note"]
@@ -32,7 +33,7 @@ class RunResults:
         return cls(name, metrics, pd.read_csv(folder / PAIRED_SCORES, dtype={"patients": str}))
 
     def row(self, split: str, level: str) -> dict[str, Any]:
-        own = self.metrics.query("variant == '' and site == '' and split == @split and level == @level")
+        own = overall(self.metrics).query("variant == '' and split == @split and level == @level")
         return own.iloc[0].to_dict() if len(own) else {}
 
     def of(self, split: str) -> pd.DataFrame:
@@ -46,6 +47,8 @@ def rank(runs: Sequence[RunResults]) -> pd.DataFrame:
     """By validation AUC of patients, ties going to that of tiles. Test figures are shown, and never rank."""
     if len(models := sorted({run.metrics.model.iloc[0] for run in runs})) > 1:
         raise UserError(f"these runs predict different things ({', '.join(models)}); compare runs of one model")
+    if len({tuple(run.scores.filter(like="probability")) for run in runs}) > 1:
+        raise UserError(f"these runs have different classes of {models[0]}; compare runs with the same --classes")
     same_patients = len({run.patients("val") for run in runs}) == 1
     records = []
     for run in runs:
@@ -79,12 +82,13 @@ def paired_tests(runs: Sequence[RunResults]) -> pd.DataFrame:
 def paired_test(first: RunResults, second: RunResults, split: str) -> dict[str, Any]:
     if first.patients(split) != second.patients(split):
         return {"note": "not scored on the same patients, so no paired test"}
-    everyone = pd.DataFrame({"a": first.of(split).probability, "b": second.of(split).probability}).reset_index()
+    ours, theirs = (run.of(split).filter(like="probability") for run in (first, second))
+    everyone = pd.concat([ours, theirs], axis=1, ignore_index=True).reset_index()
     both = everyone.dropna()
     counts = {"patients": both.unit.nunique(), "left_out": everyone.unit.nunique() - both.unit.nunique()}
-    if min((both.label == label).sum() for label in (0, 1)) < MIN_PATIENTS_PER_CLASS:
+    if min((both.label == label).sum() for label in range(max(2, ours.shape[1]))) < MIN_PATIENTS_PER_CLASS:
         return counts | {"note": f"too few patients for a test (it takes {MIN_PATIENTS_PER_CLASS} in each class)"}
-    test = paired_delong(both.label.to_numpy(), both.a.to_numpy(), both.b.to_numpy())
+    test = paired_delong(both.label.to_numpy(), *map(np.squeeze, np.hsplit(both.iloc[:, 2:].to_numpy(), 2)))
     notes = {
         f"{counts['left_out']} patients had no answer from one run or both": counts["left_out"],
         "the scores leave no variance to test with": test.p is None,

@@ -7,18 +7,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from monai_apps.cohort.labels import CLASSES
+from monai_apps.cohort.labels import TUMOR
 from monai_apps.errors import remarks
 from monai_apps.files import unescape
 from monai_apps.stats.auc import auc, delong_interval
 from monai_apps.stats.bootstrap import cluster_interval
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS
 from monai_apps.stats.scores import LEVELS, Scores
+from monai_apps.stats.tile_scores import as_matrix
 
 FIGURES = ["auc", "auc_low", "auc_high", "accuracy", "sensitivity", "specificity", "precision", "f1", "dice", "brier"]
 CALLS = ["indeterminate", "wrong_calls"]
 GAPS = ["no_call", "failed", "missing"]
-COLUMNS = ["model", "variant", "level", "split", "site", "n", *FIGURES, "patients", *CALLS, *GAPS, "note"]
+COLUMNS = ["model", "variant", "level", "split", "site", "class", "n", *FIGURES, "patients", *CALLS, *GAPS, "note"]
+TOO_FEW = f"too few patients for an interval (it takes {MIN_PATIENTS_PER_CLASS} in each class)"
+NO_WIDTH = "an interval of no width understates the uncertainty"
 
 
 def metrics_table(all_scores: Sequence[Scores], levels: Sequence[str] = LEVELS) -> pd.DataFrame:
@@ -27,15 +30,27 @@ def metrics_table(all_scores: Sequence[Scores], levels: Sequence[str] = LEVELS) 
         for split, site, slides in groups(scores):
             for level in levels:
                 if level != "tile" or len(scores.tiles):
-                    identity = {"model": scores.model, "variant": scores.variant, "level": level}
-                    records.append(identity | {"split": split, "site": site} | measure(scores, level, slides))
+                    where = {"model": scores.model, "variant": scores.variant, "level": level, "split": split}
+                    for name, figures in measure(scores, level, slides).items():
+                        records.append(where | {"site": site, "class": name} | figures)
     return pd.DataFrame(records, columns=COLUMNS).astype(dict.fromkeys(FIGURES, float) | dict.fromkeys(CALLS, "Int64"))
 
 
 def read_metrics(path: Path) -> pd.DataFrame:
-    text = dict.fromkeys(["variant", "split", "site", "note"], str)
+    text = dict.fromkeys(["model", "variant", "split", "site", "class", "note"], str)
     table = pd.read_csv(path, dtype=text, keep_default_na=False, na_values=dict.fromkeys([*FIGURES, *CALLS], ""))
-    return table.assign(site=table.site.map(unescape)).astype(dict.fromkeys(CALLS, "Int64"))
+    texts = {name: table[name].map(unescape) if name in table else "" for name in ("site", "class")}
+    return table.assign(**texts).astype(dict.fromkeys(CALLS, "Int64"))
+
+
+def as_written(metrics: pd.DataFrame) -> pd.DataFrame:
+    """Models of two classes need no `class` column."""
+    return metrics if any(metrics["class"]) else metrics.drop(columns="class")
+
+
+def overall(metrics: pd.DataFrame) -> pd.DataFrame:
+    """The rows over all sites and classes."""
+    return metrics[(metrics.site == "") & (metrics["class"] == "")]
 
 
 def groups(scores: Scores) -> Iterator[tuple[str, str, pd.DataFrame]]:
@@ -46,37 +61,56 @@ def groups(scores: Scores) -> Iterator[tuple[str, str, pd.DataFrame]]:
             yield from ((str(split), str(site), own) for site, own in slides.groupby("site") if site)
 
 
-def measure(scores: Scores, level: str, slides: pd.DataFrame) -> dict[str, Any]:
-    rows = scores.rows(level, slides)
-    labels, probabilities = rows.label.to_numpy(int), rows.probability.to_numpy(float)
-    figures, notes = discrimination(rows, level, CLASSES[scores.model])
-    at_threshold = call_metrics(labels, probabilities >= scores.threshold_at(level))
-    if len(rows) and at_threshold["precision"] is None:
-        notes.append(f"nothing was called {CLASSES[scores.model][1]}, so no precision")
-    if scores.model == "tumornet" and len(rows):
-        figures["dice"] = dice(scores.rows("tile", slides), level, scores.threshold)
-    if len(rows):
-        figures["brier"] = float(np.square(probabilities - labels).mean())
-    if scores.model != "tumornet" and level != "tile":
-        low, high = scores.band or (1, 0)
-        close = (low <= probabilities) & (probabilities <= high)
-        figures["indeterminate"] = int(close.sum())
-        figures["wrong_calls"] = int((~close & ((probabilities >= scores.threshold) != labels)).sum())
-    return {
-        "n": len(rows),
-        **figures,
-        **at_threshold,
-        "patients": rows.patient.nunique(),
-        **{gap: int((slides.status == gap).sum()) for gap in GAPS},
-        "note": remarks(*notes, scores.note),
-    }
+def measure(scores: Scores, level: str, slides: pd.DataFrame) -> dict[str, dict[str, Any]]:
+    """The figures by `class`: under an empty name the model's, and with more than two classes each one's."""
+    rows, target, rule = scores.rows(level, slides), scores.target, scores.rule_at(level)
+    labels, probabilities = rows.label.to_numpy(int), as_matrix(target, rows)
+    lead, close = rule.lead(probabilities), rule.is_close(probabilities)
+    shared = {"n": len(rows), "patients": rows.patient.nunique()}
+    shared |= {gap: int((slides.status == gap).sum()) for gap in GAPS}
+
+    def calls(among: np.ndarray) -> dict[str, int]:
+        counts = {"indeterminate": close & among, "wrong_calls": ~close & among & (lead != labels)}
+        return {} if target.outlined or level == "tile" else {name: int(own.sum()) for name, own in counts.items()}
+
+    by_class: dict[str, dict[str, Any]] = {}
+    for number, own in scores.against_rest(rows).items():
+        name = target.classes[number]
+        figures, notes = discrimination(own, level, target.classes if target.is_binary else (f"not {name}", name))
+        at_threshold = call_metrics(own.label.to_numpy(), lead == number)
+        if len(rows) and at_threshold["precision"] is None:
+            notes.append(f"nothing was called {name}, so no precision")
+        if len(rows):
+            figures["brier"] = float(np.square(own.probability - own.label).mean())
+        by_class[name] = (
+            shared | figures | at_threshold | calls(labels == number) | {"note": remarks(*notes, scores.note)}
+        )
+    if not target.is_binary:
+        mean = mean_of(by_class, rows, probabilities) | {"accuracy": (lead == labels).mean() if len(rows) else None}
+        return {"": shared | mean | calls(labels >= 0) | {"note": remarks(mean["note"], scores.note)}} | by_class
+    (only,) = by_class.values()
+    if target.outlined and len(rows):
+        tiles = scores.rows("tile", slides)
+        only["dice"] = dice(tiles, rule.lead(as_matrix(target, tiles)), level)
+    return {"": only | calls(labels >= 0)}
+
+
+def mean_of(by_class: dict[str, dict[str, Any]], rows: pd.DataFrame, probabilities: np.ndarray) -> dict[str, Any]:
+    """A mean that lacked a class would pass for that of all."""
+    figures = pd.DataFrame(by_class.values()).reindex(columns=FIGURES).astype(float).mean(skipna=False).to_dict()
+    if np.isnan(figures["auc"]):
+        return figures | {"note": "a class has no patient with an answer, so no mean AUC"}
+    if np.isnan(figures["auc_low"]):
+        return figures | {"note": TOO_FEW}
+    low, high = cluster_interval(rows.label.to_numpy(int), probabilities, rows.patient.to_numpy())
+    return figures | {"auc_low": low, "auc_high": high, "note": NO_WIDTH * (high - low < 1e-9)}
 
 
 def patients_per_class(rows: pd.DataFrame) -> list[int]:
     return [rows.patient[rows.label == label].nunique() for label in (0, 1)]
 
 
-def discrimination(rows: pd.DataFrame, level: str, classes: tuple[str, str]) -> tuple[dict[str, float], list[str]]:
+def discrimination(rows: pd.DataFrame, level: str, classes: Sequence[str]) -> tuple[dict[str, float], list[str]]:
     patients = patients_per_class(rows)
     if not any(patients):
         return {}, ["no slide got an answer"]
@@ -85,12 +119,12 @@ def discrimination(rows: pd.DataFrame, level: str, classes: tuple[str, str]) -> 
     labels, probabilities = rows.label.to_numpy(int), rows.probability.to_numpy(float)
     area = auc(labels, probabilities)
     if min(patients) < MIN_PATIENTS_PER_CLASS:
-        return {"auc": area}, [f"too few patients for an interval (it takes {MIN_PATIENTS_PER_CLASS} in each class)"]
+        return {"auc": area}, [TOO_FEW]
     if level == "patient" and rows.patient.is_unique:
         low, high = delong_interval(labels, probabilities)
     else:
         low, high = cluster_interval(labels, probabilities, rows.patient.to_numpy())
-    notes = ["an interval of no width understates the uncertainty"] if high - low < 1e-9 else []
+    notes = [NO_WIDTH] if high - low < 1e-9 else []
     return {"auc": area, "auc_low": low, "auc_high": high}, notes
 
 
@@ -108,9 +142,8 @@ def call_metrics(labels: np.ndarray, called: np.ndarray) -> dict[str, float | No
     return {name: part / whole if whole else None for name, (part, whole) in fractions.items()}
 
 
-def dice(tiles: pd.DataFrame, level: str, threshold: float) -> float:
+def dice(tiles: pd.DataFrame, found: np.ndarray, level: str) -> float:
     """Found against outlined area within the tissue tiles: pooled for tiles, else the mean over slides or patients."""
-    found = tiles.probability >= threshold
     areas = pd.DataFrame({"both": 2 * found * tiles.cover, "sum": found + tiles.cover})
     units = {"tile": np.zeros(len(tiles)), "slide": tiles.slide_id, "patient": tiles.patient}[level]
     totals = areas.groupby(units).sum()
@@ -126,7 +159,7 @@ def describe_auc(row: Any) -> str:
 
 def describe_count(row: Any) -> str:
     """TumorNet's slides and patients stand in `n` twice, once for their tumour and once for the rest."""
-    if row.model == "tumornet" and row.level != "tile":
+    if row.model == TUMOR.name and row.level != "tile":
         return f"{row.n} region{'s' * (row.n != 1)}, tumour or other, by {row.level}"
     return f"{row.n} {row.level}{'s' * (row.n != 1)}"
 

@@ -9,7 +9,7 @@ PAIRED_SCORES = "paired_scores.csv"
 
 
 def nameless_scores(scores: Scores) -> pd.DataFrame:
-    """split, patients, unit, label, probability; the probability is empty for a patient with no answer.
+    """split, patients, unit, label and the probabilities, which are empty for a patient with no answer.
 
     `patients` is one digest of all the split's patients and labels. Runs with the same digest number their patients
     (`unit`) alike, in an order that takes the whole list to work out.
@@ -17,7 +17,7 @@ def nameless_scores(scores: Scores) -> pd.DataFrame:
     tables = []
     for split, slides in scores.slides.groupby("split"):
         everyone = slides[["patient", "label"]].drop_duplicates()
-        if scores.model == "tumornet":
+        if scores.target.outlined:
             everyone = pd.concat([everyone.assign(label=label) for label in (0, 1)])
         listing = sorted(zip(everyone.patient, everyone.label.astype(int), strict=True))
         secret = digest("order", listing)
@@ -25,4 +25,4 @@ def nameless_scores(scores: Scores) -> pd.DataFrame:
         table = everyone.astype({"label": int}).merge(scores.rows("patient", slides).astype({"label": int}), how="left")
         table["unit"] = table.patient.map({patient: unit for unit, patient in enumerate(order)})
         tables.append(table.assign(split=split, patients=digest(scores.model, listing)).sort_values(["unit", "label"]))
-    return pd.concat(tables)[["split", "patients", "unit", "label", "probability"]]
+    return pd.concat(tables)[["split", "patients", "unit", "label", *scores.target.columns()]]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from monai_apps.cohort.labels import CLASSES
+from monai_apps.cohort.labels import Target
 from monai_apps.cohort.manifest import Case
-from monai_apps.stats.auc import auc
+from monai_apps.stats.auc import mean_auc
 
 PERMUTATIONS = 500
 # Both must hold: in a large cohort, a difference that could hardly mislead is significant too.
@@ -17,8 +17,10 @@ COLUMNS = ["model", "split", "patients", "sites", "auc", "auc_by_chance", "p", "
 
 
 def site_auc(labels: np.ndarray, sites: np.ndarray) -> float:
-    """Each patient is scored with their site's share of the positive class."""
-    return auc(labels, (np.bincount(sites, labels) / np.bincount(sites))[sites])
+    """Each patient is scored with their site's share of each class."""
+    present, codes = np.unique(labels, return_inverse=True)
+    shares = [np.bincount(sites, labels == label) / np.bincount(sites) for label in present]
+    return mean_auc(codes, np.transpose(shares)[sites])
 
 
 def check_sites(labels: np.ndarray, sites: Sequence[str]) -> dict[str, Any]:
@@ -35,13 +37,14 @@ def check_sites(labels: np.ndarray, sites: Sequence[str]) -> dict[str, Any]:
     return counts | {"auc": area, "auc_by_chance": by_chance.mean(), "p": p, "flagged": flagged, "note": note}
 
 
-def site_table(cases: Sequence[Case], models: Sequence[str]) -> pd.DataFrame:
+def site_table(cases: Sequence[Case], targets: Sequence[Target]) -> pd.DataFrame:
     """For each biomarker: all labelled patients, with an empty split, and then each split."""
     records = []
-    for model in models:
-        labelled = [(c.patient_or_slide, c.split, c.site, c.labels[model]) for c in cases if model in c.labels]
+    for target in targets:
+        labelled = [(c.patient_or_slide, c.split, c.site, c.label(target)) for c in cases if c.has_label(target)]
         patients = pd.DataFrame(labelled, columns=["patient", "split", "site", "label"]).drop_duplicates("patient")
         for split, own in [("", patients), *patients[patients.split != ""].groupby("split")] if labelled else []:
-            labels = (own.label == CLASSES[model][1]).to_numpy(int)
-            records.append({"model": model, "split": split} | check_sites(labels, own.site.tolist()))
+            records.append(
+                {"model": target.name, "split": split} | check_sites(own.label.to_numpy(), own.site.tolist())
+            )
     return pd.DataFrame(records, columns=COLUMNS)

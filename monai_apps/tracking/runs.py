@@ -28,6 +28,13 @@ class Run:
         self.id = run_id
         self.waiting: list[Callable[[], object]] = []
         self.next_try = 0.0
+        self.children: list[Run] = []
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.end("KILLED" if kind is KeyboardInterrupt else "FAILED" if kind else "FINISHED")
 
     @classmethod
     def start(
@@ -47,7 +54,7 @@ class Run:
         tags = {"code_version": code_version()} | ({PARENT_TAG: parent} if parent else {})
         return cls(client, client.create_run(within, tags=tags, run_name=name).info.run_id)
 
-    def nested(self, name: str) -> "Run":
+    def nested(self, name: str, params: Mapping[str, Any]) -> "Run":
         """The child of this name, which is new unless this run was resumed."""
         child = Run(self.client, "")
 
@@ -58,6 +65,8 @@ class Run:
             child.id = (found or self.client.create_run(experiment, None, {PARENT_TAG: self.id}, name)).info.run_id
 
         child.send(find_or_create)
+        child.log(params=params)
+        self.children.append(child)
         return child
 
     def adopt(self, run_id: str) -> None:
@@ -111,6 +120,8 @@ class Run:
             self.client.log_artifact(self.id, str(content), str(place.parent))
 
     def end(self, status: str = "FINISHED") -> None:
+        for child in self.children:
+            child.end(status)
         self.waiting.append(lambda: self.client.set_terminated(self.id, status))
         self.flush()
         if self.waiting:

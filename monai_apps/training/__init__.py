@@ -1,1 +1,35 @@
-"""From a manifest to a trained bundle, and the papers' experiments."""
+"""From a manifest to a trained bundle, and the papers' experiments. `train.yaml` names these components."""
+
+from monai_apps.inference.ranks import join as join_ranks
+from monai_apps.stats.class_calibration import fit_rule
+from monai_apps.training.batches import ShuffledBatches, ordered_batches
+from monai_apps.training.cohort import TrainingCohort
+from monai_apps.training.driver import start
+from monai_apps.training.feature_cache import CachedEncoder
+from monai_apps.training.features import HeadDataset, slide_features, standardized
+from monai_apps.training.finalize import fit_familiarity
+from monai_apps.training.handlers import ShareBatchNorm, WeightAverage
+from monai_apps.training.stage import Stage
+from monai_apps.training.tiles import CohortTiles
+from monai_apps.training.trainer import TileTrainer
+from monai_apps.training.validation import ValidationAUC
+
+__all__ = [
+    "CachedEncoder",
+    "CohortTiles",
+    "HeadDataset",
+    "ShareBatchNorm",
+    "ShuffledBatches",
+    "Stage",
+    "TileTrainer",
+    "TrainingCohort",
+    "ValidationAUC",
+    "WeightAverage",
+    "fit_familiarity",
+    "fit_rule",
+    "join_ranks",
+    "ordered_batches",
+    "slide_features",
+    "standardized",
+    "start",
+]

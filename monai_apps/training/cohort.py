@@ -3,16 +3,18 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from monai_apps.cohort.labels import CLASSES
-from monai_apps.cohort.manifest import Case, inputs_of, name_key, read_manifest
+from monai_apps.cohort.labels import BUILT_IN, name_for, target_named
+from monai_apps.cohort.manifest import Case, inputs_of, name_key, read_manifest, values_in
 from monai_apps.cohort.seen import FITTED_SPLITS, refuse_copies, scans_of
 from monai_apps.cohort.site_splits import deal_sites, draw_site_splits, refuse_shared_sites
 from monai_apps.cohort.splits import draw_folds, shuffled, with_splits
 from monai_apps.digests import digest, file_digest
 from monai_apps.errors import UserError, listed
+from monai_apps.inference.bundle import load_model
 from monai_apps.inference.stored import bundle_parts
 from monai_apps.tracking.registry import model_folder
 from monai_apps.training.leaks import read_donor
@@ -23,8 +25,9 @@ class TrainingCohort:
 
     def __init__(
         self,
-        model: str,
+        target: str,
         manifest: str,
+        classes: list[str] | None = None,
         dataset_dir: str = ".",
         seed: int = 0,
         tumornet: str | None = None,
@@ -38,21 +41,27 @@ class TrainingCohort:
         train_share: float = 1,
         keep_sites_apart: bool = False,
     ) -> None:
-        self.model = model
         self.manifest = Path(dataset_dir) / manifest
+        if not classes and name_for(target) not in BUILT_IN:
+            raise UserError(
+                f"{self.manifest}: the column '{target}' holds {values_in(self.manifest, target)}; give its classes in "
+                "order, as in --classes wildtype,mutant. Of two, the second is the finding"
+            )
+        self.target = target_named(target, classes)
         self.tumornet = read_donor(model_folder(tumornet), independent) if tumornet else None
-        if self.tumornet and self.tumornet.trained.model != "tumornet":
+        if self.tumornet and not self.tumornet.trained.target.outlined:
             raise UserError(f"{tumornet}: a {self.tumornet.trained.model} bundle; give --tumornet a trained TumorNet")
+        self.pretrained = pretrained
         weights_from = bundle_of(model_folder(pretrained)) if isinstance(pretrained, str) else None
         self.weights_donor = read_donor(weights_from, independent) if weights_from else None
         self.donors = [donor for donor in (self.tumornet, self.weights_donor) if donor]
         self.keep_sites_apart = keep_sites_apart
-        rows = read_manifest(self.manifest, mpp=mpp, tumor_label=tumor_label)
+        rows = read_manifest(self.manifest, targets=[self.target], mpp=mpp, tumor_label=tumor_label)
         fixed = {case.patient: own for donor in self.donors[::-1] for case in rows if (own := donor.split_of(case))}
         if keep_sites_apart and not any(case.split for case in rows):
             fixed = draw_site_splits(rows, seed) | fixed
         self.everyone = with_splits(rows, seed, fixed)
-        self.cases = [case for case in self.everyone if self.is_labelled(case)]
+        self.cases = [case for case in self.everyone if case.has_label(self.target)]
         if not use_outlines:
             self.cases = [
                 replace(case, annotation=None) if case.split in FITTED_SPLITS else case for case in self.cases
@@ -67,12 +76,10 @@ class TrainingCohort:
             donor.refuse_leak(self.cases)
         self.fold_of = self.drawn_folds(folds, fold, seed) if folds else {}
         self.folds = [] if not folds else list(range(folds)) if fold is None else [fold]
-
-    def is_labelled(self, case: Case) -> bool:
-        return case.annotation is not None if self.model == "tumornet" else self.model in case.labels
+        self.fits: list[int | None] = [*self.folds] or [None]
 
     def refuse_unusable_rows(self) -> None:
-        column = "annotation" if self.model == "tumornet" else self.model
+        column = "annotation" if self.target.outlined else self.target.name
         problems = [] if self.cases else [f"no slide has a value in the column '{column}'; fill it in"]
         for case in self.cases:
             rules = {
@@ -90,7 +97,7 @@ class TrainingCohort:
         """The training patients that `train_share` leaves out, class by class. A smaller share is part of a larger."""
         if not 0 < share <= 1:
             raise UserError(f"train_share is {share}; give a share above 0, up to 1")
-        labels = {case.patient: case.labels.get(self.model) for case in self.cases if case.split == "train"}
+        labels = {case.patient: case.labels.get(self.target.name) for case in self.cases if case.split == "train"}
         set_aside: set[str] = set()
         for name in set(labels.values()):
             patients = shuffled([patient for patient, label in labels.items() if label == name], seed)
@@ -98,11 +105,11 @@ class TrainingCohort:
         return set_aside
 
     def drawn_folds(self, folds: int, fold: int | None, seed: int) -> dict[str, int]:
-        labels = {case.patient: case.labels[self.model] for case in self.cases if case.split in FITTED_SPLITS}
+        labels = {case.patient: case.labels[self.target.name] for case in self.cases if case.split in FITTED_SPLITS}
         if folds < 2 or fold not in (None, *range(folds)):
             raise UserError(f"folds is {folds} and fold is {fold}; give 2 or more folds, and a fold counted from 0")
         counts = Counter(labels.values())
-        for name in CLASSES[self.model]:
+        for name in self.target.classes:
             if counts[name] < folds:
                 raise UserError(
                     f"{self.manifest}: {counts[name]} '{name}' patients outside the test split cannot fill {folds} "
@@ -125,7 +132,14 @@ class TrainingCohort:
         return digest(
             sorted(
                 digest(
-                    [case.slide_id, case.patient, case.split, case.site, case.given_mpp, case.labels.get(self.model)],
+                    [
+                        case.slide_id,
+                        case.patient,
+                        case.split,
+                        case.site,
+                        case.given_mpp,
+                        case.labels.get(self.target.name),
+                    ],
                     case.slide.is_file() and case.slide.stat().st_size,
                     case.annotation and file_digest(case.annotation),
                 )
@@ -135,12 +149,34 @@ class TrainingCohort:
 
     @property
     def inputs(self) -> list[Path]:
-        return [*inputs_of(self.everyone), *bundle_parts(donor.root for donor in self.donors)]
+        return [*inputs_of(self.everyone), *bundle_parts(donor.root for donor in self.donors), *self.weights_files]
+
+    @property
+    def weights_files(self) -> list[Path]:
+        return [Path(self.pretrained)] if isinstance(self.pretrained, str) and Path(self.pretrained).is_file() else []
+
+    @property
+    def weights_origin(self) -> str:
+        if not isinstance(self.pretrained, str):
+            return "imagenet" if self.pretrained else "scratch"
+        return self.weights_donor.trained.model if self.weights_donor else "file"
+
+    @property
+    def sources(self) -> list[str]:
+        """Stands for the paths of the starting weights and the TumorNet."""
+        return [
+            self.weights_origin,
+            *map(file_digest, self.weights_files),
+            *(one.trained.identity for one in self.donors),
+        ]
+
+    def finder(self, device: Any) -> Any:
+        return self.tumornet and load_model(self.tumornet.root, device)
 
     @property
     def seen_scans(self) -> dict[str, str]:
         theirs = {scan: own for donor in self.donors for scan, own in donor.seen.scans.items() if own in FITTED_SPLITS}
-        used = [case for case in self.cases if case.split in FITTED_SPLITS or self.model != "tumornet"]
+        used = [case for case in self.cases if case.split in FITTED_SPLITS or not self.target.outlined]
         return theirs | scans_of(used)
 
     def splits_table(self, left_out: dict[str, str]) -> pd.DataFrame:
@@ -148,7 +184,7 @@ class TrainingCohort:
         inherited = {name: donor.splits[name_key(name)] for donor in self.donors for name in donor.fitted}
         rows = []
         for case in self.everyone:
-            reason = left_out.get(case.slide_id, "") if self.is_labelled(case) else "no label"
+            reason = left_out.get(case.slide_id, "") if case.has_label(self.target) else "no label"
             reason = "beyond train_share" if case.patient in self.set_aside else reason
             fitted = case.patient in inherited or (not reason and case.split in FITTED_SPLITS)
             rows.append([case.slide_id, case.patient, case.split, self.fold_of.get(case.patient), fitted, reason])

@@ -7,15 +7,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
-from monai.bundle import ConfigParser
+import yaml
 
+from monai_apps.cohort.labels import target_named
 from monai_apps.cohort.manifest import Case, inputs_of, read_manifest
 from monai_apps.cohort.seen import SPLITS_FILE, refuse_shared
 from monai_apps.cohort.tables import read_table
-from monai_apps.errors import UserError, explain
+from monai_apps.errors import UserError, causes, explain
 from monai_apps.files import write_csv, write_text
 from monai_apps.inference.batch import predict
-from monai_apps.inference.model import load_model
+from monai_apps.inference.bundle import Parts, load_model
+from monai_apps.inference.config import recipe
 from monai_apps.inference.stored import TRAINING_CONFIG, read_trained
 from monai_apps.ownership import claim, discard_matching
 from monai_apps.progress import say
@@ -25,11 +27,12 @@ from monai_apps.reports.comparison import COMPARISON_FILES
 from monai_apps.reports.evaluation import flat_metrics
 from monai_apps.reports.experiment import MemberResults, write_overview
 from monai_apps.stats.metrics import metrics_table, read_metrics
-from monai_apps.stats.scores import Scores, read_scores
+from monai_apps.stats.score_tables import read_scores
+from monai_apps.stats.scores import Scores
 from monai_apps.tracking.runs import Run
 from monai_apps.training.experiment_plan import Member, Plan
-from monai_apps.training.guards import as_in_a_hospital
-from monai_apps.training.launch import train
+from monai_apps.training.held_out import as_in_a_hospital
+from monai_apps.training.launch import merged_config, train
 from monai_apps.training.leaks import read_donor
 
 REPORTS = {"bap1": write_bap1_report, "cohort_size": write_cohort_size_report}
@@ -63,6 +66,10 @@ class Sweep:
             raise UserError(f"{self.plan.name} needs a second cohort; give its manifest with --external")
         if self.plan.report not in (None, *REPORTS):
             raise UserError(f"{self.plan.name}: no report '{self.plan.report}'; choose from {', '.join(REPORTS)}")
+        configs = [Parts(merged_config(one.model, one.overlays, one.settings)) for one in self.plan.members]
+        self.targets = [target_named(parts["target"], parts["classes"]) for parts in configs]
+        if not all(target.is_binary for target in self.targets):
+            raise UserError("an experiment's tables are for two classes; for more, use melapath train and compare")
         self.cases = self.read(self.manifest)
         self.external_cases = [replace(case, split="external") for case in self.read(self.external)]
         refuse_shared([case for case in self.cases if case.patient], self.external_cases)
@@ -80,7 +87,9 @@ class Sweep:
         settings = self.plan.members[0].settings
         if manifest is None:
             return []
-        return read_manifest(manifest, mpp=settings.get("mpp"), tumor_label=settings.get("tumor_label"))
+        return read_manifest(
+            manifest, targets=self.targets, mpp=settings.get("mpp"), tumor_label=settings.get("tumor_label")
+        )
 
     def open_parent(self) -> Run:
         """`mlflow run` has opened a run for us; otherwise a sweep that is started again goes on in its own."""
@@ -100,7 +109,7 @@ class Sweep:
                 if member in self.plan.members:
                     results.append(self.results_of(member))
             except Exception as error:  # Days of other members must not depend on this one.
-                self.failures[member.name] = (explain(error) or [f"error: {innermost(error)!r}"])[0]
+                self.failures[member.name] = (explain(error) or [f"error: {[*causes(error)][-1]!r}"])[0]
                 say(self.failures[member.name])
             gc.collect()
         discard_matching(self.out, RESULT_FILES)
@@ -120,7 +129,7 @@ class Sweep:
             raise UserError(f"{member.tumornet} failed, and this member needs it; mend that and run the sweep again")
         folder = self.out / member.name
         settings = member.settings | {"manifest": str(self.manifest), "output_dir": str(folder)}
-        if member.model != "tumornet":
+        if "tumornet" in recipe(member.model) and (member.tumornet or self.tumornet):
             settings["tumornet"] = str(self.out / member.tumornet) if member.tumornet else self.tumornet
         # Training exits if a held-out slide failed. The model is whole then, and the tables count that slide.
         with suppress(SystemExit):
@@ -138,20 +147,16 @@ class Sweep:
             scores, metrics = scores + external, pd.concat([metrics, external_metrics := metrics_table(external)])
             run = Run(self.parent.client, read_trained(folder).mlflow_run)
             run.log(metrics=flat_metrics(external_metrics))
-        config = ConfigParser.load_config_file(folder / TRAINING_CONFIG)
+        config = yaml.safe_load((folder / TRAINING_CONFIG).read_bytes())
         used = read_table(folder / SPLITS_FILE, ["split"]).query("left_out == '' and split == 'train'")
         start = {True: "imagenet", False: "scratch", "@tumornet": "tumornet"}.get(config["pretrained"], "file")
         settings = {"backbone": config["backbone"], "pretrained": start, "tile_um": config["tile_um"]}
-        if member.model != "bap1":
+        if not read_trained(folder).folds:
             settings["train_slides"] = len(used)
         return MemberResults(name=member.name, folder=folder, settings=settings, scores=scores, metrics=metrics)
 
     def score_external(self, member: Member) -> list[Scores]:
         read_donor(self.out / member.name, independent=False).refuse_leak(self.external_cases)
         model, out = load_model(self.out / member.name), self.out / "external" / member.name
-        predict([as_in_a_hospital(case, model) for case in self.external_cases], [model], out)
+        predict([as_in_a_hospital(case, model.finder) for case in self.external_cases], [model], out)
         return read_scores(out / "predictions.csv", self.external_cases)
-
-
-def innermost(error: BaseException) -> BaseException:
-    return innermost(error.__cause__) if error.__cause__ else error

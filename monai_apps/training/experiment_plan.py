@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from monai_apps.errors import UserError
-from monai_apps.inference.stored import shipped
-from monai_apps.training.launch import config_files
-from monai_apps.training.settings import recipe
+from monai_apps.inference.config import shipped
+from monai_apps.training.launch import merged_config
+from monai_apps.training.settings import used_by
 
 SET_BY_THE_SWEEP = {"manifest", "output_dir", "run_name", "parent_run", "tumornet"}
 
@@ -44,37 +44,25 @@ def experiment_file(name: str) -> Path:
     return path
 
 
-def parse_settings(assignments: Sequence[str]) -> dict[str, Any]:
-    settings = {}
-    for assignment in assignments:
-        key, equals, value = assignment.partition("=")
-        if not equals or key in SET_BY_THE_SWEEP:
-            raise UserError(
-                f"--set {assignment}: write KEY=VALUE, for a key other than {', '.join(sorted(SET_BY_THE_SWEEP))}"
-            )
-        try:
-            settings[key] = value if key == "tumor_label" else yaml.safe_load(value)
-        except yaml.YAMLError:
-            settings[key] = value
-    return settings
-
-
 def read_plan(name: str, overlays: Sequence[str], settings: Mapping[str, Any]) -> Plan:
     """The user's overlays and settings apply to every member, but what the experiment's file sets wins over them."""
     path = experiment_file(name)
 
     def members(section: Mapping[str, Any], model: str, shared: Mapping[str, Any]) -> list[Member]:
-        known = {key: value for key, value in settings.items() if key.partition("#")[0] in recipe(model)}
-        return [
-            Member(
-                name=str(member),
-                model=model,
-                overlays=[*own.get("overlays", []), *overlays],
-                settings={**known, **shared, **own.get("settings", {})},
-                tumornet=own.get("tumornet"),
+        found = []
+        for member, own in section.items():
+            files, fixed = [*own.get("overlays", []), *overlays], {**shared, **own.get("settings", {})}
+            used = used_by(config := merged_config(model, files, fixed))
+            mine = {
+                key: value
+                for key, value in settings.items()
+                if key in used or ("#" in key and key.partition("#")[0] in config)
+            }
+            chosen = mine | {key: value for key, value in fixed.items() if key in used or key not in config}
+            found.append(
+                Member(name=str(member), model=model, overlays=files, settings=chosen, tumornet=own.get("tumornet"))
             )
-            for member, own in section.items()
-        ]
+        return found
 
     try:
         file = yaml.safe_load(path.read_bytes())
@@ -90,9 +78,8 @@ def read_plan(name: str, overlays: Sequence[str], settings: Mapping[str, Any]) -
         raise UserError(f"{path}: not an experiment; it needs a title, a model and members") from error
     everyone = [*plan.tumornets, *plan.members]
     for member in everyone:
-        config_files(member.model, member.overlays)
         if Path(member.name).name != member.name or member.name.startswith("."):
             raise UserError(f"{path}: the member '{member.name}' cannot name a folder; rename it")
     if unknown := [key for key in settings if not any(key in member.settings for member in everyone)]:
-        raise UserError(f"--set {unknown[0]}: no such key in this experiment's bundles; see their train.yaml")
+        raise UserError(f"--set {unknown[0]}: no member of this experiment uses it; see the keys in train.yaml")
     return plan

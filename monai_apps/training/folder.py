@@ -7,12 +7,12 @@ from typing import Any
 
 from monai_apps.errors import UserError
 from monai_apps.files import write_text
-from monai_apps.inference.stored import METADATA, SHAREABLE_FOLDERS, read_trained
+from monai_apps.inference.stored import METADATA, WRITTEN_FOLDERS, read_trained
 from monai_apps.ownership import PARTIAL_PREFIX, Output, discard_matching
 
 CHECKPOINTS = "checkpoints"
 PROGRESS = f"{CHECKPOINTS}/progress.json"
-BUNDLE_FILES = [f"{folder}/**" for folder in (*SHAREABLE_FOLDERS, "eval", CHECKPOINTS)]
+BUNDLE_FILES = [f"{folder}/**" for folder in (*WRITTEN_FOLDERS, "eval", CHECKPOINTS)]
 
 
 @dataclass
@@ -22,10 +22,18 @@ class Progress:
     settings_digest: str
     mlflow_run: str = ""
     fitted: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """For each finished fold: its `curves`, and the validation metrics of each stage's `best` epoch."""
+    """For each finished fold: its `curves`, and the validation metrics of each network's `best` epoch."""
 
     def save(self, root: Path) -> None:
         write_text(root / PROGRESS, json.dumps(asdict(self)))
+
+
+def checkpoint_file(root: Path, stage: str, fold: int | None) -> Path:
+    return root / CHECKPOINTS / f"{stage}-{fold}.pt"
+
+
+def kept_file(root: Path, weights: str, fold: int | None) -> Path:
+    return checkpoint_file(root, f"best_{weights}", fold)
 
 
 def open_progress(output: Output, settings_digest: str) -> Progress | None:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
-from monai.bundle import ConfigParser
 
 from monai_apps.cohort.columns import column_name
 from monai_apps.cohort.manifest import Case, inputs_of, name_key
@@ -15,34 +14,25 @@ from monai_apps.cohort.tables import read_table
 from monai_apps.digests import digest
 from monai_apps.errors import UserError, some
 from monai_apps.files import write_csv, write_text
-from monai_apps.inference.model import SlideModel, load_model
-from monai_apps.inference.sharing import copy_shareable
-from monai_apps.inference.stored import (
-    FORMAT_VERSION,
-    METADATA,
-    SUMMARY,
-    TRAINING_CONFIG,
-    bundle_parts,
-    read_finished,
-    read_summary,
-)
+from monai_apps.inference.bundle import load_model
+from monai_apps.inference.model import SlideModel
+from monai_apps.inference.saving import copy_parts, with_checksums, write_metadata
+from monai_apps.inference.stored import METADATA, SUMMARY, bundle_parts, caution_of, read_finished, read_summary
 from monai_apps.nuclei.slide import ALL_FEATURES
 from monai_apps.ownership import claim, discard
 from monai_apps.progress import say, track
 from monai_apps.reports.evaluation import Evaluation, write_evaluation
+from monai_apps.reports.model_card import write_summary
 from monai_apps.reports.prediction import Prediction
-from monai_apps.reports.results import write_tables
 from monai_apps.stats.calibration import Calibration
 from monai_apps.stats.comparison import RunResults, paired_tests
 from monai_apps.stats.fusion import IMAGE, NUCLEAR_PREFIX
 from monai_apps.stats.metrics import describe_auc
 from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
-from monai_apps.stats.scores import Scores, read_scores
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
-from monai_apps.training.export import write_metadata
 from monai_apps.training.folder import BUNDLE_FILES
 from monai_apps.training.fusion_fit import HeldOut, check_columns, fused, score_slide
-from monai_apps.training.guards import as_in_a_hospital
+from monai_apps.training.held_out import as_in_a_hospital, as_scores, write_answers
 from monai_apps.training.leaks import read_donor
 from monai_apps.training.record import record_bundle
 from monai_apps.version import code_version
@@ -71,7 +61,7 @@ def roles(model: SlideModel, cases: Sequence[Case], independent: bool) -> list[t
     )
     folds = {name_key(patient): int(fold) for patient, fold in zip(table.patient, table.fold, strict=True) if fold}
     usable: list[tuple[Case, int | None]] = []
-    for case in (as_in_a_hospital(case, model) for case in cases if model.name in case.labels):
+    for case in (as_in_a_hospital(case, model.finder) for case in cases if model.name in case.labels):
         if not case.patient:
             raise UserError(f"{case.where}: no patient; fill in the patient column")
         split = donor.split_of(case) or (case.split if case.split in ("test", "calibration") else "val")
@@ -85,70 +75,63 @@ def roles(model: SlideModel, cases: Sequence[Case], independent: bool) -> list[t
     return usable
 
 
-def as_scores(variant: str, answers: Sequence[Prediction], cases: Sequence[Case], out: Path) -> Scores:
-    rows = [
-        one.row() | {"patient": case.patient, "split": case.split} for one, case in zip(answers, cases, strict=True)
-    ]
-    write_tables(out / variant, rows)
-    return replace(read_scores(out / variant / "predictions.csv", cases)[0], variant=variant)
-
-
 def fuse(
     root: Path, cases: Sequence[Case], columns: Sequence[str], nuclear: Sequence[str], out: Path, independent: bool
 ) -> int:
     trained, added = read_finished(root), wanted_columns(columns, nuclear, cases)
-    if trained.calibration is None or trained.fusion:
-        raise UserError(f"{root}: TumorNet, or fused already; give a BAP1 or BRAF bundle as its training left it")
+    if not isinstance(trained.calibration, Calibration) or trained.fusion:
+        raise UserError(f"{root}: cannot be fused; give a biomarker of two classes, as its training left it")
+    if trained.model.casefold() in added:
+        raise UserError(f"{trained.model} is what this model predicts; leave it out of --columns")
     if (out / METADATA).is_file() and not (out / UNFINISHED).exists():
         raise UserError(f"{out}: the bundle there would be overwritten; choose another --out")
     model = load_model(root)
     work = roles(model, cases, independent)
-    check_columns([case for case, _ in work], model.name, added)
-    with claim(out, [*BUNDLE_FILES, UNFINISHED], [*inputs_of(cases), *bundle_parts([root])]):
-        run = Run.start(out.resolve().name)
-        try:
-            slides = [score_slide(case, model.only(fold), added) for case, fold in track(work, len(work), "Scoring")]
-            status = write_fused(model, slides, added, out, run)
-        except BaseException:
-            run.end("FAILED")
-            raise
-        run.end()
-    return status
+    check_columns([case for case, _ in work], model.target, added)
+    inputs = [*inputs_of(cases), *bundle_parts([root])]
+    with claim(out, [*BUNDLE_FILES, UNFINISHED], inputs), Run.start(out.resolve().name) as run:
+        slides = [score_slide(case, model.only(fold), added) for case, fold in track(work, len(work), "Scoring")]
+        return write_fused(model, slides, added, out, run)
 
 
 def write_fused(model: SlideModel, slides: Sequence[HeldOut], added: list[str], out: Path, run: Run) -> int:
-    assert model.trained.calibration is not None
-    error_rate, cases = model.trained.calibration.error_rate, [one.case for one in slides]
+    error_rate, cases = model.rule.error_rate, [one.case for one in slides]
     fusion, answers = fused(slides, [IMAGE, *added], error_rate)
-    _, clinical = fused(slides, added, error_rate)
     # On the same slides, so that the three figures can stand side by side.
     images = [one.image if answer.status == "ok" else answer for one, answer in zip(slides, answers, strict=True)]
+    variants = {"": answers, "image": images, "clinical": fused(slides, added, error_rate)[1]}
+    by_id = {name: {one.slide_id: one for one in own} for name, own in variants.items()}
     write_text(out / UNFINISHED, "")
-    scores = [
-        as_scores(name, own, cases, out / "eval")
-        for name, own in (("", answers), ("image", images), ("clinical", clinical))
-    ]
+    scores = [replace(as_scores(cases, own, with_tiles=False)[0], variant=name) for name, own in by_id.items()]
     figures = write_evaluation(out / "eval", scores, cases)
     write_csv(out / "eval" / PAIRED_SCORES, nameless_scores(scores[0]))
     tests = paired_tests([RunResults(one.variant or "fused", figures.metrics, nameless_scores(one)) for one in scores])
     write_csv(out / "eval/paired_tests.csv", tests)
-    splits = splits_table(model.root, cases)
-    write_csv(out / SPLITS_FILE, splits)
+    write_csv(out / SPLITS_FILE, splits := splits_table(model.root, cases))
     values = [(column, *pair) for column, weights in fusion.categories.items() for pair in weights.items()]
     write_csv(out / "eval/categories.csv", pd.DataFrame(values, columns=["column", "value", "weight"]))
-    copy_shareable(model.root, out, leave_out=(SUMMARY, METADATA))
+    trained, rule, image = copy_parts(model, out), answers[0].rule, model.bundle.summary
     write_text(out / SCANS_FILE, json.dumps(scans_of(cases) | Seen.by([model.root]).scans, sort_keys=True))
-    calibration = answers[0].calibration or Calibration()
-    trained = replace(model.trained, fusion=fusion.sealed(), calibration=calibration, threshold=calibration.threshold)
-    trained = replace(trained, format_version=FORMAT_VERSION, mlflow_run=run.id)
-    write_metadata(out, replace(trained, code_version=code_version(), settings_digest=digest(model.identity, added)))
-    # A packaged bundle has no training config.
-    config = ConfigParser.load_config_file(out / TRAINING_CONFIG) if (out / TRAINING_CONFIG).is_file() else {}
-    settings = {"model": model.name, "backbone": read_summary(model.root)["backbone"]}
-    settings |= {"tile_um": trained.tile_um, "tile_px": trained.tile_px} | {
-        k: config.get(k) for k in ("head", "max_steps")
+    assert isinstance(rule, Calibration)
+    trained = replace(
+        trained, fusion=fusion.sealed(), calibration=rule, threshold=rule.threshold, caution="", formerly={}
+    )
+    trained = replace(
+        trained, mlflow_run=run.id, code_version=code_version(), settings_digest=digest(model.identity, added)
+    )
+    write_metadata(out, trained := with_checksums(out, trained), model, image["backbone"])
+    settings = {
+        "model": model.name,
+        "backbone": image["backbone"],
+        "tile_um": trained.tile_um,
+        "tile_px": trained.tile_px,
     }
+    settings |= {key: image.get(key) for key in ("head", "max_steps")}
     settings |= {"fused_with": ", ".join(added), "image_model": model.trained.identity}
+    write_summary(out / SUMMARY, model.target, settings, splits, figures)
+    cells = {"caution": caution_of(trained, read_summary(out)), "version": trained.version}
+    for name, own in by_id.items():
+        write_answers(out / "eval" / name, cases, own, Seen.by([out]), **{} if name == "image" else cells)
     run.log(params=settings, tags={"model": model.name})
     record_bundle(out, run, settings, splits, figures)
     run.upload(out / "eval/paired_tests.csv", RESULTS_ARTIFACT)

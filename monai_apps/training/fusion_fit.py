@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from monai_apps.cohort.labels import CLASSES
+from monai_apps.cohort.labels import Target
 from monai_apps.cohort.manifest import Case
 from monai_apps.cohort.splits import draw_folds
 from monai_apps.errors import NoCall, SlideError, UserError, some
-from monai_apps.inference.call import fusion_facts, predict_slide, without_answer
+from monai_apps.inference.decision import fusion_facts
 from monai_apps.inference.model import SlideModel
 from monai_apps.reports.prediction import Prediction
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS, fit_calibration
@@ -30,14 +30,14 @@ class HeldOut:
 
 
 def score_slide(case: Case, model: SlideModel, columns: list[str]) -> HeldOut:
-    image, facts = predict_slide(case, model), {}
-    if image.score is not None:
+    image, facts = model.predict(case), {}
+    if image.scores and image.score is not None:
         try:
-            everything = fusion_facts(case, case.survey().slide, image.tiles, image.score, columns)
+            everything = fusion_facts(case, case.survey().slide, image.scores, image.score, columns)
             facts = {name: everything[name] for name in (IMAGE, *columns)}
         except SlideError as error:
-            image = without_answer(replace(image, score=None, probability=None), error)
-    return HeldOut(case, CLASSES[model.name].index(case.labels[model.name]), image, facts)
+            image = image.without_answer(error)
+    return HeldOut(case, case.label(model.target), image, facts)
 
 
 def require_enough(patients: pd.Series, labels: np.ndarray, what: str) -> None:
@@ -49,12 +49,12 @@ def require_enough(patients: pd.Series, labels: np.ndarray, what: str) -> None:
         )
 
 
-def check_columns(cases: Sequence[Case], model: str, columns: list[str]) -> None:
+def check_columns(cases: Sequence[Case], target: Target, columns: list[str]) -> None:
     """What the manifest alone shows, before hours of scoring."""
     clinical = [column for column in columns if not column.startswith(NUCLEAR_PREFIX)]
     own = [case for case in cases if case.split == "val" and all(known(case.facts[column]) for column in clinical)]
-    labels = np.array([CLASSES[model].index(case.labels[model]) for case in own], int)
-    require_enough(pd.Series([case.patient for case in own]), labels, f"a value for {some(clinical) or model}")
+    labels = np.array([case.label(target) for case in own], int)
+    require_enough(pd.Series([case.patient for case in own]), labels, f"a value for {some(clinical) or target.name}")
     if clinical:
         Design(pd.DataFrame([case.facts for case in own])[clinical])
 
@@ -82,15 +82,12 @@ def fused(slides: Sequence[HeldOut], columns: list[str], error_rate: float) -> t
             if one.facts:
                 evidence[one.case.slide_id] = without.get(one.case.patient, whole).score(one.facts)
         except NoCall as error:
-            answers[-1] = without_answer(replace(one.image, score=None, probability=None), error)
+            answers[-1] = one.image.without_answer(error)
     basis = "calibration" if any(one.case.split == "calibration" for one in slides) else "val"
     scores = [
         (one.case.patient, one.label, evidence.get(one.case.slide_id)) for one in slides if one.case.split == basis
     ]
     table = pd.DataFrame(scores, columns=["patient", "label", "score"]).dropna().astype({"score": float})
     calibration = fit_calibration(table, error_rate, "validation" if basis == "val" else basis)
-    probabilities = {slide_id: calibration.probability(value) for slide_id, value in evidence.items()}
-    return whole, [
-        replace(one, calibration=calibration, probability=probabilities.get(one.slide_id), caution="", version="")
-        for one in answers
-    ]
+    probabilities = {name: calibration.probabilities(np.array([1 - own, own])) for name, own in evidence.items()}
+    return whole, [replace(one, rule=calibration, probabilities=probabilities.get(one.slide_id)) for one in answers]

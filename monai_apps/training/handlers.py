@@ -1,12 +1,11 @@
 """Handlers that average weights, keep ranks alike, and record the curves."""
 
-import copy
 import time
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from ignite.engine import Engine, Events
+from timm.utils import ModelEmaV3
 from torch import nn
 
 from monai_apps.inference import ranks
@@ -14,29 +13,19 @@ from monai_apps.progress import SECONDS_BETWEEN_LINES, say
 from monai_apps.tracking.runs import Run
 
 
-class WeightAverage:
-    """TensorFlow's moving average of weights and batch-norm statistics, in `averaged`. A `decay` of 0 is none.
-
-    Early on the decay is (1 + step) / (10 + step), so that a short run does not end with its initial weights.
-    """
+class WeightAverage(ModelEmaV3):
+    """timm's moving average of weights and batch-norm statistics, in `module`. A `decay` of 0 is none."""
 
     def __init__(self, network: nn.Module, decay: float) -> None:
-        self.network = network
-        self.decay = decay
-        self.averaged = copy.deepcopy(network) if decay else network
+        super().__init__(network, decay)
+        self.step = lambda engine: self.update(network, engine.state.iteration)
+
+    def get_decay(self, step: int | None = None) -> float:
+        """TensorFlow's warm-up, so that a short run does not end with its initial weights."""
+        return min(self.decay, (1 + (step or 0)) / (10 + (step or 0)))
 
     def attach(self, engine: Engine) -> None:
-        if self.decay:
-            engine.add_event_handler(Events.ITERATION_COMPLETED, self.update)
-
-    @torch.no_grad()
-    def update(self, engine: Engine) -> None:
-        decay = min(self.decay, (1 + engine.state.iteration) / (10 + engine.state.iteration))
-        averaged, latest = (
-            [tensor for tensor in network.state_dict().values() if tensor.is_floating_point()]
-            for network in (self.averaged, self.network)
-        )
-        torch._foreach_lerp_(averaged, latest, 1 - decay)
+        engine.add_event_handler(Events.ITERATION_COMPLETED if self.decay else Events.EPOCH_COMPLETED, self.step)
 
 
 class ShareBatchNorm:

@@ -1,56 +1,98 @@
 """`eval/`: the stored bundle, run on held-out slides exactly as `melapath predict` would run it."""
 
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import pandas as pd
 
 from monai_apps.cohort.manifest import Case
-from monai_apps.cohort.seen import FITTED_SPLITS
+from monai_apps.cohort.seen import Seen
+from monai_apps.errors import SlideError
 from monai_apps.files import write_csv
 from monai_apps.inference import ranks
-from monai_apps.inference.batch import Batch
-from monai_apps.inference.model import SlideModel, load_model
-from monai_apps.inference.stored import Trained
+from monai_apps.inference.model import SlideModel
+from monai_apps.inference.stored import SUMMARY, caution_of, read_summary
+from monai_apps.progress import track
 from monai_apps.reports.evaluation import Evaluation, write_evaluation
-from monai_apps.reports.prediction import Row
-from monai_apps.reports.results import write_tables
+from monai_apps.reports.model_card import write_summary
+from monai_apps.reports.prediction import Prediction
+from monai_apps.reports.results import SlideFolder, write_tables
+from monai_apps.reports.writers import WriteDicom
 from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
-from monai_apps.stats.scores import read_scores
-from monai_apps.training.guards import as_in_a_hospital, validation_sets
+from monai_apps.stats.scores import Scores, cohort_scores
 from monai_apps.training.tiles import CohortTiles
 
 BY_OUTLINES = "outlines"
+Work = Sequence[tuple[Case, int | None]]
+"""Slides, each with the fold that held it out, or with None for the whole model."""
+Answers = Mapping[str, Prediction]
 
 
-def load_stored(root: Path, tiles: CohortTiles, trained: Trained) -> SlideModel:
-    model = load_model(root, tiles.device, trained=trained)
-    if tiles.features:  # The same weights, so the device need not hold them twice.
-        model.encoder, model.features = tiles.features.encoder, tiles.features
-    return model
+def as_in_a_hospital(case: Case, has_tumornet: object) -> Case:
+    """Without its outlines, if TumorNet can stand in for them."""
+    return replace(case, annotation=None) if has_tumornet else case
 
 
-def evaluate_held_out(root: Path, model: SlideModel, tiles: CohortTiles) -> Evaluation | None:
-    """Returns the figures to the rank that writes."""
-    out = root / "eval"
-    tested = [case for case in tiles.used_cases if case.split not in FITTED_SPLITS]
-    everyone: list[Case] = []
-    rows: list[Row] = []
-    for cases, member in validation_sets(model, tiles):
-        rows += Batch([member], out).rows([as_in_a_hospital(case, model) for case in cases])
-        everyone += cases
-    rows += Batch([model], out).rows([as_in_a_hospital(case, model) for case in tested])
-    everyone += tested
-    outlined = [case for case in tested if case.annotation and model.tumornet]
-    outlined_rows = Batch([model], out / BY_OUTLINES).rows(outlined)
-    if not ranks.is_writer():
-        return None
-    write_tables(out, with_splits(rows, everyone))
-    scores = read_scores(out / "predictions.csv", everyone)
-    write_csv(out / PAIRED_SCORES, nameless_scores(scores[0]))
-    if outlined:
-        write_tables(out / BY_OUTLINES, with_splits(outlined_rows, outlined))
-        scores.append(replace(read_scores(out / BY_OUTLINES / "predictions.csv", outlined)[0], variant=BY_OUTLINES))
-    return write_evaluation(out, scores, tiles.sited_cases)
+def held_out(tiles: CohortTiles) -> Work:
+    cohort = tiles.cohort
+    cases, folds = [as_in_a_hospital(case, cohort.tumornet) for case in tiles.used_cases], cohort.fits
+    validated = [
+        (replace(case, split="val"), own) for own in folds for case in cases if cohort.role(case, own) == "val"
+    ]
+    return [*validated, *((case, None) for case in cases if case.split in ("calibration", "test"))]
 
 
-def with_splits(rows: list[Row], cases: list[Case]) -> list[Row]:
-    return [row | {"split": case.split} for row, case in zip(rows, cases, strict=True)]
+def predict_all(model: SlideModel, work: Work, what: str) -> dict[str, Prediction]:
+    mine = ranks.my_share(work)
+    answers = ranks.rejoin([model.only(fold).predict(case) for case, fold in track(mine, len(mine), what)])
+    return {answer.slide_id: answer for answer in answers}
+
+
+def as_scores(cases: Sequence[Case], answers: Answers, with_tiles: bool = True) -> list[Scores]:
+    rows = {name: one.row() for name, one in answers.items()}
+    tiles = {name: one.scores for name, one in answers.items() if one.scores and with_tiles}
+    return cohort_scores(answers[cases[0].slide_id].target, cases, rows, tiles)
+
+
+def write_answers(out: Path, cases: Sequence[Case], answers: Answers, seen: Seen, **cells: str) -> None:
+    rows = [replace(answers[case.slide_id], **cells).row() for case in cases]  # type: ignore[arg-type]
+    about = [{"patient": case.patient, "seen": seen.verdict(case), "split": case.split} for case in cases]
+    write_tables(out, [row | own for row, own in zip(rows, about, strict=True)])
+
+
+def evaluate_held_out(
+    model: SlideModel, tiles: CohortTiles, calibrating: Answers, parameters: dict[str, Any], splits: pd.DataFrame
+) -> Evaluation | None:
+    """Returns the figures to the rank that writes. The slides that were `calibrating` are not scored again."""
+    root, work, rule, figures = model.root, held_out(tiles), model.rule, None
+    answers = predict_all(model, [one for one in work if one[0].slide_id not in calibrating], "Evaluating")
+    for name, one in calibrating.items():
+        answers[name] = replace(
+            one, rule=rule, probabilities=None if one.score is None else rule.probabilities(one.score)
+        )
+    groups = {root / "eval": ([case for case, _ in work], answers)}
+    tested = [case for case in tiles.used_cases if case.split in ("calibration", "test") and case.annotation]
+    if tested and model.finder:
+        groups[root / "eval" / BY_OUTLINES] = tested, predict_all(model, [(case, None) for case in tested], "Outlines")
+    if ranks.is_writer():
+        scores, *others = [as_scores(*group) for group in groups.values()]
+        write_csv(root / "eval" / PAIRED_SCORES, nameless_scores(scores[0]))
+        scores += [replace(own[0], variant=BY_OUTLINES) for own in others]
+        figures = write_evaluation(root / "eval", scores, tiles.sited_cases)
+        write_summary(root / SUMMARY, model.target, parameters, splits, figures)
+    ranks.wait_for_all()
+    # Only now is it known what must stand beside each call.
+    cells: dict[str, Any] = {"caution": caution_of(model.trained, read_summary(root)), "version": model.version}
+    seen, writers = Seen.by([root]), [one for one in model.writers if not isinstance(one, WriteDicom)]
+    for out, (cases, own) in groups.items():
+        for case in ranks.my_share(cases):
+            with suppress(SlideError):  # Its row says so.
+                answer = replace(own[case.slide_id], **cells)
+                SlideFolder(out, case.slide_id, model.name).write(answer, case.survey(), "", writers)
+        if ranks.is_writer():
+            write_answers(out, cases, own, seen, **cells)
+    ranks.wait_for_all()
+    return figures

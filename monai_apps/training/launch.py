@@ -1,35 +1,71 @@
-"""Start a bundle's training from Python."""
+"""`melapath train`: start a bundle's training from Python."""
 
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from monai.bundle import run
+import yaml
+from monai.bundle import ConfigParser, run
 
-from monai_apps.errors import UserError
-from monai_apps.inference.stored import recipe_folder
-from monai_apps.inference.workflow import TEXT_KEYS, literal
+from monai_apps.errors import UserError, unwrapped
+from monai_apps.inference.bundle import expanded
+from monai_apps.inference.config import Config, is_text, shipped
+from monai_apps.inference.handover import class_names, literal
+from monai_apps.training.settings import refuse_unused
 
 
-def config_files(model: str, overlays: Sequence[str]) -> list[str]:
+def config_files(bundle: str, overlays: Sequence[str]) -> list[str]:
     """`train.yaml` and its overlays, each the name of one of the bundle's own or the path of a YAML file."""
-    folder = recipe_folder(model) / "configs"
-    files = [
-        name if name.endswith((".yaml", ".yml")) else str(folder / f"{name}.yaml") for name in ("train", *overlays)
-    ]
-    for name, file in zip(("train", *overlays), files, strict=True):
+    names = sorted(folder.name for folder in shipped("bundles").iterdir())
+    folder = (shipped("bundles") / bundle if bundle in names else Path(bundle)) / "configs"
+    if not (folder / "train.yaml").is_file():
+        raise UserError(
+            f"no bundle '{bundle}'; choose from {', '.join(names)}, or give a folder with configs/train.yaml"
+        )
+    files = [name if name.endswith((".yaml", ".yml")) else str(folder / f"{name}.yaml") for name in overlays]
+    for name, file in zip(overlays, files, strict=True):
         if not Path(file).is_file():
-            raise UserError(f"{model} has no overlay '{name}'; see {folder}, or give the path of a YAML file")
-    return files
+            raise UserError(f"{bundle} has no overlay '{name}'; see {folder}, or give the path of a YAML file")
+    return [str(folder / "train.yaml"), *files]
 
 
-def train(model: str, overlays: Sequence[str], settings: Mapping[str, Any]) -> None:
+def parse_settings(assignments: Sequence[str], taken: Collection[str]) -> dict[str, Any]:
+    settings = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals or key in taken:
+            raise UserError(f"--set {assignment}: write KEY=VALUE, for a key other than {', '.join(sorted(taken))}")
+        try:
+            settings[key] = value if is_text(key) else yaml.safe_load(value)
+        except yaml.YAMLError:
+            settings[key] = value
+    return settings
+
+
+def as_overrides(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """MONAI would drop a None, and rewrite a # in a text."""
+    texts = {key: str(value) for key, value in settings.items() if is_text(key) and isinstance(value, str | Path)}
+    exact = {key: class_names(text) if key == "classes" else literal(text) for key, text in texts.items()}
+    return {key: "$None" if value is None else value for key, value in settings.items()} | exact
+
+
+def merged_config(bundle: str, overlays: Sequence[str], settings: Mapping[str, Any]) -> Config:
+    try:
+        parser = ConfigParser(ConfigParser.load_config_files(config_files(bundle, overlays)))
+        parser.update(as_overrides(settings))
+        return expanded(parser.get())
+    except (KeyError, ValueError, IndexError, AttributeError, yaml.YAMLError) as error:
+        cause = " ".join(str(error).split())
+        raise UserError(f"an overlay or a key does not fit the train.yaml of {bundle} ({cause}); correct it") from error
+
+
+def train(bundle: str, overlays: Sequence[str], settings: Mapping[str, Any]) -> None:
     """What `python -m monai.bundle run training` does, without another ten seconds of imports."""
+    refuse_unused(merged_config(bundle, overlays, settings), [key for key in settings if settings[key] is not None])
     logging.getLogger("monai.bundle.workflows").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), unwrapped():
         # MONAI warns that a config can run code; these are the package's own, or the user's.
         warnings.filterwarnings("ignore", "parsing config_file")
-        exact = {key: literal(value) for key, value in settings.items() if key in TEXT_KEYS and isinstance(value, str)}
-        run("training", config_file=config_files(model, overlays), **{**settings, **exact})
+        run("training", config_file=config_files(bundle, overlays), **as_overrides(settings))

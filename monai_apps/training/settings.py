@@ -1,73 +1,97 @@
-"""A run's settings: as MLflow parameters, and as a digest that tells one training from another."""
+"""A training's config, and all that is read from it. Only the keys that its components refer to count."""
 
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from monai.bundle import ConfigParser
-
-from monai_apps.cohort.labels import CLASSES
-from monai_apps.digests import digest, file_digest
+from monai_apps.digests import digest
+from monai_apps.errors import UserError
+from monai_apps.inference.bundle import Parts
+from monai_apps.inference.config import Config, is_incidental, needed_by, recipe, trained_config
+from monai_apps.inference.handover import Request, refuse_ignored
 from monai_apps.inference.sharing import without_paths
-from monai_apps.inference.stored import recipe_folder
-from monai_apps.training.cohort import TrainingCohort
 from monai_apps.training.tiles import CohortTiles
 
-# Paths, for which the digests of the cohort and the donors stand, and what is only about this machine.
-INCIDENTAL = {
-    *("bundle_root", "dataset_dir", "manifest", "output_dir", "tumornet", "pretrained"),
-    *("device", "amp", "cache_gb", "feature_cache", "run_name", "parent_run", "_meta_"),
-}
+STEPS = ("recipe", "tiles", "stages", "encoder", "head_def", "familiarity", "calibration", "run_name", "parent_run")
+SHARED_BY_FOLDS = ("cohort", "cache", "finder", "tiles")
 
 
-def recipe(model: str, name: str = "train.yaml") -> dict[str, Any]:
-    return ConfigParser.load_config_file(recipe_folder(model) / "configs" / name)
+def used_by(config: Config) -> Config:
+    return needed_by(config, [*STEPS, "output_dir"])
 
 
-def is_setting(key: str, value: Any) -> bool:
-    return key not in {*INCIDENTAL, "run", "network", "initial_network", "head_def"} and isinstance(
-        value, str | int | float | None
-    )
+def is_setting(value: Any) -> bool:
+    """A key, as opposed to a component. An expression that calls a method builds one."""
+    return isinstance(value, int | float | None) or (isinstance(value, str) and not value.startswith(("@", "$@")))
 
 
-def weights_origin(pretrained: bool | str, cohort: TrainingCohort) -> str:
-    if not isinstance(pretrained, str):
-        return "imagenet" if pretrained else "scratch"
-    return cohort.weights_donor.trained.model if cohort.weights_donor else "file"
+@dataclass(frozen=True)
+class Settings:
+    config: Config
+    scripts: Path
+    """Where a user's own steps may lie."""
 
+    @classmethod
+    def of(cls, request: Request) -> "Settings":
+        defaults = recipe(request.config["recipe"])
+        config = {key: value for key, value in request.as_meant(defaults).items() if key != "_meta_"}
+        refuse_unused(config, [key for key in config if key in request.typed or key not in defaults])
+        if config["pretrained"] == "@tumornet" and not config["tumornet"]:
+            raise UserError("no tumornet is given; add --tumornet")
+        return cls(config, request.folder.parent / "scripts")
 
-def optimizer_name(parser: ConfigParser) -> str:
-    # Building the network now refuses a wrong backbone or wrong weights before any tiling.
-    parser.get_parsed_content("initial_network")
-    optimizer = parser["optimizer"]
-    return str(optimizer.get("_target_") if isinstance(optimizer, dict) else optimizer).rpartition(".")[2]
-
-
-def parameters(parser: ConfigParser, cohort: TrainingCohort) -> dict[str, Any]:
-    """The same names for every bundle, so that MLflow lines them up; None where a bundle has no such key."""
-    recipes = [*map(recipe, CLASSES), recipe("braf", "foundation.yaml")]
-    names = {key: None for one in recipes for key, value in one.items() if is_setting(key, value) and "#" not in key}
-    own = {key: parser.get_parsed_content(key) for key, value in parser.get().items() if is_setting(key, value)}
-    origin = weights_origin(parser.get_parsed_content("pretrained"), cohort)
-    return (
-        names
-        | own
-        | {
-            "pretrained": "frozen" if "encoder" in parser.get() else origin,
-            "backbone": without_paths(own["backbone"], "backbone"),
-            "optimizer": optimizer_name(parser),
+    def parameters(self, parts: Parts) -> dict[str, Any]:
+        """For MLflow and the model card."""
+        tiles, used = parts["tiles"], used_by(self.config)
+        cohort, optimizer = tiles.cohort, used.get("optimizer")
+        own = {
+            key: parts[key] for key in self.config if key in used and is_setting(used[key]) and not is_incidental(key)
+        }
+        return own | {
+            "model": cohort.target.name,
+            "classes": ", ".join(cohort.target.classes),
+            "pretrained": "frozen" if tiles.encoder else cohort.weights_origin,
+            "backbone": without_paths(own.get("backbone", type(parts["network_def"]).__name__), "backbone"),
+            "optimizer": str(optimizer.get("_target_") if isinstance(optimizer, dict) else optimizer).rpartition(".")[
+                2
+            ],
             "tumornet": cohort.tumornet and cohort.tumornet.trained.identity,
             "cohort_digest": cohort.digest,
         }
-    )
+
+    def digest(self, tiles: CohortTiles) -> str:
+        """Tells one training from another."""
+        shaping = {key: value for key, value in used_by(self.config).items() if not is_incidental(key)}
+        return digest(shaping, tiles.cohort.sources, tiles.cohort.digest, tiles.encoder and tiles.encoder.digest)
+
+    def for_fold(self, parts: Parts, fold: int | None) -> Parts:
+        """The config anew: its own networks and engines, on the tiles that all folds share."""
+        frozen = ("encoder", "network_def") if parts["tiles"].encoder else ()
+        shared = {name: parts[name] for name in (*SHARED_BY_FOLDS, *frozen) if name in self.config}
+        return Parts(self.config | shared | {"fold": fold})
+
+    def for_inference(self, parts: Parts) -> Config:
+        """The trained bundle's config, with all that shapes the tiles on their way to the validation's network."""
+        config, tiles = self.config, parts["tiles"]
+        sources = {name: config["tiles"][name] for name in ("tiling", "tile_steps")}
+        sources |= {name: config["encoder"].get(name) for name in ("tile_transform", "preprocessing", "inferer")}
+        carried = {name: config.get(name) if own == f"@{name}" else own for name, own in sources.items()}
+        carried["network_def"] = parts["network_def"].stored_config() if tiles.encoder else config["network_def"]
+        carried["head_def"] = config["head_def"]
+        trained = trained_config(
+            config["recipe"], config | {"outputs": parts["outputs"]}, carried, len(tiles.cohort.folds)
+        )
+        try:
+            if "cohort" not in trained:
+                return json.loads(json.dumps(trained))
+        except TypeError as error:
+            raise UserError(f"a step that prediction needs cannot be stored ({error}); give it as a config") from error
+        raise UserError("a step that prediction needs refers to the training cohort; give it plain values")
 
 
-def settings_digest(config: dict[str, Any], pretrained: bool | str, tiles: CohortTiles) -> str:
-    cohort = tiles.cohort
-    is_file = isinstance(pretrained, str) and Path(pretrained).is_file()
-    return digest(
-        {key: value for key, value in config.items() if key not in INCIDENTAL},
-        file_digest(Path(str(pretrained))) if is_file else weights_origin(pretrained, cohort),
-        [donor.trained.identity for donor in cohort.donors],
-        cohort.digest,
-        tiles.features and tiles.features.weights_digest,
-    )
+def refuse_unused(config: Config, given: Collection[str]) -> None:
+    """Of the keys that were `given`. Those of a file are spare: another overlay may have made them idle."""
+    spare = [key for key in config if key not in given]
+    refuse_ignored(config, used_by(config), spare, f"this training of {config['recipe']}")

@@ -1,82 +1,78 @@
 """The labelled tiles of a training cohort, as coordinates."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
-from monai_apps.cohort.labels import CLASSES, TUMORNET_COVER
+from monai_apps.cohort.labels import TUMORNET_COVER
 from monai_apps.cohort.manifest import Case
 from monai_apps.cohort.seen import FITTED_SPLITS
 from monai_apps.errors import NoCall, SlideError, UserError, listed
 from monai_apps.inference import ranks
-from monai_apps.inference.feature_cache import FeatureCache, read_encoded
-from monai_apps.inference.model import SlideModel, load_model
-from monai_apps.inference.scoring import SlideScorer
 from monai_apps.progress import track
-from monai_apps.slides.grid import Tiling
+from monai_apps.slides.grid import Tiling, cover_of_boxes
 from monai_apps.slides.reader import Slide
-from monai_apps.slides.tiles import TileReader, list_tiles
+from monai_apps.slides.selection import TileStep, select_tiles
+from monai_apps.slides.survey import Survey
+from monai_apps.slides.tiles import TileReader
 from monai_apps.training.cohort import TrainingCohort
+from monai_apps.training.feature_cache import CachedEncoder, read_bag
 from monai_apps.transforms.cache import TileCache
+from monai_apps.transforms.wsi import LoadTiled
 
 
 @dataclass(frozen=True)
 class SlideTiles:
     case: Case
     slide: Slide
-    tiles: pd.DataFrame
-    """col, row and label."""
+    tiles: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=["col", "row", "label"]))
     left_out: str = ""
     stain: np.ndarray | None = None
     features: Path | None = None
     as_predicted: "SlideTiles | None" = None
     """TumorNet's tiles of an outlined slide. Prediction will score those, so validation does too."""
 
+    def records(self, most: int | None = None) -> list[dict[str, Any]]:
+        tiles = self.tiles
+        if most and len(tiles) > most:
+            tiles = tiles.sample(frac=1, random_state=0)
+            # The first of each label is kept, so that a small tumour does not vanish from the sample.
+            tiles = tiles.iloc[np.argsort(tiles.label.duplicated().to_numpy(), kind="stable")[:most]]
+        shared = {"slide": self.slide, "slide_id": self.case.slide_id} | (
+            {} if self.stain is None else {"stain": self.stain}
+        )
+        return [shared | tile for tile in tiles.to_dict("records")]
 
+
+@dataclass(eq=False)
 class CohortTiles:
-    """`tumor_cover` is the share of tumour that a biomarker's tile must exceed. TumorNet takes every tissue tile.
+    """The tiles that `tile_steps` select, as in prediction. A frozen `encoder` encodes them as they are listed."""
 
-    With a frozen encoder's `features`, tiles are encoded as they are listed, and their pixels are not kept.
-    """
+    cohort: TrainingCohort
+    tiling: Tiling
+    tile_steps: Sequence[TileStep] = ()
+    one_slide_per_patient: bool = False
+    cache: TileCache | None = None
+    encoder: CachedEncoder | None = None
 
-    def __init__(
-        self,
-        cohort: TrainingCohort,
-        tiling: Tiling,
-        device: torch.device,
-        stain_normalization: bool = False,
-        tumor_cover: float | None = None,
-        one_slide_per_patient: bool = False,
-        cache: TileCache | None = None,
-        features: FeatureCache | None = None,
-    ) -> None:
-        if cohort.model != "tumornet" and (tumor_cover is None or not 0 <= tumor_cover < 1):
-            raise UserError(f"tumor_cover is {tumor_cover}; give a share from 0 to below 1")
-        self.cohort = cohort
-        self.tiling = tiling
-        self.stain_normalization = stain_normalization
-        self.features = features
-        self.device = device
-        self.tumor_cover = tumor_cover
-        self.one_slide_per_patient = one_slide_per_patient
-        self.cache = cache
+    def load(self, record: dict[str, Any]) -> dict[Any, Any]:
+        return LoadTiled(self.tiling.tile_um, self.tiling.tile_px, self.cache)(record)
 
     @cached_property
     def slides(self) -> list[SlideTiles]:
         """A failed slide stops the run now: training without it would quietly change the cohort."""
         self.for_every_case(self.check, "Checking slides")
-        tumornet = load_model(self.cohort.tumornet.root, self.device) if self.cohort.tumornet else None
 
         def index(case: Case) -> SlideTiles:
-            own, roles = self.index(case, tumornet), {self.cohort.role(case, fold) for fold in self.cohort.folds}
-            if tumornet and case.annotation and "val" in (roles or {case.split}):
-                return replace(own, as_predicted=self.index(replace(case, annotation=None), tumornet))
+            own, roles = self.index(case), {self.cohort.role(case, fold) for fold in self.cohort.folds}
+            if self.cohort.tumornet and case.annotation and "val" in (roles or {case.split}):
+                return replace(own, as_predicted=self.index(replace(case, annotation=None)))
             return own
 
         return self.for_every_case(index, "Tiling")
@@ -98,39 +94,30 @@ class CohortTiles:
         """What can be known from a file's header, for all slides before hours are spent on any."""
         TileReader(case.survey().slide, self.tiling)
 
-    def index(self, case: Case, tumornet: SlideModel | None) -> SlideTiles:
-        survey = case.survey()
-        reader = TileReader(survey.slide, self.tiling)
-        fitted = case.split in FITTED_SPLITS
-        sink = partial(self.cache.put, survey.slide, self.tiling) if self.cache and fitted else None
-        none = pd.DataFrame(columns=["col", "row", "label"])
-        features = None
+    def index(self, case: Case) -> SlideTiles:
+        survey, fitted = case.survey(), case.split in FITTED_SPLITS
         try:
-            if not fitted and not self.one_slide_per_patient:
-                _ = survey.tumor  # A wrong outline is better found now than after training.
-                return SlideTiles(case, survey.slide, none)
-            if self.tumor_cover is None:
-                survey.require_scorable(self.tiling)
-                tiles = list_tiles(survey, reader, sink)
-                tiles["label"] = (tiles.tumor_fraction >= TUMORNET_COVER).astype(int)
-            else:
-                scorer = SlideScorer(survey)
-                cells = scorer.tumor_cells(self.tiling, self.tumor_cover, tumornet)
-                try:
-                    scorer.doubt(tumornet)
-                except NoCall as doubt:  # In fewer words, since the reasons are counted.
-                    raise NoCall("much of the tissue is new to TumorNet; outline the tumour") from doubt
-                features = self.features.file_of(survey, cells) if self.features else None
-                tiles = reader.grid.table(
-                    read_encoded(features)[0].cells if features else reader.kept_cells(cells, sink)
-                )
-                tiles["label"] = CLASSES[self.cohort.model].index(case.labels[self.cohort.model])
-            if tiles.empty:
-                raise NoCall("no tumour tiles")
+            _ = survey.tumor  # A wrong outline is better found now than after training.
+            if fitted or self.one_slide_per_patient:
+                return self.labelled(case, survey, self.cache if fitted else None)
         except NoCall as reason:
-            return SlideTiles(case, survey.slide, none, str(reason) if fitted else "")
-        stain = survey.stain_map if self.stain_normalization else None
-        return SlideTiles(case, survey.slide, tiles[none.columns], stain=stain, features=features)
+            return SlideTiles(case, survey.slide, left_out=str(reason) * fitted)
+        return SlideTiles(case, survey.slide)
+
+    def labelled(self, case: Case, survey: Survey, cache: TileCache | None) -> SlideTiles:
+        tiles, target, slide = select_tiles(survey, self.tiling, self.tile_steps), self.cohort.target, survey.slide
+        if tiles.objection:  # In fewer words, since the reasons are counted.
+            raise NoCall("much of the tissue is new to TumorNet; outline the tumour")
+        features = self.encoder.file_of(tiles) if self.encoder else None
+        sink = partial(cache.put, slide, self.tiling) if cache else None
+        cells = read_bag(features).cells if features else TileReader(slide, self.tiling).kept_cells(tiles.cells, sink)
+        if not len(cells):
+            raise NoCall("no tumour tiles")
+        table = tiles.grid.table(cells).sort_values(["row", "col"], ignore_index=True)[["col", "row"]]
+        if target.outlined:
+            cover = cover_of_boxes(survey.tumor, tiles.grid.boxes(table.to_numpy()))
+        table["label"] = (cover >= TUMORNET_COVER).astype(int) if target.outlined else case.label(target)
+        return SlideTiles(case, slide, table, stain=tiles.stain, features=features)
 
     @cached_property
     def passed_over(self) -> set[str]:
@@ -170,7 +157,7 @@ class CohortTiles:
             slides = [own.as_predicted or own for own in slides]
         lost = Counter(own.left_out for own in slides if own.left_out)
         slides = [own for own in slides if own.case.slide_id not in self.passed_over and len(own.tiles)]
-        for label, name in enumerate(CLASSES[self.cohort.model]):
+        for label, name in enumerate(self.cohort.target.classes):
             if not any((own.tiles.label == label).any() for own in slides):
                 where = f"the {role} split" + ("" if fold is None else f" of fold {fold}")
                 found = ", and with `melapath predict` that TumorNet finds it" * bool(self.cohort.tumornet)
@@ -186,14 +173,4 @@ class CohortTiles:
         self, role: str, fold: int | None = None, per_slide: int | None = None, as_trained: bool = False
     ) -> list[dict[str, Any]]:
         """For a `WSITileDataset`: the tiles of `train` or `val`, at most `per_slide` of each slide."""
-        records = []
-        for own in self.in_role(role, fold, as_trained):
-            tiles = own.tiles
-            if per_slide and len(tiles) > per_slide:
-                tiles = tiles.sample(frac=1, random_state=0)
-                # The first of each label is kept, so that a small tumour does not vanish from the sample.
-                tiles = tiles.iloc[np.argsort(tiles.label.duplicated().to_numpy(), kind="stable")[:per_slide]]
-            shared = {"slide": own.slide, "slide_id": own.case.slide_id}
-            shared |= {} if own.stain is None else {"stain": torch.from_numpy(own.stain)}
-            records += [shared | tile for tile in tiles.to_dict("records")]
-        return records
+        return [record for own in self.in_role(role, fold, as_trained) for record in own.records(per_slide)]

@@ -66,7 +66,7 @@ class TileTrainer(SupervisedTrainer):
     def _iteration(self, engine: Any, batchdata: dict[str, torch.Tensor]) -> dict[str, Any]:
         size = len(batchdata["label"])
         passes = math.ceil(size / (self.tiles_per_pass or size))
-        parts = {key: batchdata[key].tensor_split(passes) for key in ("image", "label", "stain") if key in batchdata}
+        parts = {key: batchdata[key].tensor_split(passes) for key in ("image", "label")}
         self.network.train()
         self.optimizer.zero_grad()
         total = torch.zeros((), device=self.state.device)

@@ -4,7 +4,7 @@ from monai_apps.transforms.augment import RandColorJitter, RandCrop, RandFlip, R
 from monai_apps.transforms.batches import CenterCrop, PrepareOnDevice, ToUnitRange
 from monai_apps.transforms.cache import TileCache
 from monai_apps.transforms.stain import RandStain
-from monai_apps.transforms.wsi import ListTilesd, LoadTiled, WSITileDataset
+from monai_apps.transforms.wsi import ListTilesd, LoadTiled, WSITileDataset, without_random
 
 __all__ = [
     "CenterCrop",
@@ -20,4 +20,5 @@ __all__ = [
     "TileCache",
     "ToUnitRange",
     "WSITileDataset",
+    "without_random",
 ]

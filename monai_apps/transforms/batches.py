@@ -7,8 +7,6 @@ import torch
 from monai.engines import PrepareBatch
 from monai.transforms import Transform
 
-from monai_apps.transforms.stain import restain
-
 
 class ToUnitRange(Transform):
     """uint8 to float32 from 0 to 1. The network normalises further, as its weights require."""
@@ -36,7 +34,7 @@ def to_device(images: torch.Tensor, device: torch.device | str | None) -> torch.
 
 
 class PrepareOnDevice(PrepareBatch):
-    """A `prepare_batch` that applies `transform` to the whole batch after it has moved, and after any `stain` maps."""
+    """A `prepare_batch` that applies `transform` to the whole batch after it has moved."""
 
     def __init__(self, transform: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self.transform = transform
@@ -48,7 +46,4 @@ class PrepareOnDevice(PrepareBatch):
         non_blocking: bool = False,
         **kwargs: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.images(batchdata, device), batchdata["label"].to(device)
-
-    def images(self, batchdata: dict[str, torch.Tensor], device: str | torch.device | None) -> torch.Tensor:
-        return self.transform(restain(to_device(batchdata["image"], device), batchdata.get("stain")))
+        return self.transform(to_device(batchdata["image"], device)), batchdata["label"].to(device)

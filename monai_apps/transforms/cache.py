@@ -13,6 +13,11 @@ from monai_apps.slides.grid import Tiling
 from monai_apps.slides.reader import Slide
 
 
+def key_of(slide: Slide, tiling: Tiling) -> tuple[object, ...]:
+    """The rest of a tiling says which tiles count, and changes no pixel."""
+    return slide, tiling.tile_um, tiling.tile_px
+
+
 class TileCache:
     """One nameless file, which the system removes when the process ends, however it ends.
 
@@ -25,7 +30,7 @@ class TileCache:
         self.limit = min(gigabytes * 1e9, shutil.disk_usage(folder).free / 2) / ranks
         self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it lives as long as the cache)
         self.size = 0
-        self.offsets: dict[tuple[Slide, Tiling], dict[tuple[int, int], int]] = {}
+        self.offsets: dict[tuple[object, ...], dict[tuple[int, int], int]] = {}
         self.lock = threading.Lock()
         self.owner = os.getpid()
 
@@ -34,7 +39,7 @@ class TileCache:
         if os.getpid() != self.owner:
             return
         for (col, row), tile in zip(cells.tolist(), pixels, strict=True):
-            if (col, row) in self.offsets.get((slide, tiling), {}):
+            if (col, row) in self.offsets.get(key_of(slide, tiling), {}):
                 continue
             with self.lock:
                 offset = self.size
@@ -48,10 +53,10 @@ class TileCache:
             if written < tile.nbytes:
                 self.limit = 0
                 return
-            self.offsets.setdefault((slide, tiling), {})[col, row] = offset
+            self.offsets.setdefault(key_of(slide, tiling), {})[col, row] = offset
 
     def get(self, slide: Slide, tiling: Tiling, col: int, row: int) -> np.ndarray | None:
-        offset = self.offsets.get((slide, tiling), {}).get((col, row))
+        offset = self.offsets.get(key_of(slide, tiling), {}).get((col, row))
         if offset is None:
             return None
         tile = np.empty((tiling.tile_px, tiling.tile_px, 3), np.uint8)

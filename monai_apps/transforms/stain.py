@@ -1,21 +1,25 @@
 """Stain normalisation and stain augmentation. Both are linear maps of optical density."""
 
+import numpy as np
 import torch
 
 from monai_apps.slides.stain import STANDARD_STAINS
 from monai_apps.transforms.augment import PerTile
 
 
-def map_density(tiles: torch.Tensor, maps: torch.Tensor) -> torch.Tensor:
+def map_density(tiles: torch.Tensor, maps: torch.Tensor, offset: torch.Tensor | float = 0) -> torch.Tensor:
     """Tiles (n, 3, height, width) from 0 to 255, and one 3 x 3 map for all or for each."""
     density = -torch.log((tiles.float().permute(0, 2, 3, 1) + 1) / 256)
-    mapped = (density.flatten(1, 2) @ maps.to(density)).view(density.shape)
+    mapped = (density.flatten(1, 2) @ maps.to(density)).view(density.shape) + offset
     return (256 * torch.exp(-mapped) - 1).clamp_(0, 255).permute(0, 3, 1, 2)
 
 
-def restain(tiles: torch.Tensor, maps: torch.Tensor | None) -> torch.Tensor:
-    """uint8 to uint8, by the maps of `slides.stain.stain_map`."""
-    return tiles if maps is None else map_density(tiles, maps).round_().byte()
+def restain(tiles: torch.Tensor, stain: np.ndarray | None) -> torch.Tensor:
+    """uint8 to uint8, by a map of `slides.stain.stain_map`."""
+    if stain is None:
+        return tiles
+    affine = torch.from_numpy(stain).to(tiles.device)
+    return map_density(tiles, affine[:3], affine[3]).round_().byte()
 
 
 class RandStain(PerTile):

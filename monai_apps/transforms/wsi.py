@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from monai.data import Dataset
-from monai.transforms import MultiSampleTrait, Transform
+from monai.transforms import Compose, MultiSampleTrait, RandomizableTrait, Transform
 
 from monai_apps.errors import SlideError
 from monai_apps.parallel import map_ahead
@@ -16,6 +16,7 @@ from monai_apps.slides.reader import Slide, open_slide
 from monai_apps.slides.survey import Survey
 from monai_apps.slides.tiles import TileReader, list_tiles
 from monai_apps.transforms.cache import TileCache
+from monai_apps.transforms.stain import restain
 
 Record = Mapping[Any, Any]
 
@@ -50,7 +51,10 @@ class ListTilesd(Transform, MultiSampleTrait):
 
 
 class LoadTiled(Transform):
-    """Turn {"slide", "col", "row"} into the same with `image`, uint8 (3, tile_px, tile_px), and the slide's path."""
+    """Turn {"slide", "col", "row"} into the same with `image`, uint8 (3, tile_px, tile_px), and the slide's path.
+
+    Applies the optional key `stain`, a map of `slides.stain`.
+    """
 
     def __init__(self, tile_um: float, tile_px: int, cache: TileCache | None = None) -> None:
         self.tiling = Tiling(tile_um, tile_px)
@@ -69,7 +73,8 @@ class LoadTiled(Transform):
                 raise SlideError(f"{slide.path}: {error}") from error
             if self.cache:
                 self.cache.put(slide, self.tiling, cells, tile[None])
-        return {**data, "slide": str(slide.path), "image": torch.from_numpy(tile).permute(2, 0, 1)}
+        image = restain(torch.from_numpy(tile).permute(2, 0, 1)[None], data.get("stain"))[0]
+        return {**data, "slide": str(slide.path), "image": image}
 
 
 class WSITileDataset(Dataset):
@@ -96,3 +101,11 @@ class WSITileDataset(Dataset):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         # Random transforms stay on this thread, so that a seed gives one result.
         return [self.transform(tile) for tile in map_ahead(self.load, (self.data[index] for index in indices))]
+
+
+def without_random(transform: Any) -> Any:
+    """What validation and prediction take of a training dataset's transform: all but its augmentation."""
+    if type(transform) is Compose:
+        steps = [step for step in map(without_random, transform.transforms) if step is not None]
+        return Compose(steps) if steps else None
+    return None if isinstance(transform, RandomizableTrait) else transform

@@ -3,12 +3,15 @@ import timm
 import torch
 from monai.bundle import ConfigParser, verify_net_in_out
 
-from monai_apps.inference.stored import recipe_folder, shipped, trained_part
+from monai_apps.inference.config import needed_by, recipe, recipe_file, shipped
 from monai_apps.training.experiment_plan import read_plan
 from monai_apps.training.launch import config_files
-from monai_apps.training.settings import recipe
 
 MODELS = ["tumornet", "bap1", "braf"]
+
+
+def trained_part(config):
+    return needed_by(config, ["tiling", "network_def", "head_def", "preprocessing"])
 
 
 def parsed(model, *overlays):
@@ -20,10 +23,10 @@ def parsed(model, *overlays):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_monai_verifies_the_network(model):
-    configs = recipe_folder(model) / "configs"
+    configs = recipe_file(model, "")
     files = {"meta_file": str(configs / "metadata.json"), "config_file": str(configs / "inference.yaml")}
     verify_net_in_out("network_def", device="cpu", **files)
-    assert (recipe_folder(model) / "docs/README.md").is_file()
+    assert (configs.parent / "docs/README.md").is_file()
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -32,7 +35,7 @@ def test_standard_ids(model):
     common = {"bundle_root", "device", "dataset_dir"}
     assert all(key in training for key in (*common, "train#trainer", "train#dataset", "train#inferer"))
     assert common | {"dataset", "evaluator", "network_def", "inferer"} <= set(inference)
-    assert trained_part(inference) == trained_part(recipe(model))
+    assert trained_part(inference) == trained_part(recipe(model) | {"outputs": 2})
 
 
 @pytest.mark.parametrize(("model", "batch"), [("tumornet", 400), ("braf", 160)])
@@ -66,8 +69,8 @@ def shipped_trainings():
     wanted = [
         (f"{model}/{file.stem}", model, [file.stem][: file.stem != "train"], {})
         for model in MODELS
-        for file in sorted((recipe_folder(model) / "configs").glob("*.yaml"))
-        if file.stem != "inference"
+        for file in sorted(recipe_file(model, "").glob("*.yaml"))
+        if file.stem not in ("inference", "evaluate")
     ]
     for file in sorted((shipped("mlflow") / "experiments").glob("*.yaml")):
         plan = read_plan(file.stem, [], {})
@@ -76,7 +79,7 @@ def shipped_trainings():
     for name, model, overlays, settings in wanted:
         config = ConfigParser.load_config_files(config_files(model, overlays)) | settings
         shape = {key: config.get(key) for key in ("pretrained", "tile_px", "augmentation", "optimizer", "loss")}
-        distinct.setdefault(repr([trained_part(config), shape]), pytest.param(config, id=name))
+        distinct.setdefault(repr([trained_part(config | {"tiling": None}), shape]), pytest.param(config, id=name))
     return list(distinct.values())
 
 
@@ -86,13 +89,13 @@ def test_every_overlay_and_member_takes_a_step_with_its_weights_at_its_tile_size
     if config["pretrained"] == "@tumornet":
         torch.save(parsed("tumornet").get_parsed_content("network_def").state_dict(), tmp_path / "tumornet.pt")
         changes["tumornet"] = str(tmp_path / "tumornet.pt")
-    if frozen := "encoder" in config:  # The presets are gated, so an open encoder of the same kind stands in.
+    if frozen := "feature_cache" in config:  # The presets are gated, so an open encoder of the same kind stands in.
         changes["backbone"] = "facebook/dinov2-small"
     parser = ConfigParser(config)
     parser.update(changes)
     tiles, part = torch.randint(256, (2, 3, config["tile_px"], config["tile_px"])).byte(), parser.get_parsed_content
     if frozen:
-        features = part("encoder").encode(torch.zeros(2, 2), tiles, None).features[:, 0]
+        features = part("encoder").encode_batch(torch.zeros(2, 2), tiles).features[:, 0]
         assert part("head_def").tile_outputs(torch.tensor([[0, 0], [1, 0]]), features)[0].isfinite().all()
         return
     network = part("network").train()

@@ -9,7 +9,7 @@ from monai.bundle import run
 from PIL import Image
 
 from builders import feature, glass, rectangle, write_leica, write_qupath, write_slide
-from monai_apps.inference.stored import recipe_folder
+from monai_apps.inference.config import recipe_file
 from monai_apps.slides.grid import boxes_of, cover_of_boxes
 from monai_apps.slides.outlines import read_tumor
 
@@ -45,7 +45,7 @@ def test_a_moved_bundle_gives_the_same_tiles_by_every_route(melapath, case, braf
     melapath("predict", case.slide, "--model", moved, "--out", tmp_path / "command")
     slide = {"manifest": str(case.slide)}
     run("inference", config_file=str(moved / "configs/inference.yaml"), output_dir=str(tmp_path / "own"), **slide)
-    shipped = str(recipe_folder("braf") / "configs/inference.yaml")
+    shipped = str(recipe_file("braf", "inference.yaml"))
     run("inference", config_file=shipped, bundle_root=str(moved), output_dir=str(tmp_path / "shipped"), **slide)
     expected = pd.read_csv(braf / "eval" / case.slide_id / "braf_tiles.csv")
     for route in ("command", "own", "shipped"):

@@ -50,7 +50,8 @@ def test_tumornets_threshold_is_fitted_and_used(tumornet):
 def test_mlflow_has_one_run_with_nested_folds_and_the_same_names(tumornet, braf, bap1):
     client = connect()
     runs = [client.get_run(read_trained(bundle).mlflow_run) for bundle in (tumornet, braf, bap1)]
-    assert len({frozenset(run.data.params) for run in runs}) == 1
+    assert all({"model", "backbone", "tile_um", "epochs", "learning_rate"} <= set(run.data.params) for run in runs)
+    assert ["folds" in run.data.params for run in runs] == [False, False, True]
     for run, bundle in zip(runs, (tumornet, braf, bap1), strict=True):
         assert run.info.status == "FINISHED"
         assert run.data.metrics["test_patient_auc"] == pytest.approx(auc_of(bundle, "patient"))
@@ -128,9 +129,9 @@ def test_empty_labels_and_second_slides_are_left_out_and_counted(fit, tiny, edit
 
 def test_a_calibration_split_is_what_calibrates(fit, tiny, edited):
     manifest = edited(lambda table: table[:10].assign(split=["train"] * 2 + ["val"] * 2 + ["calibration"] * 6))
-    bundle = fit("braf", **tiny | {"manifest": manifest}, max_steps=2, error_rate=0.25, stain_normalization=False)
+    bundle = fit("braf", **tiny | {"manifest": manifest}, max_steps=2, error_rate=0.25)
     trained, rows = read_trained(bundle), pd.read_csv(bundle / "eval/predictions.csv").query("split == 'calibration'")
-    assert (trained.calibration.fitted_on, trained.stain_normalization) == ("calibration", False)
+    assert trained.calibration.fitted_on == "calibration"
     assert trained.calibration.low == min(trained.threshold, rows.probability[1::2].min())
     assert trained.calibration.high == max(trained.threshold, rows.probability[::2].max())
     close = rows.probability.between(trained.calibration.low, trained.calibration.high)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from builders import tissue, write_slide
 from monai_apps.cohort.inputs import gather_cases
-from monai_apps.cohort.labels import parse_label
+from monai_apps.cohort.labels import BAP1, BRAF
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.cohort.tables import read_table
 from monai_apps.errors import UserError
@@ -195,15 +195,15 @@ def test_problems_are_listed_together_by_row(tmp_path):
 @pytest.mark.parametrize("cell", ["positive", "+", "1", "yes", "Negative", "-", "0", "BAP1+", "nBAP1-"])
 def test_ambiguous_bap1_labels_are_refused(cell):
     with pytest.raises(ValueError, match="ambiguous"):
-        parse_label("bap1", cell)
+        BAP1.parse(cell)
 
 
 def test_braf_spellings():
-    assert {parse_label("braf", cell) for cell in ("WT", "Wild-type", "wild type", "BRAF WT")} == {"wildtype"}
-    assert {parse_label("braf", cell) for cell in ("V600E", "p.V600K", "BRAF_V600E", "Mutated")} == {"mutant"}
+    assert {BRAF.parse(cell) for cell in ("WT", "Wild-type", "wild type", "BRAF WT")} == {"wildtype"}
+    assert {BRAF.parse(cell) for cell in ("V600E", "p.V600K", "BRAF_V600E", "Mutated")} == {"mutant"}
     for cell in ("not mutant", "V600E negative", "NRAS"):
         with pytest.raises(ValueError, match="not understood"):
-            parse_label("braf", cell)
+            BRAF.parse(cell)
 
 
 def test_too_many_rows_are_refused(tmp_path):

@@ -12,7 +12,7 @@ from builders import glass
 from dicom_builder import ORIGIN_MM, write_dicom_slide
 from monai_apps.cohort.inputs import gather_cases
 from monai_apps.inference.batch import predict
-from monai_apps.inference.model import load_model
+from monai_apps.inference.bundle import load_model
 
 
 @pytest.fixture(scope="module")

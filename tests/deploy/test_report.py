@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 from builders import glass, write_slide
 from monai_apps.cohort.inputs import gather_cases
 from monai_apps.inference.batch import predict
-from monai_apps.inference.model import load_model
+from monai_apps.inference.bundle import load_model
 from monai_apps.reports.heatmap import colours
 
 HOSTILE = "<img src=x onerror=alert(1)> & \"é' #1 {{7}}"

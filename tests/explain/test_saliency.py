@@ -6,29 +6,24 @@ from scipy.special import logit
 from scipy.stats import spearmanr
 
 from monai_apps.explain.saliency import BASELINES, attribute, log_odds_of, shares
-from monai_apps.inference.model import load_model
-from monai_apps.inference.scoring import SlideScorer
+from monai_apps.inference.bundle import load_model
 from monai_apps.slides.tiles import TileReader
 from monai_apps.transforms.stain import restain
 
 
 def middle_tile(model, case):
-    survey = case.survey()
-    scored = SlideScorer(survey).score(model)
-    tile = scored.tiles.iloc[len(scored.tiles) // 2]
-    cells = np.array([[tile.col, tile.row]], int)
-    pixels = torch.from_numpy(TileReader(survey.slide, model.trained.tiling).read(cells)).permute(0, 3, 1, 2)
-    return (
-        log_odds_of(model, scored.encoded, cells[0]),
-        restain(pixels, model.encoder.stain_map(survey))[0],
-        tile.probability,
-    )
+    scored = model.score(case.survey())
+    middle = len(scored.scores) // 2
+    cells = scored.scores.cells[middle : middle + 1]
+    pixels = torch.from_numpy(TileReader(scored.tiles.survey.slide, model.tiling).read(cells)).permute(0, 3, 1, 2)
+    forward = log_odds_of(model, scored.bag, cells[0])
+    return forward, restain(pixels, scored.tiles.stain)[0], scored.scores.probabilities[middle, 1]
 
 
 @pytest.mark.parametrize(("name", "baseline"), [("braf", "white"), ("bap1", "black")])
 def test_attributions_add_up_to_the_change_in_the_tiles_own_score(request, case, name, baseline):
     model = load_model(request.getfixturevalue(name))
-    forward, tile, probability = middle_tile(model.only(model.members[0].fold), case)
+    forward, tile, probability = middle_tile(model.only(next(iter(model.trained.folds), None)), case)
     start, end = forward(torch.stack([torch.full(tile.shape, BASELINES[baseline]), tile.float()])).tolist()
     assert end == pytest.approx(logit(probability), rel=0.02, abs=0.01)
     assert attribute(forward, tile, BASELINES[baseline], 600, 1, 100).sum() == pytest.approx(

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from monai_apps.errors import explain
-from monai_apps.inference.workflow import running_config
-from monai_apps.training.job import TrainingJob
+from monai_apps.inference.bundle import Parts
+from monai_apps.training import driver
 
 
 @pytest.fixture
@@ -18,8 +18,8 @@ def typed(command, tiny, monkeypatch, tmp_path):
     class Begun(BaseException):
         pass
 
-    def begin(job):
-        raise Begun(running_config() | {"output_dir": str(job.root)})
+    def begin(settings):
+        raise Begun(settings.config | {"output_dir": str(driver.output_folder(Parts(settings.config)))})
 
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["", *command("braf", [], manifest=tiny["manifest"])[2:], *words])
@@ -32,7 +32,7 @@ def typed(command, tiny, monkeypatch, tmp_path):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
-    monkeypatch.setattr(TrainingJob, "begin", begin)
+    monkeypatch.setattr(driver, "train", begin)
     return run
 
 
@@ -71,4 +71,7 @@ def test_a_mistyped_key_gets_one_line_with_the_nearest_real_one(command, tiny, t
     words = command("braf", ["quick"], manifest=tiny["manifest"], output_dir=tmp_path / "a", epoch=3)
     result = subprocess.run([sys.executable, *words], capture_output=True, text=True, check=False)
     assert (result.returncode, "Traceback" in result.stderr) == (2, False)
-    assert result.stderr.splitlines()[-1] == "error: train.yaml of braf has no key 'epoch'; did you mean --epochs?"
+    assert (
+        result.stderr.splitlines()[-1]
+        == "error: this training of braf has no use for the key 'epoch'; did you mean --epochs?"
+    )

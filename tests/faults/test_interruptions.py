@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from monai_apps.errors import UserError
-from monai_apps.inference import batch
+from monai_apps.inference.model import SlideModel
 from monai_apps.inference.stored import read_trained
 from monai_apps.ownership import claim
 from monai_apps.tracking.client import connect
-from monai_apps.training import checkpoint, guards
+from monai_apps.training import finalize, stage
 
 
 def assert_same_result(first, second):
@@ -34,7 +34,7 @@ def test_a_killed_training_ends_as_the_unbroken_one(command, fit, tiny, tmp_path
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     settings, out = tiny | {"epochs": 6, "batch_size": 32, "learning_rate": 0.01, "device": "cpu"}, tmp_path / "killed"
     process = subprocess.Popen([sys.executable, *command("braf", [], **settings, output_dir=out)])
-    while process.poll() is None and not (out / "checkpoints/train-None.pt").exists():
+    while process.poll() is None and not (out / "checkpoints/tile-None.pt").exists():
         time.sleep(0.01)
     process.kill()
     assert process.wait() == -9
@@ -49,16 +49,16 @@ def test_a_killed_training_ends_as_the_unbroken_one(command, fit, tiny, tmp_path
 
 def test_folds_and_stages_survive_being_stopped(fit, tiny, tmp_path, monkeypatch):
     settings = tiny | {"folds": 2, "epochs": 2, "region_epochs": 2, "device": "cpu"}
-    unbroken, save, calibrate = fit("bap1", **settings), checkpoint.save_tensors, guards.calibrate
-    stops = ["train-0.pt", "region-0.pt", "region-1.pt", "calibrate"]
+    unbroken, save, calibrate = fit("bap1", **settings), stage.save_tensors, finalize.predict_all
+    stops = ["tile-0.pt", "region-0.pt", "region-1.pt", "calibrate"]
 
     def stop_at(name):
         if stops[:1] == [name]:
             stops.pop(0)
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(checkpoint, "save_tensors", lambda state, path: (save(state, path), stop_at(path.name)))
-    monkeypatch.setattr(guards, "calibrate", lambda *args: stop_at("calibrate") or calibrate(*args))
+    monkeypatch.setattr(stage, "save_tensors", lambda state, path: (save(state, path), stop_at(path.name)))
+    monkeypatch.setattr(finalize, "predict_all", lambda *args: stop_at("calibrate") or calibrate(*args))
     while stops:
         with pytest.raises(KeyboardInterrupt):
             fit("bap1", tmp_path, **settings)
@@ -87,8 +87,8 @@ def test_a_second_run_in_the_same_folder_is_refused(fit, tiny, melapath, braf, c
 def test_a_result_is_reused_only_for_the_same_slide_model_and_settings(
     melapath, braf, untaught, tumornet, case, tmp_path, monkeypatch
 ):
-    scored, predict_slide, out = [], batch.predict_slide, tmp_path / "out"
-    monkeypatch.setattr(batch, "predict_slide", lambda *args: scored.append(args[1].name) or predict_slide(*args))
+    scored, predict, out = [], SlideModel.predict, tmp_path / "out"
+    monkeypatch.setattr(SlideModel, "predict", lambda *args: scored.append(args[0].name) or predict(*args))
     slide = Path(shutil.copy(case.slide, tmp_path / "a.svs"))
 
     def scores_braf(*options):

@@ -12,7 +12,7 @@ from dicom_builder import write_dicom_slide
 from monai_apps.cohort.inputs import gather_cases
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.inference.batch import predict
-from monai_apps.inference.model import load_model
+from monai_apps.inference.bundle import load_model
 from monai_apps.reports import folder as folder_module
 from monai_apps.reports.folder import ResultsFolder
 

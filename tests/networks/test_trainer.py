@@ -47,4 +47,4 @@ def test_the_average_warms_up_as_tensorflows():
     network = torch.nn.Linear(4, 2)
     start, average = network.weight.clone(), WeightAverage(network, 0.9999)
     trainer(network, torch.randn(10, 4), max_epochs=1, train_handlers=[average]).run()
-    assert torch.allclose(average.averaged.weight, 2 / 11 * start + 9 / 11 * network.weight)
+    assert torch.allclose(average.module.weight, 2 / 11 * start + 9 / 11 * network.weight)

@@ -3,16 +3,17 @@ import pandas as pd
 import pytest
 from scipy.special import expit, logit
 
-from monai_apps.cohort.labels import CLASSES
+from monai_apps.cohort.labels import BAP1, BRAF
 from monai_apps.cohort.manifest import Case
 from monai_apps.files import write_text
+from monai_apps.inference import format1
 from monai_apps.reports.bap1_paper import slide_level
 from monai_apps.reports.experiment import MemberResults
-from monai_apps.reports.prediction import call_for
+from monai_apps.reports.prediction import called
 from monai_apps.stats.calibration import fit_calibration
 from monai_apps.stats.chance import chance_caution
 from monai_apps.stats.metrics import metrics_table
-from monai_apps.stats.scores import read_scores
+from monai_apps.stats.score_tables import read_scores
 from monai_apps.stats.site_check import check_sites
 
 
@@ -34,7 +35,7 @@ def test_the_conformal_rule_keeps_each_class_error():
     for _ in range(150):
         rule = fit_calibration(cohort(labels, expit(random.normal(0.8 * labels))), 0.1, "calibration")
         new = [[rule.probability(score) for score in expit(random.normal(0.8 * label, size=60))] for label in (0, 1)]
-        calls = [[call_for("braf", p, rule.threshold, rule.low, rule.high) for p in own] for own in new]
+        calls = [[called(BRAF, rule, np.array([1 - p, p]))["call"] for p in own] for own in new]
         errors.append([calls[0].count("mutant") / 60, calls[1].count("wildtype") / 60])
     negative, positive = np.mean(errors, axis=0)
     # Three standard errors. Calls at 0.5 would miss most of the rarer class.
@@ -72,7 +73,7 @@ def test_the_call_weighs_both_classes_equally_at_any_prevalence(prevalence, pati
     ],
 )
 def test_only_a_held_out_interval_above_a_half_shows_that_a_model_beats_chance(auc, split, said):
-    caution = chance_caution([{"split": split, "auc": auc}])
+    caution = chance_caution(format1.summary({"results": [{"split": split, "auc": auc}], "warnings": []})["results"])
     assert (said in caution, bool(caution)) == (True, bool(said))
 
 
@@ -90,7 +91,7 @@ def test_table_6_calls_every_row_from_the_same_score(tmp_path):
     """The calibrated ensemble would call every one of these slides retained."""
     scores = [0.2, 0.4, 0.6, 0.8]
     cases = [
-        Case(slide=tmp_path, slide_id=str(n), split="test", labels={"bap1": CLASSES["bap1"][n // 2]}) for n in range(4)
+        Case(slide=tmp_path, slide_id=str(n), split="test", labels={"bap1": BAP1.classes[n // 2]}) for n in range(4)
     ]
     table = pd.DataFrame({"slide_id": range(4), "score": scores, "probability": np.divide(scores, 4), "threshold": 0.3})
     table.to_csv(tmp_path / "p.csv", index=False)

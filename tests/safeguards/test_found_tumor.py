@@ -11,14 +11,11 @@ import torch
 
 from builders import write_slide
 from monai_apps.cohort.manifest import read_manifest
-from monai_apps.errors import NoCall
-from monai_apps.inference.call import predict_slide
-from monai_apps.inference.encoder import Encoded
-from monai_apps.inference.found_tumor import doubt, new_to_tumornet, without_holes
-from monai_apps.inference.model import load_model
-from monai_apps.inference.scoring import SlideScorer
+from monai_apps.inference.bundle import load_model
+from monai_apps.inference.region import TumorRegion, doubt, new_to_tumornet, without_holes
 from monai_apps.networks.heads import packed
 from monai_apps.slides.grid import Grid, Tiling, boxes_of, cells_of, cover_of_boxes
+from monai_apps.slides.selection import select_tiles
 from monai_apps.training.cohort import TrainingCohort
 from monai_apps.training.tiles import CohortTiles
 
@@ -61,23 +58,25 @@ def test_beside_glass_a_miss_is_filled_and_a_rim_of_other_tissue_is_not():
 
 def test_a_model_on_tumornets_own_grid_scores_the_filled_holes(braf, case, monkeypatch):
     model, slide = load_model(braf), replace(case, annotation=None)
-    whole, columns = SlideScorer(slide.survey(), [model]).score(model).tiles, model.tumornet.columns
+    whole, scorer = model.predict(slide).tiles, model.finder.scorer
     hole = whole.iloc[(whole.col - whole.col.mean()).abs().add((whole.row - whole.row.mean()).abs()).argmin()]
 
-    def missing_one(encoded):
-        own = columns(encoded)
-        return own | {"probability": own["probability"] * ((own["col"] != hole.col) | (own["row"] != hole.row))}
+    def missing_one(bag, grid):
+        scores = scorer(bag, grid)
+        scores.probabilities[(scores.cells == [hole.col, hole.row]).all(1)] = 1, 0
+        return scores
 
-    monkeypatch.setattr(model.tumornet, "columns", missing_one)
-    pd.testing.assert_frame_equal(SlideScorer(slide.survey(), [model]).score(model).tiles, whole, atol=1e-4)
+    missing_one.folds = []
+    monkeypatch.setattr(model.finder, "scorer", missing_one)
+    pd.testing.assert_frame_equal(model.predict(slide).tiles, whole, atol=1e-4)
 
 
 def test_validation_takes_tumornets_tiles_and_training_the_outlines(tiny, tumornet, bap1):
     cohort = TrainingCohort("bap1", str(tiny["manifest"]), tumornet=str(tumornet), folds=2)
-    tiles, finder = CohortTiles(cohort, Tiling(64, 32), "cpu", tumor_cover=0.9), load_model(tumornet)
+    tiles = CohortTiles(cohort, Tiling(64, 32), [TumorRegion(0.9, load_model(tumornet))])
     for role, change in (("val", {"annotation": None}), ("train", {})):
         for own in tiles.in_role(role, 0):
-            cells = SlideScorer(replace(own.case, **change).survey()).tumor_cells(tiles.tiling, 0.9, finder)
+            cells = select_tiles(replace(own.case, **change).survey(), tiles.tiling, tiles.tile_steps).cells
             assert set(map(tuple, own.tiles[["col", "row"]].to_numpy())) <= set(map(tuple, cells))
             assert len(own.tiles) > 0.9 * len(cells)
     assert set(pd.read_csv(bap1 / "eval/predictions.csv").tumor_from) == {"tumornet"}
@@ -92,11 +91,8 @@ def test_unfamiliar_tissue_that_tumornet_passed_over_is_weighed_against_what_it_
 ):
     tiles = np.repeat([True, False, False], [passed_over, chosen, familiar])
     taken = np.repeat([False, True, False], [passed_over, chosen, familiar])
-    if outcome is None:
-        with pytest.raises(NoCall, match="outline the tumour"):
-            doubt(tiles, taken)
-    else:
-        assert (outcome in doubt(tiles, taken), bool(doubt(tiles, taken))) == (True, bool(outcome))
+    remark, objection = doubt(tiles, taken)
+    assert ("outline the tumour" in objection, "check" in remark) == (outcome is None, bool(outcome))
 
 
 def test_pigment_counts_where_it_is_not_what_tumornet_is_used_to():
@@ -111,21 +107,21 @@ def test_no_call_rests_on_what_is_left_beside_a_pigmented_tumour(case, pixels, t
     dark = shapely.contains_xy(tumor, cols, rows) & (rows > 380)
     pigmented = (pixels * np.exp(-3 * dark[..., None] * np.array([0.35, 0.65, 0.67]))).astype(np.uint8)
     slide = replace(case, slide=write_slide(tmp_path / "a.svs", pigmented), annotation=None)
-    answer = predict_slide(slide, model)
+    answer = model.predict(slide)
     assert len(answer.tiles) >= 10
     assert cover_of_boxes(tumor, boxes_of(answer.tiles)).sum() * 128**2 < 0.7 * tumor.area
     assert (answer.status, "for TumorNet" in answer.reason) == ("no_call", True)
-    assert predict_slide(replace(case, annotation=None), model).status == "ok"
+    assert model.predict(replace(case, annotation=None)).status == "ok"
 
 
 @pytest.mark.parametrize("bundle", ["stored", "new"])
 def test_the_distance_between_pieces_changes_nothing(bap1, bundle):
     model = load_model(STORED / "bap1" if bundle == "stored" else bap1)
-    encoded = SlideScorer(read_manifest(STORED / "manifest.csv")[0].survey()).score(model).encoded
+    encoded = model.score(read_manifest(STORED / "manifest.csv")[0].survey()).bag
     small, scores = (encoded.cells[:, 1:] == encoded.cells[:, 1].max()), []
     for shift in ([0, 1], [0, 2], [7, 0], [156, 0], [-40, -156]):  # 156 tiles are 10 mm.
-        moved = Encoded(encoded.cells + small * shift + 200, encoded.logits, encoded.features, encoded.looks)
-        scores.append(model.columns(moved)["probability"])
+        moved = replace(encoded, cells=encoded.cells + small * shift + 200)
+        scores.append(model.scorer(moved, Grid(step=1, cols=500, rows=500)).probabilities)
     assert np.ptp(scores, axis=0).max() < 1e-5
 
 

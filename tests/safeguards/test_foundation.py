@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from monai_apps.inference.encoder import TileEncoder
-from monai_apps.inference.feature_cache import read_encoded
 from monai_apps.networks import AttentionPool, FrozenEncoder, load_encoder
+from monai_apps.training.feature_cache import read_bag
 
 TILES = torch.rand(2, 3, 28, 28, generator=torch.Generator().manual_seed(0))
 
@@ -64,8 +64,10 @@ def test_attention_finds_the_few_tiles_that_carry_the_label():
 
 
 def test_dinov2_trains_once_per_tile_and_predicts_offline(fit, melapath, edited, case, tumornet, tmp_path, monkeypatch):
-    encoded, encode = [], TileEncoder.encode
-    monkeypatch.setattr(TileEncoder, "encode", lambda self, *args: encoded.append(len(args[0])) or encode(self, *args))
+    encoded, encode = [], TileEncoder.encode_batch
+    monkeypatch.setattr(
+        TileEncoder, "encode_batch", lambda self, *args: encoded.append(len(args[0])) or encode(self, *args)
+    )
     manifest = edited(lambda table: table.drop(index=[*range(8, 12), *range(16, 20)]))
     settings = {
         "backbone": "facebook/dinov2-small",
@@ -74,7 +76,7 @@ def test_dinov2_trains_once_per_tile_and_predicts_offline(fit, melapath, edited,
         "manifest": manifest,
     }
     braf = fit("braf", overlays=["foundation"], epochs=8, **settings)
-    first, cached = sum(encoded), [len(read_encoded(file)[0].cells) for file in (tmp_path / "features").glob("*/*")]
+    first, cached = sum(encoded), [len(read_bag(file).cells) for file in (tmp_path / "features").glob("*/*")]
     assert (len(cached), sum(cached)) == (16, first)
     # BAP1 takes only some of BRAF's tiles.
     bap1 = fit("bap1", overlays=["foundation"], epochs=8, head="unet", folds=2, **settings)

@@ -10,7 +10,7 @@ from builders import snapshot
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.errors import NoCall, UserError
 from monai_apps.files import write_text
-from monai_apps.inference.model import load_model
+from monai_apps.inference.bundle import load_model
 from monai_apps.inference.stored import read_trained
 from monai_apps.stats.fusion import Design
 from monai_apps.tracking.client import connect

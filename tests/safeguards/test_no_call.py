@@ -3,17 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from PIL import Image, ImageFilter
 
 from builders import write_slide
 from monai_apps.cohort.manifest import Case
-from monai_apps.inference.call import predict_slide
-from monai_apps.inference.model import load_model
+from monai_apps.inference.bundle import load_model
 from monai_apps.slides.grid import Tiling
 from monai_apps.slides.quality import BLURRED, GOOD, INK, judge
-from monai_apps.slides.stain import STANDARD_STAINS, stain_map
-from monai_apps.transforms.stain import RandStain, restain
 
 
 def blurred(pixels, radius=4):
@@ -65,7 +61,7 @@ def test_melanin_stays_in(real_tiles, density):
     ids=["blurred", "grey", "fluorescence", "blocks"],
 )
 def test_a_faulty_slide_gets_no_call(model, case, pixels, tmp_path, change, reason):
-    row = predict_slide(replace(case, slide=write_slide(tmp_path / "a.svs", change(pixels))), model).row()
+    row = model.predict(replace(case, slide=write_slide(tmp_path / "a.svs", change(pixels)))).row()
     assert (row["status"], row["probability"], row["call"]) == ("no_call", None, "")
     assert row["reason"].startswith(reason)
 
@@ -75,7 +71,7 @@ def test_ink_and_blur_are_left_out_of_the_score(model, case, pixels, melapath, t
     marred[:256] = blurred(pixels)[:256]
     marred[512:640] = (20, 130, 70)
     slide = write_slide(tmp_path / "a.svs", marred)
-    answer = predict_slide(replace(case, slide=slide), model)
+    answer = model.predict(replace(case, slide=slide))
     assert answer.status == "ok", answer.reason
     assert set(answer.tiles.row) == {2, 3, 5, 6}
     assert "inked" in answer.reason
@@ -91,18 +87,5 @@ def test_ordinary_held_out_slides_get_a_call(braf, bap1):
 
 
 def test_the_real_fluorescence_slide_gets_no_call(model, reference):
-    answer = predict_slide(Case(slide=reference / "slides/test3-TRITC-2-560.ndpi", slide_id="a"), model)
+    answer = model.predict(Case(slide=reference / "slides/test3-TRITC-2-560.ndpi", slide_id="a"))
     assert (answer.status, answer.reason[:7]) == ("no_call", "not H&E")
-
-
-def test_normalisation_undoes_a_planted_stain_shift(real_tiles):
-    tiles = torch.from_numpy(real_tiles[:30]).permute(0, 3, 1, 2)
-    shift = np.linalg.inv(STANDARD_STAINS) @ np.diag([0.6, 0.8, 1]) @ STANDARD_STAINS
-    shifted = restain(tiles, torch.tensor(shift))
-    first, second = (restain(own, torch.tensor(stain_map(own.permute(0, 2, 3, 1).numpy()))) for own in (tiles, shifted))
-    assert (first.float() - second).abs().mean() < 0.25 * (tiles.float() - shifted).abs().mean()
-
-
-def test_a_blank_tile_gives_no_nan_and_glass_stays_white():
-    assert np.array_equal(stain_map(np.full((99, 99, 3), 245, np.uint8)), np.eye(3))
-    assert RandStain(0.5)(torch.ones(4, 3, 8, 8)).min() > 0.999

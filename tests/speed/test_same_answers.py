@@ -12,13 +12,11 @@ from hypothesis import strategies as st
 
 from monai_apps.cohort.manifest import Case, read_manifest
 from monai_apps.inference.batch import predict
+from monai_apps.inference.bundle import load_model
 from monai_apps.inference.encoder import TileEncoder
 from monai_apps.inference.feeding import full_batches
-from monai_apps.inference.model import load_model
 from monai_apps.inference.onnx_engine import onnx_engine
-from monai_apps.inference.scoring import SlideScorer
 from monai_apps.networks import TileClassifier, TileLoss
-from monai_apps.slides import tiles as tiles_module
 from monai_apps.slides.grid import Tiling
 from monai_apps.transforms import RandColorJitter, RandResizedCrop, RandStain
 
@@ -31,7 +29,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 def test_the_fast_paths_stay_near_plain_float32_on_real_tissue(request, reference, skin, name, device):
     case, root = Case(slide=skin, slide_id="skin"), request.getfixturevalue(name)
     routes = [{"device": "cpu", "plain": True}, {"device": device}]
-    plain, fast = (SlideScorer(case.survey()).score(load_model(root, **route)).tiles for route in routes)
+    plain, fast = (load_model(root, **route).predict(case).tiles for route in routes)
     assert len(plain) >= 10
     assert fast.probability.mean() == pytest.approx(plain.probability.mean(), abs=0.005)
 
@@ -39,9 +37,13 @@ def test_the_fast_paths_stay_near_plain_float32_on_real_tissue(request, referenc
 def test_onnx_runtime_scores_real_tissue_as_torch_does_and_leaves_gradients_to_it(fit, tiny, skin):
     root = fit("tumornet", **tiny | {"tile_px": 128}, max_steps=1)
     plain, fast = (load_model(root, "cpu", plain=plain) for plain in (True, False))
-    assert (len(plain.encoder.engines), len(fast.encoder.engines), os.environ["ORT_DISABLE_TELEMETRY"]) == (0, 1, "1")
-    survey = Case(slide=skin, slide_id="skin").survey()
-    expected, found = (SlideScorer(survey).score(model).tiles.probability.to_numpy() for model in (plain, fast))
+    assert (plain.encoder.engines, any(fast.encoder.engines.values()), os.environ["ORT_DISABLE_TELEMETRY"]) == (
+        {},
+        True,
+        "1",
+    )
+    case = Case(slide=skin, slide_id="skin")
+    expected, found = (model.predict(case).tiles.probability.to_numpy() for model in (plain, fast))
     assert expected.std() > 1e-4
     assert found == pytest.approx(expected, abs=1e-5)
     assert fast.encoder.outputs(fast.encoder.networks[0], torch.rand(1, 3, 128, 128))[0].requires_grad
@@ -61,13 +63,11 @@ def test_batches_are_full_and_lose_nothing(sizes, size):
     assert batches == [list(range(sum(sizes)))[start : start + size] for start in range(0, sum(sizes), size)]
 
 
-def test_tumornet_and_braf_share_one_reading(braf, case, monkeypatch):
-    boxes, borrowed = [], tiles_module.borrowed
-    monkeypatch.setattr(tiles_module, "borrowed", lambda *args: boxes.extend(args[1].boxes.tolist()) or borrowed(*args))
-    model, slide = load_model(braf), Case(slide=case.slide, slide_id="a")
-    shared = SlideScorer(slide.survey(), [model]).score(model).tiles
-    assert len(boxes) == len(set(map(tuple, boxes)))
-    pd.testing.assert_frame_equal(shared, SlideScorer(slide.survey()).score(model).tiles, atol=1e-4)
+def test_tumornet_runs_once_on_a_slide_however_many_models_need_it(tumornet, braf, bap1, case, monkeypatch):
+    sources, encode = [], TileEncoder.encode
+    monkeypatch.setattr(TileEncoder, "encode", lambda self, tiles: sources.append(tiles.source) or encode(self, tiles))
+    predict([replace(case, annotation=None)], [load_model(root) for root in (braf, tumornet, bap1)], None)
+    assert sources == ["", "tumornet", "tumornet"]
 
 
 def test_a_batch_that_does_not_fit_is_halved():
@@ -78,10 +78,10 @@ def test_a_batch_that_does_not_fit_is_halved():
             return tiles[:, :2, 0, 0]
 
     encoder, tiles = (
-        TileEncoder([Small()], torch.Tensor.float, Tiling(64, 16), "cpu"),
+        TileEncoder(Small(), Tiling(64, 16), "cpu", torch.Tensor.float),
         torch.randint(256, (10, 3, 16, 16)),
     )
-    assert torch.equal(encoder.encode(np.zeros((10, 2)), tiles, None).logits[:, 0], tiles[:, :2, 0, 0].float())
+    assert torch.equal(encoder.encode_batch(np.zeros((10, 2)), tiles).logits[:, 0], tiles[:, :2, 0, 0].float())
     assert encoder.batch_size <= 3
 
 

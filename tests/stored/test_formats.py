@@ -7,7 +7,7 @@ import pytest
 
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.inference.batch import predict
-from monai_apps.inference.model import load_model
+from monai_apps.inference.bundle import load_model
 
 RELEASED_FORMATS = [1]
 

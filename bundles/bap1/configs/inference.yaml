@@ -8,50 +8,90 @@ dataset_dir: null       # with no manifest, a folder of slides
 output_dir: null
 mpp: null               # µm per pixel, for slides with no usable scale
 tumor_label: null       # the name of the outlines that are tumour, if it is not "tumor"
-bundle_root: {_target_: monai_apps.inference.workflow.bundle_root}  # the trained bundle; by default this file's
+bundle_root: null       # the trained bundle; by default this file's
+threshold: $@bundle.trained.threshold  # of the call; any but the fitted one ends the guarantee
+plain: false            # true is float32 with no fast path
 
-# --- The workflow. Training writes its own network and preprocessing into the trained bundle's copy of this file.
+# --- The workflow. `melapath predict`, Python and the packaged app run these same steps.
 
-device: {_target_: monai_apps.inference.ranks.default_device}
-
-inference:
-- {_target_: monai_apps.inference.workflow.check_command_line, model: bap1, recipe: inference.yaml, required: [output_dir]}
-- {_target_: monai_apps.inference.workflow.adopt_trained_network, bundle_root: "@bundle_root", model: bap1}
-- $@evaluator.run()
+device: {_target_: monai_apps.steps.default_device}
+bundle: {_target_: monai_apps.steps.open_bundle, root: "@bundle_root"}
+inference: [{_target_: monai_apps.steps.start, run: evaluator}]
 run: "%inference"
 
+dataset:
+  _target_: monai_apps.steps.SlideDataset
+  manifest: "@manifest"
+  dataset_dir: "@dataset_dir"
+  mpp: "@mpp"
+  tumor_label: "@tumor_label"
+  skip: "@output_dir"
+evaluator: {_target_: monai_apps.steps.SlideEvaluator, model: "@slide_model", dataset: "@dataset", output_dir: "@output_dir"}
+
+# Each slide goes through these, from top to bottom.
+slide_model:
+  _target_: monai_apps.steps.SlidePredictor
+  bundle: "@bundle"
+  tiling: "@tiling"            # list the tiles of tissue
+  tile_steps: "@tile_steps"    # keep the tumour's, and estimate their stain
+  encoder: "@encoder"          # pixels to logits and features
+  scorer: "@scorer"            # any head, to each tile's probabilities
+  pooling: "@pooling"          # to the slide's score
+  decision: "@decision"        # to its probabilities and call
+  writers: "@writers"
+
+finder: $@bundle.tumornet(@device, @plain)
+network: $@bundle.load(@network_def, 'model')
+encoder:
+  _target_: monai_apps.steps.TileEncoder
+  tiling: "@tiling"
+  tile_transform: "@tile_transform"
+  preprocessing: "@preprocessing"
+  network: "@network"
+  inferer: "@inferer"
+  with_features: $@head_def is not None
+  device: "@device"
+  plain: "@plain"
+scorer:
+  _target_: monai_apps.steps.TileScorer
+  head: $@bundle.load(@head_def, 'head')
+  folds: $@bundle.trained.folds
+  familiarity: $@bundle.weights('familiarity')
+  device: "@device"
+pooling: {_target_: monai_apps.steps.MeanOfTiles}
+decision:
+  _target_: monai_apps.steps.Decision
+  min_tiles: 10
+  fusion: $@bundle.trained.fusion
+  calibration: $@bundle.trained.calibration
+  threshold: "@threshold"
+writers:
+- _target_: monai_apps.steps.WriteTileTable
+- _target_: monai_apps.steps.WriteHeatMaps
+- _target_: monai_apps.steps.WriteGeoJSON
+- _target_: monai_apps.steps.WriteDicom
+
+# --- As trained. Training writes its own settings and components below, into the trained bundle's copy of this file.
+
 backbone: resnet18.tv_in1k
+tile_um: 256.0
+tile_px: 256
 crop: 0.875
-network_def:
-  _target_: monai_apps.networks.TileClassifier
-  backbone: "@backbone"
-head_def:
-  _target_: monai_apps.networks.RegionUNet
-  in_channels: $@network_def.num_features
-  channels: [32, 64, 128]
+max_background: 0.5
+min_focus: 0.2
+stain_normalization: false
+tumor_cover: 0.9
+outputs: 2
+tiling: {_target_: monai_apps.steps.Tiling, tile_um: "@tile_um", tile_px: "@tile_px", max_background: "@max_background", min_focus: "@min_focus"}
+tile_steps:
+- {_target_: monai_apps.steps.TumorRegion, cover: "@tumor_cover", finder: "@finder"}
+- {_target_: monai_apps.steps.NormalizeStain, _disabled_: $not @stain_normalization}
+tile_transform: null
+network_def: {_target_: monai_apps.networks.TileClassifier, backbone: "@backbone", num_classes: "@outputs"}
+head_def: {_target_: monai_apps.networks.RegionUNet, in_channels: $@network_def.num_features, channels: [32, 64, 128], num_classes: "@outputs"}
 preprocessing:
   _target_: Compose
   transforms:
   - _target_: monai_apps.transforms.ToUnitRange
   - {_target_: monai_apps.transforms.CenterCrop, share: "@crop"}
 inferer: {_target_: SimpleInferer}
-slide_model:
-  _target_: monai_apps.inference.model.SlideModel
-  bundle_root: "@bundle_root"
-  network: "@network_def"
-  head: "@head_def"
-  preprocessing: "@preprocessing"
-  inferer: "@inferer"
-  device: "@device"
-dataset:
-  _target_: monai_apps.inference.batch.SlideDataset
-  manifest: "@manifest"
-  dataset_dir: "@dataset_dir"
-  mpp: "@mpp"
-  tumor_label: "@tumor_label"
-  skip: "@output_dir"
-evaluator:
-  _target_: monai_apps.inference.batch.SlideEvaluator
-  model: "@slide_model"
-  dataset: "@dataset"
-  output_dir: "@output_dir"

@@ -8,6 +8,8 @@
 
 manifest: null          # the cohort's table, one row a slide
 output_dir: null        # becomes the trained bundle
+target: bap1            # the label's column; any column will do
+classes: null           # of another target: its values in order, as in wildtype,mutant
 dataset_dir: .          # where a relative manifest is looked for
 tumornet: null          # a trained TumorNet, for slides with no outlines
 independent: false      # true declares that a given bundle with no eval/splits.csv saw none of these patients
@@ -21,13 +23,13 @@ seed: 0
 backbone: resnet18.tv_in1k  # a timm name
 pretrained: true        # ImageNet; or false, or the path of weights
 head_only: false        # with pretrained weights, train the last layer alone
-tile_um: 256            # the paper also tried 128 and 512
+tile_um: 256.0          # the paper also tried 128 and 512
 tile_px: 256
 crop: 0.875             # the share of a tile's side that the network sees: 224 of 256 px
 max_background: 0.5     # the share of glass that a tile may hold; 1 keeps every tile with some tissue
 min_focus: 0.2          # tiles and slides below this are blurred; 0 keeps them
-stain_normalization: true  # maps each slide's stains to standard ones, in training and in prediction
-stain_augmentation: 0   # how far each stain's strength varies in training; 0.5 is 50%
+stain_normalization: false  # true maps each slide's stains to standard ones, in training and in prediction
+stain_augmentation: 0.0  # how far each stain's strength varies in training; 0.5 is 50%
 tumor_cover: 0.9        # a tile must be more than this much tumour
 folds: 5
 fold: null              # one fold alone, counted from 0
@@ -44,34 +46,23 @@ error_rate: 0.1         # of each class, under the conformal rule; close cases a
 max_steps: null         # cuts each stage short
 tiles_per_epoch: null   # by default every training tile
 val_tiles_per_slide: null  # for choosing the epoch; the reported metrics take every tile
-cache_gb: 100           # decoded tiles on disk, in output_dir, while the run lasts
+cache_gb: 100.0         # decoded tiles on disk, in output_dir, while the run lasts
 
-# --- The workflow. Change any component here, or in an overlay.
+# --- The workflow. Change any component here, or in an overlay. The driver takes the four parts below in turn.
 
-model: bap1
-bundle_root: {_target_: monai_apps.inference.workflow.bundle_root}
-device: {_target_: monai_apps.inference.ranks.default_device}
+recipe: bap1
+bundle_root: null
+device: {_target_: monai_apps.steps.default_device}
 amp: $torch.device(@device).type == 'cuda'
-
-training:
-- {_target_: monai_apps.inference.workflow.check_command_line, model: bap1, recipe: train.yaml, required: [manifest, output_dir]}
-- $@job.begin()
-- $@job.fit('train', 'region')
-- $@job.save_bundle(@stain_augmentation, @error_rate)
-- $@job.evaluate()
-- $@job.publish_results()
+training: [{_target_: monai_apps.training.start}]
 run: "%training"
 
-job:
-  _target_: monai_apps.training.job.TrainingJob
-  tiles: "@tiles"
-  output_dir: "@output_dir"
-  run_name: "@run_name"
-  parent_run: "@parent_run"
+# 1. Prepare: the splits, and each slide's tiles. `tiling` and `tile_steps` travel in the trained bundle.
 cohort:
-  _target_: monai_apps.training.cohort.TrainingCohort
-  model: "@model"
+  _target_: monai_apps.training.TrainingCohort
+  target: "@target"
   manifest: "@manifest"
+  classes: "@classes"
   dataset_dir: "@dataset_dir"
   seed: "@seed"
   keep_sites_apart: "@keep_sites_apart"
@@ -82,42 +73,51 @@ cohort:
   fold: "@fold"
   mpp: "@mpp"
   tumor_label: "@tumor_label"
-cache:
-  _target_: monai_apps.transforms.TileCache
-  folder: "@output_dir"
-  gigabytes: "@cache_gb"
-tiling:
-  _target_: monai_apps.slides.grid.Tiling
-  tile_um: "@tile_um"
-  tile_px: "@tile_px"
-  max_background: "@max_background"
-  min_focus: "@min_focus"
+finder: $@cohort.finder(@device)
+tiling: {_target_: monai_apps.steps.Tiling, tile_um: "@tile_um", tile_px: "@tile_px", max_background: "@max_background", min_focus: "@min_focus"}
+tile_steps:
+- {_target_: monai_apps.steps.TumorRegion, cover: "@tumor_cover", finder: "@finder"}
+- {_target_: monai_apps.steps.NormalizeStain, _disabled_: $not @stain_normalization}
+cache: {_target_: monai_apps.transforms.TileCache, folder: "@output_dir", gigabytes: "@cache_gb"}
 tiles:
-  _target_: monai_apps.training.tiles.CohortTiles
+  _target_: monai_apps.training.CohortTiles
   cohort: "@cohort"
   tiling: "@tiling"
-  stain_normalization: "@stain_normalization"
-  tumor_cover: "@tumor_cover"
+  tile_steps: "@tile_steps"
   cache: "@cache"
-  device: "@device"
 
-network_def:
-  _target_: monai_apps.networks.TileClassifier
-  backbone: "@backbone"
-head_def:
-  _target_: monai_apps.networks.RegionUNet
-  in_channels: $@network_def.num_features
-  channels: [32, 64, 128]
+# 2. Fit: both stages, for each fold. The networks, and all that `encoder` does to a tile, travel too.
+stages:
+- _target_: monai_apps.training.Stage
+  network: "@network"
+  weights: model
+  trainer: "@train#trainer"
+  evaluator: "@validate#evaluator"
+  saved: {lr_scheduler: "@lr_scheduler"}
+- _target_: monai_apps.training.Stage
+  network: "@region#network"
+  weights: head
+  trainer: "@region#trainer"
+  evaluator: "@region#evaluator"
+  name: region
+outputs: $len(@classes) if @classes else 2
+network_def: {_target_: monai_apps.networks.TileClassifier, backbone: "@backbone", num_classes: "@outputs"}
+head_def: {_target_: monai_apps.networks.RegionUNet, in_channels: $@network_def.num_features, channels: [32, 64, 128], num_classes: "@outputs"}
 preprocessing:
   _target_: Compose
   transforms:
   - _target_: monai_apps.transforms.ToUnitRange
   - {_target_: monai_apps.transforms.CenterCrop, share: "@crop"}
-initial_network:
-  _target_: monai_apps.networks.load_pretrained
-  network: "@network_def"
-  pretrained: "@pretrained"
-  head_only: "@head_only"
+encoder:
+  _target_: monai_apps.steps.TileEncoder
+  network: "@network"
+  tiling: "@tiling"
+  tile_transform: "@validate#dataset#transform"
+  preprocessing: "@preprocessing"
+  inferer: "@validate#inferer"
+  with_features: true
+  device: "@device"
+initial_network: {_target_: monai_apps.networks.load_pretrained, network: "@network_def", pretrained: "@pretrained", head_only: "@head_only"}
 network: $@initial_network.to(@device)
 augmentation:
   _target_: Compose
@@ -127,20 +127,14 @@ augmentation:
   - _target_: monai_apps.transforms.RandFlip
   - {_target_: monai_apps.transforms.RandStain, strength: "@stain_augmentation"}
   - {_target_: monai_apps.transforms.RandColorJitter, brightness: 0.4, saturation: 0.4, hue: "@hue", contrast: 0.4}
-loss:
-  _target_: monai_apps.networks.TileLoss
-  balance: $@train#dataset.labels
+loss: {_target_: monai_apps.networks.TileLoss, balance: $@train#dataset.labels}
 optimizer:
   _target_: torch.optim.SGD
   params: $@network.parameters()
   lr: "@learning_rate"
   momentum: 0.9
   weight_decay: "@weight_decay"
-lr_scheduler:
-  _target_: torch.optim.lr_scheduler.MultiStepLR
-  optimizer: "@optimizer"
-  milestones: [10, 20]
-  gamma: 0.2
+lr_scheduler: {_target_: torch.optim.lr_scheduler.MultiStepLR, optimizer: "@optimizer", milestones: [10, 20], gamma: 0.2}
 
 train:
   network: "@network"
@@ -150,41 +144,22 @@ train:
     tile_um: "@tile_um"
     tile_px: "@tile_px"
     cache: "@cache"
+    transform: null
   dataloader:
     _target_: ThreadDataLoader
     dataset: "@train#dataset"
     batch_sampler:
-      _target_: monai_apps.training.batches.ShuffledBatches
+      _target_: monai_apps.training.ShuffledBatches
       dataset: "@train#dataset"
       batch_size: "@batch_size"
       tiles_per_epoch: "@tiles_per_epoch"
       seed: "@seed"
   inferer: {_target_: SimpleInferer}
-  best:
-    _target_: monai_apps.training.validation.KeepBest
-    network: "@network"
-    validator: "@validate#evaluator"
-    path: $@job.weights_file('model', @fold)
-  curves:
-    _target_: monai_apps.training.handlers.Curves
-    validator: "@validate#evaluator"
-    run: $@job.run_of(@fold)
-    fold: "@fold"
   handlers:
   - {_target_: LrScheduleHandler, lr_scheduler: "@lr_scheduler", print_lr: false}
   - {_target_: ValidationHandler, validator: "@validate#evaluator", interval: 1}
-  - "@train#best"
-  - "@train#curves"
-  - _target_: monai_apps.training.checkpoint.Checkpoint
-    path: $@job.checkpoint_file('train', @fold)
-    parts:
-      network: "@network"
-      optimizer: "@optimizer"
-      lr_scheduler: "@lr_scheduler"
-      best: "@train#best"
-      curves: "@train#curves"
   trainer:
-    _target_: monai_apps.training.trainer.TileTrainer
+    _target_: monai_apps.training.TileTrainer
     device: "@device"
     amp: "@amp"
     seed: "@seed"
@@ -206,13 +181,14 @@ validate:
     tile_um: "@tile_um"
     tile_px: "@tile_px"
     cache: "@cache"
+    transform: {_target_: monai_apps.transforms.without_random, transform: "@train#dataset#transform"}
   dataloader:
     _target_: ThreadDataLoader
     dataset: "@validate#dataset"
-    batch_sampler: {_target_: monai_apps.training.batches.ordered_batches, dataset: "@validate#dataset", batch_size: "@tiles_per_pass"}
+    batch_sampler: {_target_: monai_apps.training.ordered_batches, dataset: "@validate#dataset", batch_size: "@tiles_per_pass"}
   inferer: {_target_: SimpleInferer}
   key_metric:
-    val_auc: {_target_: monai_apps.training.validation.ValidationAUC, level: tile}
+    val_auc: {_target_: monai_apps.training.ValidationAUC, level: tile}
   handlers: []
   evaluator:
     _target_: SupervisedEvaluator
@@ -229,26 +205,10 @@ validate:
 # The second stage, on the features of the same fold's best tile network. A step is one slide.
 region:
   network: $@head_def.to(@device)
-  dataset:
-    _target_: monai_apps.training.features.HeadDataset
-    head: "@region#network"
-    slides:
-      _target_: monai_apps.training.features.trained_features
-      tiles: "@tiles"
-      role: train
-      fold: "@fold"
-      network: "@network"
-      preprocessing: "@preprocessing"
-  val_dataset:
-    _target_: monai_apps.training.features.HeadDataset
-    head: "@region#network"
-    slides:
-      _target_: monai_apps.training.features.trained_features
-      tiles: "@tiles"
-      role: val
-      fold: "@fold"
-      network: "@network"
-      preprocessing: "@preprocessing"
+  slides: {_target_: monai_apps.training.slide_features, tiles: "@tiles", encoder: "@encoder", role: train, fold: "@fold"}
+  val_slides: {_target_: monai_apps.training.slide_features, tiles: "@tiles", encoder: "@encoder", role: val, fold: "@fold"}
+  dataset: {_target_: monai_apps.training.HeadDataset, slides: "@region#slides", head: "@region#network"}
+  val_dataset: {_target_: monai_apps.training.HeadDataset, slides: "@region#val_slides", head: "@region#network"}
   optimizer:
     _target_: torch.optim.SGD
     params: $@region#network.parameters()
@@ -261,21 +221,10 @@ region:
     val_data_loader: {_target_: DataLoader, dataset: "@region#val_dataset"}
     network: "@region#network"
     key_val_metric:
-      val_auc: {_target_: monai_apps.training.validation.ValidationAUC, level: tile}
+      val_auc: {_target_: monai_apps.training.ValidationAUC, level: tile}
     decollate: false
-  best:
-    _target_: monai_apps.training.validation.KeepBest
-    network: "@region#network"
-    validator: "@region#evaluator"
-    path: $@job.weights_file('head', @fold)
-  curves:
-    _target_: monai_apps.training.handlers.Curves
-    validator: "@region#evaluator"
-    run: $@job.run_of(@fold)
-    stage: region
-    fold: "@fold"
   trainer:
-    _target_: monai_apps.training.trainer.TileTrainer
+    _target_: monai_apps.training.TileTrainer
     device: "@device"
     seed: "@seed"
     max_epochs: "@region_epochs"
@@ -286,8 +235,9 @@ region:
     optimizer: "@region#optimizer"
     train_handlers:
     - {_target_: ValidationHandler, validator: "@region#evaluator", interval: 1}
-    - "@region#best"
-    - "@region#curves"
-    - _target_: monai_apps.training.checkpoint.Checkpoint
-      path: $@job.checkpoint_file('region', @fold)
-      parts: {network: "@region#network", optimizer: "@region#optimizer", best: "@region#best", curves: "@region#curves"}
+
+# 3. Finalize: fit what the model needs to decline a slide, and write the trained bundle.
+familiarity: {_target_: monai_apps.training.fit_familiarity, tiles: "@tiles", stain_augmentation: "@stain_augmentation"}
+calibration: {_target_: monai_apps.training.fit_rule, _mode_: callable, error_rate: "@error_rate"}
+
+# 4. Evaluate: the trained bundle's own inference.yaml scores the held-out slides.

@@ -8,6 +8,8 @@
 
 manifest: null          # the cohort's table, one row a slide
 output_dir: null        # becomes the trained bundle
+target: braf            # the label's column; any column will do
+classes: null           # of another target: its values in order, as in wildtype,mutant
 dataset_dir: .          # where a relative manifest is looked for
 tumornet: null          # a trained TumorNet, for slides with no outlines
 independent: false      # true declares that a given bundle with no eval/splits.csv saw none of these patients
@@ -25,11 +27,11 @@ tile_um: 149.5          # 20x; 299 is 10x, and 598 is 5x
 tile_px: 299
 max_background: 0.5     # the share of glass that a tile may hold
 min_focus: 0.2          # tiles and slides below this are blurred; 0 keeps them
-stain_normalization: true  # maps each slide's stains to standard ones, in training and in prediction
-stain_augmentation: 0   # how far each stain's strength varies in training; 0.5 is 50%
+stain_normalization: false  # true maps each slide's stains to standard ones, in training and in prediction
+stain_augmentation: 0.0  # how far each stain's strength varies in training; 0.5 is 50%
 tumor_cover: 0.5        # a tile must be more than this much tumour
 use_outlines: true      # false trains and validates on TumorNet's tiles even where there are outlines
-train_share: 1          # of the training patients
+train_share: 1.0        # of the training patients
 one_slide_per_patient: false  # true keeps each patient's slide with the most tumour, as the paper did
 
 epochs: 154             # the paper's 150,000 steps on its BRAF cohort
@@ -46,34 +48,23 @@ error_rate: 0.1         # of each class, under the conformal rule; close cases a
 max_steps: null         # cuts each stage short
 tiles_per_epoch: null   # by default every training tile
 val_tiles_per_slide: null  # for choosing the epoch; the reported metrics take every tile
-cache_gb: 100           # decoded tiles on disk, in output_dir, while the run lasts
+cache_gb: 100.0         # decoded tiles on disk, in output_dir, while the run lasts
 
-# --- The workflow. Change any component here, or in an overlay.
+# --- The workflow. Change any component here, or in an overlay. The driver takes the four parts below in turn.
 
-model: braf
-bundle_root: {_target_: monai_apps.inference.workflow.bundle_root}
-device: {_target_: monai_apps.inference.ranks.default_device}
+recipe: braf
+bundle_root: null
+device: {_target_: monai_apps.steps.default_device}
 amp: $torch.device(@device).type == 'cuda'
-
-training:
-- {_target_: monai_apps.inference.workflow.check_command_line, model: braf, recipe: train.yaml, required: [manifest, output_dir]}
-- $@job.begin()
-- $@job.fit('train')
-- $@job.save_bundle(@stain_augmentation, @error_rate)
-- $@job.evaluate()
-- $@job.publish_results()
+training: [{_target_: monai_apps.training.start}]
 run: "%training"
 
-job:
-  _target_: monai_apps.training.job.TrainingJob
-  tiles: "@tiles"
-  output_dir: "@output_dir"
-  run_name: "@run_name"
-  parent_run: "@parent_run"
+# 1. Prepare: the splits, and each slide's tiles. `tiling` and `tile_steps` travel in the trained bundle.
 cohort:
-  _target_: monai_apps.training.cohort.TrainingCohort
-  model: "@model"
+  _target_: monai_apps.training.TrainingCohort
+  target: "@target"
   manifest: "@manifest"
+  classes: "@classes"
   dataset_dir: "@dataset_dir"
   seed: "@seed"
   keep_sites_apart: "@keep_sites_apart"
@@ -84,29 +75,34 @@ cohort:
   tumor_label: "@tumor_label"
   use_outlines: "@use_outlines"
   train_share: "@train_share"
-cache:
-  _target_: monai_apps.transforms.TileCache
-  folder: "@output_dir"
-  gigabytes: "@cache_gb"
-tiling:
-  _target_: monai_apps.slides.grid.Tiling
-  tile_um: "@tile_um"
-  tile_px: "@tile_px"
-  max_background: "@max_background"
-  min_focus: "@min_focus"
+finder: $@cohort.finder(@device)
+tiling: {_target_: monai_apps.steps.Tiling, tile_um: "@tile_um", tile_px: "@tile_px", max_background: "@max_background", min_focus: "@min_focus"}
+tile_steps:
+- {_target_: monai_apps.steps.TumorRegion, cover: "@tumor_cover", finder: "@finder"}
+- {_target_: monai_apps.steps.NormalizeStain, _disabled_: $not @stain_normalization}
+cache: {_target_: monai_apps.transforms.TileCache, folder: "@output_dir", gigabytes: "@cache_gb"}
 tiles:
-  _target_: monai_apps.training.tiles.CohortTiles
+  _target_: monai_apps.training.CohortTiles
   cohort: "@cohort"
   tiling: "@tiling"
-  stain_normalization: "@stain_normalization"
-  tumor_cover: "@tumor_cover"
+  tile_steps: "@tile_steps"
   one_slide_per_patient: "@one_slide_per_patient"
   cache: "@cache"
-  device: "@device"
 
+# 2. Fit: one stage. The networks, and all that `encoder` does to a tile, travel too.
+stages:
+- _target_: monai_apps.training.Stage
+  network: "@network"
+  weights: model
+  trainer: "@train#trainer"
+  evaluator: "@validate#evaluator"
+  patience: "@patience"
+  saved: {lr_scheduler: "@lr_scheduler"}
+outputs: $len(@classes) if @classes else 2
 network_def:
   _target_: monai_apps.networks.TileClassifier
   backbone: "@backbone"
+  num_classes: "@outputs"
   auxiliary_head: $@tile_px >= 299  # on smaller tiles Inception's auxiliary head has nothing left to pool
   drop_rate: 0.2
 head_def: null
@@ -114,11 +110,15 @@ preprocessing:
   _target_: Compose
   transforms:
   - _target_: monai_apps.transforms.ToUnitRange
-initial_network:
-  _target_: monai_apps.networks.load_pretrained
-  network: "@network_def"
-  pretrained: "@pretrained"
-  head_only: "@head_only"
+encoder:
+  _target_: monai_apps.steps.TileEncoder
+  network: "@network"
+  tiling: "@tiling"
+  tile_transform: "@validate#dataset#transform"
+  preprocessing: "@preprocessing"
+  inferer: "@validate#inferer"
+  device: "@device"
+initial_network: {_target_: monai_apps.networks.load_pretrained, network: "@network_def", pretrained: "@pretrained", head_only: "@head_only"}
 network: $@initial_network.to(@device)
 augmentation:
   _target_: Compose
@@ -128,10 +128,7 @@ augmentation:
   - {_target_: monai_apps.transforms.RandFlip, vertical: false}
   - {_target_: monai_apps.transforms.RandStain, strength: "@stain_augmentation"}
   - {_target_: monai_apps.transforms.RandColorJitter, shift: 0.1255, saturation: 0.5, hue: "@hue", contrast: 0.5}
-loss:
-  _target_: monai_apps.networks.TileLoss
-  label_smoothing: "@label_smoothing"
-  auxiliary_weight: 0.4
+loss: {_target_: monai_apps.networks.TileLoss, label_smoothing: "@label_smoothing", auxiliary_weight: 0.4}
 optimizer:
   _target_: timm.optim.RMSpropTF  # torch's RMSprop is another algorithm at this epsilon
   params: {_target_: timm.optim.param_groups_weight_decay, model: "@network", weight_decay: "@weight_decay"}
@@ -139,15 +136,8 @@ optimizer:
   alpha: 0.9
   momentum: 0.9
   eps: 1.0
-lr_scheduler:
-  _target_: torch.optim.lr_scheduler.StepLR
-  optimizer: "@optimizer"
-  step_size: 15
-  gamma: 0.16
-average:
-  _target_: monai_apps.training.handlers.WeightAverage
-  network: "@network"
-  decay: "@average_decay"
+lr_scheduler: {_target_: torch.optim.lr_scheduler.StepLR, optimizer: "@optimizer", step_size: 15, gamma: 0.16}
+average: {_target_: monai_apps.training.WeightAverage, network: "@network", decay: "@average_decay"}
 
 train:
   network: "@network"
@@ -157,43 +147,23 @@ train:
     tile_um: "@tile_um"
     tile_px: "@tile_px"
     cache: "@cache"
+    transform: null
   dataloader:
     _target_: ThreadDataLoader
     dataset: "@train#dataset"
     batch_sampler:
-      _target_: monai_apps.training.batches.ShuffledBatches
+      _target_: monai_apps.training.ShuffledBatches
       dataset: "@train#dataset"
       batch_size: "@batch_size"
       tiles_per_epoch: "@tiles_per_epoch"
       seed: "@seed"
   inferer: {_target_: SimpleInferer}
-  best:
-    _target_: monai_apps.training.validation.KeepBest
-    network: $@average.averaged
-    validator: "@validate#evaluator"
-    path: $@job.weights_file('model')
-    patience: "@patience"
-  curves:
-    _target_: monai_apps.training.handlers.Curves
-    validator: "@validate#evaluator"
-    run: $@job.run_of()
   handlers:
   - "@average"
   - {_target_: LrScheduleHandler, lr_scheduler: "@lr_scheduler", print_lr: false}
   - {_target_: ValidationHandler, validator: "@validate#evaluator", interval: 1}
-  - "@train#best"
-  - "@train#curves"
-  - _target_: monai_apps.training.checkpoint.Checkpoint
-    path: $@job.checkpoint_file('train')
-    parts:
-      network: "@network"
-      averaged: $@average.averaged
-      optimizer: "@optimizer"
-      lr_scheduler: "@lr_scheduler"
-      best: "@train#best"
-      curves: "@train#curves"
   trainer:
-    _target_: monai_apps.training.trainer.TileTrainer
+    _target_: monai_apps.training.TileTrainer
     device: "@device"
     amp: "@amp"
     seed: "@seed"
@@ -215,13 +185,14 @@ validate:
     tile_um: "@tile_um"
     tile_px: "@tile_px"
     cache: "@cache"
+    transform: {_target_: monai_apps.transforms.without_random, transform: "@train#dataset#transform"}
   dataloader:
     _target_: ThreadDataLoader
     dataset: "@validate#dataset"
-    batch_sampler: {_target_: monai_apps.training.batches.ordered_batches, dataset: "@validate#dataset", batch_size: "@tiles_per_pass"}
+    batch_sampler: {_target_: monai_apps.training.ordered_batches, dataset: "@validate#dataset", batch_size: "@tiles_per_pass"}
   inferer: {_target_: SimpleInferer}
   key_metric:
-    val_auc: {_target_: monai_apps.training.validation.ValidationAUC, level: slide}
+    val_auc: {_target_: monai_apps.training.ValidationAUC, level: slide}
   handlers: []
   evaluator:
     _target_: SupervisedEvaluator
@@ -229,8 +200,14 @@ validate:
     amp: "@amp"
     val_data_loader: "@validate#dataloader"
     prepare_batch: {_target_: monai_apps.transforms.PrepareOnDevice, transform: "@preprocessing"}
-    network: $@average.averaged
+    network: $@average.module
     inferer: "@validate#inferer"
     key_val_metric: "@validate#key_metric"
     val_handlers: "@validate#handlers"
     decollate: false
+
+# 3. Finalize: fit what the model needs to decline a slide, and write the trained bundle.
+familiarity: {_target_: monai_apps.training.fit_familiarity, tiles: "@tiles", stain_augmentation: "@stain_augmentation"}
+calibration: {_target_: monai_apps.training.fit_rule, _mode_: callable, error_rate: "@error_rate"}
+
+# 4. Evaluate: the trained bundle's own inference.yaml scores the held-out slides.

@@ -24,7 +24,8 @@ def explain(
     cases, folders = gather_cases(inputs, mpp=mpp, tumor_label=tumor_label, skip=out), trained_folders(model)
 
     from monai_apps.explain.saliency import Explainer
-    from monai_apps.inference.model import load_model, sharing_tumornet
+    from monai_apps.inference.bundle import load_model
+    from monai_apps.inference.model import sharing_tumornet
 
     models = sharing_tumornet([load_model(folder) for folder in folders])
     raise typer.Exit(Explainer(models, out, tiles, steps, samples).run(cases))
@@ -53,7 +54,7 @@ def nuclei(
     )
     tumornet = None
     for folder in trained_folders([model] if model else []):
-        from monai_apps.inference.model import load_model
+        from monai_apps.inference.bundle import load_model
 
         tumornet = load_model(folder)
     raise typer.Exit(Pathomics(out, tumornet, otsu_factor).run(own, others))
@@ -88,7 +89,8 @@ def overlap(
     cases, folders = read_manifest(manifest, labelled=False, mpp=mpp, tumor_label=tumor_label), trained_folders(model)
 
     from monai_apps.explain.overlap import compare_cohort
-    from monai_apps.inference.model import load_model, sharing_tumornet
+    from monai_apps.inference.bundle import load_model
+    from monai_apps.inference.model import sharing_tumornet
 
     raise typer.Exit(
         compare_cohort(cases, sharing_tumornet([load_model(folder) for folder in folders]), stain_label, out)

@@ -1,35 +1,25 @@
-"""Commands that put trained bundles to use."""
+"""Commands that upgrade and ship trained bundles."""
 
 from typing import Annotated
 
 import typer
 
-from monai_apps.cli.options import MODEL_HELP, Inputs, Models, Mpp, Out, TumorLabel, trained_folders
+from monai_apps.cli.options import MODEL_HELP, Models, Out, trained_folders
 
 
-def predict(
-    inputs: Inputs,
-    model: Models,
-    out: Out,
-    mpp: Mpp = None,
-    tumor_label: TumorLabel = None,
-) -> None:
-    """Find the tumour, make the calls, and write heat maps and reports."""
-    from monai_apps.cohort.inputs import gather_cases
+def upgrade(model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)], out: Out) -> None:
+    """Write an older trained bundle in today's format, so that its own inference.yaml runs."""
+    (folder,) = trained_folders([model])
 
-    cases, folders = gather_cases(inputs, mpp=mpp, tumor_label=tumor_label, skip=out), trained_folders(model)
+    from monai_apps.inference.saving import upgrade
 
-    from monai_apps.inference import batch
-    from monai_apps.inference.model import load_model
-
-    models = [load_model(folder) for folder in folders]
-    raise typer.Exit(batch.exit_status(batch.predict(cases, models, out)))
+    print(upgrade(folder, out))
 
 
 def publish(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
     alias: Annotated[str, typer.Option(help="The alias that will point at this version.")] = "champion",
-    name: Annotated[str | None, typer.Option(help="The name in the registry. Default: tumornet, bap1 or braf.")] = None,
+    name: Annotated[str | None, typer.Option(help="The name in the registry. Default: its target.")] = None,
 ) -> None:
     """Register a trained bundle in MLflow, without its eval folder."""
     from monai_apps.inference.sharing import publish_bundle

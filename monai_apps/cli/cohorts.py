@@ -1,4 +1,4 @@
-"""Commands for before training."""
+"""Commands that make and check a cohort."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,13 +6,6 @@ from typing import Annotated
 import typer
 
 from monai_apps.cli.options import Inputs, Mpp, Out, TumorLabel
-
-
-def demo(out: Out = Path("melapath-demo")) -> None:
-    """Draw a synthetic cohort, train all three bundles on it, and predict."""
-    from monai_apps.demo.run import run_demo
-
-    raise typer.Exit(run_demo(out))
 
 
 def manifest(

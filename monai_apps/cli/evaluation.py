@@ -1,0 +1,51 @@
+"""Commands that judge and compare models."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from monai_apps.cli.options import Manifest, Mpp, Out, TumorLabel, trained_folders
+
+
+def evaluate(
+    predictions: Annotated[Path, typer.Argument(metavar="PREDICTIONS.csv", help="From melapath or any other tool.")],
+    manifest: Manifest,
+    out: Out,
+    model: Annotated[
+        list[str] | None,
+        typer.Option("--model", metavar="MODEL", help="The bundle that predicted, if it has moved. Repeats."),
+    ] = None,
+    independent: Annotated[
+        bool, typer.Option("--independent", help="The model saw none of these patients, whatever their names.")
+    ] = False,
+    mpp: Mpp = None,
+    tumor_label: TumorLabel = None,
+) -> None:
+    """Judge predictions against a manifest's labels, with intervals that resample patients."""
+    from monai_apps.inference.evaluate import evaluate
+
+    print(
+        evaluate(
+            predictions, manifest, trained_folders(model or []), out, independent, mpp=mpp, tumor_label=tumor_label
+        )
+    )
+
+
+def compare(
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="A trained bundle's folder, or a run's id or name in MLflow.")
+    ],
+    out: Out,
+) -> None:
+    """Rank runs on their validation patients, and test them against each other."""
+    from monai_apps.tracking.compare import compare
+
+    print(compare(runs, out))
+
+
+def ui(port: Annotated[int, typer.Option(help="The port on 127.0.0.1.")] = 5000) -> None:
+    """Show the runs in MLflow's own page, to this machine only and with telemetry off."""
+    from monai_apps.tracking.client import serve_ui
+
+    serve_ui(port)

@@ -1,0 +1,86 @@
+"""Commands that make trained bundles."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from monai_apps.cli.options import (
+    Manifest,
+    Model,
+    Mpp,
+    Out,
+    Overlays,
+    Settings,
+    TumorLabel,
+    trained_folders,
+)
+
+
+def demo(out: Out = Path("melapath-demo")) -> None:
+    """Draw a synthetic cohort, train all three bundles on it, and predict."""
+    from monai_apps.demo.run import run_demo
+
+    raise typer.Exit(run_demo(out))
+
+
+def train(
+    bundle: Annotated[str, typer.Argument(metavar="BUNDLE", help="tumornet, bap1, braf, or a bundle's folder.")],
+    manifest: Manifest,
+    out: Out,
+    overlay: Overlays = None,
+    setting: Settings = None,
+) -> None:
+    """Train a bundle, as python -m monai.bundle run training does."""
+    from monai_apps.training.launch import parse_settings, train
+
+    settings = parse_settings(setting or [], ["manifest", "output_dir"])
+    train(bundle, overlay or [], settings | {"manifest": manifest, "output_dir": out})
+
+
+def experiment(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="Such as bap1 or braf-transfer, or a YAML file.")],
+    manifest: Manifest,
+    out: Out,
+    overlay: Overlays = None,
+    setting: Settings = None,
+    external: Annotated[Path | None, typer.Option(help="The manifest of a second cohort to test on.")] = None,
+    tumornet: Annotated[str | None, typer.Option(help="For members that do not train their own.")] = None,
+    mpp: Mpp = None,
+    tumor_label: TumorLabel = None,
+) -> None:
+    """Run one of the papers' experiments: its trainings, tables and figures."""
+    from monai_apps.training.experiment import Sweep
+    from monai_apps.training.experiment_plan import SET_BY_THE_SWEEP, read_plan
+    from monai_apps.training.launch import parse_settings
+
+    about_slides = {key: value for key, value in {"mpp": mpp, "tumor_label": tumor_label}.items() if value is not None}
+    plan = read_plan(name, overlay or [], parse_settings(setting or [], SET_BY_THE_SWEEP) | about_slides)
+    raise typer.Exit(Sweep(plan, manifest, out, external, tumornet).run())
+
+
+def fuse(
+    model: Model,
+    manifest: Manifest,
+    out: Out,
+    columns: Annotated[str, typer.Option(help="Columns of the manifest, separated by commas.")] = "",
+    nuclear_features: Annotated[str, typer.Option(help="Such as area_um2,eccentricity.")] = "",
+    independent: Annotated[
+        bool, typer.Option("--independent", help="A model with no eval/splits.csv saw none of these patients.")
+    ] = False,
+    mpp: Mpp = None,
+    tumor_label: TumorLabel = None,
+) -> None:
+    """Make a trained bundle that adds clinical data and nuclear features to the image score."""
+    from monai_apps.cohort.manifest import read_manifest
+    from monai_apps.inference.stored import read_trained
+
+    (folder,) = trained_folders([model])
+    cases = read_manifest(manifest, targets=[read_trained(folder).target], mpp=mpp, tumor_label=tumor_label)
+
+    from monai_apps.training.fuse import fuse
+
+    clinical, nuclear = (
+        [name.strip() for name in names.split(",") if name.strip()] for names in (columns, nuclear_features)
+    )
+    raise typer.Exit(fuse(folder, cases, clinical, nuclear, out, independent))

@@ -1,0 +1,93 @@
+"""From TumorNet's tiles to the tumour that a biomarker scores, and whether TumorNet can be trusted on this slide."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import ndimage
+
+from monai_apps.errors import SlideError, UserError
+from monai_apps.networks.familiarity import MARGIN
+from monai_apps.slides.grid import Grid, at, cover_of_boxes
+from monai_apps.slides.selection import Tiles
+from monai_apps.stats.tile_scores import TileScores
+
+NEIGHBOURS = np.array([[1, 1, 1], [1, 0, 1], [1, 1, 1]])
+# A tile on a straight edge of the tumour has five tumour tiles around it, and one just outside has three.
+ENCLOSED = 5
+# Beside glass fewer neighbours are tissue, and then this share of them must be tumour.
+ENCLOSED_SHARE, MIN_NEIGHBOURS = 0.8, 3
+ROUNDS = 2
+# Unfamiliar tiles that TumorNet passed over, as a share of those and the chosen ones together.
+MAX_DOUBTFUL_SHARE, REMARKED_SHARE = 1 / 3, 0.1
+MIN_DOUBTFUL_TILES = 5
+PIGMENTED = 0.6
+"""In optical density, above the slide's ordinary tiles. Kinds of plain tissue lie about 0.3 apart."""
+
+
+def without_holes(found: np.ndarray, tissue: np.ndarray) -> np.ndarray:
+    """Scattered misses are filled, as a pathologist's line goes round them. A wider gap stays, and so do the edges."""
+    tissue_around = ndimage.correlate(tissue.astype(int), NEIGHBOURS, mode="constant")
+    needed = np.where(tissue, np.ceil(ENCLOSED_SHARE * tissue_around).clip(MIN_NEIGHBOURS, ENCLOSED), ENCLOSED + 1)
+    for _ in range(ROUNDS):
+        found = found | (ndimage.correlate(found.astype(int), NEIGHBOURS, mode="constant") >= needed)
+    return found
+
+
+def new_to_tumornet(strangeness: np.ndarray, pigment: np.ndarray) -> np.ndarray:
+    """Pigment hides tumour before it makes a tile strange, so a pigmented tile need only be less than usual."""
+    usual = strangeness <= 1 / MARGIN
+    pigmented = pigment > np.median(pigment[usual]) + PIGMENTED if usual.any() else False
+    return (strangeness > 1) | (pigmented & ~usual)
+
+
+def doubt(strange: np.ndarray, chosen: np.ndarray) -> tuple[str, str]:
+    """A remark on tissue that is new to TumorNet, and an objection if much of the tumour may lie unseen in it."""
+    passed_over = int((strange & ~chosen).sum())
+    words = (
+        f"{strange.mean():.0%} of the tissue is unlike anything in training for TumorNet, as heavy pigment can be, "
+        f"and it passed over {passed_over} such tiles"
+    )
+    if passed_over >= max(MIN_DOUBTFUL_TILES, MAX_DOUBTFUL_SHARE * (passed_over + chosen.sum())):
+        return "", f"{words} and chose {chosen.sum()}; outline the tumour, and give it as the slide's annotation"
+    much = strange.sum() >= max(MIN_DOUBTFUL_TILES, REMARKED_SHARE * (passed_over + chosen.sum()))
+    return f"{words}; check that the heat map covers the tumour" if much else "", ""
+
+
+class FoundTumor:
+    """`found` says which of the scored tiles TumorNet takes for tumour."""
+
+    def __init__(self, tiles: Tiles, scores: TileScores, found: np.ndarray) -> None:
+        self.grid, cells, overview = tiles.grid, scores.cells, tiles.survey.overview
+        self.mask = without_holes(*(self.grid.lay_out(cells, values) > 0 for values in (found, np.ones(len(cells)))))
+        pigment = self.grid.cover_by_mask(overview.pigment, overview.step_x, overview.step_y)
+        strange = new_to_tumornet(np.asarray(scores.strangeness), at(pigment, cells))
+        self.remark, self.objection = doubt(strange, at(self.mask, cells))
+
+    def cover(self, grid: Grid) -> np.ndarray:
+        return grid.cover_by_mask(self.mask, self.grid.step, self.grid.step)
+
+
+@dataclass(frozen=True)
+class TumorRegion:
+    """Keeps the tiles that are more than `cover` tumour: by the slide's outlines if it has any, else by `finder`."""
+
+    cover: float
+    finder: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.cover, int | float) or not 0 <= self.cover < 1:
+            raise UserError(f"tumor_cover is {self.cover}; give a share from 0 to below 1")
+
+    def __call__(self, tiles: Tiles) -> Tiles:
+        if (outlined := tiles.survey.tumor) is not None:
+            inside = cover_of_boxes(outlined, tiles.grid.boxes(tiles.cells)) > self.cover
+            return replace(tiles.keep(inside), source="outlines")
+        if self.finder is None:
+            raise SlideError(
+                "no outline and no TumorNet, so normal tissue would be scored as tumour; "
+                "give the slide an annotation, or add a TumorNet with another --model"
+            )
+        found = self.finder.find(tiles.survey)
+        kept = tiles.keep(at(found.cover(tiles.grid), tiles.cells) > self.cover, found.remark)
+        return replace(kept, source="tumornet", objection=found.objection)

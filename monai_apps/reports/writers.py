@@ -1,0 +1,41 @@
+"""The writers that `inference.yaml` lists. Each is a `results.Writer`."""
+
+from monai_apps.files import write_csv
+from monai_apps.reports.geojson import write_geojson
+from monai_apps.reports.heatmap import write_heatmap
+from monai_apps.reports.prediction import Prediction
+from monai_apps.reports.results import SlideFolder
+from monai_apps.slides.survey import Survey
+
+NO_DICOM = "the DICOM results could not be written"
+
+
+class WriteTileTable:
+    def __call__(self, prediction: Prediction, survey: Survey, files: SlideFolder) -> None:
+        write_csv(files.tiles, prediction.tiles.assign(note=prediction.note) if prediction.note else prediction.tiles)
+
+
+class WriteHeatMaps:
+    def __call__(self, prediction: Prediction, survey: Survey, files: SlideFolder) -> None:
+        write_heatmap(files.heatmap, prediction, survey)
+        if "attention" in prediction.tiles:
+            write_heatmap(files.attention, prediction, survey, "attention")
+
+
+class WriteGeoJSON:
+    def __call__(self, prediction: Prediction, survey: Survey, files: SlideFolder) -> None:
+        write_geojson(files.geojson, prediction, survey.slide.bounds_origin)
+
+
+class WriteDicom:
+    """For DICOM slides alone."""
+
+    def __call__(self, prediction: Prediction, survey: Survey, files: SlideFolder) -> str | None:
+        if survey.slide.vendor == "dicom":
+            from monai_apps.reports.dicom import write_dicom  # highdicom takes a second to import.
+
+            try:
+                write_dicom(files.dicom, prediction, survey.slide)
+            except (AttributeError, ValueError, TypeError, LookupError) as error:  # The source lacks what DICOM asks.
+                return f"{NO_DICOM} ({error})"
+        return None

@@ -1,0 +1,35 @@
+"""The components that a trained bundle's configs name, with those of `networks` and `transforms`. They stay."""
+
+from monai_apps.inference.bundle import open_bundle
+from monai_apps.inference.decision import Decision, MeanOfTiles
+from monai_apps.inference.encoder import TileEncoder
+from monai_apps.inference.model import SlidePredictor, TumorFinder
+from monai_apps.inference.ranks import default_device
+from monai_apps.inference.region import TumorRegion
+from monai_apps.inference.scorer import TileScorer
+from monai_apps.inference.workflow import Metrics, SlideDataset, SlideEvaluator, start
+from monai_apps.reports.writers import WriteDicom, WriteGeoJSON, WriteHeatMaps, WriteTileTable
+from monai_apps.slides.grid import Tiling
+from monai_apps.slides.normalization import NormalizeStain
+
+__all__ = [
+    "Decision",
+    "MeanOfTiles",
+    "Metrics",
+    "NormalizeStain",
+    "SlideDataset",
+    "SlideEvaluator",
+    "SlidePredictor",
+    "TileEncoder",
+    "TileScorer",
+    "Tiling",
+    "TumorFinder",
+    "TumorRegion",
+    "WriteDicom",
+    "WriteGeoJSON",
+    "WriteHeatMaps",
+    "WriteTileTable",
+    "default_device",
+    "open_bundle",
+    "start",
+]

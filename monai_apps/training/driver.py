@@ -1,0 +1,120 @@
+"""The driver of `train.yaml`: prepare, fit each fold, finalize, evaluate. It owns the lock, resuming and MLflow."""
+
+import gc
+import sys
+from collections import Counter
+from contextlib import nullcontext
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from monai_apps.cohort.seen import FITTED_SPLITS, SPLITS_FILE
+from monai_apps.errors import SlideError, UserError
+from monai_apps.files import write_csv
+from monai_apps.inference import ranks
+from monai_apps.inference.bundle import Parts
+from monai_apps.inference.handover import Request, output_folder
+from monai_apps.inference.stored import caution_of, read_summary, read_trained
+from monai_apps.ownership import claim, discard
+from monai_apps.progress import say
+from monai_apps.reports.evaluation import Evaluation, flat_metrics
+from monai_apps.reports.plots import plot_learning_curves
+from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
+from monai_apps.training.finalize import finalize
+from monai_apps.training.folder import BUNDLE_FILES, Progress, checkpoint_file, close_progress, kept_file, open_progress
+from monai_apps.training.held_out import evaluate_held_out
+from monai_apps.training.record import record_bundle
+from monai_apps.training.settings import Settings
+
+
+def start() -> None:
+    train(Settings.of(Request.of_monai("train.yaml")))
+
+
+def train(settings: Settings) -> None:
+    if ranks.launched() != ranks.count():
+        raise UserError("torchrun needs the overlay multi_gpu.yaml; add it to --config_file")
+    parts = Parts(settings.config)
+    root, tiles = output_folder(parts, "manifest"), parts["tiles"]
+    with claim(root, inputs=tiles.cohort.inputs, lock=ranks.is_writer()) as output:
+        if progress := open_progress(output, settings.digest(tiles)):
+            output.reserve(BUNDLE_FILES)
+        ranks.wait_for_all()
+        if progress is None:
+            return say(f"{root} already holds this training, finished")
+        # Before any tiling, these refuse a wrong backbone, wrong weights, a step that cannot travel.
+        parts["initial_network"]
+        config, parameters = settings.for_inference(parts), settings.parameters(parts)
+        name, run = parts["run_name"] or root.resolve().name, None
+        if ranks.is_writer():
+            run = Run.start(name, parts["parent_run"], resume=progress.mlflow_run)
+        with run or nullcontext():
+            if run:
+                run.log(params=parameters, tags={"model": tiles.cohort.target.name})
+                progress.mlflow_run = run.id
+                progress.save(root)
+            splits = tiles.cohort.splits_table(tiles.left_out)
+            if run:
+                run.log(tags={"training_data": "synthetic" if tiles.synthetic else "user's cohort"})
+                write_csv(root / SPLITS_FILE, splits)
+                say(describe_splits(splits))
+            runs = {fold: run and run.nested(f"fold{fold}", parameters | {"fold": fold}) for fold in tiles.cohort.folds}
+            for fold in tiles.cohort.fits:
+                if str(fold) not in progress.fitted:
+                    fit(settings.for_fold(parts, fold), config, root, progress, runs.get(fold, run))
+                    gc.collect()  # Engines and their handlers refer to each other, and hold the fold's networks.
+            model, calibrated = finalize(root, settings, parts, config, progress)
+            figures = evaluate_held_out(model, tiles, calibrated, parameters, splits)
+            if not run or not figures:
+                return None
+            for fold, own in runs.items():
+                (own or run).log(metrics=flat_metrics(figures.metrics, f"fold{fold}"))
+            record_curves(root, progress, run)
+            record_bundle(root, run, parameters, splits, figures)
+            close_progress(root)
+    return report(root, figures)
+
+
+def fit(parts: Parts, config: dict, root: Path, progress: Progress, run: Run | None) -> None:
+    """One fold's stages in turn. Each leaves its best weights in a file."""
+    fold, curves, best, checkpoints = parts["fold"], [], {}, []
+    for number in range(len(parts.parser["stages"])):
+        torch.manual_seed(parts["seed"] + (fold or 0))
+        stage = parts[f"stages#{number}"]
+        stage.require_same_path(config, parts["tiles"])
+        checkpoints.append(checkpoint_file(root, stage.name, fold))
+        rows, best[stage.weights] = stage.run(checkpoints[-1], kept_file(root, stage.weights, fold), run, fold)
+        curves += rows
+    progress.fitted[str(fold)] = {"curves": curves, "best": best}
+    if ranks.is_writer():
+        progress.save(root)
+        discard(checkpoints)
+
+
+def record_curves(root: Path, progress: Progress, run: Run) -> None:
+    trained, table, plot = read_trained(root), root / "eval/curves.csv", root / "eval/learning_curves.png"
+    curves = pd.DataFrame([row for fitted in progress.fitted.values() for row in fitted["curves"]])
+    write_csv(table, curves.astype({"fold": "Int64"}))
+    plot_learning_curves(plot, curves, trained.model, trained.note)
+    for file in (table, plot):
+        run.upload(file, RESULTS_ARTIFACT)
+
+
+def report(root: Path, figures: Evaluation) -> None:
+    trained = read_trained(root)
+    caution, calls = caution_of(trained, read_summary(root)), trained.calibration and trained.calibration.guarantee
+    lines = [
+        f"{name}: {text}" for name, text in (("Calls", calls), ("Caution", caution), ("Trained bundle", root)) if text
+    ]
+    say("\n".join([figures.summary(apart=FITTED_SPLITS), *lines]))
+    if figures.metrics.failed.any():
+        say(f"error: held-out slides failed; the reasons are in {root / 'eval/predictions.csv'}")
+        sys.exit(SlideError.exit_status)
+
+
+def describe_splits(splits: pd.DataFrame) -> str:
+    used = splits[splits.left_out == ""]
+    parts = [f"{name} {own.patient.nunique()} ({len(own)} slides)" for name, own in used.groupby("split")]
+    reasons = Counter(splits.left_out[(splits.left_out != "") & (splits.slide_id != "")])
+    return "\n".join([f"Patients: {', '.join(parts)}", *(f"{n} slides left out: {why}" for why, n in reasons.items())])
