@@ -63,9 +63,11 @@ def changed(case: Case, change: Change, path: Path) -> Case:
 
 
 @app.command()
-def stain(cohort: Path, out: Out, seeds: int = 6, only: str = "neither,augmentation,normalisation,both") -> None:
-    """TumorNet on real tissue, with each remedy, on test slides whose stain has been shifted."""
-    tested, rows = [case for case in read_manifest(cohort) if case.split == "test"], []
+def stain(
+    cohort: Path, out: Out, seeds: int = 6, only: str = "neither,augmentation,normalisation,both", split: str = "test"
+) -> None:
+    """TumorNet on real tissue, with each remedy, on held-out slides whose stain has been shifted."""
+    tested, rows = [case for case in read_manifest(cohort) if case.split == split], []
     remedies = {"neither": (0, False), "augmentation": (0.5, False), "normalisation": (0, True), "both": (0.5, True)}
     for seed in range(seeds):
         for remedy in only.split(","):

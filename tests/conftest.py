@@ -24,7 +24,7 @@ TINY_NETWORK = {"backbone": "test_resnet", "pretrained": False}
 
 def pytest_collection_modifyitems(items):
     """While one worker trains the shared bundles for the first module, the other takes the modules that need none."""
-    waiting = {item.path for item in items if {"tumornet", "braf", "bap1"} & set(item.fixturenames)}
+    waiting = {item.path for item in items if {"tumornet", "braf", "bap1", "three_classes"} & set(item.fixturenames)}
     items.sort(key=lambda item: (item.path.name != "test_predict.py", item.path in waiting))
 
 
@@ -173,3 +173,38 @@ def command():
         return ["-m", "monai.bundle", "run", "training", "--config_file", str(config_files(model, overlays)), *options]
 
     return words
+
+
+@pytest.fixture(scope="session")
+def drivers(once, cohort):
+    """The cohort with a column of three classes, which show as large, crowded or plain nuclei."""
+
+    def with_driver(table):
+        driver = np.where(table.braf == "mutant", "GNAQ", np.where(table.bap1 == "lost", "gna11", "none found"))
+        return table.assign(**{"Driver gene": driver})
+
+    return once("drivers", lambda folder: write_edited(cohort, with_driver, folder / "cohort.csv")) / "cohort.csv"
+
+
+@pytest.fixture(scope="session")
+def three_classes(once, fit, drivers, tumornet):
+    """In folds, so that enough patients of each class calibrate it."""
+    settings = {"target": "Driver gene", "classes": "GNAQ,GNA11,none found", "tumornet": tumornet, "error_rate": 0.25}
+    return once(
+        "three", lambda out: fit("bap1", out, manifest=drivers, **settings, folds=2, tile_px=40, tumor_cover=0.5)
+    )
+
+
+@pytest.fixture(scope="session")
+def frozen(once, fit, tiny):
+    """An attention head on a frozen encoder, after one epoch."""
+
+    def fill(out):
+        settings = {
+            "backbone": "facebook/dinov2-small",
+            "tile_px": 28,
+            "feature_cache": out.with_name("frozen-features"),
+        }
+        fit("braf", out, ["foundation"], manifest=tiny["manifest"], epochs=1, **settings)
+
+    return once("frozen", fill)

@@ -16,7 +16,7 @@ class Traced(nn.Module):
     def __prepare_scriptable__(self) -> nn.Module:
         example = torch.rand(2, 3, self.example_px, self.example_px, device=next(self.parameters()).device)
         with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
-            return torch.jit.trace(self, example, check_trace=False)
+            return nn.Sequential(torch.jit.trace(self, example, check_trace=False))
 
 
 class Folds(nn.Module):

@@ -49,12 +49,11 @@ def glass_colour(pixels: np.ndarray) -> np.ndarray:
 
 
 def stain_map(pixels: np.ndarray, glass: np.ndarray | None) -> np.ndarray | None:
-    """Three rows to multiply rows of optical density by, and a fourth to add. None with too little stain.
+    """Three rows to multiply optical densities by, and the glass's, to take off first. None with too little stain.
 
-    `glass` comes out as the standard's. With None, densities count from white, and glass is taken for stain.
+    With no `glass` there is no fourth row: densities count from white, and glass is taken for stain.
     """
-    own, standard = (np.zeros(3), 0) if glass is None else (density_of(glass), density_of(STANDARD_GLASS))
-    density = density_of(pixels.reshape(-1, 3)) - own
+    density = density_of(pixels.reshape(-1, 3)) - (0 if glass is None else density_of(glass))
     # Melanin takes more blue than red and nearly as much as green, which neither stain does.
     brown = (density[:, 2] > density[:, 0]) & (density[:, 2] > 0.8 * density[:, 1])
     density = density[(density.max(axis=1) > (MIN_DENSITY_FROM_WHITE if glass is None else MIN_DENSITY)) & ~brown]
@@ -71,7 +70,7 @@ def stain_map(pixels: np.ndarray, glass: np.ndarray | None) -> np.ndarray | None
     strength = np.percentile(density @ unmix[:, :2], 99, axis=0).clip(min=1e-3)
     scale = (STANDARD_STRENGTH / strength).clip(1 / MAX_RESCALING, MAX_RESCALING)
     matrix = unmix @ np.diag([*scale, 1]) @ STANDARD_STAINS
-    return np.vstack([matrix, standard - own @ matrix]).astype(np.float32)
+    return (matrix if glass is None else np.vstack([matrix, density_of(glass)])).astype(np.float32)
 
 
 def pigment_density(pixels: np.ndarray) -> np.ndarray:

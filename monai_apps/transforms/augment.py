@@ -1,7 +1,7 @@
 """Augmentation of whole batches on their device, with a separate draw for every tile.
 
-torchvision draws once per batch, and MONAI's transforms take one image at a time. These take square float tiles from
-0 to 1, shaped (3, side, side) or (batch, 3, side, side).
+torchvision draws once per batch, MONAI's transforms take one image at a time, and Kornia's colour jitter is several
+times slower on a CPU. These take square float tiles from 0 to 1, shaped (3, side, side) or (batch, 3, side, side).
 """
 
 from abc import abstractmethod

@@ -1,16 +1,22 @@
-"""Stain normalisation and stain augmentation. Both are linear maps of optical density."""
+"""Stain normalisation and stain augmentation. Both are maps of optical density."""
 
 import numpy as np
 import torch
 
-from monai_apps.slides.stain import STANDARD_STAINS
+from monai_apps.slides.stain import STANDARD_GLASS, STANDARD_STAINS, density_of
 from monai_apps.transforms.augment import PerTile
 
+# Between these densities above the glass, the map fades in. It would magnify a faint cast of the glass tenfold.
+CLEAR, STAINED = 0.03, 0.1
 
-def map_density(tiles: torch.Tensor, maps: torch.Tensor, offset: torch.Tensor | float = 0) -> torch.Tensor:
-    """Tiles (n, 3, height, width) from 0 to 255, and one 3 x 3 map for all or for each."""
-    density = -torch.log((tiles.float().permute(0, 2, 3, 1) + 1) / 256)
-    mapped = (density.flatten(1, 2) @ maps.to(density)).view(density.shape) + offset
+
+def map_density(tiles: torch.Tensor, maps: torch.Tensor, glass: torch.Tensor | None = None) -> torch.Tensor:
+    """Tiles (n, 3, height, width) from 0 to 255, and one 3 x 3 map for all or for each. `glass` is a density."""
+    density = -torch.log((tiles.float().permute(0, 2, 3, 1) + 1) / 256) - (0 if glass is None else glass)
+    mapped = (density.flatten(1, 2) @ maps.to(density)).view(density.shape)
+    if glass is not None:
+        stained = ((density.amax(-1, keepdim=True) - CLEAR) / (STAINED - CLEAR)).clamp_(0, 1)
+        mapped = torch.lerp(density, mapped, stained) + float(density_of(STANDARD_GLASS))
     return (256 * torch.exp(-mapped) - 1).clamp_(0, 255).permute(0, 3, 1, 2)
 
 
@@ -18,8 +24,8 @@ def restain(tiles: torch.Tensor, stain: np.ndarray | None) -> torch.Tensor:
     """uint8 to uint8, by a map of `slides.stain.stain_map`."""
     if stain is None:
         return tiles
-    affine = torch.from_numpy(stain).to(tiles.device)
-    return map_density(tiles, affine[:3], affine[3]).round_().byte()
+    rows = torch.from_numpy(stain).to(tiles.device)
+    return map_density(tiles, rows[:3], *rows[3:]).round_().byte()
 
 
 class RandStain(PerTile):

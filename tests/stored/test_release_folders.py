@@ -26,16 +26,19 @@ COMMANDS = {
     "overlap": ["two.csv", "--model", BAP1],
     "package": ["--model", BAP1, "--no-image"],
 }
+TRAINING = {"folds": 2, "epochs": 1, "region_epochs": 2}
 SCRIPT = """
 import json, sys
 from monai_apps.cli.main import app
 for name, words in json.loads(sys.argv[1]).items():
     assert not app([name, *words, "--out", name], standalone_mode=False), name
+from monai_apps.training.launch import train
+train("bap1", ["quick"], json.loads(sys.argv[2]))
 """
 
 
 @pytest.fixture(scope="module")
-def written(tmp_path_factory):
+def written(tmp_path_factory, tiny):
     code, folder = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("written")
     archive = subprocess.run(["git", "archive", RELEASE], cwd=STORED.parents[2], capture_output=True, check=False)
     if archive.returncode:
@@ -45,7 +48,8 @@ def written(tmp_path_factory):
     (folder / "b.tif").write_bytes((STORED / "slide.tif").read_bytes() + b"\0")
     write_qupath(folder / "ihc.json", feature(rectangle(0, 0, 1200, 300), name="BAP1"))
     (folder / "two.csv").write_text("slide,patient,bap1,ihc_annotation\na.tif,A,lost,ihc.json\nb.tif,B,retained,\n")
-    command = [sys.executable, "-c", SCRIPT, json.dumps(COMMANDS)]
+    training = tiny | TRAINING | {"output_dir": str(folder.with_name("release-bap1")), "run_name": "release"}
+    command = [sys.executable, "-c", SCRIPT, json.dumps(COMMANDS), json.dumps(training, default=str)]
     subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(code)}, check=True)
     assert not list(folder.rglob(".melapath.written"))
     return folder
@@ -94,3 +98,33 @@ def test_its_heat_map_of_a_replaced_slide_goes(melapath, folder, case):
     assert melapath("predict", "a.tif", "--model", TUMORNET, "--out", "predict").status == 0
     assert pd.read_csv("predict/predictions.csv").model.tolist() == ["tumornet", "tumornet", "bap1"]
     assert not list(Path("predict/a").glob("bap1*"))
+
+
+def test_its_training_opens_compares_and_upgrades_whole(melapath, written, fit, tiny, tmp_path):
+    old, new = written.with_name("release-bap1"), fit("bap1", **tiny, **TRAINING)
+    assert melapath("upgrade", old, "--out", tmp_path / "upgraded").status == 0
+    assert (
+        snapshot(tmp_path / "upgraded/eval").items()
+        >= {k: v for k, v in snapshot(old / "eval").items() if k.name[0] != "."}.items()
+    )
+    assert (tmp_path / "upgraded/docs/README.md").read_text() == (old / "docs/README.md").read_text()
+    assert "epochs: 1" in (tmp_path / "upgraded/docs/train.yaml").read_text()
+    said = melapath("compare", "release", old, tmp_path / "upgraded", new, "--out", tmp_path / "compared")
+    assert (said.status, "same patients" in said.out, len(pd.read_csv(tmp_path / "compared/ranking.csv"))) == (
+        0,
+        False,
+        4,
+    )
+    judged = [old / "eval/predictions.csv", "--manifest", tiny["manifest"], "--out", tmp_path / "judged"]
+    assert melapath("evaluate", *judged).status == 0
+    found, stored = (
+        pd.read_csv(file / "metrics.csv")
+        .query("split == 'test'")
+        .set_index(["variant", "level", "site"])
+        .auc.sort_index()
+        for file in (tmp_path / "judged", old / "eval")
+    )
+    pd.testing.assert_series_equal(found, stored)
+    melapath("predict", tiny["manifest"], "--model", tmp_path / "upgraded", "--out", tmp_path / "out")
+    tested = pd.read_csv(old / "eval/predictions.csv").query("split == 'test'").score
+    assert pd.read_csv(tmp_path / "out/predictions.csv").score[-2:].tolist() == pytest.approx(tested.tolist(), abs=1e-4)

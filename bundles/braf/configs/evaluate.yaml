@@ -7,6 +7,7 @@
 
 manifest: null
 output_dir: null
+bundle_root: null       # the trained bundle; by default this file's
 independent: false      # true declares that patients with the names of the model's own are other people
 
 # --- The workflow.
