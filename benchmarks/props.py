@@ -11,14 +11,14 @@ from PIL import Image
 
 from monai_apps.cohort.labels import BUILT_IN
 from monai_apps.inference.bundle import Parts, load_model
-from monai_apps.inference.config import recipe, trained_config
 from monai_apps.inference.saving import write_configs, write_metadata
-from monai_apps.inference.stored import Trained
 from monai_apps.networks.export import members_of
 from monai_apps.networks.familiarity import Familiarity, looks_of
 from monai_apps.networks.pretrained import save_tensors
 from monai_apps.slides.quality import background_fraction
 from monai_apps.stats.calibration import Calibration
+from monai_apps.stored.config import recipe, trained_config
+from monai_apps.stored.trained import Trained
 
 TILE = 240
 PATCH = 16 * TILE

@@ -22,7 +22,7 @@ def publish(
     name: Annotated[str | None, typer.Option(help="The name in the registry. Default: its target.")] = None,
 ) -> None:
     """Register a trained bundle in MLflow, without its eval folder."""
-    from monai_apps.inference.sharing import publish_bundle
+    from monai_apps.stored.sharing import publish_bundle
     from monai_apps.tracking.registry import model_folder
 
     print(publish_bundle(model_folder(model), name, alias))

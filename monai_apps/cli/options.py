@@ -27,7 +27,7 @@ Models = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=f"{M
 
 def trained_folders(models: list[str]) -> list[Path]:
     """A wrong folder is refused here, before torch is imported."""
-    from monai_apps.inference.stored import read_trained
+    from monai_apps.stored.trained import read_trained
     from monai_apps.tracking.registry import model_folder
 
     folders = [model_folder(model) for model in models]

@@ -73,7 +73,7 @@ def fuse(
 ) -> None:
     """Make a trained bundle that adds clinical data and nuclear features to the image score."""
     from monai_apps.cohort.manifest import read_manifest
-    from monai_apps.inference.stored import read_trained
+    from monai_apps.stored.trained import read_trained
 
     (folder,) = trained_folders([model])
     cases = read_manifest(manifest, targets=[read_trained(folder).target], mpp=mpp, tumor_label=tumor_label)

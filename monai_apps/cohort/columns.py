@@ -58,8 +58,10 @@ def is_typo(name: str, column: str) -> bool:
 
 def with_meant_columns(path: Path, table: pd.DataFrame, known: Collection[str]) -> pd.DataFrame:
     """Add each of `known` that stands under another spelling. That one stays too: a fused model may ask for it."""
-    others = [name for name in table if name not in known]
     for column in (column for column in known if not any(table.get(column, []))):
+        # Beside an empty threshold, threshold_1 is that of a class.
+        by_class = f"{column}_" if column in table and "classes" in table else " "
+        others = [name for name in table if name not in known and not name.startswith(by_class)]
         found = [
             name for name in others if meant_by(name, known) == column and (column not in table or any(table[name]))
         ]

@@ -9,9 +9,9 @@ from monai_apps.cohort.manifest import read_manifest
 from monai_apps.demo.cohort import generate_cohort
 from monai_apps.inference.batch import exit_status, predict
 from monai_apps.inference.bundle import load_model
-from monai_apps.inference.config import recipe
 from monai_apps.ownership import claim
 from monai_apps.progress import say
+from monai_apps.stored.config import recipe
 from monai_apps.training.launch import train
 
 # The tiles are the papers' size on the glass; fewer pixels for each is what makes the demo quick.

@@ -15,10 +15,10 @@ from monai_apps.deploy.status import write_status
 from monai_apps.errors import SlideError, UserError
 from monai_apps.inference.batch import Batch, Work
 from monai_apps.inference.bundle import load_model
-from monai_apps.inference.stored import METADATA
 from monai_apps.progress import say
 from monai_apps.reports.prediction import Row
 from monai_apps.reports.writers import NO_DICOM
+from monai_apps.stored.trained import METADATA
 
 
 class SlideLoaderOperator(Operator):

@@ -16,9 +16,11 @@ from monai_apps.deploy.requirements import pinned_requirements
 from monai_apps.digests import file_digest
 from monai_apps.errors import UserError
 from monai_apps.files import copy_file, write_text
-from monai_apps.inference.config import shipped
-from monai_apps.inference.sharing import copy_shareable
-from monai_apps.inference.stored import (
+from monai_apps.ownership import claim, discard_matching
+from monai_apps.progress import say
+from monai_apps.stored.config import shipped
+from monai_apps.stored.sharing import copy_shareable
+from monai_apps.stored.trained import (
     INFERENCE_CONFIG,
     TRAINING_CONFIG,
     TUMORNET_FOLDER,
@@ -26,8 +28,6 @@ from monai_apps.inference.stored import (
     read_config,
     read_finished,
 )
-from monai_apps.ownership import claim, discard_matching
-from monai_apps.progress import say
 from monai_apps.version import code_version
 
 PACKAGE = Path(__file__).parents[1]

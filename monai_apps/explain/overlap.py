@@ -13,7 +13,6 @@ from monai_apps.errors import NoCall, SlideError, UserError
 from monai_apps.explain.registration import open_named, register, require_on_slide
 from monai_apps.files import write_csv
 from monai_apps.inference.model import SlideModel
-from monai_apps.inference.stored import bundle_parts
 from monai_apps.ownership import claim, discard, discard_matching, in_folders
 from monai_apps.progress import say, track
 from monai_apps.reports.heatmap import write_heatmap
@@ -23,6 +22,7 @@ from monai_apps.slides.grid import boxes_of, cover_of_boxes
 from monai_apps.slides.outlines import read_stained
 from monai_apps.slides.reader import Slide
 from monai_apps.stats.rank_sum import rank_sum
+from monai_apps.stored.trained import bundle_parts
 
 COLUMNS = [
     *("slide_id", "model", "status", "reason", "call", "tiles_inside", "tiles_outside", "mean_inside", "mean_outside"),

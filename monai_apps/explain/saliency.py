@@ -15,7 +15,6 @@ from monai_apps.cohort.manifest import Case, inputs_of
 from monai_apps.errors import NoCall, SlideError
 from monai_apps.inference.encoder import Bag
 from monai_apps.inference.model import SlideModel
-from monai_apps.inference.stored import bundle_parts
 from monai_apps.nuclei.segment import KINDS, MPP, Segmentation
 from monai_apps.ownership import claim, discard_matching, in_folders
 from monai_apps.progress import say, track
@@ -23,6 +22,7 @@ from monai_apps.reports.prediction import in_words
 from monai_apps.reports.saliency import Explained, write_sheet
 from monai_apps.reports.slide_table import SlideTable
 from monai_apps.slides.tiles import TileReader
+from monai_apps.stored.trained import bundle_parts
 from monai_apps.transforms.stain import restain
 
 BASELINES = {"white": 255.0, "black": 0.0}

@@ -14,7 +14,6 @@ from monai_apps.digests import digest
 from monai_apps.errors import NoCall, SlideError
 from monai_apps.inference import ranks
 from monai_apps.inference.model import SlideModel, TumorFinder, sharing_tumornet
-from monai_apps.inference.stored import bundle_parts
 from monai_apps.ownership import claim
 from monai_apps.parallel import map_ahead
 from monai_apps.progress import say, track
@@ -22,6 +21,7 @@ from monai_apps.reports.folder import Answer, ResultsFolder, answer_of, files_wr
 from monai_apps.reports.prediction import Prediction, Row
 from monai_apps.reports.results import SlideFolder, as_table, summary
 from monai_apps.slides.survey import Survey
+from monai_apps.stored.trained import bundle_parts
 from monai_apps.version import code_version
 
 

@@ -15,9 +15,11 @@ from torch import nn
 
 from monai_apps.digests import digest, file_digest
 from monai_apps.errors import UserError, causes, unwrapped
-from monai_apps.inference import format1
-from monai_apps.inference.config import Config, mapped, needed_by, texts_in
-from monai_apps.inference.stored import (
+from monai_apps.networks.export import joined_weights
+from monai_apps.networks.pretrained import Weights, read_weights
+from monai_apps.stored import format1
+from monai_apps.stored.config import Config, mapped, needed_by, texts_in
+from monai_apps.stored.trained import (
     AS_TRAINED,
     INFERENCE_CONFIG,
     TUMORNET_FOLDER,
@@ -26,8 +28,6 @@ from monai_apps.inference.stored import (
     read_summary,
     read_trained,
 )
-from monai_apps.networks.export import joined_weights
-from monai_apps.networks.pretrained import Weights, read_weights
 
 LIBRARIES = ("monai_apps", "monai", "torch", "torchvision", "timm")
 

@@ -9,12 +9,12 @@ from typing import Any
 from monai_apps.cohort.manifest import Case, inputs_of, read_manifest
 from monai_apps.cohort.seen import SEEN_SPLITS, Seen, refuse_copies
 from monai_apps.errors import UserError, some
-from monai_apps.inference.stored import bundle_parts, read_trained
 from monai_apps.ownership import claim
 from monai_apps.reports.evaluation import evaluation_files, write_evaluation
 from monai_apps.reports.folder import model_folders
 from monai_apps.stats.score_tables import PredictionsFile
 from monai_apps.stats.scores import Scores
+from monai_apps.stored.trained import bundle_parts, read_trained
 
 FITTED = "fitted"
 UNCHECKED = (

@@ -8,7 +8,7 @@ import difflib
 import inspect
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -18,9 +18,9 @@ import yaml
 from monai.bundle import ConfigWorkflow
 
 from monai_apps.errors import UserError, explain
-from monai_apps.inference.config import COUNT, KINDS, Config, is_text, mapped
 from monai_apps.ownership import require_folder
 from monai_apps.progress import say
+from monai_apps.stored.config import COUNT, KINDS, Config, is_text, mapped
 from monai_apps.tracking.client import disable_telemetry
 
 WORDS = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None}
@@ -63,10 +63,16 @@ class Request:
                 typed[key.replace("-", "_")] = value if equals else following
         return cls(config, folder, typed)
 
+    def options(self, defaults: Collection[str] = ()) -> list[str]:
+        """The keys that must have an effect. One of the `defaults` may be idle, under an overlay."""
+        own = [key for key, value in self.config.items() if key not in defaults and not isinstance(value, dict | list)]
+        return [*self.typed, *own]
+
     def as_meant(self, defaults: Config) -> Config:
         """Python Fire reads 2024_01 as a number, and cuts a path at a #."""
         given = self.config | {key: text for key, text in self.typed.items() if is_text(key)}
-        return {key: as_meant(key, value, defaults.get(key)) for key, value in given.items()}
+        known = {*defaults, *KINDS, *self.typed} & given.keys()
+        return given | {key: as_meant(key, given[key], defaults.get(key)) for key in known}
 
 
 def print_one_line(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
@@ -119,10 +125,9 @@ def as_meant(key: str, value: Any, default: Any) -> Any:
     return value
 
 
-def refuse_ignored(config: Config, used: Collection[str], spare: Collection[str], what: str) -> None:
-    """A key that no component uses is refused, unless it is `spare`: set by a file, and made idle by an overlay."""
-    for key, value in config.items():
-        if key not in (*used, *spare, "bundle_root") and not isinstance(value, dict | list):
+def refuse_ignored(config: Config, used: Collection[str], options: Iterable[str], what: str) -> None:
+    for key in options:
+        if key in config and key not in (*used, "bundle_root"):
             nearest = difflib.get_close_matches(key, [name for name in used if name in config], 1)
             hint = f"did you mean --{nearest[0]}?" if nearest else "leave it out"
             raise UserError(f"{what} has no use for the key '{key}'; {hint}")

@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from monai_apps.inference.decision import Decision, checked_threshold, unfamilia
 from monai_apps.inference.encoder import Bag, TileEncoder
 from monai_apps.inference.region import FoundTumor, TumorRegion
 from monai_apps.inference.scorer import TileScorer
-from monai_apps.inference.stored import caution_of
 from monai_apps.reports.prediction import Prediction
 from monai_apps.reports.results import Writer
 from monai_apps.slides.grid import Tiling
@@ -26,10 +25,10 @@ from monai_apps.slides.tiles import NO_WHOLE_TILE
 from monai_apps.stats.calibration import DECIMALS, Calibration
 from monai_apps.stats.class_calibration import Rule
 from monai_apps.stats.tile_scores import TileScores
+from monai_apps.stored.trained import caution_of
 
 
-@dataclass(frozen=True)
-class Scored:
+class Scored(NamedTuple):
     tiles: Tiles
     bag: Bag
     scores: TileScores
@@ -147,10 +146,13 @@ class TumorFinder(SlideModel):
     def score(self, survey: Survey) -> Scored:
         """Once for each slide, however many models need it."""
         if self.identity not in survey.found:
-            survey.found[self.identity] = super().score(survey)
-        if not survey.found[self.identity].scores:
+            tiles, bag, scores = super().score(survey)
+            # Without the survey, since a circle would keep its pictures in memory long after the slide is done.
+            survey.found[self.identity] = vars(tiles) | {"survey": None}, bag, scores
+        fields, bag, scores = survey.found[self.identity]
+        if not scores:
             raise NoCall(NO_WHOLE_TILE)
-        return survey.found[self.identity]
+        return Scored(Tiles(**fields | {"survey": survey}), bag, scores)
 
     def find(self, survey: Survey) -> FoundTumor:
         scored = self.score(survey)

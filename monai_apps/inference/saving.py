@@ -13,29 +13,16 @@ from monai_apps.cohort.seen import SCANS_FILE
 from monai_apps.digests import file_digest
 from monai_apps.errors import UserError
 from monai_apps.files import copy_file, write_text
-from monai_apps.inference import format1
 from monai_apps.inference.bundle import load_model
-from monai_apps.inference.config import TRAINED_MARK, Config, as_yaml, needed_by, recipe_file
 from monai_apps.inference.model import SlideModel
-from monai_apps.inference.sharing import copy_shareable
-from monai_apps.inference.stored import (
-    AS_TRAINED,
-    FORMAT_VERSION,
-    INFERENCE_CONFIG,
-    METADATA,
-    SHAREABLE_FOLDERS,
-    SUMMARY,
-    TRAINING_CONFIG,
-    TUMORNET_FOLDER,
-    Trained,
-    bundle_parts,
-    read_config,
-    read_finished,
-    read_trained,
-)
 from monai_apps.networks import AttentionPool, FrozenEncoder
 from monai_apps.networks.pretrained import save_tensors
 from monai_apps.ownership import claim
+from monai_apps.stored import format1
+from monai_apps.stored import trained as stored
+from monai_apps.stored.config import TRAINED_MARK, Config, as_yaml, needed_by, recipe_file
+from monai_apps.stored.sharing import copy_shareable
+from monai_apps.stored.trained import AS_TRAINED, FORMAT_VERSION, METADATA, SUMMARY, TUMORNET_FOLDER, Trained
 
 SUMMED = (AS_TRAINED, "models/[!.]*.pt", SCANS_FILE, f"{TUMORNET_FOLDER}/{METADATA}")
 
@@ -46,9 +33,8 @@ def write_configs(root: Path, bundle: str, config: Config) -> None:
     fixed = yaml.safe_load(head)
     rest = as_yaml({key: value for key, value in config.items() if key not in fixed})
     is_recipes = all(config.get(key) == value for key, value in fixed.items())
-    write_text(
-        root / INFERENCE_CONFIG, f"{head}{mark}{tail.splitlines()[0]}\n\n{rest}" if is_recipes else as_yaml(config)
-    )
+    text = f"{head}{mark}{tail.splitlines()[0]}\n\n{rest}" if is_recipes else as_yaml(config)
+    write_text(root / stored.INFERENCE_CONFIG, text)
     write_text(root / AS_TRAINED, json.dumps(config, indent=2) + "\n")
     # Where `monai.bundle.load` looks for the network by default.
     write_text(root / "configs/train.json", json.dumps(needed_by(config, ["network_def"]), indent=2) + "\n")
@@ -64,11 +50,11 @@ def with_checksums(root: Path, trained: Trained) -> Trained:
 def write_metadata(root: Path, trained: Trained, model: SlideModel, backbone: str) -> None:
     """This makes the folder a trained bundle. `model` shows what its network takes and gives."""
     metadata, target = json.loads(recipe_file(trained.recipe, "metadata.json").read_bytes()), trained.target
-    image, output = (
-        metadata["network_data_format"]["inputs"]["image"],
-        metadata["network_data_format"]["outputs"]["pred"],
+    shapes = metadata["network_data_format"]
+    shapes["inputs"]["image"]["spatial_shape"], output = (
+        list(model.encoder.example.shape[2:]),
+        shapes["outputs"]["pred"],
     )
-    image["spatial_shape"] = list(model.encoder.example.shape[2:])
     output |= {"num_channels": len(target.classes), "channel_def": dict(enumerate(target.classes))}
     parts = [Path(backbone).name]
     if isinstance(network := model.encoder.networks[0], FrozenEncoder):
@@ -98,13 +84,13 @@ def copy_parts(model: SlideModel, to: Path) -> Trained:
             save_tensors(model.bundle.weights(name), to / f"models/{name}.pt")
     if trained.has_tumornet:
         copy_bundle(root / TUMORNET_FOLDER, to / TUMORNET_FOLDER)
-    write_configs(to, trained.recipe, read_config(root, trained))
+    write_configs(to, trained.recipe, stored.read_config(root, trained))
     return replace(trained, format_version=FORMAT_VERSION, fusion=trained.fusion and trained.fusion.sealed())
 
 
 def copy_bundle(root: Path, to: Path) -> None:
     """Without `eval/`, and in today's format."""
-    if read_trained(root).format_version == FORMAT_VERSION:
+    if stored.read_trained(root).format_version == FORMAT_VERSION:
         return copy_shareable(root, to)
     model = load_model(root, "cpu", plain=True)
     trained = with_checksums(to, copy_parts(model, to)).known_as(model.trained.identity)
@@ -113,14 +99,14 @@ def copy_bundle(root: Path, to: Path) -> None:
 
 
 def upgrade(root: Path, out: Path) -> str:
-    if (version := read_finished(root).format_version) == FORMAT_VERSION:
+    if (version := stored.read_finished(root).format_version) == FORMAT_VERSION:
         return f"{root} has format {version} already, so nothing was written"
-    if (out / METADATA).is_file() and read_trained(out).identity != read_trained(root).identity:
+    if (out / METADATA).is_file() and stored.read_trained(out).identity != stored.read_trained(root).identity:
         raise UserError(f"{out}: the bundle there would be overwritten; choose another --out")
-    with claim(out, [f"{folder}/**" for folder in (*SHAREABLE_FOLDERS, "eval")], bundle_parts([root])):
+    with claim(out, [f"{folder}/**" for folder in (*stored.SHAREABLE_FOLDERS, "eval")], stored.bundle_parts([root])):
         for file in (file for file in (root / "eval").rglob("[!.]*") if file.is_file()):
             copy_file(file, out / file.relative_to(root))
-        if (root / TRAINING_CONFIG).is_file():  # A record of how it was trained, which today's code cannot run.
-            copy_file(root / TRAINING_CONFIG, out / "docs/train.yaml")
+        if (root / stored.TRAINING_CONFIG).is_file():  # A record of how it was trained, which today's code cannot run.
+            copy_file(root / stored.TRAINING_CONFIG, out / "docs/train.yaml")
         copy_bundle(root, out)
     return f"Trained bundle of format {FORMAT_VERSION}: {out}"

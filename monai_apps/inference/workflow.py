@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from monai.data import Dataset
 
@@ -12,14 +13,14 @@ from monai_apps.errors import UserError
 from monai_apps.inference import ranks
 from monai_apps.inference.batch import exit_status, predict
 from monai_apps.inference.bundle import Parts, build, expanded
-from monai_apps.inference.config import needed_by, recipe
 from monai_apps.inference.evaluate import evaluate
 from monai_apps.inference.handover import Request, output_folder, refuse_ignored
 from monai_apps.inference.model import SlideModel
-from monai_apps.inference.stored import read_config, read_trained
 from monai_apps.ownership import claim
 from monai_apps.progress import say
 from monai_apps.reports.evaluation import evaluation_files
+from monai_apps.stored.config import needed_by, recipe
+from monai_apps.stored.trained import read_config, read_trained
 
 
 def start(run: str, config: str = "inference.yaml") -> None:
@@ -27,13 +28,12 @@ def start(run: str, config: str = "inference.yaml") -> None:
     request = Request.of_monai(config)
     root = Path(Parts(request.as_meant({}))["bundle_root"] or request.folder.parent)
     trained = read_trained(root)
-    stored = read_config(root, trained)
-    given = request.as_meant(recipe(trained.recipe) | {"threshold": 0.5})
+    stored, untrained = read_config(root, trained), expanded(recipe(trained.recipe, "inference.yaml"))
+    given = request.as_meant(untrained)
     if (meta := given.pop("_meta_", None)) and "melapath" not in meta:  # The recipe's: only what was changed counts.
-        untrained = expanded(recipe(trained.recipe, "inference.yaml"))
         given = {key: value for key, value in given.items() if key in request.typed or untrained.get(key, ...) != value}
     whole = stored | given
-    refuse_ignored(whole, needed_by(whole, [run]), [key for key in stored if key not in given or key == "run"], config)
+    refuse_ignored(whole, needed_by(whole, [run]), [key for key in request.options() if key in given], config)
     output_folder(Parts(whole))
     if status := build(root, trained, whole)[run].run():
         sys.exit(status)
@@ -47,8 +47,9 @@ class SlideDataset(Dataset):
     ) -> None:
         if not manifest and not dataset_dir:
             raise UserError("no slides are given; add --manifest, or --dataset_dir with a folder of slides")
-        self.source, self.mpp, self.tumor_label = Path(dataset_dir or ".") / (manifest or ""), mpp, tumor_label
-        super().__init__(gather_cases([self.source], mpp=mpp, tumor_label=tumor_label, skip=Path(skip)))
+        self.source = Path(dataset_dir or ".") / (manifest or "")
+        self.options: dict[str, Any] = {"mpp": mpp, "tumor_label": tumor_label}
+        super().__init__(gather_cases([self.source], skip=Path(skip), **self.options))
 
 
 @dataclass
@@ -72,12 +73,11 @@ class Metrics:
 
     def run(self) -> int:
         model, slides, out = self.evaluator.model, self.evaluator.dataset, Path(self.evaluator.output_dir)
-        manifest = {"mpp": slides.mpp, "tumor_label": slides.tumor_label}
-        cases = read_manifest(slides.source, targets=[model.target], mpp=slides.mpp, tumor_label=slides.tumor_label)
+        cases = read_manifest(slides.source, targets=[model.target], **slides.options)
         if not any(case.has_label(model.target) for case in cases):
             raise UserError(f"{slides.source}: no slide has a label for {model.name}; fill in that column")
         with claim(out, evaluation_files([model.name]), [slides.source], lock=False):
             status = self.evaluator.run()
         if ranks.is_writer():
-            say(evaluate(out / "predictions.csv", slides.source, [model.root], out, self.independent, **manifest))
+            say(evaluate(out / "predictions.csv", slides.source, [model.root], out, self.independent, **slides.options))
         return status

@@ -1,4 +1,5 @@
 """From a manifest to a trained bundle, and the papers' experiments. `train.yaml` names these components."""
+# ruff: noqa: F401
 
 from monai_apps.inference.ranks import join as join_ranks
 from monai_apps.stats.class_calibration import fit_rule
@@ -13,23 +14,3 @@ from monai_apps.training.stage import Stage
 from monai_apps.training.tiles import CohortTiles
 from monai_apps.training.trainer import TileTrainer
 from monai_apps.training.validation import ValidationAUC
-
-__all__ = [
-    "CachedEncoder",
-    "CohortTiles",
-    "HeadDataset",
-    "ShareBatchNorm",
-    "ShuffledBatches",
-    "Stage",
-    "TileTrainer",
-    "TrainingCohort",
-    "ValidationAUC",
-    "WeightAverage",
-    "fit_familiarity",
-    "fit_rule",
-    "join_ranks",
-    "ordered_batches",
-    "slide_features",
-    "standardized",
-    "start",
-]

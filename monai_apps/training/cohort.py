@@ -15,7 +15,7 @@ from monai_apps.cohort.splits import draw_folds, shuffled, with_splits
 from monai_apps.digests import digest, file_digest
 from monai_apps.errors import UserError, listed
 from monai_apps.inference.bundle import load_model
-from monai_apps.inference.stored import bundle_parts
+from monai_apps.stored.trained import bundle_parts
 from monai_apps.tracking.registry import model_folder
 from monai_apps.training.leaks import read_donor
 
@@ -51,10 +51,12 @@ class TrainingCohort:
         self.tumornet = read_donor(model_folder(tumornet), independent) if tumornet else None
         if self.tumornet and not self.tumornet.trained.target.outlined:
             raise UserError(f"{tumornet}: a {self.tumornet.trained.model} bundle; give --tumornet a trained TumorNet")
-        self.pretrained = pretrained
         weights_from = bundle_of(model_folder(pretrained)) if isinstance(pretrained, str) else None
-        self.weights_donor = read_donor(weights_from, independent) if weights_from else None
-        self.donors = [donor for donor in (self.tumornet, self.weights_donor) if donor]
+        giver = read_donor(weights_from, independent) if weights_from else None
+        self.donors = [donor for donor in (self.tumornet, giver) if donor]
+        self.weights_files = [Path(pretrained)] if isinstance(pretrained, str) and Path(pretrained).is_file() else []
+        origin = "file" if isinstance(pretrained, str) else "imagenet" if pretrained else "scratch"
+        self.weights_origin = giver.trained.model if giver else origin
         self.keep_sites_apart = keep_sites_apart
         rows = read_manifest(self.manifest, targets=[self.target], mpp=mpp, tumor_label=tumor_label)
         fixed = {case.patient: own for donor in self.donors[::-1] for case in rows if (own := donor.split_of(case))}
@@ -129,46 +131,17 @@ class TrainingCohort:
     @property
     def digest(self) -> str:
         """The same for the same slides, outlines, labels and splits, wherever the files lie."""
-        return digest(
-            sorted(
-                digest(
-                    [
-                        case.slide_id,
-                        case.patient,
-                        case.split,
-                        case.site,
-                        case.given_mpp,
-                        case.labels.get(self.target.name),
-                    ],
-                    case.slide.is_file() and case.slide.stat().st_size,
-                    case.annotation and file_digest(case.annotation),
-                )
-                for case in self.cases
-            )
-        )
+
+        def of(case: Case) -> str:
+            size, label = case.slide.is_file() and case.slide.stat().st_size, case.labels.get(self.target.name)
+            row = [case.slide_id, case.patient, case.split, case.site, case.given_mpp, label]
+            return digest(row, size, case.annotation and file_digest(case.annotation))
+
+        return digest(sorted(map(of, self.cases)))
 
     @property
     def inputs(self) -> list[Path]:
         return [*inputs_of(self.everyone), *bundle_parts(donor.root for donor in self.donors), *self.weights_files]
-
-    @property
-    def weights_files(self) -> list[Path]:
-        return [Path(self.pretrained)] if isinstance(self.pretrained, str) and Path(self.pretrained).is_file() else []
-
-    @property
-    def weights_origin(self) -> str:
-        if not isinstance(self.pretrained, str):
-            return "imagenet" if self.pretrained else "scratch"
-        return self.weights_donor.trained.model if self.weights_donor else "file"
-
-    @property
-    def sources(self) -> list[str]:
-        """Stands for the paths of the starting weights and the TumorNet."""
-        return [
-            self.weights_origin,
-            *map(file_digest, self.weights_files),
-            *(one.trained.identity for one in self.donors),
-        ]
 
     def finder(self, device: Any) -> Any:
         return self.tumornet and load_model(self.tumornet.root, device)

@@ -15,17 +15,17 @@ from monai_apps.files import write_csv
 from monai_apps.inference import ranks
 from monai_apps.inference.bundle import Parts
 from monai_apps.inference.handover import Request, output_folder
-from monai_apps.inference.stored import caution_of, read_summary, read_trained
 from monai_apps.ownership import claim, discard
 from monai_apps.progress import say
 from monai_apps.reports.evaluation import Evaluation, flat_metrics
-from monai_apps.reports.plots import plot_learning_curves
-from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
+from monai_apps.stored.trained import caution_of, read_summary, read_trained
+from monai_apps.tracking.runs import Run
 from monai_apps.training.finalize import finalize
 from monai_apps.training.folder import BUNDLE_FILES, Progress, checkpoint_file, close_progress, kept_file, open_progress
 from monai_apps.training.held_out import evaluate_held_out
-from monai_apps.training.record import record_bundle
+from monai_apps.training.record import record_bundle, record_curves
 from monai_apps.training.settings import Settings
+from monai_apps.training.tiles import CohortTiles
 
 
 def start() -> None:
@@ -42,23 +42,15 @@ def train(settings: Settings) -> None:
             output.reserve(BUNDLE_FILES)
         ranks.wait_for_all()
         if progress is None:
-            return say(f"{root} already holds this training, finished")
-        # Before any tiling, these refuse a wrong backbone, wrong weights, a step that cannot travel.
+            say(f"{root} already holds this training, finished")
+            return
+        # Before any tiling, these refuse a wrong backbone, wrong weights and a step that cannot travel.
         parts["initial_network"]
         config, parameters = settings.for_inference(parts), settings.parameters(parts)
-        name, run = parts["run_name"] or root.resolve().name, None
-        if ranks.is_writer():
-            run = Run.start(name, parts["parent_run"], resume=progress.mlflow_run)
+        name = parts["run_name"] or root.resolve().name
+        run = Run.start(name, parts["parent_run"], resume=progress.mlflow_run) if ranks.is_writer() else None
         with run or nullcontext():
-            if run:
-                run.log(params=parameters, tags={"model": tiles.cohort.target.name})
-                progress.mlflow_run = run.id
-                progress.save(root)
-            splits = tiles.cohort.splits_table(tiles.left_out)
-            if run:
-                run.log(tags={"training_data": "synthetic" if tiles.synthetic else "user's cohort"})
-                write_csv(root / SPLITS_FILE, splits)
-                say(describe_splits(splits))
+            splits = prepare(root, tiles, parameters, progress, run)
             runs = {fold: run and run.nested(f"fold{fold}", parameters | {"fold": fold}) for fold in tiles.cohort.folds}
             for fold in tiles.cohort.fits:
                 if str(fold) not in progress.fitted:
@@ -66,14 +58,28 @@ def train(settings: Settings) -> None:
                     gc.collect()  # Engines and their handlers refer to each other, and hold the fold's networks.
             model, calibrated = finalize(root, settings, parts, config, progress)
             figures = evaluate_held_out(model, tiles, calibrated, parameters, splits)
-            if not run or not figures:
-                return None
-            for fold, own in runs.items():
-                (own or run).log(metrics=flat_metrics(figures.metrics, f"fold{fold}"))
-            record_curves(root, progress, run)
-            record_bundle(root, run, parameters, splits, figures)
-            close_progress(root)
-    return report(root, figures)
+            if run and figures:
+                record_curves(root, progress, run)
+                for fold, own in runs.items():
+                    (own or run).log(metrics=flat_metrics(figures.metrics, f"fold{fold}"))
+                record_bundle(root, run, parameters, splits, figures)
+                close_progress(root)
+    if figures:
+        report(root, figures)
+
+
+def prepare(root: Path, tiles: CohortTiles, parameters: dict, progress: Progress, run: Run | None) -> pd.DataFrame:
+    """Lists every slide's tiles, and returns the table of splits."""
+    if run:
+        run.log(params=parameters, tags={"model": tiles.cohort.target.name})
+        progress.mlflow_run = run.id
+        progress.save(root)
+    splits = tiles.cohort.splits_table(tiles.left_out)
+    if run:
+        run.log(tags={"training_data": "synthetic" if tiles.synthetic else "user's cohort"})
+        write_csv(root / SPLITS_FILE, splits)
+        say(describe_splits(splits))
+    return splits
 
 
 def fit(parts: Parts, config: dict, root: Path, progress: Progress, run: Run | None) -> None:
@@ -92,22 +98,11 @@ def fit(parts: Parts, config: dict, root: Path, progress: Progress, run: Run | N
         discard(checkpoints)
 
 
-def record_curves(root: Path, progress: Progress, run: Run) -> None:
-    trained, table, plot = read_trained(root), root / "eval/curves.csv", root / "eval/learning_curves.png"
-    curves = pd.DataFrame([row for fitted in progress.fitted.values() for row in fitted["curves"]])
-    write_csv(table, curves.astype({"fold": "Int64"}))
-    plot_learning_curves(plot, curves, trained.model, trained.note)
-    for file in (table, plot):
-        run.upload(file, RESULTS_ARTIFACT)
-
-
 def report(root: Path, figures: Evaluation) -> None:
     trained = read_trained(root)
-    caution, calls = caution_of(trained, read_summary(root)), trained.calibration and trained.calibration.guarantee
-    lines = [
-        f"{name}: {text}" for name, text in (("Calls", calls), ("Caution", caution), ("Trained bundle", root)) if text
-    ]
-    say("\n".join([figures.summary(apart=FITTED_SPLITS), *lines]))
+    notes = {"Calls": trained.calibration and trained.calibration.guarantee}
+    notes |= {"Caution": caution_of(trained, read_summary(root)), "Trained bundle": str(root)}
+    say("\n".join([figures.summary(FITTED_SPLITS), *(f"{name}: {text}" for name, text in notes.items() if text)]))
     if figures.metrics.failed.any():
         say(f"error: held-out slides failed; the reasons are in {root / 'eval/predictions.csv'}")
         sys.exit(SlideError.exit_status)

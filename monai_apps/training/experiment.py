@@ -17,8 +17,6 @@ from monai_apps.errors import UserError, causes, explain
 from monai_apps.files import write_csv, write_text
 from monai_apps.inference.batch import predict
 from monai_apps.inference.bundle import Parts, load_model
-from monai_apps.inference.config import recipe
-from monai_apps.inference.stored import TRAINING_CONFIG, read_trained
 from monai_apps.ownership import claim, discard_matching
 from monai_apps.progress import say
 from monai_apps.reports.bap1_paper import write_bap1_report
@@ -29,6 +27,8 @@ from monai_apps.reports.experiment import MemberResults, write_overview
 from monai_apps.stats.metrics import metrics_table, read_metrics
 from monai_apps.stats.score_tables import read_scores
 from monai_apps.stats.scores import Scores
+from monai_apps.stored.config import recipe
+from monai_apps.stored.trained import TRAINING_CONFIG, read_trained
 from monai_apps.tracking.runs import Run
 from monai_apps.training.experiment_plan import Member, Plan
 from monai_apps.training.held_out import as_in_a_hospital
@@ -38,14 +38,8 @@ from monai_apps.training.leaks import read_donor
 REPORTS = {"bap1": write_bap1_report, "cohort_size": write_cohort_size_report}
 RESULT_FILES = (
     *("table.csv", "metrics.csv", "failures.csv", *COMPARISON_FILES, "roc.png", "learning_curves.png"),
-    *(
-        "table[3-6].csv",
-        "figure[45].png",
-        "figure5_with_slides.png",
-        "figures6_7.png",
-        "power_law.csv",
-        "cohort_size.png",
-    ),
+    *("table[3-6].csv", "figure[45].png", "figure5_with_slides.png", "figures6_7.png", "power_law.csv"),
+    "cohort_size.png",
 )
 SWEEP_FILES = (".mlflow_run", *RESULT_FILES)
 

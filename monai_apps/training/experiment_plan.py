@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from monai_apps.errors import UserError
-from monai_apps.inference.config import shipped
+from monai_apps.stored.config import shipped
 from monai_apps.training.launch import merged_config
 from monai_apps.training.settings import used_by
 
@@ -49,20 +49,14 @@ def read_plan(name: str, overlays: Sequence[str], settings: Mapping[str, Any]) -
     path = experiment_file(name)
 
     def members(section: Mapping[str, Any], model: str, shared: Mapping[str, Any]) -> list[Member]:
-        found = []
-        for member, own in section.items():
-            files, fixed = [*own.get("overlays", []), *overlays], {**shared, **own.get("settings", {})}
-            used = used_by(config := merged_config(model, files, fixed))
-            mine = {
-                key: value
-                for key, value in settings.items()
-                if key in used or ("#" in key and key.partition("#")[0] in config)
-            }
-            chosen = mine | {key: value for key, value in fixed.items() if key in used or key not in config}
-            found.append(
-                Member(name=str(member), model=model, overlays=files, settings=chosen, tumornet=own.get("tumornet"))
-            )
-        return found
+        return [member(str(name), model, own, {**shared, **own.get("settings", {})}) for name, own in section.items()]
+
+    def member(name: str, model: str, own: Mapping[str, Any], fixed: Mapping[str, Any]) -> Member:
+        config = merged_config(model, files := [*own.get("overlays", []), *overlays], fixed)
+        idle = config.keys() - used_by(config)
+        given = {key: value for key, value in settings.items() if key.partition("#")[0] in config}
+        chosen = {key: value for key, value in {**given, **fixed}.items() if key not in idle}
+        return Member(name=name, model=model, overlays=files, settings=chosen, tumornet=own.get("tumornet"))
 
     try:
         file = yaml.safe_load(path.read_bytes())
@@ -77,9 +71,8 @@ def read_plan(name: str, overlays: Sequence[str], settings: Mapping[str, Any]) -
     except (yaml.YAMLError, KeyError, TypeError, AttributeError, FileNotFoundError) as error:
         raise UserError(f"{path}: not an experiment; it needs a title, a model and members") from error
     everyone = [*plan.tumornets, *plan.members]
-    for member in everyone:
-        if Path(member.name).name != member.name or member.name.startswith("."):
-            raise UserError(f"{path}: the member '{member.name}' cannot name a folder; rename it")
-    if unknown := [key for key in settings if not any(key in member.settings for member in everyone)]:
+    if odd := [one.name for one in everyone if Path(one.name).name != one.name or one.name.startswith(".")]:
+        raise UserError(f"{path}: the member '{odd[0]}' cannot name a folder; rename it")
+    if unknown := [key for key in settings if not any(key in one.settings for one in everyone)]:
         raise UserError(f"--set {unknown[0]}: no member of this experiment uses it; see the keys in train.yaml")
     return plan

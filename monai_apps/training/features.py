@@ -41,10 +41,10 @@ def slide_features(tiles: CohortTiles, encoder: TileEncoder, role: str, fold: in
         batches = (records[start : start + size] for start in range(0, len(records), size))
         return Bag.joined(on_threads(encode, batches, encoder.device))
 
-    mine = ranks.my_share(tiles.in_role(role, fold))
-    return ranks.rejoin(
-        [SlideFeatures(one.case.slide_id, int(one.tiles.label.iloc[0]), one.features or bag_of(one)) for one in mine]
-    )
+    def features_of(own: SlideTiles) -> SlideFeatures:
+        return SlideFeatures(own.case.slide_id, int(own.tiles.label.iloc[0]), own.features or bag_of(own))
+
+    return ranks.rejoin(list(map(features_of, ranks.my_share(tiles.in_role(role, fold)))))
 
 
 def standardized(head: SlideHead, slides: Sequence[SlideFeatures], device: torch.device) -> SlideHead:

@@ -12,10 +12,8 @@ from monai_apps.cohort.seen import SCANS_FILE
 from monai_apps.files import copy_file, write_text
 from monai_apps.inference import ranks
 from monai_apps.inference.bundle import Parts, load_model
-from monai_apps.inference.config import Config, as_yaml
 from monai_apps.inference.model import SlideModel
 from monai_apps.inference.saving import copy_bundle, with_checksums, write_configs, write_metadata
-from monai_apps.inference.stored import TRAINING_CONFIG, TUMORNET_FOLDER, Trained
 from monai_apps.networks.export import joined_weights
 from monai_apps.networks.familiarity import Familiarity, looks_of
 from monai_apps.networks.pretrained import read_weights, save_tensors
@@ -23,6 +21,8 @@ from monai_apps.parallel import map_ahead
 from monai_apps.reports.prediction import Prediction
 from monai_apps.stats.calibration import DECIMALS
 from monai_apps.stats.class_calibration import plain_rule
+from monai_apps.stored.config import Config, as_yaml
+from monai_apps.stored.trained import TRAINING_CONFIG, TUMORNET_FOLDER, Trained
 from monai_apps.training.folder import Progress, kept_file
 from monai_apps.training.held_out import held_out, predict_all
 from monai_apps.training.settings import Settings

@@ -7,8 +7,8 @@ from typing import Any
 
 from monai_apps.errors import UserError
 from monai_apps.files import write_text
-from monai_apps.inference.stored import METADATA, WRITTEN_FOLDERS, read_trained
 from monai_apps.ownership import PARTIAL_PREFIX, Output, discard_matching
+from monai_apps.stored.trained import METADATA, WRITTEN_FOLDERS, read_trained
 
 CHECKPOINTS = "checkpoints"
 PROGRESS = f"{CHECKPOINTS}/progress.json"

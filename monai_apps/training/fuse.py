@@ -17,7 +17,6 @@ from monai_apps.files import write_csv, write_text
 from monai_apps.inference.bundle import load_model
 from monai_apps.inference.model import SlideModel
 from monai_apps.inference.saving import copy_parts, with_checksums, write_metadata
-from monai_apps.inference.stored import METADATA, SUMMARY, bundle_parts, caution_of, read_finished, read_summary
 from monai_apps.nuclei.slide import ALL_FEATURES
 from monai_apps.ownership import claim, discard
 from monai_apps.progress import say, track
@@ -29,6 +28,7 @@ from monai_apps.stats.comparison import RunResults, paired_tests
 from monai_apps.stats.fusion import IMAGE, NUCLEAR_PREFIX
 from monai_apps.stats.metrics import describe_auc
 from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
+from monai_apps.stored.trained import METADATA, SUMMARY, bundle_parts, caution_of, read_finished, read_summary
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
 from monai_apps.training.folder import BUNDLE_FILES
 from monai_apps.training.fusion_fit import HeldOut, check_columns, fused, score_slide
@@ -113,20 +113,12 @@ def write_fused(model: SlideModel, slides: Sequence[HeldOut], added: list[str], 
     trained, rule, image = copy_parts(model, out), answers[0].rule, model.bundle.summary
     write_text(out / SCANS_FILE, json.dumps(scans_of(cases) | Seen.by([model.root]).scans, sort_keys=True))
     assert isinstance(rule, Calibration)
-    trained = replace(
-        trained, fusion=fusion.sealed(), calibration=rule, threshold=rule.threshold, caution="", formerly={}
-    )
-    trained = replace(
-        trained, mlflow_run=run.id, code_version=code_version(), settings_digest=digest(model.identity, added)
-    )
-    write_metadata(out, trained := with_checksums(out, trained), model, image["backbone"])
-    settings = {
-        "model": model.name,
-        "backbone": image["backbone"],
-        "tile_um": trained.tile_um,
-        "tile_px": trained.tile_px,
-    }
-    settings |= {key: image.get(key) for key in ("head", "max_steps")}
+    trained = replace(trained, fusion=fusion.sealed(), calibration=rule, threshold=rule.threshold, caution="")
+    trained = replace(trained, mlflow_run=run.id, code_version=code_version(), formerly={})
+    trained = with_checksums(out, replace(trained, settings_digest=digest(model.identity, added)))
+    write_metadata(out, trained, model, image["backbone"])
+    settings = {"model": model.name, "tile_um": trained.tile_um, "tile_px": trained.tile_px}
+    settings |= {key: image.get(key) for key in ("backbone", "head", "max_steps")}
     settings |= {"fused_with": ", ".join(added), "image_model": model.trained.identity}
     write_summary(out / SUMMARY, model.target, settings, splits, figures)
     cells = {"caution": caution_of(trained, read_summary(out)), "version": trained.version}

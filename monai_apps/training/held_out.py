@@ -14,7 +14,6 @@ from monai_apps.errors import SlideError
 from monai_apps.files import write_csv
 from monai_apps.inference import ranks
 from monai_apps.inference.model import SlideModel
-from monai_apps.inference.stored import SUMMARY, caution_of, read_summary
 from monai_apps.progress import track
 from monai_apps.reports.evaluation import Evaluation, write_evaluation
 from monai_apps.reports.model_card import write_summary
@@ -23,6 +22,7 @@ from monai_apps.reports.results import SlideFolder, write_tables
 from monai_apps.reports.writers import WriteDicom
 from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
 from monai_apps.stats.scores import Scores, cohort_scores
+from monai_apps.stored.trained import SUMMARY, caution_of, read_summary
 from monai_apps.training.tiles import CohortTiles
 
 BY_OUTLINES = "outlines"
@@ -37,11 +37,9 @@ def as_in_a_hospital(case: Case, has_tumornet: object) -> Case:
 
 
 def held_out(tiles: CohortTiles) -> Work:
-    cohort = tiles.cohort
-    cases, folds = [as_in_a_hospital(case, cohort.tumornet) for case in tiles.used_cases], cohort.fits
-    validated = [
-        (replace(case, split="val"), own) for own in folds for case in cases if cohort.role(case, own) == "val"
-    ]
+    cohort, cases = tiles.cohort, [as_in_a_hospital(case, tiles.cohort.tumornet) for case in tiles.used_cases]
+    pairs = ((case, fold) for fold in cohort.fits for case in cases)
+    validated = [(replace(case, split="val"), fold) for case, fold in pairs if cohort.role(case, fold) == "val"]
     return [*validated, *((case, None) for case in cases if case.split in ("calibration", "test"))]
 
 
@@ -57,8 +55,8 @@ def as_scores(cases: Sequence[Case], answers: Answers, with_tiles: bool = True) 
     return cohort_scores(answers[cases[0].slide_id].target, cases, rows, tiles)
 
 
-def write_answers(out: Path, cases: Sequence[Case], answers: Answers, seen: Seen, **cells: str) -> None:
-    rows = [replace(answers[case.slide_id], **cells).row() for case in cases]  # type: ignore[arg-type]
+def write_answers(out: Path, cases: Sequence[Case], answers: Answers, seen: Seen, **cells: Any) -> None:
+    rows = [replace(answers[case.slide_id], **cells).row() for case in cases]
     about = [{"patient": case.patient, "seen": seen.verdict(case), "split": case.split} for case in cases]
     write_tables(out, [row | own for row, own in zip(rows, about, strict=True)])
 
@@ -70,9 +68,8 @@ def evaluate_held_out(
     root, work, rule, figures = model.root, held_out(tiles), model.rule, None
     answers = predict_all(model, [one for one in work if one[0].slide_id not in calibrating], "Evaluating")
     for name, one in calibrating.items():
-        answers[name] = replace(
-            one, rule=rule, probabilities=None if one.score is None else rule.probabilities(one.score)
-        )
+        probabilities = None if one.score is None else rule.probabilities(one.score)
+        answers[name] = replace(one, rule=rule, probabilities=probabilities)
     groups = {root / "eval": ([case for case, _ in work], answers)}
     tested = [case for case in tiles.used_cases if case.split in ("calibration", "test") and case.annotation]
     if tested and model.finder:

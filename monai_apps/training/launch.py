@@ -11,8 +11,8 @@ from monai.bundle import ConfigParser, run
 
 from monai_apps.errors import UserError, unwrapped
 from monai_apps.inference.bundle import expanded
-from monai_apps.inference.config import Config, is_text, shipped
 from monai_apps.inference.handover import class_names, literal
+from monai_apps.stored.config import Config, is_text, shipped
 from monai_apps.training.settings import refuse_unused
 
 
@@ -21,9 +21,7 @@ def config_files(bundle: str, overlays: Sequence[str]) -> list[str]:
     names = sorted(folder.name for folder in shipped("bundles").iterdir())
     folder = (shipped("bundles") / bundle if bundle in names else Path(bundle)) / "configs"
     if not (folder / "train.yaml").is_file():
-        raise UserError(
-            f"no bundle '{bundle}'; choose from {', '.join(names)}, or give a folder with configs/train.yaml"
-        )
+        raise UserError(f"no bundle '{bundle}'; choose from {', '.join(names)}, or give a bundle's folder")
     files = [name if name.endswith((".yaml", ".yml")) else str(folder / f"{name}.yaml") for name in overlays]
     for name, file in zip(overlays, files, strict=True):
         if not Path(file).is_file():
@@ -63,7 +61,7 @@ def merged_config(bundle: str, overlays: Sequence[str], settings: Mapping[str, A
 
 def train(bundle: str, overlays: Sequence[str], settings: Mapping[str, Any]) -> None:
     """What `python -m monai.bundle run training` does, without another ten seconds of imports."""
-    refuse_unused(merged_config(bundle, overlays, settings), [key for key in settings if settings[key] is not None])
+    refuse_unused(merged_config(bundle, overlays, settings), (key for key in settings if settings[key] is not None))
     logging.getLogger("monai.bundle.workflows").setLevel(logging.ERROR)
     with warnings.catch_warnings(), unwrapped():
         # MONAI warns that a config can run code; these are the package's own, or the user's.

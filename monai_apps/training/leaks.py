@@ -7,7 +7,7 @@ from pathlib import Path
 from monai_apps.cohort.manifest import Case, name_key
 from monai_apps.cohort.seen import FITTED_SPLITS, SPLITS_FILE, Seen, read_splits
 from monai_apps.errors import UserError, some
-from monai_apps.inference.stored import Trained, read_trained
+from monai_apps.stored.trained import Trained, read_trained
 
 
 @dataclass(frozen=True)

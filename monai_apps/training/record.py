@@ -7,13 +7,16 @@ from typing import Any
 
 import pandas as pd
 
-from monai_apps.inference.sharing import shareable_files
-from monai_apps.inference.stored import caution_of, read_summary, read_trained
+from monai_apps.files import write_csv
 from monai_apps.reports.evaluation import Evaluation
 from monai_apps.reports.model_card import write_model_card
+from monai_apps.reports.plots import plot_learning_curves
 from monai_apps.stats.metrics import as_written
 from monai_apps.stats.pairing import PAIRED_SCORES
+from monai_apps.stored.sharing import shareable_files
+from monai_apps.stored.trained import caution_of, read_summary, read_trained
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
+from monai_apps.training.folder import Progress
 
 
 def record_bundle(root: Path, run: Run, settings: Mapping[str, Any], splits: pd.DataFrame, figures: Evaluation) -> None:
@@ -32,3 +35,12 @@ def record_bundle(root: Path, run: Run, settings: Mapping[str, Any], splits: pd.
             run.upload(file, RESULTS_ARTIFACT)
     for name, content in shareable_files(root):
         run.send(partial(run.put_in_bundle, name, content))
+
+
+def record_curves(root: Path, progress: Progress, run: Run) -> None:
+    trained, table, plot = read_trained(root), root / "eval/curves.csv", root / "eval/learning_curves.png"
+    curves = pd.DataFrame([row for fitted in progress.fitted.values() for row in fitted["curves"]])
+    write_csv(table, curves.astype({"fold": "Int64"}))
+    plot_learning_curves(plot, curves, trained.model, trained.note)
+    for file in (table, plot):
+        run.upload(file, RESULTS_ARTIFACT)

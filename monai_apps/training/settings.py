@@ -1,17 +1,17 @@
 """A training's config, and all that is read from it. Only the keys that its components refer to count."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from monai_apps.digests import digest
+from monai_apps.digests import digest, file_digest
 from monai_apps.errors import UserError
 from monai_apps.inference.bundle import Parts
-from monai_apps.inference.config import Config, is_incidental, needed_by, recipe, trained_config
 from monai_apps.inference.handover import Request, refuse_ignored
-from monai_apps.inference.sharing import without_paths
+from monai_apps.stored.config import Config, is_incidental, needed_by, recipe, trained_config
+from monai_apps.stored.sharing import without_paths
 from monai_apps.training.tiles import CohortTiles
 
 STEPS = ("recipe", "tiles", "stages", "encoder", "head_def", "familiarity", "calibration", "run_name", "parent_run")
@@ -20,11 +20,6 @@ SHARED_BY_FOLDS = ("cohort", "cache", "finder", "tiles")
 
 def used_by(config: Config) -> Config:
     return needed_by(config, [*STEPS, "output_dir"])
-
-
-def is_setting(value: Any) -> bool:
-    """A key, as opposed to a component. An expression that calls a method builds one."""
-    return isinstance(value, int | float | None) or (isinstance(value, str) and not value.startswith(("@", "$@")))
 
 
 @dataclass(frozen=True)
@@ -37,7 +32,7 @@ class Settings:
     def of(cls, request: Request) -> "Settings":
         defaults = recipe(request.config["recipe"])
         config = {key: value for key, value in request.as_meant(defaults).items() if key != "_meta_"}
-        refuse_unused(config, [key for key in config if key in request.typed or key not in defaults])
+        refuse_unused(config, request.options(defaults))
         if config["pretrained"] == "@tumornet" and not config["tumornet"]:
             raise UserError("no tumornet is given; add --tumornet")
         return cls(config, request.folder.parent / "scripts")
@@ -45,18 +40,18 @@ class Settings:
     def parameters(self, parts: Parts) -> dict[str, Any]:
         """For MLflow and the model card."""
         tiles, used = parts["tiles"], used_by(self.config)
-        cohort, optimizer = tiles.cohort, used.get("optimizer")
-        own = {
-            key: parts[key] for key in self.config if key in used and is_setting(used[key]) and not is_incidental(key)
-        }
+        cohort, optimizer = tiles.cohort, used["optimizer"]
+        keys = [
+            key for key in self.config if key in used and not is_incidental(key) and key not in ("outputs", "head_def")
+        ]
+        # An expression that starts with a reference calls a method, and so builds a component.
+        own = {key: parts[key] for key in keys if not str(used[key]).startswith(("{", "[", "@", "$@"))}
         return own | {
             "model": cohort.target.name,
             "classes": ", ".join(cohort.target.classes),
             "pretrained": "frozen" if tiles.encoder else cohort.weights_origin,
             "backbone": without_paths(own.get("backbone", type(parts["network_def"]).__name__), "backbone"),
-            "optimizer": str(optimizer.get("_target_") if isinstance(optimizer, dict) else optimizer).rpartition(".")[
-                2
-            ],
+            "optimizer": str(optimizer["_target_"] if isinstance(optimizer, dict) else optimizer).split(".")[-1],
             "tumornet": cohort.tumornet and cohort.tumornet.trained.identity,
             "cohort_digest": cohort.digest,
         }
@@ -64,7 +59,9 @@ class Settings:
     def digest(self, tiles: CohortTiles) -> str:
         """Tells one training from another."""
         shaping = {key: value for key, value in used_by(self.config).items() if not is_incidental(key)}
-        return digest(shaping, tiles.cohort.sources, tiles.cohort.digest, tiles.encoder and tiles.encoder.digest)
+        cohort, frozen = tiles.cohort, tiles.encoder and tiles.encoder.digest
+        weights = [*map(file_digest, cohort.weights_files), *(donor.trained.identity for donor in cohort.donors)]
+        return digest(shaping, cohort.weights_origin, weights, cohort.digest, frozen)
 
     def for_fold(self, parts: Parts, fold: int | None) -> Parts:
         """The config anew: its own networks and engines, on the tiles that all folds share."""
@@ -80,9 +77,10 @@ class Settings:
         carried = {name: config.get(name) if own == f"@{name}" else own for name, own in sources.items()}
         carried["network_def"] = parts["network_def"].stored_config() if tiles.encoder else config["network_def"]
         carried["head_def"] = config["head_def"]
-        trained = trained_config(
-            config["recipe"], config | {"outputs": parts["outputs"]}, carried, len(tiles.cohort.folds)
-        )
+        source = config | {"outputs": parts["outputs"]}
+        trained = trained_config(config["recipe"], source, carried, len(tiles.cohort.folds))
+        if tiles.cohort.target.outlined == ("decision" in trained):
+            raise UserError("tumornet is no column of labels; to find tumour, train the bundle tumornet")
         try:
             if "cohort" not in trained:
                 return json.loads(json.dumps(trained))
@@ -91,7 +89,5 @@ class Settings:
         raise UserError("a step that prediction needs refers to the training cohort; give it plain values")
 
 
-def refuse_unused(config: Config, given: Collection[str]) -> None:
-    """Of the keys that were `given`. Those of a file are spare: another overlay may have made them idle."""
-    spare = [key for key in config if key not in given]
-    refuse_ignored(config, used_by(config), spare, f"this training of {config['recipe']}")
+def refuse_unused(config: Config, options: Iterable[str]) -> None:
+    refuse_ignored(config, used_by(config), options, f"this training of {config['recipe']}")

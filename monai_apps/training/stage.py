@@ -14,9 +14,9 @@ from torch import nn
 from monai_apps.errors import UserError
 from monai_apps.inference import ranks
 from monai_apps.inference.bundle import Parts
-from monai_apps.inference.config import Config
 from monai_apps.networks.pretrained import save_tensors
 from monai_apps.progress import say
+from monai_apps.stored.config import Config
 from monai_apps.tracking.runs import Run
 from monai_apps.training.handlers import Curves
 from monai_apps.training.tiles import CohortTiles
@@ -80,12 +80,11 @@ class Stage:
             encoder, dataset = Parts(config | ours)["encoder"], evaluator.data_loader.dataset
             rows = (0, len(dataset) - 1)
             theirs = evaluator.prepare_batch(list_data_collate([dataset[row] for row in rows]), encoder.device)[0]
-            inputs = encoder.prepare(
-                torch.stack([tiles.load(dataset.data[row])["image"] for row in rows]).to(encoder.device)
-            )
-            pairs = [(inputs, theirs)]
-            if inputs.shape == theirs.shape:
-                pairs.append((encoder.outputs(network, inputs)[0], evaluator.inferer(inputs, network)))
+            pixels = torch.stack([tiles.load(dataset.data[row])["image"] for row in rows])
+            inputs = encoder.prepare(pixels.to(encoder.device))
+            pairs = [(inputs, theirs), (encoder.outputs(network, theirs)[0], evaluator.inferer(theirs, network))]
+            if (outputs := pairs[1][1].shape[1]) != len(tiles.cohort.target.classes):
+                raise UserError(f"network_def has {outputs} outputs; give it one for each class, which @outputs counts")
             same = all(one.shape == other.shape and torch.allclose(one, other, 1e-3, 1e-4) for one, other in pairs)
         if not same:
             raise UserError(

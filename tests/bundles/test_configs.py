@@ -3,7 +3,7 @@ import timm
 import torch
 from monai.bundle import ConfigParser, verify_net_in_out
 
-from monai_apps.inference.config import needed_by, recipe, recipe_file, shipped
+from monai_apps.stored.config import needed_by, recipe, recipe_file, shipped
 from monai_apps.training.experiment_plan import read_plan
 from monai_apps.training.launch import config_files
 

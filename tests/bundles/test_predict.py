@@ -9,9 +9,9 @@ from monai.bundle import run
 from PIL import Image
 
 from builders import feature, glass, rectangle, write_leica, write_qupath, write_slide
-from monai_apps.inference.config import recipe_file
 from monai_apps.slides.grid import boxes_of, cover_of_boxes
 from monai_apps.slides.outlines import read_tumor
+from monai_apps.stored.config import recipe_file
 
 
 def test_a_batch_with_a_good_a_blank_and_a_broken_slide(melapath, case, tumornet, braf, bap1, tmp_path):

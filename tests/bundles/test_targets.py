@@ -12,8 +12,8 @@ from dicom_builder import write_dicom_slide
 from monai_apps.cohort.labels import BRAF, target_named
 from monai_apps.errors import UserError
 from monai_apps.inference.handover import class_names
-from monai_apps.inference.stored import read_trained
 from monai_apps.stats.metrics import overall, read_metrics
+from monai_apps.stored.trained import read_trained
 from monai_apps.tracking.client import connect
 from monai_apps.training.cohort import TrainingCohort
 

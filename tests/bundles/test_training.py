@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 from monai_apps.errors import SlideError, UserError
-from monai_apps.inference.stored import SHAREABLE_FOLDERS, read_trained
 from monai_apps.stats.metrics import read_metrics
+from monai_apps.stored.trained import SHAREABLE_FOLDERS, read_trained
 from monai_apps.tracking.client import connect
 from monai_apps.training.cohort import TrainingCohort
 

@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 from monai_apps.cohort.manifest import read_manifest
-from monai_apps.inference.stored import read_trained
 from monai_apps.stats.auc import paired_delong
+from monai_apps.stored.trained import read_trained
 from monai_apps.tracking.client import connect
 from monai_apps.tracking.registry import model_folder
 

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from monai_apps.inference.config import shipped
-from monai_apps.inference.stored import read_trained
+from monai_apps.stored.config import shipped
+from monai_apps.stored.trained import read_trained
 from monai_apps.tracking.client import connect
 from monai_apps.training.experiment_plan import read_plan
 

@@ -15,8 +15,8 @@ import pytest
 import requests
 
 from monai_apps.errors import UserError
-from monai_apps.inference.config import shipped
-from monai_apps.inference.stored import read_trained
+from monai_apps.stored.config import shipped
+from monai_apps.stored.trained import read_trained
 from monai_apps.tracking.client import connect
 from monai_apps.tracking.registry import model_folder
 from monai_apps.training.handlers import Curves

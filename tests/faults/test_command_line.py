@@ -52,6 +52,7 @@ def test_false_is_false_and_an_exponent_is_a_number(typed):
         ([], "no output_dir is given"),
         (["quick.yaml", "--output_dir", "a"], "'quick.yaml' follows no option"),
         (["--output_dir", "a", "--epochs", "ten"], "give a whole number"),
+        (["--output_dir", "a", "--clases", "a,b"], "did you mean --classes?"),
         (["--output_dir", "a", "--error_rate", "10"], "such as 0.1"),
         (["--output_dir", "a", "--independent", "maybe"], "give True or False"),
     ],
@@ -75,3 +76,7 @@ def test_a_mistyped_key_gets_one_line_with_the_nearest_real_one(command, tiny, t
         result.stderr.splitlines()[-1]
         == "error: this training of braf has no use for the key 'epoch'; did you mean --epochs?"
     )
+
+
+def test_classes_stay_as_typed(typed):
+    assert typed("--output_dir", "a", "--classes", "01,1e3,None")["classes"] == ["01", "1e3", "None"]

@@ -12,8 +12,8 @@ import torch
 
 from monai_apps.errors import UserError
 from monai_apps.inference.model import SlideModel
-from monai_apps.inference.stored import read_trained
 from monai_apps.ownership import claim
+from monai_apps.stored.trained import read_trained
 from monai_apps.tracking.client import connect
 from monai_apps.training import finalize, stage
 

@@ -17,10 +17,10 @@ import monai_apps
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.errors import UserError, unwrapped
 from monai_apps.inference.bundle import load_model
-from monai_apps.inference.config import recipe_file
 from monai_apps.inference.encoder import TileEncoder
-from monai_apps.inference.stored import read_trained
 from monai_apps.slides.tiles import TileReader
+from monai_apps.stored.config import recipe_file
+from monai_apps.stored.trained import read_trained
 from monai_apps.tracking.client import connect
 
 DARKER = {"_target_": "ScaleIntensityRanged", "keys": "image", "a_min": 0, "a_max": 255, "b_min": 0, "b_max": 90}

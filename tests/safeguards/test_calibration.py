@@ -6,7 +6,6 @@ from scipy.special import expit, logit
 from monai_apps.cohort.labels import BAP1, BRAF
 from monai_apps.cohort.manifest import Case
 from monai_apps.files import write_text
-from monai_apps.inference import format1
 from monai_apps.reports.bap1_paper import slide_level
 from monai_apps.reports.experiment import MemberResults
 from monai_apps.reports.prediction import called
@@ -15,6 +14,7 @@ from monai_apps.stats.chance import chance_caution
 from monai_apps.stats.metrics import metrics_table
 from monai_apps.stats.score_tables import read_scores
 from monai_apps.stats.site_check import check_sites
+from monai_apps.stored import format1
 
 
 def cohort(labels, scores):

@@ -11,8 +11,8 @@ from monai_apps.cohort.manifest import read_manifest
 from monai_apps.errors import NoCall, UserError
 from monai_apps.files import write_text
 from monai_apps.inference.bundle import load_model
-from monai_apps.inference.stored import read_trained
 from monai_apps.stats.fusion import Design
+from monai_apps.stored.trained import read_trained
 from monai_apps.tracking.client import connect
 from monai_apps.tracking.registry import model_folder
 from monai_apps.training.fuse import roles

@@ -10,12 +10,12 @@ from builders import GLASS, feature, glass, rectangle, write_qupath, write_slide
 from monai_apps.cohort.manifest import Case
 from monai_apps.errors import NoCall
 from monai_apps.inference.bundle import load_model
-from monai_apps.inference.config import recipe
 from monai_apps.inference.region import TumorRegion
 from monai_apps.slides.grid import Tiling
 from monai_apps.slides.normalization import NormalizeStain
 from monai_apps.slides.selection import select_tiles
 from monai_apps.slides.stain import STANDARD_GLASS, STANDARD_STAINS, glass_colour, stain_map
+from monai_apps.stored.config import recipe
 from monai_apps.transforms.stain import RandStain, restain
 
 

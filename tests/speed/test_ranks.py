@@ -7,8 +7,8 @@ import sys
 import pandas as pd
 import pytest
 
-from monai_apps.inference.stored import read_trained
 from monai_apps.stats.auc import auc
+from monai_apps.stored.trained import read_trained
 from monai_apps.tracking.client import connect
 
 TORCHRUN = [

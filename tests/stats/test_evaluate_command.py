@@ -81,3 +81,16 @@ def test_tumornet_s_dice_is_by_area(evaluate, tmp_path):
     metrics = read_metrics(tmp_path / "out/metrics.csv").set_index("level")
     assert metrics.dice.tolist() == pytest.approx([2 * 1.75 / (3 + 1.75)] * 3)
     assert (metrics.n.tolist(), metrics.auc.tile, metrics.specificity.tile) == ([4, 2, 2], 1, 0.5)
+
+
+def test_three_classes_of_another_tool_worked_out_by_hand(evaluate, tmp_path):
+    header = "slide_id,model,classes,probability,threshold,probability_1,probability_2,probability_3,threshold_1\n"
+    rows = ["a,.7,.2,.1", "b,.3,.6,.1", "c,.4,.5,.1", "d,.1,.1,.8"]
+    table = "".join(f"{row[0]},Grade,1|2|3,.5,{row[1:]},\n" for row in rows)
+    assert evaluate(header + table, "slide,grade\na,1\nb,1\nc,2\nd,3.0\n").status == 0
+    metrics = read_metrics(tmp_path / "out/metrics.csv").query("level == 'slide'").set_index("class")
+    assert metrics.auc[["1", "2", "3", ""]].tolist() == pytest.approx([3 / 4, 2 / 3, 1, (3 / 4 + 2 / 3 + 1) / 3])
+    assert metrics.loc[["1", ""], ["sensitivity", "wrong_calls"]].to_numpy().ravel() == pytest.approx(
+        [0.5, 1, 5 / 6, 1]
+    )
+    assert metrics.accuracy[""] == 0.75

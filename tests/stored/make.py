@@ -12,8 +12,8 @@ from monai_apps.cohort.manifest import read_manifest
 from monai_apps.demo.cohort import generate_cohort
 from monai_apps.inference.batch import predict
 from monai_apps.inference.bundle import load_model
-from monai_apps.inference.sharing import copy_shareable
-from monai_apps.inference.stored import FORMAT_VERSION
+from monai_apps.stored.sharing import copy_shareable
+from monai_apps.stored.trained import FORMAT_VERSION
 from monai_apps.training.fuse import fuse
 from monai_apps.training.launch import train
 

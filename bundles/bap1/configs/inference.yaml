@@ -71,7 +71,7 @@ writers:
 - _target_: monai_apps.steps.WriteGeoJSON
 - _target_: monai_apps.steps.WriteDicom
 
-# --- As trained. Training writes its own settings and components below, into the trained bundle's copy of this file.
+# --- As trained. In a trained bundle, what follows is what its training used.
 
 backbone: resnet18.tv_in1k
 tile_um: 256.0

@@ -8,6 +8,7 @@ batch_size: 32
 tiles_per_pass: 32
 learning_rate: 0.0003
 hue: 0.05
+stain_augmentation: 0.5  # the best remedy for another lab's stain in docs/measurements.md
 average_decay: 0
 
 # No zoom, which would blur the size of nuclei, and milder colours: a short run cannot learn to undo them.

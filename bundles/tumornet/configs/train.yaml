@@ -44,8 +44,6 @@ cache_gb: 100.0         # decoded tiles on disk, in output_dir, while the run la
 # --- The workflow. Change any component here, or in an overlay. The driver takes the four parts below in turn.
 
 recipe: tumornet
-target: tumornet
-classes: null
 bundle_root: null
 device: {_target_: monai_apps.steps.default_device}
 amp: $torch.device(@device).type == 'cuda'
@@ -55,7 +53,7 @@ run: "%training"
 # 1. Prepare: the splits, and each slide's tiles. `tiling` and `tile_steps` travel in the trained bundle.
 cohort:
   _target_: monai_apps.training.TrainingCohort
-  target: "@target"
+  target: tumornet
   manifest: "@manifest"
   dataset_dir: "@dataset_dir"
   seed: "@seed"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_apps.cohort.labels import BUILT_IN, CALL_THRESHOLD
-from monai_apps.inference.config import Config, recipe, trained_config
+from monai_apps.stored.config import Config, recipe, trained_config
 
 CAUTION = "this older model may favour whichever class was commoner in training; train it again, into a new folder"
 NOW_IN_THE_CONFIG = ("max_background", "min_focus", "stain_normalization", "tumor_cover")

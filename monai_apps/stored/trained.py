@@ -11,14 +11,14 @@ import yaml
 from monai_apps.cohort.labels import Target, target_named
 from monai_apps.digests import digest, file_digest
 from monai_apps.errors import UserError, remarks
-from monai_apps.inference import format1
-from monai_apps.inference.config import Config
 from monai_apps.reports.prediction import SYNTHETIC_NOTE
 from monai_apps.slides.decoders import ICC_POLICY
 from monai_apps.stats.calibration import Calibration
 from monai_apps.stats.chance import chance_caution
 from monai_apps.stats.class_calibration import ClassCalibration, Rule
 from monai_apps.stats.fusion import Fusion
+from monai_apps.stored import format1
+from monai_apps.stored.config import Config
 
 FORMAT_VERSION = 2
 METADATA = "configs/metadata.json"

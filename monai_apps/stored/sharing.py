@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from monai_apps.files import copy_file, write_text
-from monai_apps.inference.config import KINDS, PATH, as_yaml
-from monai_apps.inference.stored import METADATA, SHAREABLE_FOLDERS, read_finished, read_trained
+from monai_apps.stored.config import KINDS, PATH, as_yaml
+from monai_apps.stored.trained import METADATA, SHAREABLE_FOLDERS, read_finished, read_trained
 from monai_apps.tracking.registry import register
 
 
