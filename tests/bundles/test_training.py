@@ -20,7 +20,7 @@ def auc_of(bundle, level, variant="", split="test"):
 
 
 def test_the_planted_signals_are_found_on_unannotated_test_slides(tumornet, braf, bap1):
-    assert auc_of(tumornet, "tile") > 0.92
+    assert auc_of(tumornet, "tile") > 0.95
     for bundle in (braf, bap1):
         assert auc_of(bundle, "patient") >= 0.9
         assert auc_of(bundle, "patient", "outlines") >= 0.9
