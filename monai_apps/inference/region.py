@@ -34,11 +34,22 @@ def without_holes(found: np.ndarray, tissue: np.ndarray) -> np.ndarray:
     return found
 
 
+def is_pigmented(strangeness: np.ndarray, pigment: np.ndarray) -> np.ndarray:
+    usual = strangeness <= 1 / MARGIN
+    return pigment > (np.median(pigment[usual]) + PIGMENTED if usual.any() else np.inf)
+
+
 def new_to_tumornet(strangeness: np.ndarray, pigment: np.ndarray) -> np.ndarray:
     """Pigment hides tumour before it makes a tile strange, so a pigmented tile need only be less than usual."""
-    usual = strangeness <= 1 / MARGIN
-    pigmented = pigment > np.median(pigment[usual]) + PIGMENTED if usual.any() else False
-    return (strangeness > 1) | (pigmented & ~usual)
+    return (strangeness > 1) | (is_pigmented(strangeness, pigment) & (strangeness > 1 / MARGIN))
+
+
+def pigment_remark(pigmented: np.ndarray, chosen: np.ndarray) -> str:
+    """Stain augmentation makes pigment look familiar, and teaches nothing about it. It may also be normal choroid."""
+    passed_over = int((pigmented & ~chosen).sum())
+    if passed_over < max(MIN_DOUBTFUL_TILES, MAX_DOUBTFUL_SHARE * (passed_over + chosen.sum())):
+        return ""
+    return f"TumorNet passed over {passed_over} pigmented tiles; check that the heat map covers the tumour"
 
 
 def doubt(strange: np.ndarray, chosen: np.ndarray) -> tuple[str, str]:
@@ -61,8 +72,10 @@ class FoundTumor:
         self.grid, cells, overview = tiles.grid, scores.cells, tiles.survey.overview
         self.mask = without_holes(*(self.grid.lay_out(cells, values) > 0 for values in (found, np.ones(len(cells)))))
         pigment = self.grid.cover_by_mask(overview.pigment, overview.step_x, overview.step_y)
-        strange = new_to_tumornet(np.asarray(scores.strangeness), at(pigment, cells))
-        self.remark, self.objection = doubt(strange, at(self.mask, cells))
+        looks, chosen = (np.asarray(scores.strangeness), at(pigment, cells)), at(self.mask, cells)
+        self.remark, self.objection = doubt(new_to_tumornet(*looks), chosen)
+        if not self.remark and not self.objection:
+            self.remark = pigment_remark(is_pigmented(*looks), chosen)
 
     def cover(self, grid: Grid) -> np.ndarray:
         return grid.cover_by_mask(self.mask, self.grid.step, self.grid.step)

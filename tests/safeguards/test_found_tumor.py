@@ -12,7 +12,7 @@ import torch
 from builders import write_slide
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.inference.bundle import load_model
-from monai_apps.inference.region import TumorRegion, doubt, new_to_tumornet, without_holes
+from monai_apps.inference.region import TumorRegion, doubt, is_pigmented, new_to_tumornet, pigment_remark, without_holes
 from monai_apps.networks.heads import packed
 from monai_apps.slides.grid import Grid, Tiling, boxes_of, cells_of, cover_of_boxes
 from monai_apps.slides.selection import select_tiles
@@ -130,3 +130,10 @@ def test_packing_keeps_neighbours_together_and_pieces_apart():
         cells = torch.tensor(cells_of(np.random.default_rng(seed).random((15, 22)) < 0.1 + seed / 40).copy())
         before, after = (torch.cdist(own.float(), own.float(), p=torch.inf) for own in (cells, packed(cells, cells)))
         assert torch.equal(before.clamp(max=2), after.clamp(max=2))
+
+
+@pytest.mark.parametrize(("chosen", "remarked"), [(range(60, 80), True), (range(25), False)])
+def test_pigment_that_looks_familiar_is_remarked_on_where_it_was_passed_over(chosen, remarked):
+    strangeness, pigment = np.full(100, 0.6), np.where(np.arange(100) < 30, 1.3, 0.1)
+    assert not new_to_tumornet(strangeness, pigment).any()
+    assert bool(pigment_remark(is_pigmented(strangeness, pigment), np.isin(np.arange(100), chosen))) == remarked
