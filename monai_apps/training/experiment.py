@@ -60,8 +60,10 @@ class Sweep:
             raise UserError(f"{self.plan.name} needs a second cohort; give its manifest with --external")
         if self.plan.report not in (None, *REPORTS):
             raise UserError(f"{self.plan.name}: no report '{self.plan.report}'; choose from {', '.join(REPORTS)}")
-        configs = [Parts(merged_config(one.model, one.overlays, one.settings)) for one in self.plan.members]
-        self.targets = [target_named(parts["target"], parts["classes"]) for parts in configs]
+        configs = [merged_config(one.model, one.overlays, one.settings) for one in self.plan.members]
+        self.targets = [
+            target_named(Parts(one)["cohort#target"], one.get("classes") and Parts(one)["classes"]) for one in configs
+        ]
         if not all(target.is_binary for target in self.targets):
             raise UserError("an experiment's tables are for two classes; for more, use melapath train and compare")
         self.cases = self.read(self.manifest)

@@ -27,6 +27,14 @@ def test_every_shipped_experiment_names_real_members(file):
     assert all(member.tumornet in donors and member.settings["epochs"] == 1 for member in plan.members)
 
 
+def test_a_sweep_of_tumornets_ends_with_its_table(melapath, tiny, tmp_path):
+    (tmp_path / "mine.yaml").write_text("title: Mine\nmodel: tumornet\nmembers:\n  only: {settings: {seed: 1}}\n")
+    done = melapath(
+        "experiment", tmp_path / "mine.yaml", "--manifest", tiny["manifest"], "--out", tmp_path / "out", *TINY
+    )
+    assert (done.status, pd.read_csv(tmp_path / "out/table.csv").status.tolist()) == (0, ["finished"])
+
+
 def test_a_sweep_survives_a_failed_member_and_skips_finished_ones(melapath, edited, tmp_path):
     plan, out = tmp_path / "mine.yaml", tmp_path / "out"
     plan.write_text(
