@@ -20,7 +20,7 @@ from monai_apps.ownership import claim
 from monai_apps.progress import say
 from monai_apps.reports.evaluation import evaluation_files
 from monai_apps.stored.config import needed_by, recipe
-from monai_apps.stored.trained import read_config, read_trained
+from monai_apps.stored.trained import AS_TRAINED, read_config, read_trained
 
 
 def start(run: str, config: str = "inference.yaml") -> None:
@@ -33,7 +33,10 @@ def start(run: str, config: str = "inference.yaml") -> None:
     if (meta := given.pop("_meta_", None)) and "melapath" not in meta:  # The recipe's: only what was changed counts.
         given = {key: value for key, value in given.items() if key in request.typed or untrained.get(key, ...) != value}
     whole = stored | given
-    refuse_ignored(whole, needed_by(whole, [run]), [key for key in request.options() if key in given], config)
+    # A key of the training may be idle, once its step has been taken out.
+    as_trained = read_config(root, trained, AS_TRAINED)
+    options = request.options([key for key, value in as_trained.items() if given.get(key) == value])
+    refuse_ignored(whole, needed_by(whole, [run]), [key for key in options if key in given], config)
     output_folder(Parts(whole))
     if status := build(root, trained, whole)[run].run():
         sys.exit(status)
