@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pandas as pd
 import psutil
@@ -14,6 +15,9 @@ from monai_apps.demo.cohort import write_slide
 from monai_apps.explain.pathomics import Pathomics
 from monai_apps.inference.batch import predict
 from monai_apps.inference.bundle import load_model
+from monai_apps.stats.review import Questions
+from monai_apps.study.crossval import Study
+from monai_apps.study.plan import Plan, Recipe, recipe_for
 from props import tissue_patch, untrained_bundle, write_large_slide
 
 app = new_app()
@@ -63,6 +67,26 @@ def many_slides(out: Out) -> None:
         start = time.perf_counter()
         rows.append({"ok": (predict(cases, [model], out / str(count)).status == "ok").sum()} | state(start))
     print_table(rows)
+
+
+@app.command()
+def large_bags(out: Out, slides: int = 12) -> None:
+    """A short cross-validation on bags of 50,000 tiles by 1,536 features, 154 MB each."""
+    out.mkdir(parents=True, exist_ok=True)
+    random, files = np.random.default_rng(0), [out.resolve() / f"{number}.h5" for number in range(slides)]
+    for path in files:
+        with h5py.File(path, "w") as file:
+            features = file.create_dataset("features", (50_000, 1536), "f2", chunks=(1, 1536))
+            block = random.standard_normal((1000, 1536), np.float32).astype(np.float16)
+            for row in range(0, len(features), len(block)):
+                features[row : row + len(block)] = block
+    labels = np.resize(["wildtype", "mutant"], slides)
+    pd.DataFrame({"features": files, "patient": range(slides), "braf": labels}).to_csv(out / "m.csv", index=False)
+    recipe, start = recipe_for("braf", None, None, [], {"folds": 2, "epochs": 2}), time.perf_counter()
+    Study(Plan(out / "m.csv", recipe, Recipe("tumornet"), 2, 1, 0), out / "study", Questions()).run()
+    print_table([{"slides": slides, "GB on disk": sum(path.stat().st_size for path in files) / 1e9} | state(start)])
+    for path in files:
+        path.unlink()
 
 
 @app.command()

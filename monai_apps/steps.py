@@ -3,6 +3,7 @@
 from monai_apps.inference.bundle import open_bundle
 from monai_apps.inference.decision import Decision, MeanOfTiles
 from monai_apps.inference.encoder import TileEncoder
+from monai_apps.inference.imported import ImportedFeatures
 from monai_apps.inference.model import SlidePredictor, TumorFinder
 from monai_apps.inference.ranks import default_device
 from monai_apps.inference.region import TumorRegion
@@ -14,6 +15,7 @@ from monai_apps.slides.normalization import NormalizeStain
 
 __all__ = [
     "Decision",
+    "ImportedFeatures",
     "MeanOfTiles",
     "Metrics",
     "NormalizeStain",

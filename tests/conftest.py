@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -208,3 +209,27 @@ def frozen(once, fit, tiny):
         fit("braf", out, ["foundation"], manifest=tiny["manifest"], epochs=1, **settings)
 
     return once("frozen", fill)
+
+
+@pytest.fixture(scope="session")
+def bags(once):
+    from feature_builder import feature_cohort
+
+    return once("bags", feature_cohort) / "cohort.csv"
+
+
+@pytest.fixture(scope="session")
+def study(once, bags):
+    """The default cross-validation, on features with a planted signal."""
+
+    def fill(out):
+        words = ["--target", "nras", "--classes", "wildtype,mutant", "--folds", "3", "--out", out, "--by", "age"]
+        words += ["--time", "days", "--event", "event", "--label-source", "<b>planted</b>"]
+        subprocess.run(["melapath", "crossval", bags, *words], check=True)
+
+    return once("study", fill)
+
+
+@pytest.fixture(scope="session")
+def on_features(study):
+    return study / "model"

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from monai_apps.cli.options import Manifest, Mpp, Out, TumorLabel, trained_folders
+from monai_apps.cli.options import By, Event, Independent, Manifest, Mpp, Out, Time, TumorLabel, trained_folders
 
 
 def evaluate(
@@ -16,20 +16,18 @@ def evaluate(
         list[str] | None,
         typer.Option("--model", metavar="MODEL", help="The bundle that predicted, if it has moved. Repeats."),
     ] = None,
-    independent: Annotated[
-        bool, typer.Option("--independent", help="The model saw none of these patients, whatever their names.")
-    ] = False,
+    independent: Independent = False,
+    time: Time = None,
+    event: Event = None,
+    by: By = None,
     mpp: Mpp = None,
     tumor_label: TumorLabel = None,
 ) -> None:
     """Judge predictions against a manifest's labels, with intervals that resample patients."""
     from monai_apps.inference.evaluate import evaluate
 
-    print(
-        evaluate(
-            predictions, manifest, trained_folders(model or []), out, independent, mpp=mpp, tumor_label=tumor_label
-        )
-    )
+    folders, reading = trained_folders(model or []), {"mpp": mpp, "tumor_label": tumor_label}
+    print(evaluate(predictions, manifest, folders, out, independent, time, event, by or [], **reading))
 
 
 def compare(
@@ -38,7 +36,7 @@ def compare(
     ],
     out: Out,
 ) -> None:
-    """Rank runs on their validation patients, and test them against each other."""
+    """Rank runs on their validation patients, or studies out of fold, and test them against each other."""
     from monai_apps.tracking.compare import compare
 
     print(compare(runs, out))

@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from monai_apps.cli import bundles, cohorts, evaluation, explanations, prediction, training
+from monai_apps.cli import bundles, cohorts, evaluation, explanations, prediction, studies, training
 from monai_apps.errors import explain
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 for command in (
     *(training.demo, cohorts.manifest, cohorts.tiles, training.train, prediction.predict),
+    *(studies.features, studies.crossval, studies.calibrate),
     *(evaluation.evaluate, training.experiment, evaluation.compare, training.fuse, evaluation.ui),
     *(explanations.explain, explanations.nuclei, explanations.register, explanations.overlap),
     *(bundles.upgrade, bundles.publish, bundles.package),

@@ -20,6 +20,12 @@ Mpp = Annotated[float | None, typer.Option(help="µm per pixel of slides with no
 TumorLabel = Annotated[str | None, typer.Option(help="The name of the outlines that are tumour; commas join several.")]
 Overlays = Annotated[list[str] | None, typer.Option("--overlay", help="Such as quick, or a YAML file. Repeats.")]
 Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A key of train.yaml. Repeats.")]
+Independent = Annotated[
+    bool, typer.Option("--independent", help="The model saw none of these patients, whatever their names.")
+]
+Time = Annotated[str | None, typer.Option(metavar="COLUMN", help="Time to the event or the last visit, for survival.")]
+Event = Annotated[str | None, typer.Option(metavar="COLUMN", help="1 if the event happened, and 0 if censored.")]
+By = Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Also give the metrics by this column. Repeats.")]
 MODEL_HELP = "A trained bundle's folder, or models:/NAME@ALIAS."
 Model = Annotated[str, typer.Option("--model", metavar="MODEL", help=MODEL_HELP)]
 Models = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=f"{MODEL_HELP} Repeats.")]

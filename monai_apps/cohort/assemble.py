@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from monai_apps.cohort.companions import is_named_as_picture, is_set_aside, pictures_of_scans, stain_words
-from monai_apps.cohort.inputs import SLIDE_SUFFIXES, slides_in
+from monai_apps.cohort.inputs import FEATURE_SUFFIXES, SLIDE_SUFFIXES, slides_in
 from monai_apps.cohort.label_tables import FILE_COLUMNS, Labels
 from monai_apps.cohort.labels import BIOMARKERS
 from monai_apps.cohort.manifest import TCGA_PATIENT, patient_from_name
@@ -22,7 +22,6 @@ TCGA_SAMPLE = re.compile(
 )
 FIRST_NORMAL_SAMPLE = 10
 DATE_OR_POWER = re.compile(r"[\W_]+((19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d(?!\d)|\d+x(?![a-z\d]))")
-FEATURE_SUFFIXES = {".h5", ".pt", ".npy"}
 
 
 def shape_of(name: str) -> str:
@@ -143,7 +142,8 @@ def record(slide: Path, slide_id: str, key: str, rows: pd.DataFrame, out: Path) 
     agreed |= {name: relative(Path(agreed[name]), out) for name in FILE_COLUMNS if agreed.get(name)}
     barcode, sample = patient_from_name(slide), TCGA_SAMPLE.search(slide.name)
     patient = barcode or agreed.get("patient") or key
-    first = {"slide": relative(slide, out), "slide_id": slide_id, "patient": patient}
+    column = "features" if slide.suffix.lower() in FEATURE_SUFFIXES else "slide"
+    first = {column: relative(slide, out), "slide_id": slide_id, "patient": patient}
     first |= {name: agreed[name] for name in BIOMARKERS if name in agreed}
     first |= {"site": agreed.get("site") or barcode.split("-")[1]} if barcode else {}
     if sample and sample["slide"]:

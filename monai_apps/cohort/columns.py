@@ -15,6 +15,7 @@ FILE = "(file|filename|path|filepath|xml|json|geojson)"
 # Of a name's letters and digits, less any final s; the likelier first. Each name is also a spelling of itself.
 SPELLINGS = {
     "slide": ["slide(file|path|filepath)"],
+    "features": ["(feature|feat)s?(file|filename|path|filepath)?"],
     "patient": [f"(bcr|id)?(patient|subject|participant){IDENTIFIER}?|(pat|pt|p)id", f"case{IDENTIFIER}?"],
     "annotation": [f"(tumou?r)?(annotation|outline)s?{FILE}?"],
     "ihc_annotation": [f"ihc(annotation|outline)s?{FILE}?"],

@@ -11,6 +11,7 @@ from monai_apps.progress import say
 from monai_apps.slides.dicom import series_in
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xlsm"}
+FEATURE_SUFFIXES = {".h5", ".hdf5", ".pt", ".pth", ".npy"}
 SLIDE_SUFFIXES = {
     *(".svs", ".tif", ".tiff", ".ndpi", ".vms", ".vmu", ".scn", ".mrxs", ".svslide", ".bif", ".czi", ".avs"),
     *(".dcm", ".png", ".jpg", ".jpeg"),
@@ -36,7 +37,9 @@ def gather_cases(
             cases += read_manifest(path, labelled=labelled, mpp=mpp, tumor_label=tumor_label)
             continue
         found = scans_in(path, skip) if path.is_dir() else [Case(slide=path, slide_id=path.stem)]
-        cases += [replace(case, patient=patient_from_name(case.slide), fallback_mpp=mpp) for case in found]
+        for case in found:
+            features = case.slide if case.slide.suffix.lower() in FEATURE_SUFFIXES else None
+            cases.append(replace(case, features=features, patient=patient_from_name(case.slide), fallback_mpp=mpp))
     if problems := identity_problems(cases):
         raise UserError(listed(problems))
     if mpp is not None:
@@ -65,18 +68,19 @@ def scans_in(folder: Path, skip: Path | None) -> list[Case]:
 
 
 def slides_in(folder: Path, skip: Path | None = None) -> list[tuple[Path, str]]:
-    """Every slide at any depth, with its default id."""
+    """Every slide at any depth, with its default id. In a folder with none, every file of features."""
     folder = folder.resolve()
     skip = skip.resolve() if skip and skip.resolve() != folder and skip.resolve().is_relative_to(folder) else None
-    files = [
+    found = [
         file
         for file in sorted(folder.rglob("*"))
-        if file.suffix.lower() in SLIDE_SUFFIXES
+        if file.suffix.lower() in SLIDE_SUFFIXES | FEATURE_SUFFIXES
         and not file.is_dir()
         and not any(part.startswith(".") for part in file.relative_to(folder).parts)
         and not (skip and file.is_relative_to(skip))
         and not is_own_picture(file)
     ]
+    files = [file for file in found if file.suffix.lower() in SLIDE_SUFFIXES] or found
     slides = [(file, file.stem) for file in files if file.suffix.lower() != ".dcm"]
     dicom = [file for file in files if file.suffix.lower() == ".dcm"]
     series = series_in(dicom) if dicom else []

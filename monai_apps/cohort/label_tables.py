@@ -14,7 +14,7 @@ from monai_apps.errors import UserError, some
 
 ANY_OTHER = "*"
 SLIDE_KEYS = ("slide", "slide_id", "filename", "file_name", "file")
-FILE_COLUMNS = ("annotation", *IHC_FILES)
+FILE_COLUMNS = ("annotation", "features", *IHC_FILES)
 
 
 @dataclass(frozen=True)

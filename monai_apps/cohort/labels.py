@@ -17,7 +17,7 @@ MISSING = re.compile(r"|n/?a|#n/a|nan|null|unknown|not (tested|done|available)|\
 AMBIGUOUS_BAP1 = re.compile(r"(n?bap1)? ?(pos(itive)?|neg(ative)?|[-+01]|[01]\.0|yes|no|true|false)")
 # These would name the same files or columns as melapath's own.
 TAKEN_NAMES = {"answers", "nuclei", "overlap", "overlays", "overview", "report"}
-TAKEN_NAMES |= {"slide", "slide_id", "patient", "annotation", "mpp", "split"}
+TAKEN_NAMES |= {"slide", "features", "slide_id", "patient", "annotation", "mpp", "split"}
 UNUSABLE_CLASS = re.compile(rf"^[@%]|[$|]|^({INDETERMINATE}|independent|fold\d.*)?$", re.IGNORECASE)
 
 

@@ -19,11 +19,13 @@ from monai_apps.slides.reader import file_stamps, open_slide, scan_digest
 from monai_apps.slides.survey import Survey
 
 IHC_FILES = ("ihc_slide", "ihc_annotation")
-KNOWN_COLUMNS = ("slide", "slide_id", "patient", "annotation", "mpp", "split", "site", *BIOMARKERS, *IHC_FILES)
+SOURCES = ("slide", "features")
+KNOWN_COLUMNS = (*SOURCES, "slide_id", "patient", "annotation", "mpp", "split", "site", *BIOMARKERS, *IHC_FILES)
 TCGA_PATIENT = re.compile(r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}(?![0-9A-Z])", re.IGNORECASE)
 # An id names a folder among the batch's own files.
 UNSAFE_ID = re.compile(r"^\.|[/\\\x00-\x1f]|\.(csv|html|json)$", re.IGNORECASE)
 MAX_ID_BYTES = 200
+NPY_HEADER_BYTES = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +33,9 @@ class Case:
     """One slide, with what is known about it."""
 
     slide: Path
+    """With no slide, the file of its features."""
     slide_id: str
+    features: Path | None = None
     patient: str = ""
     annotation: Path | None = None
     tumor_label: str | None = None
@@ -71,13 +75,23 @@ class Case:
         return target.classes.index(self.labels[target.name])
 
     @property
+    def has_pixels(self) -> bool:
+        return self.slide != self.features
+
+    @property
     def files(self) -> list[Path]:
-        return [self.slide, self.annotation] if self.annotation else [self.slide]
+        return [file for file in dict.fromkeys([self.slide, self.features, self.annotation]) if file]
 
     @property
     def scan(self) -> str | None:
         """The same for a copy of the slide under any name."""
         return known_scan(self.slide, stamp(self.slide))
+
+    @property
+    def scans(self) -> list[str]:
+        """That of the slide, and that of its features."""
+        both = [self.scan, self.features and known_scan(self.features, stamp(self.features))]
+        return [scan for scan in dict.fromkeys(both) if isinstance(scan, str)]
 
     @property
     def given_mpp(self) -> float | None:
@@ -89,17 +103,22 @@ class Case:
     def fingerprint(self) -> str:
         """Changes with anything about this slide that could change its result."""
         outline = self.annotation and stamp(self.annotation)
-        return digest(file_stamps(self.slide), outline, self.given_mpp, self.tumor_label, self.set_aside)
+        features = [stamp(self.features)] if self.features else []
+        return digest(file_stamps(self.slide), outline, self.given_mpp, self.tumor_label, self.set_aside, *features)
 
     def survey(self) -> Survey:
         if self.set_aside:
             raise NoCall(self.set_aside)
+        if not self.has_pixels:
+            raise SlideError("only features are given, and this needs the slide itself; fill in the slide column")
         return Survey(open_slide(self.slide, self.mpp, self.fallback_mpp), self.annotation, self.tumor_label)
 
 
 @lru_cache(maxsize=MAX_ROWS)
 def known_scan(slide: Path, version: object) -> str | None:
-    return scan_digest(slide)
+    """Two arrays with no rows are alike without being copies."""
+    scan = scan_digest(slide)
+    return None if scan and slide.suffix == ".npy" and slide.stat().st_size <= NPY_HEADER_BYTES else scan
 
 
 @lru_cache(maxsize=MAX_ROWS)
@@ -141,7 +160,7 @@ def read_manifest(
     stand in the way of a prediction. `targets` are read as well as the built-in biomarkers.
     """
     unread = () if labelled else (*BIOMARKERS, "split")
-    table = read_table(path, ["slide"], known=[column for column in KNOWN_COLUMNS if column not in unread])
+    table = read_table(path, [], SOURCES, [column for column in KNOWN_COLUMNS if column not in unread])
     if "site" in table:  # Or one hospital could be on both sides of a split by site.
         table["site"] = table.site.groupby(table.site.map(name_key)).transform("first")
     wanted = (BIOMARKERS | {one.name: one for one in (*targets, SPLIT) if not one.outlined}).values()
@@ -150,7 +169,7 @@ def read_manifest(
     for number, cells in table.to_dict("index").items():
         case, wrong = parse_row(number, cells, path.absolute().parent, columns)
         problems += [f"row {number}: {problem}" for problem in wrong]
-        if cells["slide"]:
+        if cells.get("slide") or case.features:
             cases.append(replace(case, fallback_mpp=mpp, tumor_label=tumor_label, manifest=path))
     problems += identity_problems(cases) + patient_conflicts(cases)
     if problems or not cases:
@@ -162,7 +181,7 @@ def read_manifest(
 
 def values_in(path: Path, name: str) -> str:
     """What a column holds, in words, for a target whose classes are not given."""
-    table = read_table(path, ["slide"])
+    table = read_table(path, [], SOURCES)
     if (column := column_of(name, list(table))) is None:
         raise UserError(f"{path}: no column '{name}'; choose the target from {some(list(table), 20)}")
     counts = table[column][table[column] != ""].value_counts()
@@ -170,7 +189,12 @@ def values_in(path: Path, name: str) -> str:
 
 
 def parse_row(number: int, cells: dict[str, str], folder: Path, targets: dict[str, Target]) -> tuple[Case, list[str]]:
-    problems = [] if cells["slide"] else ["no slide is named; fill in the path or remove the row"]
+    def optional_file(column: str) -> Path | None:
+        return None if cells.get(column, "") in ("", "NA", "N/A") else locate(cells[column], folder)
+
+    features = optional_file("features")
+    slide = optional_file("slide") or features or locate(cells.get("slide", ""), folder)
+    problems = [] if cells.get("slide") or features else ["no slide is named; fill in the path or remove the row"]
     parsed = {}
     for column, target in targets.items():
         try:
@@ -186,13 +210,9 @@ def parse_row(number: int, cells: dict[str, str], folder: Path, targets: dict[st
             mpp = math.nan
         if not 0 < mpp < math.inf:
             problems.append(f"mpp '{cells['mpp']}' is not a positive number; write µm per pixel, such as 0.25")
-    slide = locate(cells["slide"], folder)
-
-    def optional_file(column: str) -> Path | None:
-        return None if cells.get(column, "") in ("", "NA", "N/A") else locate(cells[column], folder)
-
     case = Case(
         slide=slide,
+        features=features,
         slide_id=cells.get("slide_id") or slide.stem,
         # macOS spells an accented letter in two code points, which must not make a second patient.
         patient=unicodedata.normalize("NFC", cells.get("patient") or patient_from_name(slide)),

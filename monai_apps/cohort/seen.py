@@ -13,6 +13,8 @@ from monai_apps.errors import UserError, listed
 
 SPLITS_FILE = "eval/splits.csv"
 SCANS_FILE = "models/seen.json"
+CROSSVAL = "crossval"
+"""The split of patients who were each scored by a model that never saw them."""
 FITTED_SPLITS = ("train", "val")
 SEEN_SPLITS = (*FITTED_SPLITS, "calibration")
 
@@ -51,7 +53,10 @@ class Seen:
     def split_of(self, case: Case) -> str:
         """Empty for a slide that is new to the model. A slide's id counts only where no patient is named."""
         by_name = self.patients.get(name_key(case.patient)) if case.patient else self.slide_ids.get(case.slide_id)
-        return by_name or (self.scans.get(case.scan or "", "") if self.scans else "")
+        return by_name or self.by_scan(case)
+
+    def by_scan(self, case: Case) -> str:
+        return next((self.scans[scan] for scan in case.scans if scan in self.scans), "") if self.scans else ""
 
     def verdict(self, case: Case) -> str:
         """For the column `seen`. Another slide of a training patient can only be known by the patient's name."""
@@ -59,17 +64,18 @@ class Seen:
 
 
 def scans_of(cases: Iterable[Case]) -> dict[str, str]:
-    return {case.scan: case.split for case in cases if case.split in SEEN_SPLITS and case.scan}
+    return {scan: case.split for case in cases if case.split in SEEN_SPLITS for scan in case.scans}
 
 
 def refuse_copies(cases: Sequence[Case]) -> None:
     problems = []
     by_scan: dict[str, Case] = {}
-    for case in cases:
-        if case.scan and (first := by_scan.setdefault(case.scan, case)).patient_or_slide != case.patient_or_slide:
+    for case, scan in [(one, scan) for one in cases for scan in one.scans]:
+        if (first := by_scan.setdefault(scan, case)).patient_or_slide != case.patient_or_slide:
+            copy, original = (one.slide if one.scan == scan else one.features or one.slide for one in (case, first))
             here, there = (f"{one.manifest}, {one.where}" if one.manifest else one.where for one in (case, first))
             problems.append(
-                f"{here}: {case.slide.name} of patient '{case.patient}' is a copy of {first.slide.name} of patient "
+                f"{here}: {copy.name} of patient '{case.patient}' is a copy of {original.name} of patient "
                 f"'{first.patient}' in {first.where if first.manifest == case.manifest else there}; remove one"
             )
     if problems:

@@ -18,6 +18,7 @@ from monai_apps.errors import UserError
 from monai_apps.files import copy_file, write_text
 from monai_apps.ownership import claim, discard_matching
 from monai_apps.progress import say
+from monai_apps.slides.selection import TISSUE
 from monai_apps.stored.config import shipped
 from monai_apps.stored.sharing import copy_shareable
 from monai_apps.stored.trained import (
@@ -32,7 +33,7 @@ from monai_apps.version import code_version
 
 PACKAGE = Path(__file__).parents[1]
 STAGED = PACKAGE / "deploy/staged"
-NOT_NEEDED = ("staged", "bundles", "mlflow", "training", "demo", "explain", "cli")
+NOT_NEEDED = ("staged", "bundles", "mlflow", "training", "study", "demo", "explain", "cli")
 CHECKSUMS = "SHA256SUMS"
 PACKAGE_FILES = ("app/**", "models/**", "final/**", CHECKSUMS)
 TAG = re.compile(r"(?P<name>[a-z0-9]+([._/-][a-z0-9]+)*):(?P<version>\w[\w.-]*)", re.ASCII)
@@ -43,10 +44,16 @@ def stage(bundles: Sequence[Path], out: Path) -> None:
     trained = {root: read_finished(root) for root in bundles}
     if len({one.model.casefold() for one in trained.values()}) < len(bundles):
         raise UserError("two models of one kind would write the same files; package them separately")
-    for root, one in trained.items():
-        if not one.has_tumornet and not any(other.target.outlined for other in trained.values()):
-            raise UserError(f"{root} holds no TumorNet, and a hospital's slides have no outlines; add one with --model")
     configs = [read_config(root, one) for root, one in trained.items()]
+    for (root, one), config in zip(trained.items(), configs, strict=True):
+        if one.tile_px is None:
+            raise UserError(
+                f"{root} takes features, and a hospital has slides; train it again with --set backbone=NAME, "
+                "the encoder that made them"
+            )
+        finds_tumor = one.has_tumornet or any(other.target.outlined for other in trained.values())
+        if not finds_tumor and config.get("region") != TISSUE:
+            raise UserError(f"{root} holds no TumorNet, and a hospital's slides have no outlines; add one with --model")
     needs_transformers = any("config" in json.loads(one["network_def"].get("description", "{}")) for one in configs)
     requirements = pinned_requirements({"deploy", "foundation"} if needs_transformers else {"deploy"})
     with claim(out, PACKAGE_FILES, bundle_parts(bundles)):

@@ -21,6 +21,7 @@ from monai_apps.progress import say, track
 from monai_apps.reports.prediction import in_words
 from monai_apps.reports.saliency import Explained, write_sheet
 from monai_apps.reports.slide_table import SlideTable
+from monai_apps.slides.selection import Tiles
 from monai_apps.slides.tiles import TileReader
 from monai_apps.stored.trained import bundle_parts
 from monai_apps.transforms.stain import restain
@@ -39,7 +40,7 @@ def sheets_of(model: str) -> list[str]:
 
 def log_odds_of(model: SlideModel, bag: Bag, cell: np.ndarray, finding: int = 1) -> LogOdds:
     """A tile's log odds as a function of its pixels (0 to 255): the mean over the folds, with its neighbours fixed."""
-    encoder, place = model.encoder, int(np.flatnonzero((bag.cells == cell).all(1))[0])
+    encoder, place = model.reader, int(np.flatnonzero((bag.cells == cell).all(1))[0])
 
     def forward(tiles: torch.Tensor) -> torch.Tensor:
         inputs = encoder.prepare(tiles)
@@ -97,7 +98,7 @@ class Explainer:
         records: list[dict[str, Any]] = []
         slides = []
         for model in self.models:
-            for network in model.encoder.networks:
+            for network in model.reader.networks:
                 network.requires_grad_(False)
         sheets = [pattern for model in self.models for pattern in sheets_of(model.name)]
         writes = ["nuclear_share.csv", "slides.csv", *in_folders([case.slide_id for case in cases], sheets)]
@@ -144,14 +145,15 @@ class Explainer:
         """A slide with no call is explained too, if it has scored tiles; the sheet's title says so."""
         sheet = self.out / case.slide_id / f"{model.name}_saliency.png"
         scored = model.score(survey := case.survey())
+        assert isinstance(scored.tiles, Tiles)
         prediction = model.predict(case, survey, scored)
         ranked = prediction.tiles.sort_values("probability", ascending=False, kind="stable")
         if ranked.empty:
             raise NoCall(prediction.reason)
         highest = min(self.tiles, -(-len(ranked) // 2))
         ends = pd.concat([ranked[:highest].assign(end="highest"), ranked[highest:][-self.tiles :].assign(end="lowest")])
-        reader, rows, explained = TileReader(survey.slide, model.tiling), [], []
-        device = model.encoder.device
+        reader, rows, explained = TileReader(survey.slide, model.reader.tiling), [], []
+        device = model.reader.device
         for tile in track(ends.itertuples(), len(ends), f"{case.slide_id}, tiles"):
             cells = np.array([[tile.col, tile.row]])
             pixels = restain(torch.from_numpy(reader.read(cells)).permute(0, 3, 1, 2), scored.tiles.stain)[0]
@@ -162,7 +164,7 @@ class Explainer:
             )
             # Gradients take about four times the memory of a prediction.
             batch = max(
-                2, model.encoder.batch_size // (4 if device.type == "cuda" else 1) // max(1, len(model.scorer.folds))
+                2, model.reader.batch_size // (4 if device.type == "cuda" else 1) // max(1, len(model.scorer.folds))
             )
             for name, level in BASELINES.items():
                 maps[name] = attribute(forward, pixels.to(device), level, self.steps, self.samples, batch)

@@ -17,6 +17,7 @@ from monai_apps.inference.model import SlideModel, TumorFinder, sharing_tumornet
 from monai_apps.ownership import claim
 from monai_apps.parallel import map_ahead
 from monai_apps.progress import say, track
+from monai_apps.reports.evaluation import refuse_study
 from monai_apps.reports.folder import Answer, ResultsFolder, answer_of, files_written
 from monai_apps.reports.prediction import Prediction, Row
 from monai_apps.reports.results import SlideFolder, as_table, summary
@@ -57,6 +58,7 @@ class Batch:
         """Claim the folder, and bring its tables up to date at the end, however that comes."""
         inputs = [*inputs_of(cases), *bundle_parts(model.root for model in self.models.values())]
         writer = ranks.is_writer()
+        refuse_study(out)
         with claim(out, files_written(cases, self.facts) if writer else [], inputs, lock=writer):
             self.folder = folder = ResultsFolder(out)
             if writer:
@@ -101,11 +103,12 @@ class Batch:
     def load(self, case: Case) -> Work:
         if (work := self.plan(case)).stays:
             return work
+        on_pixels = [model for model in self.wanted(work) if not model.takes_features(case)]
         try:
-            survey = case.survey()
-            _, work.survey = survey.patches, survey
+            survey = case.survey().with_overview()
+            _, work.survey = on_pixels and survey.patches, survey
         except (SlideError, NoCall) as error:
-            work.predictions = [model.blank(case).without_answer(error) for model in self.wanted(work)]
+            work.predictions = [model.blank(case).without_answer(error) for model in on_pixels]
         return work
 
     def find_tumor(self, work: Work) -> Work:
@@ -118,8 +121,9 @@ class Batch:
         return work
 
     def predict(self, work: Work) -> Work:
-        if work.survey:
-            work.predictions = [model.predict(work.case, work.survey) for model in self.wanted(work)]
+        models = [model for model in self.wanted(work) if work.survey or model.takes_features(work.case)]
+        if not work.stays:
+            work.predictions += [model.predict(work.case, work.survey) for model in models]
         return work
 
     def write(self, work: Work) -> list[Row]:

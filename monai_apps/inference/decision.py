@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from monai_apps.cohort.manifest import Case
-from monai_apps.errors import UserError
-from monai_apps.slides.reader import Slide
+from monai_apps.errors import SlideError, UserError
+from monai_apps.slides.survey import Survey
 from monai_apps.stats.calibration import Calibration, log_odds
 from monai_apps.stats.class_calibration import Rule
 from monai_apps.stats.fusion import IMAGE, NUCLEAR_PREFIX, Fusion
@@ -36,9 +36,9 @@ class Decision:
                 raise UserError("a threshold divides two classes, and this model has more; leave it out")
             self.rule = self.calibration.at(checked_threshold(self.threshold))
 
-    def probabilities(self, score: np.ndarray, case: Case, slide: Slide, scores: TileScores) -> np.ndarray:
+    def probabilities(self, score: np.ndarray, case: Case, survey: Survey | None, scores: TileScores) -> np.ndarray:
         if self.fusion:
-            fused = self.fusion.score(fusion_facts(case, slide, scores, score, self.fusion.columns))
+            fused = self.fusion.score(fusion_facts(case, survey, scores, score, self.fusion.columns))
             score = np.array([1 - fused, fused])
         return self.rule.probabilities(score)
 
@@ -56,11 +56,14 @@ def unfamiliar(scores: TileScores) -> str:
 
 
 def fusion_facts(
-    case: Case, slide: Slide, scores: TileScores, score: np.ndarray, columns: list[str]
+    case: Case, survey: Survey | None, scores: TileScores, score: np.ndarray, columns: list[str]
 ) -> Mapping[str, object]:
     facts: dict[str, object] = {**case.facts, IMAGE: float(log_odds(score[1]))}
     if any(column.startswith(NUCLEAR_PREFIX) for column in columns):
         from monai_apps.nuclei.slide import sampled_features  # scikit-image takes a second to import.
 
+        if "x" not in scores.places:
+            raise SlideError("nuclear features take the slide, and features that say where their tiles lie; give both")
+        slide = (survey or case.survey()).slide
         facts |= {NUCLEAR_PREFIX + name: value for name, value in sampled_features(slide, scores.places).items()}
     return facts

@@ -10,8 +10,10 @@ from monai_apps.cohort.manifest import Case, inputs_of, read_manifest
 from monai_apps.cohort.seen import SEEN_SPLITS, Seen, refuse_copies
 from monai_apps.errors import UserError, some
 from monai_apps.ownership import claim
-from monai_apps.reports.evaluation import evaluation_files, write_evaluation
+from monai_apps.reports.evaluation import evaluation_files, refuse_study, write_evaluation
 from monai_apps.reports.folder import model_folders
+from monai_apps.reports.review import review_files, survival_lines, write_review
+from monai_apps.stats.review import Questions
 from monai_apps.stats.score_tables import PredictionsFile
 from monai_apps.stats.scores import Scores
 from monai_apps.stored.trained import bundle_parts, read_trained
@@ -44,13 +46,23 @@ def fitted_patients(scores: Scores, cases: Sequence[Case], seen: Seen, by_rows: 
 
 
 def evaluate(
-    predictions: Path, manifest: Path, models: Sequence[Path], out: Path, independent: bool, **reading: Any
+    predictions: Path,
+    manifest: Path,
+    models: Sequence[Path],
+    out: Path,
+    independent: bool,
+    time: str | None = None,
+    event: str | None = None,
+    by: Sequence[str] = (),
+    **reading: Any,
 ) -> str:
     """`independent` declares that patients with the names of the model's own are other people."""
+    refuse_study(out)
     file = PredictionsFile.read(predictions)
     cases = read_manifest(manifest, targets=file.targets.values(), **reading)
     refuse_copies(cases)
     all_scores, table = file.scores(cases), file.table
+    questions = Questions.read(cases, time, event, by, makes_calls=not all(one.target.outlined for one in all_scores))
     bundles = bundles_behind(predictions, set(table.get("model_version", [])), models)
     marked = table[table.slide_id.isin([case.slide_id for case in cases])].get("seen", ["unknown"])
     seen_by = {model: Seen.by(bundles.get(model, [])) for model in {scores.model for scores in all_scores}}
@@ -65,8 +77,9 @@ def evaluate(
         splits = slides.split.mask(fitted & ~slides.split.isin(SEEN_SPLITS), FITTED)
         all_scores[place] = replace(scores, slides=slides.assign(split=splits))
     inputs = [predictions, *inputs_of(cases), *bundle_parts(models)]
-    with claim(out, evaluation_files(seen_by), inputs):
-        lines = [write_evaluation(out, all_scores, cases).summary(apart)]
+    with claim(out, [*evaluation_files(seen_by), *review_files(seen_by)], inputs):
+        tables = write_review(out, all_scores, questions)
+        lines = [write_evaluation(out, all_scores, cases).summary(apart), *survival_lines(tables, apart)]
     if everyone:
         lines.append(f"The model has seen {some(sorted(everyone))}. If these are namesakes, give --independent")
     if unchecked:

@@ -115,11 +115,15 @@ def as_meant(key: str, value: Any, default: Any) -> Any:
         value = float(value)
     if isinstance(default, bool) and value not in (True, False):
         raise UserError(f"{key} is {value!r}; give True or False")
-    counts = (KINDS.get(key) == COUNT and value is not None) or (type(default) is int and default > 0)
+    if value is None and KINDS.get(key) == COUNT:
+        return value
+    counts = KINDS.get(key) == COUNT or (type(default) is int and default > 0)
     if counts and not (type(value) is int and value > 0):
         raise UserError(f"{key} is {value!r}; give a whole number above 0")
     if type(default) in (int, float) and not isinstance(value, int | float):
         raise UserError(f"{key} is {value!r}; give a number")
+    if key == "seed" and not (type(value) is int and 0 <= value < 2**31):
+        raise UserError(f"seed is {value!r}; give a whole number from 0 up")
     if key == "error_rate" and not 0 < value < 0.5:
         raise UserError(f"error_rate is {value!r}; give a share between 0 and 0.5, such as 0.1")
     return value

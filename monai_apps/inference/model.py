@@ -14,12 +14,13 @@ from monai_apps.errors import NoCall, SlideError, UserError, remarks, some
 from monai_apps.inference.bundle import Bundle
 from monai_apps.inference.decision import Decision, checked_threshold, unfamiliar
 from monai_apps.inference.encoder import Bag, TileEncoder
+from monai_apps.inference.imported import ImportedFeatures, Rows
 from monai_apps.inference.region import FoundTumor, TumorRegion
 from monai_apps.inference.scorer import TileScorer
 from monai_apps.reports.prediction import Prediction
 from monai_apps.reports.results import Writer
 from monai_apps.slides.grid import Tiling
-from monai_apps.slides.selection import Tiles, TileStep, select_tiles
+from monai_apps.slides.selection import TISSUE, Tiles, TileStep, select_tiles
 from monai_apps.slides.survey import Survey
 from monai_apps.slides.tiles import NO_WHOLE_TILE
 from monai_apps.stats.calibration import DECIMALS, Calibration
@@ -29,7 +30,7 @@ from monai_apps.stored.trained import caution_of
 
 
 class Scored(NamedTuple):
-    tiles: Tiles
+    tiles: Tiles | Rows
     bag: Bag
     scores: TileScores
 
@@ -37,22 +38,30 @@ class Scored(NamedTuple):
 @dataclass(kw_only=True, eq=False)
 class SlideModel(ABC):
     bundle: Bundle
-    tiling: Tiling
+    tiling: Tiling | None
     tile_steps: Sequence[TileStep]
-    encoder: TileEncoder
+    encoder: TileEncoder | None
+    """None, as is `tiling`, for a model that takes only `imported` features."""
     scorer: TileScorer
     writers: Sequence[Writer]
+    imported: ImportedFeatures | None = None
 
     def __post_init__(self) -> None:
         self.root, self.trained, self.target = self.bundle.root, self.bundle.trained, self.bundle.trained.target
         self.name = self.target.name
-        for key in ("tile_um", "tile_px"):
+        self.caution = caution_of(self.trained, self.bundle.summary)
+        for key in ("tile_um", "tile_px") if self.tiling else ():
             if (given := getattr(self.tiling, key)) != (trained := getattr(self.trained, key)):
                 raise UserError(f"{self.root}: trained with a {key} of {trained:g}; for {given:g}, train it again")
 
     @property
     def finder(self) -> "TumorFinder | None":
         return next((step.finder for step in self.tile_steps if isinstance(step, TumorRegion)), None)
+
+    @property
+    def on_tissue(self) -> bool:
+        """Whether it is a biomarker that looks for no tumour."""
+        return not self.target.outlined and not any(isinstance(step, TumorRegion) for step in self.tile_steps)
 
     @property
     def identity(self) -> str:
@@ -81,7 +90,7 @@ class SlideModel(ABC):
     def facts(self) -> dict[str, Any]:
         """What a slide's report says about the model."""
         version = f"{self.version} (melapath {self.trained.code_version})"
-        return self.bundle.summary | {"version": version, "tile_um": self.tiling.tile_um}
+        return self.bundle.summary | {"version": version, "tile_um": self.trained.tile_um}
 
     @property
     @abstractmethod
@@ -95,27 +104,55 @@ class SlideModel(ABC):
         alone = copy.copy(self)
         if fold is not None:
             place = self.scorer.folds.index(fold)
-            alone.encoder, alone.scorer = self.encoder.only(place), self.scorer.only(place)
+            alone.encoder, alone.scorer = self.encoder and self.encoder.only(place), self.scorer.only(place)
         return alone
 
+    @property
+    def reader(self) -> TileEncoder:
+        """The encoder, for work that takes pixels."""
+        if self.encoder is None:
+            raise SlideError(
+                f"this model reads no slides: it takes {self.imported}, from the manifest's features column"
+            )
+        return self.encoder
+
+    def takes_features(self, case: Case) -> bool:
+        return bool(self.imported and case.features)
+
     def score(self, survey: Survey) -> Scored:
-        tiles = select_tiles(survey, self.tiling, self.tile_steps)
-        bag = self.encoder.encode(tiles)
-        return Scored(tiles, bag, self.scorer(bag, tiles.grid))
+        tiles = select_tiles(survey, self.reader.tiling, self.tile_steps)
+        bag = self.reader.encode(tiles)
+        return Scored(tiles, bag, self.scorer(bag, tiles.grid.table(bag.cells)))
+
+    def score_features(self, case: Case, survey: Survey | None) -> Scored:
+        """On all tissue the slide serves only the heat map, so one that cannot be read costs only that."""
+        assert self.imported and case.features
+        remark = ""
+        try:
+            survey = survey or (case.survey().with_overview() if case.has_pixels else None)
+        except (SlideError, NoCall) as error:
+            if self.tile_steps:
+                raise
+            remark = f"no heat map ({error})"
+        rows = self.imported.select(case.features, survey, self.tile_steps)
+        bag = rows.bag()
+        return Scored(replace(rows, remark=remarks(remark, rows.remark)), bag, self.scorer(bag, rows.places))
 
     def blank(self, case: Case) -> Prediction:
-        caution = remarks(caution_of(self.trained, self.bundle.summary), self.changes)
-        about: dict[str, Any] = {"note": self.note, "version": self.version, "caution": caution}
+        about: dict[str, Any] = {"note": self.note, "version": self.version, "rule": self.rule}
+        about["tile_um"] = self.trained.tile_um
         return Prediction(
-            slide_id=case.slide_id, target=self.target, tile_um=self.tiling.tile_um, rule=self.rule, **about
+            slide_id=case.slide_id, target=self.target, caution=remarks(self.caution, self.changes), **about
         )
 
     def predict(self, case: Case, survey: Survey | None = None, scored: Scored | None = None) -> Prediction:
         """Never raises for a fault of the slide: the status and the reason say what went wrong."""
         answer = self.blank(case)
         try:
-            survey = survey or case.survey()
-            scored = scored or self.score(survey)
+            if scored is None and self.takes_features(case):
+                survey = (scored := self.score_features(case, survey)).tiles.survey
+            elif scored is None:
+                scored = self.score(survey := survey or case.survey())
             answer = replace(answer, scores=scored.scores, reason=remarks(scored.bag.remark, scored.tiles.remark))
             answer = self.conclude(answer, case, scored)
         except (SlideError, NoCall) as error:
@@ -128,7 +165,7 @@ class SlideModel(ABC):
         )
 
     def area_mm2(self, tiles: int) -> float:
-        return round(tiles * (self.tiling.tile_um / 1000) ** 2, DECIMALS)
+        return round(tiles * (self.reader.tiling.tile_um / 1000) ** 2, DECIMALS)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -156,6 +193,7 @@ class TumorFinder(SlideModel):
 
     def find(self, survey: Survey) -> FoundTumor:
         scored = self.score(survey)
+        assert isinstance(scored.tiles, Tiles)
         return FoundTumor(scored.tiles, scored.scores, self.rule.lead(scored.scores.probabilities) == 1)
 
     def conclude(self, answer: Prediction, case: Case, scored: Scored) -> Prediction:
@@ -176,13 +214,23 @@ class SlidePredictor(SlideModel):
 
     def conclude(self, answer: Prediction, case: Case, scored: Scored) -> Prediction:
         tiles, scores, least = scored.tiles, scored.scores, max(1, self.decision.min_tiles)
-        answer = replace(answer, tumor_mm2=self.area_mm2(len(scores)), tumor_from=tiles.source)
-        few = remarks(f"too little tumour: {len(scores)} tumour tiles, and a call takes {least}", answer.reason)
+        on_tissue, notes = tiles.source == TISSUE, [answer.reason]
+        if isinstance(tiles, Rows):  # Another tool's tile may be millimetres wide.
+            notes += [f"the call rests on only {len(scores)} of its tiles"] * (0 < len(scores) < least)
+            answer, area, least = replace(answer, tile_um=None), tiles.area_mm2, 1
+        else:
+            area = self.area_mm2(len(scores))
+        notes += ["its outlines are not used, since this model scores all tissue"] * bool(on_tissue and case.annotation)
+        answer = replace(answer, tumor_mm2=None if on_tissue else area, tumor_from=tiles.source, reason=remarks(*notes))
+        what = TISSUE if on_tissue else "tumour"
+        few = remarks(f"too little {what}: {len(scores)} {what} tiles, and a call takes {least}", answer.reason)
         try:
-            if reason := tiles.objection or (few if len(scores) < least else unfamiliar(scores)):
+            if reason := tiles.objection or (few if len(scores) < least else ""):
                 raise NoCall(reason)
+            if reason := unfamiliar(scores):
+                raise NoCall(reason + "; check that its features are by the same encoder" * isinstance(tiles, Rows))
             score = np.round(self.pooling(scores), DECIMALS)
-            probabilities = self.decision.probabilities(score, case, tiles.survey.slide, scores)
+            probabilities = self.decision.probabilities(score, case, tiles.survey, scores)
         except NoCall as error:
             return answer.without_answer(error)
         return replace(answer, score=score, probabilities=probabilities)

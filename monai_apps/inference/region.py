@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import shapely
 from scipy import ndimage
 
 from monai_apps.errors import SlideError, UserError
 from monai_apps.networks.familiarity import MARGIN
-from monai_apps.slides.grid import Grid, at, cover_of_boxes
+from monai_apps.slides.grid import Grid, at, cells_of, cover_of_boxes
 from monai_apps.slides.selection import Tiles
+from monai_apps.slides.survey import Survey
 from monai_apps.stats.tile_scores import TileScores
 
 NEIGHBOURS = np.array([[1, 1, 1], [1, 0, 1], [1, 1, 1]])
@@ -77,6 +79,10 @@ class FoundTumor:
         if not self.remark and not self.objection:
             self.remark = pigment_remark(is_pigmented(*looks), chosen)
 
+    @property
+    def shape(self) -> shapely.Geometry:
+        return shapely.union_all(shapely.box(*self.grid.boxes(cells_of(self.mask)).T))
+
     def cover(self, grid: Grid) -> np.ndarray:
         return grid.cover_by_mask(self.mask, self.grid.step, self.grid.step)
 
@@ -93,14 +99,18 @@ class TumorRegion:
             raise UserError(f"tumor_cover is {self.cover}; give a share from 0 to below 1")
 
     def __call__(self, tiles: Tiles) -> Tiles:
-        if (outlined := tiles.survey.tumor) is not None:
-            inside = cover_of_boxes(outlined, tiles.grid.boxes(tiles.cells)) > self.cover
-            return replace(tiles.keep(inside), source="outlines")
+        inside, found = self.among(tiles.survey, tiles.grid.boxes(tiles.cells), tiles)
+        return replace(tiles.keep(inside, found.pop("remark", "")), **found)
+
+    def among(self, survey: Survey, boxes: np.ndarray, tiles: Tiles | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+        """Which boxes are tumour, and what is to be said of them. Our own `tiles` lie on a grid, which is quicker."""
+        if (outlined := survey.tumor) is not None:
+            return cover_of_boxes(outlined, boxes) > self.cover, {"source": "outlines"}
         if self.finder is None:
             raise SlideError(
                 "no outline and no TumorNet, so normal tissue would be scored as tumour; "
                 "give the slide an annotation, or add a TumorNet with another --model"
             )
-        found = self.finder.find(tiles.survey)
-        kept = tiles.keep(at(found.cover(tiles.grid), tiles.cells) > self.cover, found.remark)
-        return replace(kept, source="tumornet", objection=found.objection)
+        found = self.finder.find(survey)
+        cover = at(found.cover(tiles.grid), tiles.cells) if tiles else cover_of_boxes(found.shape, boxes)
+        return cover > self.cover, {"source": "tumornet", "remark": found.remark, "objection": found.objection}

@@ -50,23 +50,27 @@ def with_checksums(root: Path, trained: Trained) -> Trained:
 def write_metadata(root: Path, trained: Trained, model: SlideModel, backbone: str) -> None:
     """This makes the folder a trained bundle. `model` shows what its network takes and gives."""
     metadata, target = json.loads(recipe_file(trained.recipe, "metadata.json").read_bytes()), trained.target
-    shapes = metadata["network_data_format"]
-    shapes["inputs"]["image"]["spatial_shape"], output = (
-        list(model.encoder.example.shape[2:]),
-        shapes["outputs"]["pred"],
-    )
+    shapes, parts = metadata["network_data_format"], [Path(backbone).name]
+    image, output = shapes["inputs"]["image"], shapes["outputs"]["pred"]
     output |= {"num_channels": len(target.classes), "channel_def": dict(enumerate(target.classes))}
-    parts = [Path(backbone).name]
-    if isinstance(network := model.encoder.networks[0], FrozenEncoder):
-        output |= {"type": "feature", "format": "embedding", "num_channels": network.num_features, "channel_def": {}}
+    if model.encoder:
+        image["spatial_shape"] = list(model.encoder.example.shape[2:])
+    features = {"type": "feature", "format": "embedding", "channel_def": {}}
+    if model.encoder and isinstance(network := model.encoder.networks[0], FrozenEncoder):
+        output |= features | {"num_channels": network.num_features}
         parts[0] += ", frozen"
+    elif model.imported:
+        for end in (image, output):
+            end |= features | {"num_channels": model.imported.width, "spatial_shape": [], "value_range": []}
+        parts[0] = str(model.imported)
     parts += ["an attention head" if isinstance(head, AttentionPool) else "a U-Net" for head in model.scorer.heads[:1]]
     parts += ["a fusion with clinical data"] if trained.fusion else []
     task = f"{target.title} ({', '.join(target.classes)}) in H&E slides"
+    tiles = f", on tiles of {trained.tile_um:g} µm" if model.encoder else ""
     metadata |= {
         "name": f"melapath {target.name}",
         "task": task,
-        "description": f"{task}, on tiles of {trained.tile_um:g} µm: {'; then '.join(parts)}. {trained.note}".strip(),
+        "description": f"{task}{tiles}: {'; then '.join(parts)}. {trained.note}".strip(),
         "monai_version": monai.__version__,
         "pytorch_version": torch.__version__,
         "numpy_version": np.__version__,

@@ -4,15 +4,15 @@ import copy
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import nn
 
 from monai_apps.errors import SlideError
 from monai_apps.inference.encoder import Bag
 from monai_apps.networks.export import members_of
-from monai_apps.networks.familiarity import Familiarity
+from monai_apps.networks.familiarity import Familiarities
 from monai_apps.networks.pretrained import Weights
-from monai_apps.slides.grid import Grid
 from monai_apps.stats.calibration import DECIMALS
 from monai_apps.stats.tile_scores import INDEPENDENT, TileScores
 
@@ -26,7 +26,7 @@ class TileScorer:
     def __init__(
         self, familiarity: Weights, device: torch.device | str, head: nn.Module | None = None, folds: Sequence[int] = ()
     ) -> None:
-        self.familiarity = Familiarity(**familiarity)
+        self.familiarity = Familiarities.of(familiarity)
         self.heads = [] if head is None else members_of(head.to(device).eval())
         self.folds = list(folds)
 
@@ -36,8 +36,8 @@ class TileScorer:
         return alone
 
     @torch.no_grad()
-    def __call__(self, bag: Bag, grid: Grid) -> TileScores:
-        places, alone = grid.table(bag.cells), bag.logits.softmax(-1)
+    def __call__(self, bag: Bag, places: pd.DataFrame) -> TileScores:
+        alone = bag.logits.softmax(-1)
         if places.empty:
             return TileScores(places, np.empty((0, 0)))
 
@@ -62,5 +62,5 @@ class TileScorer:
         weights = torch.stack(attentions) + 1e-12 if attentions else torch.ones(len(probabilities), len(places))
         mean = (weights[..., None] * torch.stack(probabilities)).sum(0) / weights.sum(0)[:, None]
         whole = scores(mean, weights.mean(0) if attentions else None)
-        strangeness = rounded(self.familiarity.strangeness(bag.looks))
+        strangeness = rounded(self.familiarity.strangeness(bag.looks, bag.features[:, 0]))
         return TileScores(places, whole.probabilities, whole.attention, strangeness, variants)

@@ -19,6 +19,7 @@ from monai_apps.inference.model import SlideModel
 from monai_apps.ownership import claim
 from monai_apps.progress import say
 from monai_apps.reports.evaluation import evaluation_files
+from monai_apps.reports.review import review_files
 from monai_apps.stored.config import needed_by, recipe
 from monai_apps.stored.trained import AS_TRAINED, read_config, read_trained
 
@@ -79,7 +80,7 @@ class Metrics:
         cases = read_manifest(slides.source, targets=[model.target], **slides.options)
         if not any(case.has_label(model.target) for case in cases):
             raise UserError(f"{slides.source}: no slide has a label for {model.name}; fill in that column")
-        with claim(out, evaluation_files([model.name]), [slides.source], lock=False):
+        with claim(out, [*evaluation_files([model.name]), *review_files([model.name])], [slides.source], lock=False):
             status = self.evaluator.run()
         if ranks.is_writer():
             say(evaluate(out / "predictions.csv", slides.source, [model.root], out, self.independent, **slides.options))

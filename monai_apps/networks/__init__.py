@@ -2,7 +2,7 @@
 
 from monai_apps.networks.classifier import TileClassifier
 from monai_apps.networks.export import Folds
-from monai_apps.networks.foundation import FrozenEncoder, load_encoder
+from monai_apps.networks.foundation import FrozenEncoder, NoEncoder, load_encoder
 from monai_apps.networks.heads import AttentionPool, RegionUNet, slide_head
 from monai_apps.networks.loss import TileLoss
 from monai_apps.networks.pretrained import load_pretrained
@@ -11,6 +11,7 @@ __all__ = [
     "AttentionPool",
     "Folds",
     "FrozenEncoder",
+    "NoEncoder",
     "RegionUNet",
     "TileClassifier",
     "TileLoss",

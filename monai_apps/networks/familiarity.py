@@ -3,7 +3,8 @@
 A trained network's own features do not serve: they shrink whatever is new towards the two classes.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -50,3 +51,48 @@ class Familiarity:
     def strangeness(self, looks: torch.Tensor) -> torch.Tensor:
         """A Mahalanobis distance; above 1 a tile is unlike training."""
         return ((looks - self.mean) @ self.whitening.T).norm(dim=1)
+
+
+@dataclass(frozen=True)
+class FeatureFamiliarity:
+    """For features that come without pixels. Another encoder's differ from these in the mean of nearly every one."""
+
+    feature_mean: torch.Tensor
+    feature_scale: torch.Tensor
+
+    @classmethod
+    def fit(cls, training: torch.Tensor, validation: torch.Tensor) -> "FeatureFamiliarity":
+        spread = training.std(0, correction=0)
+        unscaled = cls(training.mean(0), 1 / (spread + 0.05 * spread.mean() + 1e-6))
+        limit = MARGIN * unscaled.strangeness(validation).quantile(FAMILIAR_SHARE)
+        return replace(unscaled, feature_scale=unscaled.feature_scale / (limit + 1e-12))
+
+    def strangeness(self, features: torch.Tensor) -> torch.Tensor:
+        parts = features.split(4096)
+        return torch.cat([((part - self.feature_mean) * self.feature_scale).norm(dim=1) for part in parts])
+
+
+@dataclass(frozen=True)
+class Familiarities:
+    """What a bundle knows of its training tiles: their looks, a frozen encoder's features of them, or both."""
+
+    looks: Familiarity | None
+    features: FeatureFamiliarity | None = None
+
+    @classmethod
+    def of(cls, stored: dict[str, torch.Tensor]) -> "Familiarities":
+        def part(kind: Any) -> Any:
+            names = [field.name for field in fields(kind)]
+            return kind(*map(stored.get, names)) if names[0] in stored else None
+
+        return cls(part(Familiarity), part(FeatureFamiliarity))
+
+    @property
+    def stored(self) -> dict[str, torch.Tensor]:
+        return {name: value for part in (self.looks, self.features) if part for name, value in vars(part).items()}
+
+    def strangeness(self, looks: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+        if self.looks and looks.numel():
+            return self.looks.strangeness(looks)
+        assert self.features
+        return self.features.strangeness(features)

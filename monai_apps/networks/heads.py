@@ -11,7 +11,7 @@ from monai.networks.nets import UNet
 from scipy import ndimage
 from torch import nn
 
-from monai_apps.errors import UserError
+from monai_apps.errors import SlideError, UserError
 from monai_apps.networks.loss import OFF_TUMOR
 
 
@@ -34,6 +34,10 @@ def packed(cells: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
 
     Group norm averages over the whole grid, so the glass between pieces would otherwise change every score.
     """
+    if not cells.shape[1] or len(cells.unique(dim=0)) < len(cells):
+        raise SlideError(
+            "a U-Net takes tiles side by side: give the slide and its coordinates, or use --head attention"
+        )
     places = (cells - cells.amin(0)).numpy()
     occupied = np.zeros(places.max(0) + 1, bool)
     occupied[tuple(places.T)] = True
@@ -143,8 +147,11 @@ class AttentionPool(SlideHead):
         self.classify = nn.Linear(hidden, num_classes)
 
     def forward(self, bags: torch.Tensor) -> torch.Tensor:
-        embedded = self.embed(bags)
-        return (self.attend(embedded).log_softmax(1) + self.classify(embedded).log_softmax(2)).logsumexp(1)
+        is_tile = ~bags[..., 0].isnan()  # Rows of NaN fill up the smaller slides of a batch.
+        embedded = self.embed(bags[is_tile])
+        outputs = torch.cat([self.attend(embedded), self.classify(embedded).log_softmax(1)], 1)
+        laid = outputs.new_full((*is_tile.shape, outputs.shape[1]), -1e9).index_put((is_tile,), outputs)
+        return (laid[..., :1].log_softmax(1) + laid[..., 1:]).logsumexp(1)
 
     def example(self, cells: torch.Tensor, features: torch.Tensor, label: int) -> tuple[torch.Tensor, torch.Tensor]:
         return self.scaled(features), torch.tensor(label)

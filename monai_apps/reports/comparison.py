@@ -6,9 +6,10 @@ from types import SimpleNamespace
 
 import pandas as pd
 
+from monai_apps.cohort.seen import CROSSVAL
 from monai_apps.errors import remarks
 from monai_apps.files import write_csv
-from monai_apps.stats.comparison import RunResults, paired_tests, rank
+from monai_apps.stats.comparison import RunResults, paired_tests, rank, splits_of
 from monai_apps.stats.metrics import describe_auc, describe_gaps
 
 COMPARISON_FILES = ("ranking.csv", "paired_tests.csv")
@@ -20,11 +21,14 @@ def write_comparison(out: Path, runs: Sequence[RunResults]) -> str:
     tests = paired_tests(ranked)
     write_csv(out / "ranking.csv", ranking)
     write_csv(out / "paired_tests.csv", tests)
+    splits = splits_of(runs)
     lines = ["Ranked by the AUC of validation patients:"]
+    if splits == [CROSSVAL]:
+        lines = ["Ranked by the AUC out of fold. Choosing the best of several makes its figure optimistic:"]
     for run, row in zip(ranked, ranking.itertuples(), strict=True):
         figures = [
             f"{split} {describe_auc(own)}, {own.patients} patients, slides: {describe_gaps(own)}"
-            for split in ("val", "test")
+            for split in splits
             if vars(own := SimpleNamespace(**run.row(split, "patient")))
         ]
         lines.append(f"  {row.rank}. {run.name}: " + remarks(*figures, row.note))

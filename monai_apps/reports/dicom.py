@@ -15,6 +15,7 @@ from monai_apps.ownership import replacing
 from monai_apps.reports.prediction import Prediction
 from monai_apps.slides.dicom import MANUFACTURER
 from monai_apps.slides.reader import Slide
+from monai_apps.slides.selection import TISSUE
 from monai_apps.version import code_version
 
 SCHEME = "99MELAPATH"
@@ -150,9 +151,9 @@ def structured_report(source: pydicom.Dataset, prediction: Prediction) -> pydico
         ],
         source_images=[hd.sr.SourceImageForMeasurementGroup.from_source_image(source)],
     )
-    for comment in filter(
-        None, [row["reason"], row["caution"], row["guarantee"], row["note"], "For research use only"]
-    ):
+    region = "Scored on all tissue, with no tumour marked" * (row["tumor_from"] == TISSUE)
+    comments = [row["reason"], region, row["caution"], row["guarantee"], row["note"], "For research use only"]
+    for comment in filter(None, comments):
         group[0].ContentSequence.append(hd.sr.TextContentItem(codes.DCM.Comment, plain(comment), "CONTAINS"))
     device = hd.sr.DeviceObserverIdentifyingAttributes(hd.UID(), "melapath", model_name=model)
     report = hd.sr.MeasurementReport(
@@ -166,16 +167,17 @@ def structured_report(source: pydicom.Dataset, prediction: Prediction) -> pydico
 
 
 def write_dicom(paths: Mapping[str, Path], prediction: Prediction, slide: Slide) -> None:
-    """`paths` has seg, map and sr. A slide with no scored tile gets only the report; an unscored tile is NaN."""
+    """`paths` has seg, map and sr. A slide with no scored tile on our grid gets only the report; unscored is NaN."""
     source = read_source(slide)
     results = {"sr": structured_report(source, prediction)}
-    if len(tiles := prediction.tiles):
+    if len(tiles := prediction.tiles) and prediction.tile_um:
         step = prediction.tile_um / slide.mpp
         values = np.full([int(side / step + 1e-6) for side in slide.levels[0][::-1]], np.nan, np.float32)
         values[tiles.row, tiles.col] = tiles.probability
         mask = np.zeros(values.shape, np.uint8)
         mask[tiles.row, tiles.col] = prediction.in_tumor
-        results["seg"] = segmentation(mask, placement(source, step), prediction)
+        if prediction.tumor_from != TISSUE:
+            results["seg"] = segmentation(mask, placement(source, step), prediction)
         results["map"] = parametric_map(values, placement(source, step), prediction)
     for kind, dataset in results.items():
         with replacing(paths[kind]) as partial:

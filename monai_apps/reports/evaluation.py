@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from monai_apps.cohort.manifest import Case
-from monai_apps.errors import remarks
+from monai_apps.errors import UserError, remarks
 from monai_apps.files import write_csv
 from monai_apps.ownership import discard_matching
 from monai_apps.reports.plots import plot_reliability, plot_roc
@@ -26,7 +26,14 @@ from monai_apps.stats.scores import LEVELS, Scores
 from monai_apps.stats.site_check import site_table
 
 NAMED_VARIANTS = ("independent", "outlines", "image", "clinical")
+STUDY_RECORD = ".study.json"
 APART = "Apart, and no test, since the model was fitted, chosen or calibrated on these patients:"
+
+
+def refuse_study(out: Path) -> None:
+    """A study's tables have the names of a prediction's and an evaluation's, and must stay out of fold."""
+    if (out / STUDY_RECORD).is_file():
+        raise UserError(f"{out}: holds a cross-validation, whose tables would be replaced; choose another folder")
 
 
 def evaluation_files(models: Iterable[str]) -> list[str]:

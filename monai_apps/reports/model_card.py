@@ -11,6 +11,7 @@ from monai_apps.cohort.labels import Target
 from monai_apps.files import write_text
 from monai_apps.reports.evaluation import Evaluation
 from monai_apps.reports.templating import render
+from monai_apps.slides.selection import TISSUE
 from monai_apps.stats.metrics import describe_auc, describe_gaps
 
 
@@ -29,11 +30,12 @@ def write_model_card(
     caution: str,
 ) -> None:
     metrics, own = figures.metrics, splits[splits.slide_id != ""]
-    shown = metrics[(metrics.site == "") & ~metrics.variant.str.startswith("fold")]
+    shown = metrics[(metrics.site == "") & ~metrics.variant.str.startswith(("fold", "repeat"))]
     card = render(
         "model_card.md",
         trained=trained,
         caution=caution,
+        on_tissue=settings.get("region") == TISSUE,
         target=trained.target,
         settings={key: value for key, value in settings.items() if value is not None},
         splits=split_sizes(splits),
@@ -47,11 +49,9 @@ def write_model_card(
     write_text(path, card)
 
 
-def write_summary(
-    path: Path, target: Target, settings: Mapping[str, Any], splits: pd.DataFrame, figures: Evaluation
-) -> None:
+def results_of(target: Target, figures: Evaluation) -> list[dict[str, Any]]:
     level = "tile" if target.outlined else "patient"
-    results = [
+    return [
         {
             "split": row.split,
             "level": level,
@@ -62,7 +62,13 @@ def write_summary(
         }
         for row in figures.headline[figures.headline.level == level].itertuples()
     ]
+
+
+def write_summary(
+    path: Path, target: Target, settings: Mapping[str, Any], splits: pd.DataFrame, figures: Evaluation
+) -> None:
+    results = results_of(target, figures)
     cut_short = [f"training was cut short at {settings['max_steps']} steps"] if settings.get("max_steps") else []
     summary = {"backbone": Path(settings["backbone"]).name, "splits": split_sizes(splits), "results": results}
-    for_fuse = {key: settings.get(key) for key in ("head", "max_steps")}
+    for_fuse = {key: settings.get(key) for key in ("head", "max_steps", "region", "features")}
     write_text(path, json.dumps(summary | for_fuse | {"warnings": figures.warnings + cut_short}, indent=2) + "\n")

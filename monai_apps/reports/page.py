@@ -21,12 +21,14 @@ from monai_apps.reports.heatmap import colours, legend_of, shades
 from monai_apps.reports.prediction import Row, in_words, shown_in
 from monai_apps.reports.templating import render
 from monai_apps.slides.grid import boxes_of
+from monai_apps.slides.selection import TISSUE
 from monai_apps.slides.survey import Survey
-from monai_apps.stats.calibration import BY_HAND
+from monai_apps.stats.calibration import BY_HAND, SCREEN
 
 SOURCES = {"outlines": "outlined", "tumornet": "found by TumorNet"}
 REPORT = "report.html"
 TELLING_TILES, TELLING_PX = 4, 256
+OFF_GRID_PX = 2048
 
 
 def data_uri(pixels: np.ndarray, kind: str) -> str:
@@ -52,14 +54,20 @@ def verdict(row: Row) -> tuple[str, str]:
         more = f" By class: {', '.join(f'{name} {percent(row[column])}' for name, column in columns)}."
         if max(row[column] for column in target.columns()) > row["probability"]:
             more += f" {target.classes[shown]} leads because it is likeliest compared with how common each class is."
+    elif row["guarantee"].startswith(SCREEN):
+        headline = f"Screen: {'test for' if row['call'] == target.classes[1] else 'unlikely to be'} {target.phrase(1)}"
+        more = f" Calls divide at {row['threshold']:.0%}, so as to miss few that are."
     elif row["guarantee"] == BY_HAND:
         more = f" Calls divide at {row['threshold']:.0%}."
     elif abs(row["threshold"] - CALL_THRESHOLD) >= 0.005:
         more = f" Calls divide at {row['threshold']:.0%}, where this model missed both classes equally often."
     source = SOURCES.get(row["tumor_from"], "not told from other tissue")
-    return headline, (
-        f"The probability of {target.phrase(shown)} is {percent(row['probability'])}, from "
-        f"{row['tumor_mm2']:.2f} mm² of tumour ({row['tiles']} tiles, {source}).{more}{remark}"
+    basis = f"all tissue ({row['tiles']} tiles), since this model does not tell tumour from the rest"
+    if row["tumor_from"] != TISSUE:
+        basis = f"{row['tumor_mm2']:.2f} mm² of tumour ({row['tiles']} tiles, {source})"
+    return (
+        headline,
+        f"The probability of {target.phrase(shown)} is {percent(row['probability'])}, from {basis}.{more}{remark}",
     )
 
 
@@ -78,10 +86,18 @@ def layers_of(target: Target, shown: int, tiles: pd.DataFrame, survey: Survey) -
 
 
 def layer(name: str, tiles: pd.DataFrame, column: str, survey: Survey) -> dict[str, Any]:
-    """One pixel a tile, which the browser stretches over the slide."""
-    laid = np.zeros((tiles.row.max() + 1, tiles.col.max() + 1, 4), np.uint8)
-    laid[tiles.row, tiles.col] = np.column_stack([colours(shades(tiles, column)), np.full(len(tiles), 255)])
-    size = boxes_of(tiles)[:, 2:].max(axis=0) / survey.slide.levels[0] * 100
+    """One pixel a tile, which the browser stretches over the slide. Another tool's tiles may lie off that grid."""
+    boxes, fills = boxes_of(tiles), np.column_stack([colours(shades(tiles, column)), np.full(len(tiles), 255)])
+    extent, cells = boxes[:, 2:].max(axis=0), tiles[["col", "row"]].to_numpy()
+    if np.abs(cells * extent / (cells.max(0) + 1) - boxes[:, :2]).max() < 2:
+        laid = np.zeros((tiles.row.max() + 1, tiles.col.max() + 1, 4), np.uint8)
+        laid[tiles.row, tiles.col] = fills
+    else:
+        shape = np.ceil(extent * OFF_GRID_PX / extent.max()).astype(int)
+        laid, spans = np.zeros((*shape[::-1], 4), np.uint8), (boxes * np.tile(shape / extent, 2)).round().clip(0)
+        for (left, top, right, bottom), fill in zip(spans.astype(int), fills, strict=True):
+            laid[top:bottom, left:right] = fill
+    size = extent / survey.slide.levels[0] * 100
     return {"name": name, "image": data_uri(laid, "png"), "width": size[0], "height": size[1]}
 
 

@@ -9,6 +9,8 @@ import pandas as pd
 
 from monai_apps.cohort.labels import INDETERMINATE, Target, target_of
 from monai_apps.errors import NoCall, SlideError, remarks
+from monai_apps.slides.selection import TISSUE
+from monai_apps.stats.calibration import SCREEN
 from monai_apps.stats.class_calibration import BAND_COLUMNS, Rule, rule_of
 from monai_apps.stats.tile_scores import PLACES, TileScores, as_columns, as_matrix
 
@@ -34,7 +36,8 @@ def called(target: Target, rule: Rule, probabilities: np.ndarray | None) -> Row:
 class Prediction:
     slide_id: str
     target: Target
-    tile_um: float
+    tile_um: float | None
+    """None where the tiles are another tool's, and so off our grid."""
     rule: Rule
     """For the slide's probabilities or, where the target is outlined, for each tile's."""
     note: str
@@ -62,17 +65,17 @@ class Prediction:
 
     @cached_property
     def tiles(self) -> pd.DataFrame:
-        """The tile table."""
-        if not self.scores:
+        """The tile table, of tiles whose places are known."""
+        if not self.scores or "x" not in self.scores.places:
             return pd.DataFrame(columns=[*PLACES, "probability"])
         return self.scores.table(self.target, self.shown)
 
     @property
     def in_tumor(self) -> np.ndarray:
-        """Which of the tiles: those that TumorNet finds, or all that a biomarker scored."""
+        """Which of the tiles: those that TumorNet finds, or all that a biomarker scored as tumour."""
         if self.scores and self.target.outlined:
             return self.rule.lead(self.scores.probabilities) == 1
-        return np.ones(len(self.tiles), bool)
+        return np.full(len(self.tiles), self.tumor_from != TISSUE)
 
     def without_answer(self, error: SlideError | NoCall) -> "Prediction":
         return replace(self, status=error.status, reason=str(error), score=None, probabilities=None)
@@ -118,4 +121,6 @@ def in_words(row: Row) -> str:
         figures = ", ".join(
             f"{name} {row[column]:.2f}" for name, column in zip(target.classes, target.columns(), strict=True)
         )
-    return remarks(f"{row['call']} ({figures}, {row['tiles']} tiles){remark}", row["caution"])
+    tiles = f"{row['tiles']} tiles" + " of all tissue" * (row["tumor_from"] == TISSUE)
+    screen = "a screen, to be confirmed" * row["guarantee"].startswith(SCREEN)
+    return remarks(f"{row['call']} ({figures}, {tiles}){remark}", screen, row["caution"])

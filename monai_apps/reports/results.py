@@ -50,7 +50,7 @@ class SlideFolder:
         # An earlier heat map must not outlive the answer that it showed.
         discard(self.everything)
         row = prediction.row()
-        if survey is None or prediction.status == "failed":
+        if survey is None or prediction.status == "failed" or (prediction.scores and prediction.tiles.empty):
             return row
         if failures := remarks(*(write(prediction, survey, self) for write in writers)):
             return row | {"reason": remarks(row["reason"], failures)}
@@ -119,7 +119,7 @@ def patient_table(slides: pd.DataFrame) -> pd.DataFrame:
             target = target_of(first)
             mean = None if target.outlined else as_matrix(target, answered).mean(0).round(DECIMALS)
             record |= called(target, rule_of(target, first), mean) | {
-                "tumor_mm2": round(answered.tumor_mm2.sum(), DECIMALS),
+                "tumor_mm2": round(answered.tumor_mm2.sum(min_count=1), DECIMALS),
                 "threshold": first.threshold,
                 "caution": first.caution,
             }

@@ -58,9 +58,7 @@ class Grid:
         return np.hstack([cells, cells + 1]) * self.step
 
     def table(self, cells: np.ndarray) -> pd.DataFrame:
-        x, y, right, bottom = self.boxes(cells).round().astype(int).T
-        col, row = cells.T
-        return pd.DataFrame({"col": col, "row": row, "x": x, "y": y, "width": right - x, "height": bottom - y})
+        return table_of_boxes(self.boxes(cells), cells)
 
     def lay_out(self, cells: np.ndarray, values: np.ndarray) -> np.ndarray:
         laid = np.zeros((self.rows, self.cols))
@@ -99,6 +97,14 @@ def mean_over_spans(values: np.ndarray, span: float, count: int) -> np.ndarray:
     cut = np.minimum(edges.astype(int), len(values) - 1)
     integral = np.cumsum(values, axis=0, dtype=float)[cut] - values[cut] * (cut + 1 - edges)[:, None]
     return np.diff(integral, axis=0) / span
+
+
+def table_of_boxes(boxes: np.ndarray, cells: np.ndarray | None = None) -> pd.DataFrame:
+    """Another tool's tiles may lie off the grid, or overlap. Their cell is the one that holds their centre."""
+    if cells is None:
+        cells = ((boxes[:, :2] + boxes[:, 2:]) / 2 / (boxes[:, 2:] - boxes[:, :2]) + 1e-6).clip(0).astype(int)
+    (x, y, right, bottom), (col, row) = boxes.round().astype(int).T, cells.T
+    return pd.DataFrame({"col": col, "row": row, "x": x, "y": y, "width": right - x, "height": bottom - y})
 
 
 def boxes_of(tiles: pd.DataFrame) -> np.ndarray:

@@ -9,6 +9,8 @@ from monai_apps.errors import remarks
 from monai_apps.slides.grid import Grid, Tiling
 from monai_apps.slides.survey import Survey
 
+TISSUE = "tissue"
+
 
 @dataclass(frozen=True)
 class Tiles:
@@ -16,8 +18,8 @@ class Tiles:
     tiling: Tiling
     cells: np.ndarray
     """(tiles, 2): col and row. Glass, ink and blur are found among them only when they are read."""
-    source: str = ""
-    """What marked the tumour: `outlines` or `tumornet`."""
+    source: str = TISSUE
+    """What marked the tumour, `outlines` or `tumornet`, if anything did."""
     remark: str = ""
     objection: str = ""
     """Why no call may rest on these tiles. They are still scored, for the heat map."""

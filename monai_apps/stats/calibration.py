@@ -1,12 +1,13 @@
 """From a slide's score to a probability, the call's threshold, and the conformal rule that declines close cases."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 from scipy.optimize import brentq, minimize
-from scipy.special import expit, log_ndtr, logit, logsumexp
+from scipy.special import betaincinv, expit, log_ndtr, logit, logsumexp
 
 from monai_apps.cohort.labels import CALL_THRESHOLD, Target
 
@@ -17,6 +18,9 @@ SLOPE_PRIOR = 0.2
 LOG_SLOPE_LIMITS = (-4, 6)
 SMEAR = 0.3
 """Of the standard deviation within the classes."""
+HELD_OUT = "held out"
+"""Validation patients who chose no epoch."""
+SCREEN = "a screen"
 BY_HAND = "no guarantee: the threshold was set by hand"
 
 
@@ -37,7 +41,9 @@ class Calibration:
     """From `low` to `high`, both included, a probability is indeterminate. None with too few patients for the rule."""
     error_rate: float = 0.1
     fitted_on: str = ""
-    """`calibration`, `validation`, or nothing where there were too few patients even to calibrate."""
+    """`calibration`, `validation`, `HELD_OUT`, or nothing where there were too few patients even to calibrate."""
+    screen: str = ""
+    """What is promised, where the threshold aims at a sensitivity."""
 
     def probability(self, score: float) -> float:
         return round(float(expit(self.slope * log_odds(score) + self.intercept)), DECIMALS)
@@ -60,24 +66,32 @@ class Calibration:
         """The band was fitted around another threshold, so it goes."""
         if threshold == self.threshold:
             return self
-        return replace(self, threshold=threshold, low=None, high=None, fitted_on=BY_HAND)
+        return replace(self, threshold=threshold, low=None, high=None, fitted_on=BY_HAND, screen="")
 
     @property
     def guarantee(self) -> str:
         instead = f"so calls divide at {self.threshold:.3g}" if self.low is None else ""
-        return BY_HAND if self.fitted_on == BY_HAND else promise(self.error_rate, self.fitted_on, instead)
+        return (
+            BY_HAND if self.fitted_on == BY_HAND else self.screen or promise(self.error_rate, self.fitted_on, instead)
+        )
 
 
 def promise(error_rate: float, fitted_on: str, instead: str) -> str:
     """`instead` says how calls are made where there were too few patients for the conformal rule."""
     if instead:
-        needed = math.ceil(1 / error_rate - 1e-9) - 1
+        needed = patients_needed(error_rate)
         uncalibrated = "" if fitted_on else ", and probabilities are not calibrated"
         return f"no guarantee: the rule takes {needed} patients of each class, {instead}{uncalibrated}"
     words = f"at most {error_rate * 100:g}% of each class get the wrong call, among patients like those of"
     if fitted_on == "calibration":
         return f"{words} the calibration split"
+    if fitted_on == HELD_OUT:
+        return f"approximate: {words} its training, who were held out to fit the rule"
     return f"approximate: {words} the validation split, which also chose the weights"
+
+
+def patients_needed(error_rate: float) -> int:
+    return math.ceil(1 / error_rate - 1e-9) - 1
 
 
 def conformal_rank(error_rate: float, patients: int) -> int:
@@ -102,6 +116,22 @@ def fit_calibration(slides: pd.DataFrame, error_rate: float, fitted_on: str) -> 
     low = min(rule.threshold, rule.probability(np.sort(positive.min())[ranks[1] - 1]))
     high = max(rule.threshold, rule.probability(np.sort(negative.max())[-ranks[0]]))
     return replace(rule, low=low, high=high)
+
+
+def as_screen(rule: Calibration, slides: pd.DataFrame, sensitivity: float, classes: Sequence[str]) -> Calibration:
+    """The highest threshold that finds `sensitivity` of the positive patients on average, each by their worst slide."""
+    positive, negative = (slides[slides.label == label].groupby("patient").score for label in (1, 0))
+    count, rank = positive.ngroups, conformal_rank(1 - sensitivity, positive.ngroups)
+    threshold = max(rule.probability(np.sort(positive.min())[max(rank, 1) - 1]), 10**-DECIMALS)
+    flagged = np.mean([rule.probability(score) >= threshold for score in negative.max()])
+    least = betaincinv(count + 1 - max(rank, 1), max(rank, 1), 0.05)
+    (other, finding), aim = classes, f"{sensitivity * 100:g}%"
+    words = f"on average it finds at least {aim} of {finding} patients like the {count} that it was fitted on"
+    if not rank:
+        words = f"no guarantee: too few patients, since {aim} takes {patients_needed(1 - sensitivity)} {finding} ones"
+    words += f", and the true share may be as low as {math.floor(least * 100)}%"
+    words += f"; {flagged:.0%} of {other} patients were called {finding} too"
+    return replace(rule, threshold=threshold, low=None, high=None, screen=f"{SCREEN}: {words}")
 
 
 def slide_weights(slides: pd.DataFrame) -> np.ndarray:

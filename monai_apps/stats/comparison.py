@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import false_discovery_control
 
+from monai_apps.cohort.seen import CROSSVAL
 from monai_apps.errors import UserError, remarks
 from monai_apps.stats.auc import paired_delong
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS
@@ -43,23 +44,32 @@ class RunResults:
         return next(iter(self.of(split).patients), "")
 
 
+def splits_of(runs: Sequence[RunResults]) -> list[str]:
+    """Those that are compared; the first ranks."""
+    if len(kinds := {bool(run.patients(CROSSVAL)) for run in runs}) > 1:
+        raise UserError("a cross-validation's figures and a training's are not alike; compare runs of one kind")
+    return [CROSSVAL] if kinds.pop() else ["val", "test"]
+
+
 def rank(runs: Sequence[RunResults]) -> pd.DataFrame:
     """By validation AUC of patients, ties going to that of tiles. Test figures are shown, and never rank."""
     if len(models := sorted({run.metrics.model.iloc[0] for run in runs})) > 1:
         raise UserError(f"these runs predict different things ({', '.join(models)}); compare runs of one model")
     if len({tuple(run.scores.filter(like="probability")) for run in runs}) > 1:
         raise UserError(f"these runs have different classes of {models[0]}; compare runs with the same --classes")
-    same_patients = len({run.patients("val") for run in runs}) == 1
+    ranked_on = splits_of(runs)[0]
+    same_patients = len({run.patients(ranked_on) for run in runs}) == 1
     records = []
     for run in runs:
-        record = {"run": run.name, "val_tile_auc": run.row("val", "tile").get("auc")}
-        for split in ("val", "test"):
+        record = {"run": run.name, f"{ranked_on}_tile_auc": run.row(ranked_on, "tile").get("auc")}
+        for split in splits_of(runs):
             row = run.row(split, "patient")
             record |= {f"{split}_{key}": row.get(key) for key in ("auc", "auc_low", "auc_high", "patients")}
             record |= {f"{split}_{key}": row.get(key) for key in ("no_call", "failed")}
         warning = "" if same_patients else "not validated on the same patients, so the ranking is not fair"
-        records.append(record | {"note": remarks(warning, run.row("val", "patient").get("note"))})
-    table = pd.DataFrame(records).sort_values(["val_auc", "val_tile_auc"], ascending=False, kind="stable")
+        records.append(record | {"note": remarks(warning, run.row(ranked_on, "patient").get("note"))})
+    order = [f"{ranked_on}_auc", f"{ranked_on}_tile_auc"]
+    table = pd.DataFrame(records).sort_values(order, ascending=False, kind="stable")
     table.insert(0, "rank", range(1, len(table) + 1))
     return table.convert_dtypes()
 
@@ -68,7 +78,7 @@ def paired_tests(runs: Sequence[RunResults]) -> pd.DataFrame:
     """DeLong's test for every pair. `p_adjusted` is Benjamini and Hochberg's, over the pairs of a split."""
     records = [
         {"split": split, "first": first.name, "second": second.name} | paired_test(first, second, split)
-        for split in ("val", "test")
+        for split in ("val", "test", CROSSVAL)
         for first, second in itertools.combinations(runs, 2)
         if first.patients(split) or second.patients(split)
     ]

@@ -13,10 +13,14 @@ from monai_apps.files import unescape
 from monai_apps.stats.auc import auc, delong_interval
 from monai_apps.stats.bootstrap import cluster_interval
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS
+from monai_apps.stats.call_figures import LINE, calibration_line, share_intervals
 from monai_apps.stats.scores import LEVELS, Scores
 from monai_apps.stats.tile_scores import as_matrix
 
 FIGURES = ["auc", "auc_low", "auc_high", "accuracy", "sensitivity", "specificity", "precision", "f1", "dice", "brier"]
+SHARES = ["sensitivity", "specificity", "precision", "npv"]
+INTERVALS = [f"{name}_{end}" for name in (*SHARES, *LINE) for end in ("low", "high")]
+FIGURES += ["npv", *LINE, *INTERVALS]
 CALLS = ["indeterminate", "wrong_calls"]
 GAPS = ["no_call", "failed", "missing"]
 COLUMNS = ["model", "variant", "level", "split", "site", "class", "n", *FIGURES, "patients", *CALLS, *GAPS, "note"]
@@ -31,7 +35,7 @@ def metrics_table(all_scores: Sequence[Scores], levels: Sequence[str] = LEVELS) 
             for level in levels:
                 if level != "tile" or len(scores.tiles):
                     where = {"model": scores.model, "variant": scores.variant, "level": level, "split": split}
-                    for name, figures in measure(scores, level, slides).items():
+                    for name, figures in measure(scores, level, slides, whole=not site).items():
                         records.append(where | {"site": site, "class": name} | figures)
     return pd.DataFrame(records, columns=COLUMNS).astype(dict.fromkeys(FIGURES, float) | dict.fromkeys(CALLS, "Int64"))
 
@@ -61,11 +65,11 @@ def groups(scores: Scores) -> Iterator[tuple[str, str, pd.DataFrame]]:
             yield from ((str(split), str(site), own) for site, own in slides.groupby("site") if site)
 
 
-def measure(scores: Scores, level: str, slides: pd.DataFrame) -> dict[str, dict[str, Any]]:
+def measure(scores: Scores, level: str, slides: pd.DataFrame, whole: bool = False) -> dict[str, dict[str, Any]]:
     """The figures by `class`: under an empty name the model's, and with more than two classes each one's."""
-    rows, target, rule = scores.rows(level, slides), scores.target, scores.rule_at(level)
+    rows, target = scores.rows(level, slides), scores.target
     labels, probabilities = rows.label.to_numpy(int), as_matrix(target, rows)
-    lead, close = rule.lead(probabilities), rule.is_close(probabilities)
+    lead, close = scores.calls(level, rows)
     shared = {"n": len(rows), "patients": rows.patient.nunique()}
     shared |= {gap: int((slides.status == gap).sum()) for gap in GAPS}
 
@@ -78,6 +82,10 @@ def measure(scores: Scores, level: str, slides: pd.DataFrame) -> dict[str, dict[
         name = target.classes[number]
         figures, notes = discrimination(own, level, target.classes if target.is_binary else (f"not {name}", name))
         at_threshold = call_metrics(own.label.to_numpy(), lead == number)
+        if level != "tile":
+            at_threshold |= share_intervals(own.label.to_numpy() == 1, lead == number, own.patient.to_numpy())
+        if level == "patient" and whole and not target.outlined and not scores.variant:
+            figures |= calibration_line(own.label.to_numpy(), own.probability.to_numpy(float))
         if len(rows) and at_threshold["precision"] is None:
             notes.append(f"nothing was called {name}, so no precision")
         if len(rows):
@@ -91,13 +99,14 @@ def measure(scores: Scores, level: str, slides: pd.DataFrame) -> dict[str, dict[
     (only,) = by_class.values()
     if target.outlined and len(rows):
         tiles = scores.rows("tile", slides)
-        only["dice"] = dice(tiles, rule.lead(as_matrix(target, tiles)), level)
+        only["dice"] = dice(tiles, scores.calls("tile", tiles)[0], level)
     return {"": only | calls(labels >= 0)}
 
 
 def mean_of(by_class: dict[str, dict[str, Any]], rows: pd.DataFrame, probabilities: np.ndarray) -> dict[str, Any]:
     """A mean that lacked a class would pass for that of all."""
     figures = pd.DataFrame(by_class.values()).reindex(columns=FIGURES).astype(float).mean(skipna=False).to_dict()
+    figures |= dict.fromkeys([*LINE, *INTERVALS], np.nan)
     if np.isnan(figures["auc"]):
         return figures | {"note": "a class has no patient with an answer, so no mean AUC"}
     if np.isnan(figures["auc_low"]):
@@ -137,6 +146,7 @@ def call_metrics(labels: np.ndarray, called: np.ndarray) -> dict[str, float | No
         "sensitivity": (true_positive, true_positive + false_negative),
         "specificity": (true_negative, true_negative + false_positive),
         "precision": (true_positive, true_positive + false_positive),
+        "npv": (true_negative, true_negative + false_negative),
         "f1": (2 * true_positive, 2 * true_positive + false_positive + false_negative),
     }
     return {name: part / whole if whole else None for name, (part, whole) in fractions.items()}

@@ -14,6 +14,7 @@ from monai_apps.cohort.manifest import Case
 from monai_apps.cohort.tables import parse_number, read_table
 from monai_apps.errors import UserError, listed, some
 from monai_apps.progress import say
+from monai_apps.slides.selection import TISSUE
 from monai_apps.stats.class_calibration import BAND_COLUMNS
 from monai_apps.stats.scores import Scores, cohort_scores
 from monai_apps.stats.tile_scores import TileScores
@@ -40,8 +41,13 @@ class PredictionsFile:
     @classmethod
     def read(cls, path: Path) -> "PredictionsFile":
         table = read_table(path, ["slide_id", "probability"], known=KNOWN_COLUMNS)
-        if "model" in table:
-            table["model"] = table.model.map(name_for)
+        if table.empty:
+            raise UserError(f"{path}: no predictions; add one row for each slide")
+        if any(table.get("model", [])):
+            names = table.model.map(name_for)
+            table["model"] = names.groupby(names.str.casefold()).transform("first")
+        else:
+            table = table.drop(columns="model", errors="ignore")
         if "status" not in table:
             empty = table.probability.str.casefold().isin(["", "na", "nan", "n/a"])
             table["status"] = np.where(empty, "no_call", "ok")
@@ -121,7 +127,9 @@ class PredictionsFile:
 
     def tiles(self, target: Target, rows: dict[str, Row]) -> dict[str, TileScores]:
         found = {}
-        for slide_id in (slide_id for slide_id, row in rows.items() if row["status"] == "ok"):
+        for slide_id, row in rows.items():
+            if row["status"] != "ok" or row.get("tumor_from") == TISSUE:  # A slide's label is no truth for its stroma.
+                continue
             if (path := self.path.parent / slide_id / f"{target.name}_tiles.csv").is_file():
                 found[slide_id] = TileScores.from_table(target, pd.read_csv(path))
             elif target.outlined:

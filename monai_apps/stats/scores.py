@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,12 @@ import pandas as pd
 
 from monai_apps.cohort.labels import TUMORNET_COVER, Target
 from monai_apps.cohort.manifest import Case
-from monai_apps.cohort.seen import SEEN_SPLITS
+from monai_apps.cohort.seen import CROSSVAL, SEEN_SPLITS
 from monai_apps.errors import NoCall, SlideError
 from monai_apps.progress import say
 from monai_apps.slides.grid import boxes_of, cover_of_boxes
 from monai_apps.stats.class_calibration import Rule, plain_rule, rule_of
-from monai_apps.stats.tile_scores import TileScores, as_columns
+from monai_apps.stats.tile_scores import TileScores, as_columns, as_matrix
 
 LEVELS = ("tile", "slide", "patient")
 
@@ -37,18 +37,31 @@ class Scores:
     """slide_id, label and cover, of the slides that are `ok`."""
     rule: Rule
     note: str
+    rules: Mapping[str, Rule] = field(default_factory=dict)
+    """By patient, where they are not all `rule`: each fold of a cross-validation has its own."""
 
     @property
     def model(self) -> str:
         return self.target.name
 
-    def rule_at(self, level: str) -> Rule:
-        """A biomarker's rule is for calibrated probabilities, and its tiles have none."""
-        return self.rule if level != "tile" or self.target.outlined else plain_rule(len(self.target.classes))
+    def calls(self, level: str, rows: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's leading class, and whether it is too close to call."""
+        probabilities = as_matrix(self.target, rows)
+        # A biomarker's rule is for calibrated probabilities, and its tiles have none.
+        is_ruled = level != "tile" or self.target.outlined
+        rule = self.rule if is_ruled else plain_rule(len(self.target.classes))
+        lead, close = rule.lead(probabilities), rule.is_close(probabilities)
+        for patient, own in rows.groupby("patient").indices.items() if is_ruled and self.rules else ():
+            rule = self.rules.get(str(patient), self.rule)
+            lead[own], close[own] = rule.lead(probabilities[own]), rule.is_close(probabilities[own])
+        return lead, close
+
+    def of_split(self, split: str) -> pd.DataFrame:
+        return self.slides[self.slides.split == split]
 
     def uncalibrated(self) -> "Scores":
         """Of two classes: the mean over the tiles, called at 0.5, as the papers call."""
-        return replace(self, slides=self.slides.assign(probability=self.slides.score), rule=plain_rule(2))
+        return replace(self, slides=self.slides.assign(probability=self.slides.score), rule=plain_rule(2), rules={})
 
     def rows(self, level: str, slides: pd.DataFrame) -> pd.DataFrame:
         """patient, label and probabilities of each unit among `slides`."""
@@ -93,7 +106,7 @@ def cohort_scores(
             {
                 "slide_id": case.slide_id,
                 "patient": case.patient or row.get("patient") or case.patient_or_slide,
-                "split": case.split or row.get("split", ""),
+                "split": CROSSVAL if row.get("split") == CROSSVAL else case.split or row.get("split", ""),
                 "site": case.site,
                 "status": status,
                 "label": label,
@@ -112,7 +125,13 @@ def cohort_scores(
         own = own.astype({"slide_id": slides.slide_id.dtype})
         return Scores(target=target, variant=variant, slides=slides, tiles=own, rule=rule, note=note)
 
-    variants = [scores("", slides, rule_of(target, first))]
+    rule, answered = rule_of(target, first), slides[slides.status == "ok"]
+    rules = {
+        patient: rule_of(target, rows[name]) for name, patient in zip(answered.slide_id, answered.patient, strict=True)
+    }
+    variants = [
+        replace(scores("", slides, rule), rules={patient: own for patient, own in rules.items() if own != rule})
+    ]
     for variant in sorted(tables.keys() - {""}):
         table = slides.drop(columns=target.columns()).merge(pd.DataFrame(means[variant]), "left", "slide_id")
         table["score"] = table[target.columns()[-1]]

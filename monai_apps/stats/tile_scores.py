@@ -28,7 +28,7 @@ def as_matrix(target: Target, table: pd.DataFrame, stem: str = "probability") ->
 
 @dataclass(frozen=True)
 class TileScores:
-    """Row by row. `places` has the columns `PLACES`, and `probabilities` is (tiles, classes)."""
+    """`places` has the columns `PLACES` where the tiles have any, and `probabilities` is (tiles, classes)."""
 
     places: pd.DataFrame
     probabilities: np.ndarray
@@ -39,6 +39,11 @@ class TileScores:
 
     def __len__(self) -> int:
         return len(self.places)
+
+    def pooled(self) -> "TileScores":
+        """Only the number of tiles and their mean: a cohort's tiles would not fit in memory."""
+        variants = {name: own.pooled() for name, own in self.variants.items()}
+        return TileScores(pd.DataFrame(index=range(len(self))), self.mean()[None], variants=variants)
 
     @property
     def cells(self) -> np.ndarray:

@@ -11,13 +11,14 @@ Config = dict[str, Any]
 PATH, NAME, MACHINE, TEXT, COUNT = "path", "name", "machine", "text", "count"
 KINDS = {
     **dict.fromkeys(["manifest", "dataset_dir", "output_dir", "bundle_root", "feature_cache"], PATH),
-    **dict.fromkeys(["tumornet", "pretrained"], PATH),
+    **dict.fromkeys(["tumornet", "pretrained", "study_splits"], PATH),
     **dict.fromkeys(["run_name", "parent_run"], NAME),
     **dict.fromkeys(["device", "amp", "cache_gb"], MACHINE),
     **dict.fromkeys(["backbone", "target", "classes", "tumor_label"], TEXT),
-    **dict.fromkeys(["max_steps", "tiles_per_epoch", "val_tiles_per_slide"], COUNT),
+    **dict.fromkeys(["max_steps", "tiles_per_epoch", "val_tiles_per_slide", "patience", "folds"], COUNT),
 }
 """The keys whose default does not say what they are. Any other key needs no entry but its line in the config."""
+FROZEN = (".FrozenEncoder", ".NoEncoder")
 TRAINED_MARK = "# --- As trained."
 REFERENCE = re.compile(r"@(\w+(?:(?:#|::)\w+)*)")
 
@@ -104,7 +105,7 @@ def trained_config(bundle: str, source: Config, parts: Config, folds: int) -> Co
     """The recipe's inference.yaml, with `parts` for the ids of its last section and what they need of `source`."""
     fixed = yaml.safe_load(recipe_file(bundle, "inference.yaml").read_text(encoding="utf-8").partition(TRAINED_MARK)[0])
     trained = needed_by(source | parts, parts, given=fixed)
-    shared = str(trained["network_def"].get("_target_")).endswith("FrozenEncoder")  # Folds differ in their heads alone.
+    shared = str(trained["network_def"].get("_target_")).endswith(FROZEN)  # Folds differ in their heads alone.
     for name in ("network_def", "head_def")[shared:]:
         if folds and trained.get(name):
             trained[name] = {"_target_": "monai_apps.networks.Folds", "count": folds, "member": trained[name]}

@@ -25,10 +25,12 @@ def config(old: Config, stored: dict[str, Any]) -> Config:
     """Today's steps, around the networks and preprocessing of the old inference.yaml."""
     today = recipe(stored["model"], "inference.yaml")
     today["tile_steps"][-1]["whole_slide"] = True
-    parts = {name: today[name] for name in ("tiling", "tile_steps", "tile_transform")}
+    parts: Config = {
+        name: today[name] for name in ("tiling", "tile_steps", "tile_transform", "feature_kind") if name in today
+    }
     parts |= {name: old.get(name) for name in ("network_def", "head_def", "preprocessing", "inferer")}
     settings = {key: stored[key] for key in ("tile_um", "tile_px", *NOW_IN_THE_CONFIG)}
-    return trained_config(stored["model"], old | settings, parts, len(stored["folds"]))
+    return trained_config(stored["model"], old | settings | {"region": "tumor"}, parts, len(stored["folds"]))
 
 
 def fold_files(root: Path, name: str, folds: list[int]) -> list[Path]:

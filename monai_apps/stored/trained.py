@@ -41,8 +41,9 @@ class Trained:
     recipe: str
     model: str
     classes: list[str]
-    tile_um: float
-    tile_px: int
+    tile_um: float | None
+    tile_px: int | None
+    """None for a model on imported features, as is `tile_um` if they do not state it."""
     icc_profile: str = ICC_POLICY
     threshold: float | None
     calibration: Rule | None = None

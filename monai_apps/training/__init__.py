@@ -7,7 +7,7 @@ from monai_apps.training.batches import ShuffledBatches, ordered_batches
 from monai_apps.training.cohort import TrainingCohort
 from monai_apps.training.driver import start
 from monai_apps.training.feature_cache import CachedEncoder
-from monai_apps.training.features import HeadDataset, slide_features, standardized
+from monai_apps.training.features import HeadDataset, commonest_features, padded, slide_features, standardized
 from monai_apps.training.finalize import fit_familiarity
 from monai_apps.training.handlers import ShareBatchNorm, WeightAverage
 from monai_apps.training.stage import Stage

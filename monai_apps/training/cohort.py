@@ -7,21 +7,26 @@ from typing import Any
 
 import pandas as pd
 
-from monai_apps.cohort.labels import BUILT_IN, name_for, target_named
+from monai_apps.cohort.labels import BUILT_IN, SPLIT, Target, name_for, target_named
 from monai_apps.cohort.manifest import Case, inputs_of, name_key, read_manifest, values_in
 from monai_apps.cohort.seen import FITTED_SPLITS, refuse_copies, scans_of
 from monai_apps.cohort.site_splits import deal_sites, draw_site_splits, refuse_shared_sites
 from monai_apps.cohort.splits import draw_folds, shuffled, with_splits
+from monai_apps.cohort.tables import read_table
 from monai_apps.digests import digest, file_digest
 from monai_apps.errors import UserError, listed
 from monai_apps.inference.bundle import load_model
+from monai_apps.slides.selection import TISSUE
 from monai_apps.stored.trained import bundle_parts
 from monai_apps.tracking.registry import model_folder
 from monai_apps.training.leaks import read_donor
 
 
 class TrainingCohort:
-    """With `folds`, they cover `train` and `val` together; `fold` keeps one of them."""
+    """With `folds`, they cover `train` and `val` together; `fold` keeps one of them.
+
+    `study_splits` is cross-validation's table of each patient's split, which replaces the manifest's.
+    """
 
     def __init__(
         self,
@@ -40,14 +45,16 @@ class TrainingCohort:
         use_outlines: bool = True,
         train_share: float = 1,
         keep_sites_apart: bool = False,
+        region: str = "tumor",
+        study_splits: str | None = None,
     ) -> None:
-        self.manifest = Path(dataset_dir) / manifest
-        if not classes and name_for(target) not in BUILT_IN:
+        self.on_tissue, self.in_study = region == TISSUE, study_splits is not None
+        if self.on_tissue and (tumornet or not use_outlines):
             raise UserError(
-                f"{self.manifest}: the column '{target}' holds {values_in(self.manifest, target)}; give its classes in "
-                "order, as in --classes wildtype,mutant. Of two, the second is the finding"
+                "region is tissue, so no tumour is looked for; leave out the TumorNet, or give region=tumor"
             )
-        self.target = target_named(target, classes)
+        self.manifest = Path(dataset_dir) / manifest
+        self.target = target_in(self.manifest, target, classes)
         self.tumornet = read_donor(model_folder(tumornet), independent) if tumornet else None
         if self.tumornet and not self.tumornet.trained.target.outlined:
             raise UserError(f"{tumornet}: a {self.tumornet.trained.model} bundle; give --tumornet a trained TumorNet")
@@ -59,15 +66,17 @@ class TrainingCohort:
         self.weights_origin = giver.trained.model if giver else origin
         self.keep_sites_apart = keep_sites_apart
         rows = read_manifest(self.manifest, targets=[self.target], mpp=mpp, tumor_label=tumor_label)
+        self.feature_files = [case.features for case in rows if case.features and case.has_label(self.target)]
+        if study_splits:
+            given = read_table(Path(study_splits), ["patient", "split"]).set_index("patient").split
+            rows = [replace(case, split=given[case.patient]) for case in rows if case.patient in given]
         fixed = {case.patient: own for donor in self.donors[::-1] for case in rows if (own := donor.split_of(case))}
         if keep_sites_apart and not any(case.split for case in rows):
             fixed = draw_site_splits(rows, seed) | fixed
         self.everyone = with_splits(rows, seed, fixed)
         self.cases = [case for case in self.everyone if case.has_label(self.target)]
-        if not use_outlines:
-            self.cases = [
-                replace(case, annotation=None) if case.split in FITTED_SPLITS else case for case in self.cases
-            ]
+        unoutlined = SPLIT.classes if self.on_tissue else () if use_outlines else FITTED_SPLITS
+        self.cases = [replace(case, annotation=None) if case.split in unoutlined else case for case in self.cases]
         self.refuse_unusable_rows()
         refuse_copies(self.cases)
         if keep_sites_apart:
@@ -88,10 +97,12 @@ class TrainingCohort:
                 "no patient; fill in the patient column": not case.patient,
                 "no split, though other rows have one; fill it in, or remove the column": not case.split,
                 "no outline and no TumorNet, so normal tissue would be learnt as tumour; "
-                "fill in the annotation column, or give --tumornet": not case.annotation and not self.tumornet,
-                **{f"no such file as {file}; check the path": not file.exists() for file in case.files},
+                "fill in the annotation column, or give --tumornet or --region tissue": not (
+                    case.annotation or self.tumornet or self.on_tissue
+                ),
             }
             problems += [f"{case.where}: {rule}" for rule, broken in rules.items() if broken]
+            problems += missing_files(case, self.on_tissue)
         if problems:
             raise UserError(f"{self.manifest}: {listed(problems)}")
 
@@ -112,6 +123,11 @@ class TrainingCohort:
             raise UserError(f"folds is {folds} and fold is {fold}; give 2 or more folds, and a fold counted from 0")
         counts = Counter(labels.values())
         for name in self.target.classes:
+            if counts[name] < folds and self.in_study:
+                raise UserError(
+                    f"{self.manifest}: without one fold's patients, {counts[name]} '{name}' ones are left, and "
+                    f"training takes {folds}; add patients or sites, raise --folds, or give --set folds=2"
+                )
             if counts[name] < folds:
                 raise UserError(
                     f"{self.manifest}: {counts[name]} '{name}' patients outside the test split cannot fill {folds} "
@@ -135,7 +151,9 @@ class TrainingCohort:
         def of(case: Case) -> str:
             size, label = case.slide.is_file() and case.slide.stat().st_size, case.labels.get(self.target.name)
             row = [case.slide_id, case.patient, case.split, case.site, case.given_mpp, label]
-            return digest(row, size, case.annotation and file_digest(case.annotation))
+            return digest(
+                row, size, case.annotation and file_digest(case.annotation), *case.scans[-1:] * bool(case.features)
+            )
 
         return digest(sorted(map(of, self.cases)))
 
@@ -165,6 +183,21 @@ class TrainingCohort:
         rows += [["", patient, inherited[patient], None, True, "in an earlier bundle"] for patient in sorted(outsiders)]
         columns = ["slide_id", "patient", "split", "fold", "fitted", "left_out"]
         return pd.DataFrame(rows, columns=columns).astype({"fold": "Int64"})
+
+
+def missing_files(case: Case, on_tissue: bool) -> list[str]:
+    """Features of all tissue do without their slide."""
+    needed = [case.features or case.slide] if on_tissue else case.files
+    return [f"{case.where}: no such file as {file}; check the path" for file in needed if not file.exists()]
+
+
+def target_in(manifest: Path, target: str, classes: list[str] | None) -> Target:
+    if not classes and name_for(target) not in BUILT_IN:
+        raise UserError(
+            f"{manifest}: the column '{target}' holds {values_in(manifest, target)}; give its classes in "
+            "order, as in --classes wildtype,mutant. Of two, the second is the finding"
+        )
+    return target_named(target, classes)
 
 
 def bundle_of(weights: Path) -> Path | None:

@@ -3,8 +3,11 @@
 import gc
 import sys
 from collections import Counter
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
@@ -15,9 +18,11 @@ from monai_apps.files import write_csv
 from monai_apps.inference import ranks
 from monai_apps.inference.bundle import Parts
 from monai_apps.inference.handover import Request, output_folder
+from monai_apps.inference.model import SlideModel
 from monai_apps.ownership import claim, discard
 from monai_apps.progress import say
 from monai_apps.reports.evaluation import Evaluation, flat_metrics
+from monai_apps.reports.prediction import Prediction
 from monai_apps.stored.trained import caution_of, read_summary, read_trained
 from monai_apps.tracking.runs import Run
 from monai_apps.training.finalize import finalize
@@ -28,11 +33,45 @@ from monai_apps.training.settings import Settings
 from monai_apps.training.tiles import CohortTiles
 
 
+@dataclass(frozen=True)
+class Fitted:
+    """A bundle that is calibrated, and not yet evaluated."""
+
+    model: SlideModel
+    tiles: CohortTiles
+    calibrating: dict[str, Prediction]
+    parameters: dict[str, Any]
+    splits: pd.DataFrame
+    progress: Progress
+    run: Run | None
+    fold_runs: dict[int, Run | None]
+
+
 def start() -> None:
-    train(Settings.of(Request.of_monai("train.yaml")))
+    settings = Settings.of(Request.of_monai("train.yaml"))
+    if figures := train(settings):
+        report(output_folder(Parts(settings.config)), figures)
 
 
-def train(settings: Settings) -> None:
+def train(settings: Settings, crossval: pd.DataFrame | None = None) -> Evaluation | None:
+    """The figures, for the rank that writes, unless the training had finished before."""
+    with fitted(settings) as done:
+        if done is None:
+            return None
+        root, run = done.model.root, done.run
+        figures = evaluate_held_out(done.model, done.tiles, done.calibrating, done.parameters, done.splits, crossval)
+        if run and figures:
+            record_curves(root, done.progress, run)
+            for fold, own in done.fold_runs.items():
+                (own or run).log(metrics=flat_metrics(figures.metrics.query("split != 'crossval'"), f"fold{fold}"))
+            record_bundle(root, run, done.parameters, done.splits, figures)
+            close_progress(root)
+        return figures
+
+
+@contextmanager
+def fitted(settings: Settings) -> Iterator[Fitted | None]:
+    """Prepare, fit and finalize. The folder stays claimed, and the run open, while the block lasts."""
     if ranks.launched() != ranks.count():
         raise UserError("torchrun needs the overlay multi_gpu.yaml; add it to --config_file")
     parts = Parts(settings.config)
@@ -43,6 +82,7 @@ def train(settings: Settings) -> None:
         ranks.wait_for_all()
         if progress is None:
             say(f"{root} already holds this training, finished")
+            yield None
             return
         # Before any tiling, these refuse a wrong backbone, wrong weights and a step that cannot travel.
         parts["initial_network"]
@@ -55,17 +95,10 @@ def train(settings: Settings) -> None:
             for fold in tiles.cohort.fits:
                 if str(fold) not in progress.fitted:
                     fit(settings.for_fold(parts, fold), config, root, progress, runs.get(fold, run))
-                    gc.collect()  # Engines and their handlers refer to each other, and hold the fold's networks.
-            model, calibrated = finalize(root, settings, parts, config, progress)
-            figures = evaluate_held_out(model, tiles, calibrated, parameters, splits)
-            if run and figures:
-                record_curves(root, progress, run)
-                for fold, own in runs.items():
-                    (own or run).log(metrics=flat_metrics(figures.metrics, f"fold{fold}"))
-                record_bundle(root, run, parameters, splits, figures)
-                close_progress(root)
-    if figures:
-        report(root, figures)
+                    if not tiles.imported:  # Engines and their handlers refer to each other, and hold a tile network.
+                        gc.collect()
+            model, calibrating = finalize(root, settings, parts, config, progress)
+            yield Fitted(model, tiles, calibrating, parameters, splits, progress, run, runs)
 
 
 def prepare(root: Path, tiles: CohortTiles, parameters: dict, progress: Progress, run: Run | None) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """A frozen encoder whose features are kept on disk, so that each tile is encoded once for all folds and runs."""
 
 import hashlib
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,10 @@ import torch
 
 from monai_apps.digests import digest
 from monai_apps.inference.encoder import Bag, TileEncoder
+from monai_apps.inference.feature_files import READING
 from monai_apps.ownership import replacing
 from monai_apps.slides.selection import Tiles
 
-READING = 1
-"""Raise it when a change to `slides` gives a tile other pixels, or another verdict. No other code shapes features."""
 TENSORS = ("logits", "features", "looks")
 
 
@@ -55,6 +54,19 @@ class CachedEncoder(TileEncoder):
 
     def encode(self, tiles: Tiles) -> Bag:
         return read_bag(self.file_of(tiles))
+
+
+@dataclass(frozen=True)
+class CachedBag:
+    path: Path
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def bag(self, some: np.ndarray | None = None) -> Bag:
+        """The file is mapped, so that only the rows `some` are read."""
+        return read_bag(self.path) if some is None else read_bag(self.path).rows(some)
 
 
 def read_bag(path: Path) -> Bag:

@@ -4,8 +4,6 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import torch
 
 from monai_apps.cohort.seen import SCANS_FILE
@@ -15,36 +13,48 @@ from monai_apps.inference.bundle import Parts, load_model
 from monai_apps.inference.model import SlideModel
 from monai_apps.inference.saving import copy_bundle, with_checksums, write_configs, write_metadata
 from monai_apps.networks.export import joined_weights
-from monai_apps.networks.familiarity import Familiarity, looks_of
+from monai_apps.networks.familiarity import Familiarities, Familiarity, FeatureFamiliarity, looks_of
 from monai_apps.networks.pretrained import read_weights, save_tensors
 from monai_apps.parallel import map_ahead
 from monai_apps.reports.prediction import Prediction
-from monai_apps.stats.calibration import DECIMALS
+from monai_apps.stats.calibration import DECIMALS, HELD_OUT
 from monai_apps.stats.class_calibration import plain_rule
 from monai_apps.stored.config import Config, as_yaml
 from monai_apps.stored.trained import TRAINING_CONFIG, TUMORNET_FOLDER, Trained
+from monai_apps.training.features import SlideFeatures
 from monai_apps.training.folder import Progress, kept_file
-from monai_apps.training.held_out import held_out, predict_all
+from monai_apps.training.held_out import held_out, labelled_scores, predict_all
 from monai_apps.training.settings import Settings
-from monai_apps.training.tiles import CohortTiles
+from monai_apps.training.tiles import CohortTiles, SlideTiles
 from monai_apps.transforms.stain import RandStain
 from monai_apps.version import code_version
 
 SAMPLED_TILES, MAX_PER_SLIDE = 4000, 32
 
 
-def fit_familiarity(tiles: CohortTiles, stain_augmentation: float = 0) -> Familiarity:
+def fit_familiarity(tiles: CohortTiles, stain_augmentation: float = 0) -> Familiarities:
     """The stains that augmentation has shown the network count as familiar."""
     fold, augment = tiles.cohort.fits[0], RandStain(stain_augmentation)
     augment.set_random_state(0)
+    # TumorNet's stray tiles would stretch the limit, and so make strange slides familiar.
+    both = [tiles.in_role(role, fold, as_trained=True) for role in ("train", "val")]
 
-    def sampled_looks(role: str) -> torch.Tensor:
-        per_slide = max(2, min(MAX_PER_SLIDE, SAMPLED_TILES // len(tiles.in_role(role, fold, as_trained=True))))
-        # TumorNet's stray tiles would stretch the limit, and so make strange slides familiar.
-        loaded = map_ahead(tiles.load, tiles.records(role, fold, per_slide, as_trained=True))
+    def per_slide(slides: list[SlideTiles]) -> int:
+        return max(2, min(MAX_PER_SLIDE, SAMPLED_TILES // len(slides)))
+
+    def sampled_looks(slides: list[SlideTiles]) -> torch.Tensor:
+        loaded = map_ahead(tiles.load, [record for own in slides for record in own.records(per_slide(slides))])
         return torch.cat([looks_of(255 * augment(one["image"][None] / 255)) for one in loaded])
 
-    return Familiarity.fit(sampled_looks("train"), sampled_looks("val"))
+    def sampled_features(slides: list[SlideTiles]) -> torch.Tensor:
+        stored = [SlideFeatures("", 0, own.features) for own in slides if own.features]
+        return torch.cat([one.load(per_slide(slides)).features[:, 0] for one in stored])
+
+    read_pixels = all(len(own.tiles) for slides in both for own in slides)
+    return Familiarities(
+        Familiarity.fit(*map(sampled_looks, both)) if read_pixels else None,
+        FeatureFamiliarity.fit(*map(sampled_features, both)) if tiles.imported else None,
+    )
 
 
 def write_files(root: Path, settings: Settings, parts: Parts, config: Config, progress: Progress) -> None:
@@ -53,13 +63,13 @@ def write_files(root: Path, settings: Settings, parts: Parts, config: Config, pr
     for name in next(iter(progress.fitted.values()))["best"]:
         weights = [read_weights(kept_file(root, name, fold)) for fold in cohort.fits]
         save_tensors(joined_weights(weights) if cohort.folds else weights[0], root / f"models/{name}.pt")
-    if tiles.encoder:
+    if tiles.imported:
         save_tensors(parts["network_def"].state_dict(), root / "models/model.pt")
     if cohort.tumornet:
         copy_bundle(cohort.tumornet.root, root / TUMORNET_FOLDER)
     for file in settings.scripts.rglob("*.py") if settings.scripts.resolve() != (root / "scripts").resolve() else ():
         copy_file(file, root / file.relative_to(settings.scripts.parent))
-    save_tensors(vars(parts["familiarity"]), root / "models/familiarity.pt")
+    save_tensors(parts["familiarity"].stored, root / "models/familiarity.pt")
     write_text(root / SCANS_FILE, json.dumps(cohort.seen_scans, sort_keys=True))
     write_text(root / TRAINING_CONFIG, as_yaml(settings.config))
     write_configs(root, parts["recipe"], config)
@@ -78,8 +88,8 @@ def finalize(
         recipe=parts["recipe"],
         model=target.name,
         classes=list(target.classes),
-        tile_um=tiles.tiling.tile_um,
-        tile_px=tiles.tiling.tile_px,
+        tile_um=(tiles.tiling or tiles.imported).tile_um,
+        tile_px=tiles.tiling and tiles.tiling.tile_px,
         threshold=max(round(best["model"]["val_threshold"], DECIMALS), 10**-DECIMALS) if target.outlined else None,
         calibration=None if target.outlined else plain_rule(len(target.classes)),
         folds=cohort.folds,
@@ -99,10 +109,9 @@ def finalize(
         split = "calibration" if any(case.split == "calibration" for case in tiles.used_cases) else "val"
         work = [(case, fold) for case, fold in held_out(tiles) if case.split == split]
         answers = predict_all(stored_model(), work, "Calibrating")
-        called = [case for case, _ in work if answers[case.slide_id].score is not None]
-        slides = pd.DataFrame([(case.patient, case.label(target)) for case in called], columns=["patient", "label"])
-        scores = np.reshape([answers[case.slide_id].score for case in called], (-1, len(target.classes)))
-        rule = parts["calibration"](slides, scores, "validation" if split == "val" else split)
+        slides, scores = labelled_scores(target, [(case, answers[case.slide_id].score) for case, _ in work])
+        validation = "validation" if any(stage["chosen"] for stage in best.values()) else HELD_OUT
+        rule = parts["calibration"](slides, scores, validation if split == "val" else split)
         trained = replace(trained, calibration=rule, threshold=getattr(rule, "threshold", None))
     trained = with_checksums(root, trained)
     model = stored_model()

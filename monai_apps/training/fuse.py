@@ -68,7 +68,7 @@ def roles(model: SlideModel, cases: Sequence[Case], independent: bool) -> list[t
         if (fold := folds.get(name_key(case.patient))) is not None:
             if fold in model.trained.folds:
                 usable.append((replace(case, split="val"), fold))
-        elif split != "train" and not (model.trained.folds and donor.seen.scans.get(case.scan or "") in FITTED_SPLITS):
+        elif split != "train" and not (model.trained.folds and donor.seen.by_scan(case) in FITTED_SPLITS):
             usable.append((replace(case, split=split), None))
     refuse_copies([case for case in cases if model.name in case.labels])
     donor.refuse_leak([case for case, _ in usable])
@@ -118,7 +118,7 @@ def write_fused(model: SlideModel, slides: Sequence[HeldOut], added: list[str], 
     trained = with_checksums(out, replace(trained, settings_digest=digest(model.identity, added)))
     write_metadata(out, trained, model, image["backbone"])
     settings = {"model": model.name, "tile_um": trained.tile_um, "tile_px": trained.tile_px}
-    settings |= {key: image.get(key) for key in ("backbone", "head", "max_steps")}
+    settings |= {key: image.get(key) for key in ("backbone", "head", "max_steps", "region", "features")}
     settings |= {"fused_with": ", ".join(added), "image_model": model.trained.identity}
     write_summary(out / SUMMARY, model.target, settings, splits, figures)
     cells = {"caution": caution_of(trained, read_summary(out)), "version": trained.version}

@@ -33,7 +33,7 @@ def score_slide(case: Case, model: SlideModel, columns: list[str]) -> HeldOut:
     image, facts = model.predict(case), {}
     if image.scores and image.score is not None:
         try:
-            everything = fusion_facts(case, case.survey().slide, image.scores, image.score, columns)
+            everything = fusion_facts(case, None, image.scores, image.score, columns)
             facts = {name: everything[name] for name in (IMAGE, *columns)}
         except SlideError as error:
             image = image.without_answer(error)

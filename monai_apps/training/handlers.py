@@ -12,6 +12,8 @@ from monai_apps.inference import ranks
 from monai_apps.progress import SECONDS_BETWEEN_LINES, say
 from monai_apps.tracking.runs import Run
 
+SECONDS_BETWEEN_EPOCHS = 5
+
 
 class WeightAverage(ModelEmaV3):
     """timm's moving average of weights and batch-norm statistics, in `module`. A `decay` of 0 is none."""
@@ -78,7 +80,8 @@ class Curves:
         if self.run:
             prefix = "" if self.stage == "tile" else f"{self.stage}_"
             self.run.log(metrics={prefix + key: value for key, value in values.items()}, step=epoch)
-        if self.stage == "tile" or epoch % 10 == 0 or epoch == engine.state.max_epochs:
+        is_last = epoch == engine.state.max_epochs or engine.should_terminate
+        if is_last or time.monotonic() - self.last_line > SECONDS_BETWEEN_EPOCHS:
             self.show(engine, f"loss {values['train_loss']:.3f}, validation AUC {values['val_auc']:.3f}")
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,8 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from monai_apps.cohort.labels import Target
 from monai_apps.cohort.manifest import Case
 from monai_apps.cohort.seen import Seen
 from monai_apps.errors import SlideError
@@ -21,7 +23,7 @@ from monai_apps.reports.prediction import Prediction
 from monai_apps.reports.results import SlideFolder, write_tables
 from monai_apps.reports.writers import WriteDicom
 from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
-from monai_apps.stats.scores import Scores, cohort_scores
+from monai_apps.stats.scores import LEVELS, Scores, cohort_scores
 from monai_apps.stored.trained import SUMMARY, caution_of, read_summary
 from monai_apps.training.tiles import CohortTiles
 
@@ -44,9 +46,27 @@ def held_out(tiles: CohortTiles) -> Work:
 
 
 def predict_all(model: SlideModel, work: Work, what: str) -> dict[str, Prediction]:
+    def predict(case: Case, fold: int | None) -> Prediction:
+        answer = model.only(fold).predict(case)
+        return replace(answer, scores=answer.scores.pooled()) if answer.scores and pools(model, case) else answer
+
     mine = ranks.my_share(work)
-    answers = ranks.rejoin([model.only(fold).predict(case) for case, fold in track(mine, len(mine), what)])
+    answers = ranks.rejoin([predict(*one) for one in track(mine, len(mine), what)])
     return {answer.slide_id: answer for answer in answers}
+
+
+def pools(model: SlideModel, case: Case) -> bool:
+    """A slide's label is no truth for a tile of any tissue, and imported tiles may be too many to keep."""
+    return model.takes_features(case) or model.on_tissue
+
+
+def labelled_scores(
+    target: Target, scored: Sequence[tuple[Case, np.ndarray | None]]
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """Those slides that have a score, as `fit_rule` takes them."""
+    called = [(case, score) for case, score in scored if score is not None]
+    slides = pd.DataFrame([(case.patient, case.label(target)) for case, _ in called], columns=["patient", "label"])
+    return slides, np.reshape([score for _, score in called], (-1, len(target.classes)))
 
 
 def as_scores(cases: Sequence[Case], answers: Answers, with_tiles: bool = True) -> list[Scores]:
@@ -62,9 +82,17 @@ def write_answers(out: Path, cases: Sequence[Case], answers: Answers, seen: Seen
 
 
 def evaluate_held_out(
-    model: SlideModel, tiles: CohortTiles, calibrating: Answers, parameters: dict[str, Any], splits: pd.DataFrame
+    model: SlideModel,
+    tiles: CohortTiles,
+    calibrating: Answers,
+    parameters: dict[str, Any],
+    splits: pd.DataFrame,
+    crossval: pd.DataFrame | None = None,
 ) -> Evaluation | None:
-    """Returns the figures to the rank that writes. The slides that were `calibrating` are not scored again."""
+    """Returns the figures to the rank that writes. The slides that were `calibrating` are not scored again.
+
+    `crossval` is the metrics of the study that this model ends, which its card and its reports then give.
+    """
     root, work, rule, figures = model.root, held_out(tiles), model.rule, None
     answers = predict_all(model, [one for one in work if one[0].slide_id not in calibrating], "Evaluating")
     for name, one in calibrating.items():
@@ -78,17 +106,22 @@ def evaluate_held_out(
         scores, *others = [as_scores(*group) for group in groups.values()]
         write_csv(root / "eval" / PAIRED_SCORES, nameless_scores(scores[0]))
         scores += [replace(own[0], variant=BY_OUTLINES) for own in others]
-        figures = write_evaluation(root / "eval", scores, tiles.sited_cases)
+        levels = LEVELS[any(pools(model, case) for case, _ in work) :]
+        figures = write_evaluation(root / "eval", scores, tiles.sited_cases, levels)
+        figures = replace(figures, metrics=pd.concat([crossval, figures.metrics], ignore_index=True))
         write_summary(root / SUMMARY, model.target, parameters, splits, figures)
     ranks.wait_for_all()
     # Only now is it known what must stand beside each call.
     cells: dict[str, Any] = {"caution": caution_of(model.trained, read_summary(root)), "version": model.version}
     seen, writers = Seen.by([root]), [one for one in model.writers if not isinstance(one, WriteDicom)]
+    fold_of = {case.slide_id: fold for case, fold in work}
     for out, (cases, own) in groups.items():
-        for case in ranks.my_share(cases):
+        for case in ranks.my_share([case for case in cases if case.has_pixels]):
             with suppress(SlideError):  # Its row says so.
-                answer = replace(own[case.slide_id], **cells)
-                SlideFolder(out, case.slide_id, model.name).write(answer, case.survey(), "", writers)
+                answer, survey = own[case.slide_id], case.survey()
+                if pools(model, case):
+                    answer = model.only(fold_of.get(case.slide_id)).predict(case, survey)
+                SlideFolder(out, case.slide_id, model.name).write(replace(answer, **cells), survey, "", writers)
         if ranks.is_writer():
             write_answers(out, cases, own, seen, **cells)
     ranks.wait_for_all()

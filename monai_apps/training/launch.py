@@ -11,9 +11,9 @@ from monai.bundle import ConfigParser, run
 
 from monai_apps.errors import UserError, unwrapped
 from monai_apps.inference.bundle import expanded
-from monai_apps.inference.handover import class_names, literal
+from monai_apps.inference.handover import Request, class_names, literal
 from monai_apps.stored.config import Config, is_text, shipped
-from monai_apps.training.settings import refuse_unused
+from monai_apps.training.settings import Settings, refuse_unused
 
 
 def config_files(bundle: str, overlays: Sequence[str]) -> list[str]:
@@ -59,9 +59,17 @@ def merged_config(bundle: str, overlays: Sequence[str], settings: Mapping[str, A
         raise UserError(f"an overlay or a key does not fit the train.yaml of {bundle} ({cause}); correct it") from error
 
 
+def settings_of(bundle: str, overlays: Sequence[str], settings: Mapping[str, Any]) -> Settings:
+    """For the driver itself. A key among `settings` that would have no effect is refused."""
+    request = Request(merged_config(bundle, overlays, settings), Path(config_files(bundle, [])[0]).parent, {})
+    whole = Settings.of(request)
+    refuse_unused(whole.config, (key for key in settings if settings[key] is not None))
+    return whole
+
+
 def train(bundle: str, overlays: Sequence[str], settings: Mapping[str, Any]) -> None:
     """What `python -m monai.bundle run training` does, without another ten seconds of imports."""
-    refuse_unused(merged_config(bundle, overlays, settings), (key for key in settings if settings[key] is not None))
+    settings_of(bundle, overlays, settings)
     logging.getLogger("monai.bundle.workflows").setLevel(logging.ERROR)
     with warnings.catch_warnings(), unwrapped():
         # MONAI warns that a config can run code; these are the package's own, or the user's.

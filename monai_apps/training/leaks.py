@@ -22,7 +22,7 @@ class Donor:
     fitted: set[str]
 
     def split_of(self, case: Case) -> str | None:
-        return self.splits.get(name_key(case.patient)) or self.seen.scans.get(case.scan or "")
+        return self.splits.get(name_key(case.patient)) or self.seen.by_scan(case)
 
     def refuse_leak(self, cases: Sequence[Case]) -> None:
         held_out = [case for case in cases if case.split not in FITTED_SPLITS]

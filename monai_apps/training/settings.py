@@ -12,6 +12,7 @@ from monai_apps.inference.bundle import Parts
 from monai_apps.inference.handover import Request, refuse_ignored
 from monai_apps.stored.config import Config, is_incidental, needed_by, recipe, trained_config
 from monai_apps.stored.sharing import without_paths
+from monai_apps.training.defaults import with_defaults
 from monai_apps.training.tiles import CohortTiles
 
 STEPS = ("recipe", "tiles", "stages", "encoder", "head_def", "familiarity", "calibration", "run_name", "parent_run")
@@ -31,7 +32,9 @@ class Settings:
     @classmethod
     def of(cls, request: Request) -> "Settings":
         defaults = recipe(request.config["recipe"])
-        config = {key: value for key, value in request.as_meant(defaults).items() if key != "_meta_"}
+        if "without_backbone" in request.config:
+            defaults = recipe(request.config["recipe"], "foundation.yaml") | defaults
+        config = with_defaults({key: value for key, value in request.as_meant(defaults).items() if key != "_meta_"})
         refuse_unused(config, request.options(defaults))
         if config["pretrained"] == "@tumornet" and not config["tumornet"]:
             raise UserError("no tumornet is given; add --tumornet")
@@ -46,10 +49,15 @@ class Settings:
         ]
         # An expression that starts with a reference calls a method, and so builds a component.
         own = {key: parts[key] for key in keys if not str(used[key]).startswith(("{", "[", "@", "$@"))}
+        if cohort.on_tissue:
+            own.pop("tumor_cover", None)
+        if tiles.imported:
+            own |= {"features": str(tiles.imported), "backbone": tiles.imported.encoder or "imported features"}
+            own |= {"slides_given_as_features": len(cohort.feature_files)}
         return own | {
             "model": cohort.target.name,
             "classes": ", ".join(cohort.target.classes),
-            "pretrained": "frozen" if tiles.encoder else cohort.weights_origin,
+            "pretrained": "frozen" if tiles.imported else cohort.weights_origin,
             "backbone": without_paths(own.get("backbone", type(parts["network_def"]).__name__), "backbone"),
             "optimizer": str(optimizer["_target_"] if isinstance(optimizer, dict) else optimizer).split(".")[-1],
             "tumornet": cohort.tumornet and cohort.tumornet.trained.identity,
@@ -65,7 +73,7 @@ class Settings:
 
     def for_fold(self, parts: Parts, fold: int | None) -> Parts:
         """The config anew: its own networks and engines, on the tiles that all folds share."""
-        frozen = ("encoder", "network_def") if parts["tiles"].encoder else ()
+        frozen = ("encoder", "network_def", "feature_kind") if parts["tiles"].imported else ()
         shared = {name: parts[name] for name in (*SHARED_BY_FOLDS, *frozen) if name in self.config}
         return Parts(self.config | shared | {"fold": fold})
 
@@ -73,9 +81,13 @@ class Settings:
         """The trained bundle's config, with all that shapes the tiles on their way to the validation's network."""
         config, tiles = self.config, parts["tiles"]
         sources = {name: config["tiles"][name] for name in ("tiling", "tile_steps")}
-        sources |= {name: config["encoder"].get(name) for name in ("tile_transform", "preprocessing", "inferer")}
+        sources |= {
+            name: (config["encoder"] or {}).get(name) for name in ("tile_transform", "preprocessing", "inferer")
+        }
         carried = {name: config.get(name) if own == f"@{name}" else own for name, own in sources.items()}
-        carried["network_def"] = parts["network_def"].stored_config() if tiles.encoder else config["network_def"]
+        carried["network_def"] = parts["network_def"].stored_config() if tiles.imported else config["network_def"]
+        if not tiles.cohort.target.outlined:
+            carried["feature_kind"] = tiles.imported and tiles.imported.stored_config()
         carried["head_def"] = config["head_def"]
         source = config | {"outputs": parts["outputs"]}
         trained = trained_config(config["recipe"], source, carried, len(tiles.cohort.folds))
@@ -90,4 +102,5 @@ class Settings:
 
 
 def refuse_unused(config: Config, options: Iterable[str]) -> None:
-    refuse_ignored(config, used_by(config), options, f"this training of {config['recipe']}")
+    what = f"this training of {config['recipe']}" + " on the manifest's features" * (config["encoder"] is None)
+    refuse_ignored(config, used_by(config), options, what)

@@ -33,13 +33,18 @@ class Stage:
     evaluator: Any
     name: str = "tile"
     patience: int | None = None
+    keep_last: bool = False
+    """The last epoch's weights, and not the best one's, so that validation scores owe nothing to a choice."""
     saved: Mapping[str, Any] = field(default_factory=dict)
     """What else must be saved for a run to resume exactly."""
 
     def run(self, checkpoint: Path, kept: Path, run: Run | None, fold: int | None) -> tuple[list[dict], dict]:
         """Returns each epoch's curves, and the best epoch's metrics."""
         trainer, network = self.trainer, self.evaluator.network
-        best, curves = KeepBest(self.evaluator, self.patience), Curves(self.evaluator, run, self.name, fold)
+        best, curves = (
+            KeepBest(self.evaluator, self.patience, self.keep_last),
+            Curves(self.evaluator, run, self.name, fold),
+        )
         parts = {"network": self.network, "validated": network, "optimizer": trainer.optimizer, **self.saved}
         parts |= {"best": best, "curves": curves} | ({"scaler": trainer.scaler} if trainer.scaler else {})
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,28 +14,41 @@ from monai_apps.cohort.manifest import Case
 from monai_apps.cohort.seen import FITTED_SPLITS
 from monai_apps.errors import NoCall, SlideError, UserError, listed
 from monai_apps.inference import ranks
+from monai_apps.inference.feature_files import require_finite
+from monai_apps.inference.imported import ImportedFeatures, Rows
 from monai_apps.progress import track
 from monai_apps.slides.grid import Tiling, cover_of_boxes
 from monai_apps.slides.reader import Slide
-from monai_apps.slides.selection import TileStep, select_tiles
+from monai_apps.slides.selection import TISSUE, TileStep, select_tiles
 from monai_apps.slides.survey import Survey
 from monai_apps.slides.tiles import TileReader
 from monai_apps.training.cohort import TrainingCohort
-from monai_apps.training.feature_cache import CachedEncoder, read_bag
+from monai_apps.training.feature_cache import CachedBag, CachedEncoder, read_bag
 from monai_apps.transforms.cache import TileCache
 from monai_apps.transforms.wsi import LoadTiled
+
+Stored = CachedBag | Rows
+# In few words that name nobody, since the reasons are counted on the model card.
+FAILED = "failed, for the reason in its row"
+NEW_TISSUE = "much of the tissue is new to TumorNet; outline the tumour"
+LOOKED_AT = 32
 
 
 @dataclass(frozen=True)
 class SlideTiles:
     case: Case
-    slide: Slide
+    slide: Slide | None = None
     tiles: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=["col", "row", "label"]))
     left_out: str = ""
+    failure: str = ""
     stain: np.ndarray | None = None
-    features: Path | None = None
+    features: Stored | None = None
     as_predicted: "SlideTiles | None" = None
     """TumorNet's tiles of an outlined slide. Prediction will score those, so validation does too."""
+
+    @property
+    def count(self) -> int:
+        return len(self.features or self.tiles.index)
 
     def records(self, most: int | None = None) -> list[dict[str, Any]]:
         tiles = self.tiles
@@ -55,18 +67,28 @@ class CohortTiles:
     """The tiles that `tile_steps` select, as in prediction. A frozen `encoder` encodes them as they are listed."""
 
     cohort: TrainingCohort
-    tiling: Tiling
+    tiling: Tiling | None
     tile_steps: Sequence[TileStep] = ()
     one_slide_per_patient: bool = False
     cache: TileCache | None = None
     encoder: CachedEncoder | None = None
+    imported: ImportedFeatures | None = None
+    """With it, a slide's `features` stand in for its pixels."""
+    on_grid: bool = False
+    """Whether the head needs to know where each tile lies."""
+
+    @property
+    def pixel_tiling(self) -> Tiling:
+        if self.tiling is None:
+            raise SlideError("no features, though other rows have them; fill in that column, or give --backbone")
+        return self.tiling
 
     def load(self, record: dict[str, Any]) -> dict[Any, Any]:
-        return LoadTiled(self.tiling.tile_um, self.tiling.tile_px, self.cache)(record)
+        return LoadTiled(self.pixel_tiling.tile_um, self.pixel_tiling.tile_px, self.cache)(record)
 
     @cached_property
     def slides(self) -> list[SlideTiles]:
-        """A failed slide stops the run now: training without it would quietly change the cohort."""
+        """A failed slide stops the run now, or it would quietly change the cohort. A study gives it a row instead."""
         self.for_every_case(self.check, "Checking slides")
 
         def index(case: Case) -> SlideTiles:
@@ -84,7 +106,10 @@ class CohortTiles:
             try:
                 results.append(work(case))
             except SlideError as error:
-                results.append(SlideError(f"{case.where} ({case.slide_id}): {error}"))
+                failure = SlideError(f"{case.where} ({case.slide_id}): {error}")
+                results.append(
+                    SlideTiles(case, left_out=FAILED, failure=str(failure)) if self.cohort.in_study else failure
+                )
         results = ranks.rejoin(results)
         if failures := [str(result) for result in results if isinstance(result, SlideError)]:
             raise SlideError(f"{self.cohort.manifest}: {listed(failures)}")
@@ -92,39 +117,65 @@ class CohortTiles:
 
     def check(self, case: Case) -> None:
         """What can be known from a file's header, for all slides before hours are spent on any."""
-        TileReader(case.survey().slide, self.tiling)
+        if self.imported and case.features:
+            file = self.imported.open(case.features)
+            if self.encoder and not (file.encoder and file.tile_um):
+                raise SlideError(
+                    f"{file.path.name} does not state its encoder and tile size, so new slides might be read "
+                    "otherwise; leave out the backbone, or empty the features column"
+                )
+        else:
+            tiling = self.pixel_tiling
+            TileReader(case.survey().slide, tiling)
+
+    def from_file(self, case: Case) -> SlideTiles:
+        assert self.imported and case.features
+        survey = case.survey() if case.has_pixels and (self.tile_steps or self.on_grid) else None
+        self.check(case)
+        rows = self.imported.select(case.features, survey, self.tile_steps)
+        require_finite(rows.file)
+        reason = NEW_TISSUE if rows.objection else "" if len(rows) else "no tiles"
+        kept = replace(rows, survey=None, boxes=rows.boxes if self.on_grid else None)  # A cohort's fill the memory.
+        return SlideTiles(case, features=None if reason else kept, left_out=reason)
 
     def index(self, case: Case) -> SlideTiles:
-        survey, fitted = case.survey(), case.split in FITTED_SPLITS
+        fitted, slide = case.split in FITTED_SPLITS, None
         try:
+            if self.imported and case.features:
+                return self.from_file(case) if fitted or self.one_slide_per_patient else SlideTiles(case)
+            slide = (survey := case.survey()).slide
             _ = survey.tumor  # A wrong outline is better found now than after training.
             if fitted or self.one_slide_per_patient:
                 return self.labelled(case, survey, self.cache if fitted else None)
         except NoCall as reason:
-            return SlideTiles(case, survey.slide, left_out=str(reason) * fitted)
-        return SlideTiles(case, survey.slide)
+            return SlideTiles(case, slide, left_out=str(reason) * fitted)
+        return SlideTiles(case, slide)
 
     def labelled(self, case: Case, survey: Survey, cache: TileCache | None) -> SlideTiles:
-        tiles, target, slide = select_tiles(survey, self.tiling, self.tile_steps), self.cohort.target, survey.slide
-        if tiles.objection:  # In fewer words, since the reasons are counted.
-            raise NoCall("much of the tissue is new to TumorNet; outline the tumour")
+        tiling, target, slide = self.pixel_tiling, self.cohort.target, survey.slide
+        if (tiles := select_tiles(survey, tiling, self.tile_steps)).objection:
+            raise NoCall(NEW_TISSUE)
         features = self.encoder.file_of(tiles) if self.encoder else None
-        sink = partial(cache.put, slide, self.tiling) if cache else None
-        cells = read_bag(features).cells if features else TileReader(slide, self.tiling).kept_cells(tiles.cells, sink)
+        sink = partial(cache.put, slide, tiling) if cache else None
+        cells = read_bag(features).cells if features else TileReader(slide, tiling).kept_cells(tiles.cells, sink)
         if not len(cells):
-            raise NoCall("no tumour tiles")
+            raise NoCall("no tiles" if tiles.source == TISSUE else "no tumour tiles")
         table = tiles.grid.table(cells).sort_values(["row", "col"], ignore_index=True)[["col", "row"]]
         if target.outlined:
             cover = cover_of_boxes(survey.tumor, tiles.grid.boxes(table.to_numpy()))
+        if features:  # A few, for what they look like.
+            table = table.sample(min(len(table), LOOKED_AT), random_state=0).sort_index()
         table["label"] = (cover >= TUMORNET_COVER).astype(int) if target.outlined else case.label(target)
-        return SlideTiles(case, slide, table, stain=tiles.stain, features=features)
+        return SlideTiles(
+            case, slide, table, stain=tiles.stain, features=CachedBag(features, len(cells)) if features else None
+        )
 
     @cached_property
     def passed_over(self) -> set[str]:
         """With `one_slide_per_patient`, all but each patient's slide with the most tumour tiles."""
         if not self.one_slide_per_patient:
             return set()
-        ordered = sorted(self.slides, key=lambda own: (len(own.tiles), own.case.slide_id))
+        ordered = sorted(self.slides, key=lambda own: (own.count, own.case.slide_id))
         largest = {own.case.patient: own.case.slide_id for own in ordered}
         return {own.case.slide_id for own in ordered} - set(largest.values())
 
@@ -139,33 +190,43 @@ class CohortTiles:
 
     @property
     def synthetic(self) -> bool:
-        return any(own.slide.synthetic for own in self.slides) or any(
-            donor.trained.synthetic for donor in self.cohort.donors
-        )
+        sources = [own.features.file if isinstance(own.features, Rows) else own.slide for own in self.slides]
+        return any(one and one.synthetic for one in (*sources, *(donor.trained for donor in self.cohort.donors)))
 
     @property
     def sited_cases(self) -> list[Case]:
         """For the site check. With no site column, slides of one format and scale count as one scanner."""
         if any(case.site for case in self.cohort.cases):
             return self.cohort.cases
-        return [replace(own.case, site=f"{own.slide.vendor} {own.slide.mpp:.2g}") for own in self.slides]
+        scanners = [f"{own.slide.vendor} {own.slide.mpp:.2g}" if own.slide else "" for own in self.slides]
+        return [replace(own.case, site=scanner) for own, scanner in zip(self.slides, scanners, strict=True)]
 
     def in_role(self, role: str, fold: int | None = None, as_trained: bool = False) -> list[SlideTiles]:
         """The slides of `train` or `val` that have tiles. `as_trained` keeps to the outlines in `val` too."""
         slides = [own for own in self.slides if self.cohort.role(own.case, fold) == role]
         if role == "val" and not as_trained:
             slides = [own.as_predicted or own for own in slides]
+        failures = [own.failure for own in slides if own.failure]
         lost = Counter(own.left_out for own in slides if own.left_out)
-        slides = [own for own in slides if own.case.slide_id not in self.passed_over and len(own.tiles)]
-        for label, name in enumerate(self.cohort.target.classes):
-            if not any((own.tiles.label == label).any() for own in slides):
+        slides = [own for own in slides if own.case.slide_id not in self.passed_over and own.count]
+        target = self.cohort.target
+        held = {
+            label
+            for own in slides
+            for label in (own.tiles.label.unique() if target.outlined else [own.case.label(target)])
+        }
+        for label, name in enumerate(target.classes):
+            if label not in held and failures:
+                raise UserError(f"{self.cohort.manifest}: too many slides cannot be used: {listed(failures)}")
+            if label not in held:
                 where = f"the {role} split" + ("" if fold is None else f" of fold {fold}")
                 found = ", and with `melapath predict` that TumorNet finds it" * bool(self.cohort.tumornet)
                 commonest = [f". {count} of its slides were left out: {why}" for why, count in lost.most_common(1)]
+                size = f" of {self.tiling.tile_um:g} µm" if self.tiling else ""
+                check = ", and see with `melapath tiles` that their tumour fills whole tiles" * bool(self.tiling)
                 raise UserError(
-                    f"{self.cohort.manifest}: {where} has no '{name}' tiles of {self.tiling.tile_um:g} µm; "
-                    "add such patients to it, and see with `melapath tiles` that their tumour fills whole tiles"
-                    f"{found}{''.join(commonest)}"
+                    f"{self.cohort.manifest}: {where} has no '{name}' tiles{size}; "
+                    f"add such patients to it{check}{found}{''.join(commonest)}"
                 )
         return slides
 

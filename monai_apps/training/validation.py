@@ -58,8 +58,8 @@ class ValidationAUC(Metric):
 class KeepBest:
     """Keeps the validator's weights of the best AUC, ties going to the lower loss. `patience` ends a run early."""
 
-    def __init__(self, validator: Any, patience: int | None = None) -> None:
-        self.validator = validator
+    def __init__(self, validator: Any, patience: int | None = None, last: bool = False) -> None:
+        self.validator, self.last = validator, last
         self.patience = patience
         self.weights: dict[str, torch.Tensor] = {}
         self.metrics: dict[str, float] = {}
@@ -69,8 +69,8 @@ class KeepBest:
 
     def compare(self, engine: Engine) -> None:
         latest = {key: float(value) for key, value in self.validator.state.metrics.items()}
-        if not self.metrics or merit(latest) > merit(self.metrics):
-            self.metrics = latest | {"epoch": engine.state.epoch}
+        if self.last or not self.metrics or merit(latest) > merit(self.metrics):
+            self.metrics = latest | {"epoch": engine.state.epoch, "chosen": not self.last}
             self.weights = {
                 key: value.to("cpu", copy=True) for key, value in self.validator.network.state_dict().items()
             }

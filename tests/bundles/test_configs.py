@@ -51,7 +51,7 @@ def test_the_braf_papers_recipe(model, batch):
 def test_the_bap1_papers_recipe():
     parser = parsed("bap1")
     assert parser.get_parsed_content("preprocessing")(torch.zeros(1, 3, 256, 256)).shape[-1] == 224
-    assert parser.get_parsed_content("region#network")(torch.zeros(1, 512, 3, 3)).shape == (1, 2, 3, 3)
+    assert parser.get_parsed_content("unet#network")(torch.zeros(1, 512, 3, 3)).shape == (1, 2, 3, 3)
     assert (parser["folds"], parser["tumor_cover"], parser["tile_um"]) == (5, 0.9, 256)
 
 

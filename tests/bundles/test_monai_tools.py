@@ -24,10 +24,10 @@ STORED = Path(__file__).parents[1] / "stored/format1"
 MANUAL = (Path(__file__).parents[2] / "docs/pipeline.md").read_text()
 KINDS = ["tumornet", "braf", "bap1", "three_classes", "frozen", "upgraded_folds", "upgraded_fusion"]
 PUBLIC = {
-    steps: "Decision MeanOfTiles Metrics NormalizeStain SlideDataset SlideEvaluator SlidePredictor TileEncoder "
-    "TileScorer Tiling TumorFinder TumorRegion WriteDicom WriteGeoJSON WriteHeatMaps WriteTileTable default_device "
-    "open_bundle start",
-    networks: "AttentionPool Folds FrozenEncoder RegionUNet TileClassifier slide_head",
+    steps: "Decision ImportedFeatures MeanOfTiles Metrics NormalizeStain SlideDataset SlideEvaluator SlidePredictor "
+    "TileEncoder TileScorer Tiling TumorFinder TumorRegion WriteDicom WriteGeoJSON WriteHeatMaps WriteTileTable "
+    "default_device open_bundle start",
+    networks: "AttentionPool Folds FrozenEncoder NoEncoder RegionUNet TileClassifier slide_head",
     transforms: "CenterCrop ToUnitRange without_random",
 }
 """Stored bundles name these, so none may move or go."""
@@ -65,7 +65,18 @@ def test_monai_loads_verifies_and_exports_the_network_with_its_weights(bundle, t
             assert torch.allclose(*pair, atol=1e-4)
 
 
-@pytest.mark.parametrize("bundle", KINDS, indirect=True)
+def test_monais_tools_take_a_bundle_on_features(on_features, bags, tmp_path):
+    config = str(on_features / "configs/inference.yaml")
+    verify_net_in_out("network_def", str(on_features / "configs/metadata.json"), config, device="cpu")
+    ckpt_export(config_file=config, bundle_root=str(on_features), filepath=str(tmp_path / "model.ts"))
+    assert load("model", bundle_dir=on_features.parent, device="cpu").num_features == 24
+    run("inference", config_file=config, manifest=str(bags), output_dir=str(tmp_path))
+    assert pd.read_csv(tmp_path / "predictions.csv").probability.equals(
+        monai_apps.load(on_features).predict(bags).probability
+    )
+
+
+@pytest.mark.parametrize("bundle", [*KINDS, "on_features"], indirect=True)
 def test_a_stored_bundle_names_only_public_classes(bundle):
     public = {f"{module.__name__}.{name}" for module, names in PUBLIC.items() for name in names.split()}
     assert all(hasattr(module, name) for module, names in PUBLIC.items() for name in names.split())
@@ -74,7 +85,8 @@ def test_a_stored_bundle_names_only_public_classes(bundle):
 
 def test_the_recipes_name_only_what_their_packages_export():
     exported = {f"{one.__name__}.{name}" for one in (steps, networks, transforms, training) for name in vars(one)}
-    assert targets_in(files := list(shipped("bundles").glob("*/configs/*.yaml"))) <= exported
+    named = targets_in(files := list(shipped("bundles").glob("*/configs/*.yaml")))
+    assert {name.removesuffix(".of") for name in named} <= exported
     assert not any("lambda" in file.read_text() for file in files)
 
 

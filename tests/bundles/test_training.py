@@ -51,7 +51,7 @@ def test_mlflow_has_one_run_with_nested_folds_and_the_same_names(tumornet, braf,
     client = connect()
     runs = [client.get_run(read_trained(bundle).mlflow_run) for bundle in (tumornet, braf, bap1)]
     assert all({"model", "backbone", "tile_um", "epochs", "learning_rate"} <= set(run.data.params) for run in runs)
-    assert ["folds" in run.data.params for run in runs] == [False, False, True]
+    assert [run.data.params.get("folds") for run in runs] == [None, "None", "2"]
     for run, bundle in zip(runs, (tumornet, braf, bap1), strict=True):
         assert run.info.status == "FINISHED"
         assert run.data.metrics["test_patient_auc"] == pytest.approx(auc_of(bundle, "patient"))

@@ -169,7 +169,7 @@ def test_a_frozen_encoders_bundle_tells_only_what_it_used(frozen):
         "head_only",
     ):
         assert (key in params, f"| {key} |" in card) == (False, False)
-    assert (params["head"], params["optimizer"], "| patience | 30 |" in card) == ("attention", "AdamW", True)
+    assert (params["head"], params["optimizer"], "| slides_per_step | 16 |" in card) == ("attention", "AdamW", True)
     assert "dinov2-small, frozen; then an attention head" in metadata
     assert "inception" not in (metadata + card + (frozen / "configs/inference.yaml").read_text()).casefold()
 

@@ -33,12 +33,26 @@ def commands(braf, untaught, tumornet, edited, case, tmp_path):
         "nuclei": [edited(lambda table: table[:8].drop(columns=["bap1", "split"]))],
         "overlap": [one, "--model", braf],
         "package": ["--model", braf, "--no-image"],
+        "features": [one, "--backbone", "resnet18.tv_in1k", "--tile-px", 32],
         "fuse": ["--model", untaught, "--manifest", aged, "--columns", "age"],
     }
 
 
 @pytest.mark.parametrize(
-    "name", ["tiles", "predict", "evaluate", "compare", "manifest", "explain", "nuclei", "overlap", "package", "fuse"]
+    "name",
+    [
+        "tiles",
+        "predict",
+        "evaluate",
+        "compare",
+        "manifest",
+        "explain",
+        "nuclei",
+        "overlap",
+        "package",
+        "features",
+        "fuse",
+    ],
 )
 def test_every_file_of_a_command_is_refused_beforehand_if_it_is_a_strangers(melapath, commands, tmp_path, name):
     out, theirs = tmp_path / "out", tmp_path / "theirs"

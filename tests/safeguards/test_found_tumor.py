@@ -121,7 +121,7 @@ def test_the_distance_between_pieces_changes_nothing(bap1, bundle):
     small, scores = (encoded.cells[:, 1:] == encoded.cells[:, 1].max()), []
     for shift in ([0, 1], [0, 2], [7, 0], [156, 0], [-40, -156]):  # 156 tiles are 10 mm.
         moved = replace(encoded, cells=encoded.cells + small * shift + 200)
-        scores.append(model.scorer(moved, Grid(step=1, cols=500, rows=500)).probabilities)
+        scores.append(model.scorer(moved, Grid(step=1, cols=500, rows=500).table(moved.cells)).probabilities)
     assert np.ptp(scores, axis=0).max() < 1e-5
 
 

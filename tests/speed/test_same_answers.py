@@ -67,7 +67,7 @@ def test_tumornet_runs_once_on_a_slide_however_many_models_need_it(tumornet, bra
     sources, encode = [], TileEncoder.encode
     monkeypatch.setattr(TileEncoder, "encode", lambda self, tiles: sources.append(tiles.source) or encode(self, tiles))
     predict([replace(case, annotation=None)], [load_model(root) for root in (braf, tumornet, bap1)], None)
-    assert sources == ["", "tumornet", "tumornet"]
+    assert sources == ["tissue", "tumornet", "tumornet"]
 
 
 def test_a_batch_that_does_not_fit_is_halved():

@@ -40,7 +40,9 @@ def test_paired_delong(table):
 def test_table_6_of_the_bap1_paper(table):
     for row in table("bap1_table6_confusion").to_dict("records"):
         counts = [row[name] for name in ("tp", "fn", "tn", "fp")]
-        for name, value in call_metrics(np.repeat([1, 1, 0, 0], counts), np.repeat([1, 0, 0, 1], counts)).items():
+        figures = call_metrics(np.repeat([1, 1, 0, 0], counts), np.repeat([1, 0, 0, 1], counts))
+        assert figures.pop("npv") == row["tn"] / (row["tn"] + row["fn"])  # The paper does not print it.
+        for name, value in figures.items():
             assert value == pytest.approx(row[f"exact_{name}"], abs=1e-9)
             assert value == pytest.approx(row[f"printed_{name}"], abs=0.001)
 

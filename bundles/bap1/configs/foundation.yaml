@@ -1,14 +1,27 @@
 # An overlay: a frozen encoder, whose features are computed once, and a small head that is trained on them.
-backbone: h-optimus-0   # or midnight, a timm name, a Hugging Face id, or a folder
+backbone: null          # h-optimus-0, midnight, uni2, virchow2, a timm name, a Hugging Face id, or a folder
 pretrained: true        # or a folder with the files of a preset
 head: attention         # or unet
+region: null            # tumor; with neither outlines nor a TumorNet, tissue for an attention head
 feature_cache: melapath-features  # a folder that later runs reuse
-tile_um: 112.0          # 224 px at 0.5 µm, as both presets were trained
+tile_um: 112.0          # 224 px at 0.5 µm, as the presets were trained
 tile_px: 224
 epochs: 30
-learning_rate: 0.0005
+patience: null          # the last epoch is kept; with a patience, the best one
+slides_per_step: 16     # of an attention head; a U-Net takes one
+tiles_per_slide: 512    # drawn anew for each step of an attention head; prediction takes all
+learning_rate: 0.002
 weight_decay: 0.01
 stain_normalization: false  # the encoders were trained on slides as they were scanned
+
+# With no backbone given, the manifest decides: its features are used if it has any, and no encoder is loaded.
+without_backbone:
+  slides: {backbone: h-optimus-0}
+  features:
+    feature_kind: {_target_: monai_apps.training.commonest_features, cohort: "@cohort"}
+    network_def: {_target_: monai_apps.networks.NoEncoder, width: $@feature_kind.width}
+    tiling: null
+    encoder: null
 
 network_def: {_target_: monai_apps.networks.load_encoder, backbone: "@backbone", pretrained: "@pretrained", tile_px: "@tile_px"}
 head_def: {_target_: monai_apps.networks.slide_head, kind: "@head", in_channels: $@network_def.num_features, num_classes: "@outputs"}
@@ -22,7 +35,10 @@ encoder:
   preprocessing: "@preprocessing"
   inferer: {_target_: SimpleInferer}
   device: "@device"
+feature_kind: {_target_: monai_apps.steps.ImportedFeatures.of, network: "@network_def", backbone: "@backbone", tiling: "@tiling"}
 tiles#encoder: "@encoder"
+tiles#imported: "@feature_kind"
+tiles#on_grid: $@head == 'unet'
 tiles#cache: null
 familiarity#stain_augmentation: 0  # cached features cannot be augmented
 
@@ -37,20 +53,24 @@ optimizer:
   weight_decay: "@weight_decay"
 lr_scheduler: {_target_: torch.optim.lr_scheduler.CosineAnnealingLR, optimizer: "@optimizer", T_max: "@epochs"}
 
-# One stage, in which a step is one slide.
+# One stage, whose unit is the slide.
 stages:
 - _target_: monai_apps.training.Stage
   network: "@network"
   weights: head
   trainer: "@train#trainer"
   evaluator: "@validate#evaluator"
+  patience: "@patience"
+  keep_last: $not @patience
   saved: {lr_scheduler: "@lr_scheduler"}
-train#dataset: {_target_: monai_apps.training.HeadDataset, slides: "@train_slides", head: "@network"}
-train#dataloader: {_target_: DataLoader, dataset: "@train#dataset", shuffle: true}
+step_size: $@slides_per_step if @head == 'attention' else 1
+padded: {_target_: monai_apps.training.padded, _mode_: callable}
+train#dataset: {_target_: monai_apps.training.HeadDataset, slides: "@train_slides", head: "@network", most: "@tiles_per_slide", at_random: true}
+train#dataloader: {_target_: torch.utils.data.DataLoader, dataset: "@train#dataset", shuffle: true, batch_size: "@step_size", collate_fn: "@padded"}
 train#trainer#prepare_batch: $monai.engines.default_prepare_batch
 train#trainer#tiles_per_pass: null
 train#trainer#amp: false
-validate#dataset: {_target_: monai_apps.training.HeadDataset, slides: "@val_slides", head: "@network"}
-validate#dataloader: {_target_: DataLoader, dataset: "@validate#dataset"}
+validate#dataset: {_target_: monai_apps.training.HeadDataset, slides: "@val_slides", head: "@network", most: "@tiles_per_slide"}
+validate#dataloader: {_target_: torch.utils.data.DataLoader, dataset: "@validate#dataset", batch_size: "@step_size", collate_fn: "@padded"}
 validate#evaluator#prepare_batch: $monai.engines.default_prepare_batch
 validate#evaluator#amp: false

@@ -35,6 +35,7 @@ slide_model:
   tiling: "@tiling"            # list the tiles of tissue
   tile_steps: "@tile_steps"    # keep the tumour's, and estimate their stain
   encoder: "@encoder"          # pixels to logits and features
+  imported: "@feature_kind"    # or, for a frozen encoder's head, the manifest's features
   scorer: "@scorer"            # any head, to each tile's probabilities
   pooling: "@pooling"          # to the slide's score
   decision: "@decision"        # to its probabilities and call
@@ -44,6 +45,7 @@ finder: $@bundle.tumornet(@device, @plain)
 network: $@bundle.load(@network_def, 'model')
 encoder:
   _target_: monai_apps.steps.TileEncoder
+  _disabled_: $@tiling is None
   tiling: "@tiling"
   tile_transform: "@tile_transform"
   preprocessing: "@preprocessing"
@@ -80,13 +82,15 @@ crop: 0.875
 max_background: 0.5
 min_focus: 0.2
 stain_normalization: false
+region: tumor
 tumor_cover: 0.9
 outputs: 2
 tiling: {_target_: monai_apps.steps.Tiling, tile_um: "@tile_um", tile_px: "@tile_px", max_background: "@max_background", min_focus: "@min_focus"}
 tile_steps:
-- {_target_: monai_apps.steps.TumorRegion, cover: "@tumor_cover", finder: "@finder"}
+- {_target_: monai_apps.steps.TumorRegion, cover: "@tumor_cover", finder: "@finder", _disabled_: $@region == 'tissue'}
 - {_target_: monai_apps.steps.NormalizeStain, _disabled_: $not @stain_normalization}
 tile_transform: null
+feature_kind: null
 network_def: {_target_: monai_apps.networks.TileClassifier, backbone: "@backbone", num_classes: "@outputs"}
 head_def: {_target_: monai_apps.networks.RegionUNet, in_channels: $@network_def.num_features, channels: [32, 64, 128], num_classes: "@outputs"}
 preprocessing:

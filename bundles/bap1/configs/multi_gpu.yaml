@@ -6,6 +6,6 @@ train#trainer#network:
   module: "@train#network"
 +validate#handlers:
 - _target_: monai_apps.training.ShareBatchNorm
-region#trainer#network:
+unet#trainer#network:
   _target_: torch.nn.parallel.DistributedDataParallel
-  module: "@region#network"
+  module: "@unet#network"

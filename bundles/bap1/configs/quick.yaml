@@ -30,8 +30,8 @@ lr_scheduler:
   _target_: torch.optim.lr_scheduler.CosineAnnealingLR
   optimizer: "@optimizer"
   T_max: "@epochs"
-region#optimizer:
+unet#optimizer:
   _target_: torch.optim.AdamW
-  params: $@region#network.parameters()
+  params: $@unet#network.parameters()
   lr: "@region_learning_rate"
   weight_decay: "@weight_decay"

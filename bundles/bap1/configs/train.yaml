@@ -30,6 +30,7 @@ max_background: 0.5     # the share of glass that a tile may hold; 1 keeps every
 min_focus: 0.2          # tiles and slides below this are blurred; 0 keeps them
 stain_normalization: false  # true maps each slide's stains to standard ones, in training and in prediction
 stain_augmentation: 0.0  # how far each stain's strength varies in training; 0.5 is 50%
+region: tumor           # by outlines, else by TumorNet; or tissue, for all of it
 tumor_cover: 0.9        # a tile must be more than this much tumour
 folds: 5
 fold: null              # one fold alone, counted from 0
@@ -52,6 +53,7 @@ cache_gb: 100.0         # decoded tiles on disk, in output_dir, while the run la
 
 recipe: bap1
 bundle_root: null
+study_splits: null  # melapath crossval sets this
 device: {_target_: monai_apps.steps.default_device}
 amp: $torch.device(@device).type == 'cuda'
 training: [{_target_: monai_apps.training.start}]
@@ -66,6 +68,7 @@ cohort:
   dataset_dir: "@dataset_dir"
   seed: "@seed"
   keep_sites_apart: "@keep_sites_apart"
+  study_splits: "@study_splits"
   tumornet: "@tumornet"
   pretrained: "@pretrained"
   independent: "@independent"
@@ -73,10 +76,11 @@ cohort:
   fold: "@fold"
   mpp: "@mpp"
   tumor_label: "@tumor_label"
+  region: "@region"
 finder: $@cohort.finder(@device)
 tiling: {_target_: monai_apps.steps.Tiling, tile_um: "@tile_um", tile_px: "@tile_px", max_background: "@max_background", min_focus: "@min_focus"}
 tile_steps:
-- {_target_: monai_apps.steps.TumorRegion, cover: "@tumor_cover", finder: "@finder"}
+- {_target_: monai_apps.steps.TumorRegion, cover: "@tumor_cover", finder: "@finder", _disabled_: $@region == 'tissue'}
 - {_target_: monai_apps.steps.NormalizeStain, _disabled_: $not @stain_normalization}
 cache: {_target_: monai_apps.transforms.TileCache, folder: "@output_dir", gigabytes: "@cache_gb"}
 tiles:
@@ -95,10 +99,10 @@ stages:
   evaluator: "@validate#evaluator"
   saved: {lr_scheduler: "@lr_scheduler"}
 - _target_: monai_apps.training.Stage
-  network: "@region#network"
+  network: "@unet#network"
   weights: head
-  trainer: "@region#trainer"
-  evaluator: "@region#evaluator"
+  trainer: "@unet#trainer"
+  evaluator: "@unet#evaluator"
   name: region
 outputs: $len(@classes) if @classes else 2
 network_def: {_target_: monai_apps.networks.TileClassifier, backbone: "@backbone", num_classes: "@outputs"}
@@ -203,23 +207,23 @@ validate:
     decollate: false
 
 # The second stage, on the features of the same fold's best tile network. A step is one slide.
-region:
+unet:
   network: $@head_def.to(@device)
   slides: {_target_: monai_apps.training.slide_features, tiles: "@tiles", encoder: "@encoder", role: train, fold: "@fold"}
   val_slides: {_target_: monai_apps.training.slide_features, tiles: "@tiles", encoder: "@encoder", role: val, fold: "@fold"}
-  dataset: {_target_: monai_apps.training.HeadDataset, slides: "@region#slides", head: "@region#network"}
-  val_dataset: {_target_: monai_apps.training.HeadDataset, slides: "@region#val_slides", head: "@region#network"}
+  dataset: {_target_: monai_apps.training.HeadDataset, slides: "@unet#slides", head: "@unet#network"}
+  val_dataset: {_target_: monai_apps.training.HeadDataset, slides: "@unet#val_slides", head: "@unet#network"}
   optimizer:
     _target_: torch.optim.SGD
-    params: $@region#network.parameters()
+    params: $@unet#network.parameters()
     lr: "@region_learning_rate"
     momentum: 0.9
     weight_decay: "@weight_decay"
   evaluator:
     _target_: SupervisedEvaluator
     device: "@device"
-    val_data_loader: {_target_: DataLoader, dataset: "@region#val_dataset"}
-    network: "@region#network"
+    val_data_loader: {_target_: DataLoader, dataset: "@unet#val_dataset"}
+    network: "@unet#network"
     key_val_metric:
       val_auc: {_target_: monai_apps.training.ValidationAUC, level: tile}
     decollate: false
@@ -229,12 +233,12 @@ region:
     seed: "@seed"
     max_epochs: "@region_epochs"
     max_steps: "@max_steps"
-    train_data_loader: {_target_: DataLoader, dataset: "@region#dataset", shuffle: true}
-    network: "@region#network"
+    train_data_loader: {_target_: DataLoader, dataset: "@unet#dataset", shuffle: true}
+    network: "@unet#network"
     loss_function: "@loss"
-    optimizer: "@region#optimizer"
+    optimizer: "@unet#optimizer"
     train_handlers:
-    - {_target_: ValidationHandler, validator: "@region#evaluator", interval: 1}
+    - {_target_: ValidationHandler, validator: "@unet#evaluator", interval: 1}
 
 # 3. Finalize: fit what the model needs to decline a slide, and write the trained bundle.
 familiarity: {_target_: monai_apps.training.fit_familiarity, tiles: "@tiles", stain_augmentation: "@stain_augmentation"}

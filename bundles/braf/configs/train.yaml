@@ -29,8 +29,11 @@ max_background: 0.5     # the share of glass that a tile may hold
 min_focus: 0.2          # tiles and slides below this are blurred; 0 keeps them
 stain_normalization: false  # true maps each slide's stains to standard ones, in training and in prediction
 stain_augmentation: 0.0  # how far each stain's strength varies in training; 0.5 is 50%
+region: tumor           # by outlines, else by TumorNet; or tissue, for all of it
 tumor_cover: 0.5        # a tile must be more than this much tumour
 use_outlines: true      # false trains and validates on TumorNet's tiles even where there are outlines
+folds: null             # with 2 or more, an ensemble whose folds cover train and val together
+fold: null              # one fold alone, counted from 0
 train_share: 1.0        # of the training patients
 one_slide_per_patient: false  # true keeps each patient's slide with the most tumour, as the paper did
 
@@ -54,6 +57,7 @@ cache_gb: 100.0         # decoded tiles on disk, in output_dir, while the run la
 
 recipe: braf
 bundle_root: null
+study_splits: null  # melapath crossval sets this
 device: {_target_: monai_apps.steps.default_device}
 amp: $torch.device(@device).type == 'cuda'
 training: [{_target_: monai_apps.training.start}]
@@ -68,17 +72,21 @@ cohort:
   dataset_dir: "@dataset_dir"
   seed: "@seed"
   keep_sites_apart: "@keep_sites_apart"
+  study_splits: "@study_splits"
   tumornet: "@tumornet"
   pretrained: "@pretrained"
   independent: "@independent"
   mpp: "@mpp"
   tumor_label: "@tumor_label"
+  region: "@region"
+  folds: "@folds"
+  fold: "@fold"
   use_outlines: "@use_outlines"
   train_share: "@train_share"
 finder: $@cohort.finder(@device)
 tiling: {_target_: monai_apps.steps.Tiling, tile_um: "@tile_um", tile_px: "@tile_px", max_background: "@max_background", min_focus: "@min_focus"}
 tile_steps:
-- {_target_: monai_apps.steps.TumorRegion, cover: "@tumor_cover", finder: "@finder"}
+- {_target_: monai_apps.steps.TumorRegion, cover: "@tumor_cover", finder: "@finder", _disabled_: $@region == 'tissue'}
 - {_target_: monai_apps.steps.NormalizeStain, _disabled_: $not @stain_normalization}
 cache: {_target_: monai_apps.transforms.TileCache, folder: "@output_dir", gigabytes: "@cache_gb"}
 tiles:
@@ -143,7 +151,7 @@ train:
   network: "@network"
   dataset:
     _target_: monai_apps.transforms.WSITileDataset
-    data: $@tiles.records('train')
+    data: $@tiles.records('train', @fold)
     tile_um: "@tile_um"
     tile_px: "@tile_px"
     cache: "@cache"
@@ -181,7 +189,7 @@ train:
 validate:
   dataset:
     _target_: monai_apps.transforms.WSITileDataset
-    data: $@tiles.records('val', per_slide=@val_tiles_per_slide)
+    data: $@tiles.records('val', @fold, per_slide=@val_tiles_per_slide)
     tile_um: "@tile_um"
     tile_px: "@tile_px"
     cache: "@cache"

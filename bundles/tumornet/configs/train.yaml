@@ -45,6 +45,7 @@ cache_gb: 100.0         # decoded tiles on disk, in output_dir, while the run la
 
 recipe: tumornet
 bundle_root: null
+study_splits: null  # melapath crossval sets this
 device: {_target_: monai_apps.steps.default_device}
 amp: $torch.device(@device).type == 'cuda'
 training: [{_target_: monai_apps.training.start}]
@@ -58,6 +59,7 @@ cohort:
   dataset_dir: "@dataset_dir"
   seed: "@seed"
   keep_sites_apart: "@keep_sites_apart"
+  study_splits: "@study_splits"
   pretrained: "@pretrained"
   independent: "@independent"
   mpp: "@mpp"

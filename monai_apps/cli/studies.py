@@ -1,0 +1,101 @@
+"""Commands that take a cohort from its slides to a tested model."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from monai_apps.cli.options import (
+    By,
+    Event,
+    Independent,
+    Inputs,
+    Manifest,
+    Model,
+    Mpp,
+    Out,
+    Overlays,
+    Settings,
+    Time,
+    TumorLabel,
+    trained_folders,
+)
+
+
+def features(
+    inputs: Inputs,
+    backbone: Annotated[
+        str, typer.Option(help="h-optimus-0, midnight, uni2, virchow2, a timm name, a Hugging Face id or a folder.")
+    ],
+    out: Out,
+    tile_um: Annotated[float, typer.Option(help="A tile's side on the glass, in µm.")] = 112.0,
+    tile_px: Annotated[int, typer.Option(help="A tile's side for the encoder, in pixels.")] = 224,
+    pretrained: Annotated[str | None, typer.Option(metavar="FOLDER", help="A preset's files, for use offline.")] = None,
+    layout: Annotated[str, typer.Option(help="trident, which CLAM reads too, or stamp.")] = "trident",
+    mpp: Mpp = None,
+) -> None:
+    """Encode every tile of tissue, into files that TRIDENT, CLAM and STAMP read too."""
+    from monai_apps.cohort.inputs import gather_cases
+    from monai_apps.slides.grid import Tiling
+
+    cases, tiling = gather_cases(inputs, mpp=mpp, skip=out), Tiling(tile_um, tile_px)
+
+    from monai_apps.study.extract import Extractor
+
+    raise typer.Exit(Extractor(backbone, pretrained, tiling, layout.casefold(), out).run(cases))
+
+
+def crossval(
+    manifest: Annotated[Path, typer.Argument(metavar="MANIFEST", help="The cohort's table, one row a slide.")],
+    target: Annotated[str, typer.Option(metavar="COLUMN", help="The label's column, or tumornet.")],
+    out: Out,
+    classes: Annotated[str | None, typer.Option(metavar="A,B", help="In order. Of two, B is the finding.")] = None,
+    seed: int = 0,
+    folds: int = 5,
+    repeats: Annotated[int, typer.Option(help="How often the folds are drawn anew.")] = 1,
+    keep_sites_apart: Annotated[bool, typer.Option("--keep-sites-apart", help="Draw the folds by site.")] = False,
+    time: Time = None,
+    event: Event = None,
+    by: By = None,
+    label_source: Annotated[str, typer.Option(metavar="TEXT", help="How the label was found, for study.html.")] = "",
+    bundle: Annotated[str | None, typer.Option(help="bap1, braf or a folder. Default: an attention head.")] = None,
+    overlay: Overlays = None,
+    setting: Settings = None,
+    tumornet_overlay: Annotated[list[str] | None, typer.Option(help="For each fold's TumorNet. Repeats.")] = None,
+    tumornet_set: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="The same.")] = None,
+    mpp: Mpp = None,
+    tumor_label: TumorLabel = None,
+) -> None:
+    """A whole study: score every patient out of fold, write study.html, and train a model for use."""
+    from monai_apps.stats.review import Questions
+    from monai_apps.study.crossval import Study
+    from monai_apps.study.plan import SET_BY_THE_STUDY, Plan, Recipe, recipe_for
+    from monai_apps.training.launch import parse_settings
+
+    options = {"mpp": mpp, "tumor_label": tumor_label, "keep_sites_apart": keep_sites_apart}
+    keys = parse_settings(setting or [], SET_BY_THE_STUDY) | {key: value for key, value in options.items() if value}
+    tumornet = Recipe("tumornet", tumornet_overlay or [], parse_settings(tumornet_set or [], SET_BY_THE_STUDY))
+    plan = Plan(manifest, recipe_for(target, classes, bundle, overlay or [], keys), tumornet, folds, repeats, seed)
+    questions = Questions.read(plan.cases, time, event, by or [], makes_calls=not plan.target.outlined)
+    raise typer.Exit(Study(plan, out, questions, label_source).run())
+
+
+def calibrate(
+    model: Model,
+    manifest: Manifest,
+    out: Out,
+    sensitivity: Annotated[float | None, typer.Option(help="Such as 0.95, for a screen before sequencing.")] = None,
+    independent: Independent = False,
+    mpp: Mpp = None,
+    tumor_label: TumorLabel = None,
+) -> None:
+    """Fit a trained bundle's decision to another hospital's patients, with no training."""
+    from monai_apps.cohort.manifest import read_manifest
+    from monai_apps.stored.trained import read_trained
+
+    (folder,) = trained_folders([model])
+    cases = read_manifest(manifest, targets=[read_trained(folder).target], mpp=mpp, tumor_label=tumor_label)
+
+    from monai_apps.study.calibrate import calibrate
+
+    raise typer.Exit(calibrate(folder, cases, out, sensitivity, independent))

@@ -1,0 +1,98 @@
+"""The manifest's columns that a study is asked about: time to an event, and subgroups."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import pandas as pd
+
+from monai_apps.cohort.columns import column_name
+from monai_apps.cohort.labels import MISSING, class_key, column_of, plain
+from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.tables import parse_number
+from monai_apps.errors import UserError, listed, some
+
+EVENTS = {
+    1: r"(1:?)? ?(1|yes|y|event|dead|deceased|died|progress(ed|ion)|recurr(ed|ence)|relapsed?)",
+    0: r"(0:?)? ?(0|no|n|no event|censored|alive|living)",
+}
+# TCGA's clinical tables write [Not Available], and the GDC two hyphens.
+UNKNOWN = re.compile(r"\[.*\]|'?-+|\.")
+THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+MAX_GROUPS, MAX_NUMERIC_GROUPS = 50, 6
+
+
+def is_missing(cell: str) -> bool:
+    return bool(MISSING.fullmatch(plain(cell)) or UNKNOWN.fullmatch(cell))
+
+
+def columns_of(case: Case) -> dict[str, str]:
+    return case.covariates | {column_name(name): label for name, label in case.labels.items()} | {"site": case.site}
+
+
+def by_patient(cases: Sequence[Case], name: str) -> pd.Series:
+    """A column's text for each patient who has any. A patient has one value."""
+    held = [*dict.fromkeys(column for case in cases for column, cell in columns_of(case).items() if cell)]
+    if (column := column_of(name, held)) is None:
+        raise UserError(f"{cases[0].manifest}: no column '{name}' with any value; choose from {some(held, 20)}")
+    values: dict[str, str] = {}
+    problems = []
+    for case in cases:
+        if is_missing(cell := columns_of(case).get(column, "")):
+            continue
+        if class_key(first := values.setdefault(case.patient_or_slide, cell)) != class_key(cell):
+            problems.append(f"{case.where}: {column} is '{cell}', and '{first}' for the same patient; correct one")
+    if problems:
+        raise UserError(f"{cases[0].manifest}: {listed(problems)}")
+    return pd.Series(values, name=column, dtype=object)
+
+
+def as_number(cell: str) -> float:
+    try:
+        return value if math.isfinite(value := parse_number(cell)) else math.nan
+    except ValueError:
+        return math.nan
+
+
+def read_outcomes(cases: Sequence[Case], time: str | None, event: str | None) -> pd.DataFrame | None:
+    """`time` and `event`, for each patient who has both."""
+    if time is None and event is None:
+        return None
+    if time is None or event is None:
+        raise UserError("survival takes a time and whether the event happened; give both --time and --event")
+    times, events = by_patient(cases, time), by_patient(cases, event)
+    where = {case.patient_or_slide: case.where for case in reversed(cases)}
+    happened = events.map(
+        lambda cell: next((code for code, words in EVENTS.items() if re.fullmatch(words, class_key(cell))), None)
+    )
+    # Beside 310, 2.045 may be two thousand, unless another time shows the point to be a decimal one.
+    clear = "".join(cell for cell in times if not THOUSANDS.fullmatch(cell))
+    doubtful = [sign for sign in ".," if clear and sign not in clear]
+    problems = [
+        f"{where[patient]}: {times.name} '{cell}' is no time; write a number from 0 up, with no thousands separator"
+        for patient, cell in times.items()
+        if not as_number(cell) >= 0 or (THOUSANDS.fullmatch(cell) and cell[-4] in doubtful)
+    ] + [
+        f"{where[patient]}: {events.name} '{cell}' is not understood; write 1 for the event, and 0 for censored"
+        for patient, cell in events[happened.isna()].items()
+    ]
+    if problems:
+        raise UserError(f"{cases[0].manifest}: {listed(problems)}")
+    return pd.DataFrame({"time": times.map(as_number), "event": happened}).dropna().astype({"event": int})
+
+
+def as_groups(values: pd.Series) -> pd.Series:
+    """Spellings that differ only in case are one group. Many different numbers are divided at their median."""
+    numbers = values.map(as_number).astype(float)
+    if numbers.notna().all() and numbers.nunique() > MAX_NUMERIC_GROUPS and values.name != "site":
+        return (numbers > numbers.median()).map(
+            {False: f"up to {numbers.median():g}", True: f"over {numbers.median():g}"}
+        )
+    return values.groupby(values.map(class_key)).transform("first")
+
+
+def read_groups(cases: Sequence[Case], name: str) -> pd.Series:
+    groups = as_groups(by_patient(cases, name))
+    if groups.nunique() > MAX_GROUPS:
+        raise UserError(f"--by {name}: {groups.nunique()} different values, and the limit is {MAX_GROUPS}; group them")
+    return groups

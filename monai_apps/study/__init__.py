@@ -1,0 +1,1 @@
+"""A whole study: features, cross-validation, and calibration at a second hospital."""

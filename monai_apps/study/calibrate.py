@@ -1,0 +1,135 @@
+"""`melapath calibrate`: the same weights, with a decision that is fitted on another hospital's patients."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from monai_apps.cohort.labels import Target
+from monai_apps.cohort.manifest import Case, inputs_of
+from monai_apps.cohort.seen import FITTED_SPLITS, SCANS_FILE, SPLITS_FILE, Seen, refuse_copies, scans_of
+from monai_apps.digests import digest
+from monai_apps.errors import UserError, listed, remarks, some
+from monai_apps.files import write_csv, write_text
+from monai_apps.inference.bundle import load_model
+from monai_apps.inference.model import SlidePredictor
+from monai_apps.inference.saving import copy_parts, with_checksums, write_metadata
+from monai_apps.ownership import claim, discard
+from monai_apps.progress import say
+from monai_apps.reports.evaluation import write_evaluation
+from monai_apps.reports.model_card import write_summary
+from monai_apps.reports.prediction import Prediction
+from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS, Calibration, as_screen
+from monai_apps.stats.class_calibration import Rule, fit_rule, plain_rule
+from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
+from monai_apps.stats.scores import LEVELS
+from monai_apps.stored.trained import METADATA, SUMMARY, bundle_parts, caution_of, read_finished, read_summary
+from monai_apps.tracking.runs import Run
+from monai_apps.training.folder import BUNDLE_FILES
+from monai_apps.training.fuse import splits_table
+from monai_apps.training.held_out import as_in_a_hospital, as_scores, labelled_scores, predict_all, write_answers
+from monai_apps.training.record import record_bundle
+from monai_apps.version import code_version
+
+UNFINISHED = ".calibrating"
+CALIBRATION = "calibration"
+
+
+def new_patients(root: Path, target: Target, cases: Sequence[Case], independent: bool) -> list[Case]:
+    """Those marked `test` check the new decision, and the others fit it."""
+    labelled, seen = [case for case in cases if case.has_label(target)], Seen.by([root])
+    if nameless := [f"{case.where}: no patient; fill in that column" for case in labelled if not case.patient]:
+        raise UserError(f"{cases[0].manifest}: {listed(nameless)}")
+    refuse_copies(labelled)
+    if len(labelled) < len(cases):
+        say(f"{len(cases) - len(labelled)} slides have no label for {target.name}, and are left out")
+    if not seen.has_names and not independent:
+        say(f"{root} has no {SPLITS_FILE}, so its own slides are recognised, but not other slides of its patients")
+    seen = Seen(seen.scans) if independent else seen
+    if known := sorted({case.patient for case in labelled if seen.split_of(case) in FITTED_SPLITS}):
+        say(f"Left out, since the model was fitted on them: {some(known)}. If these are namesakes, give --independent")
+    own = [case for case in labelled if case.patient not in known]
+    return [replace(case, split="test" if case.split == "test" else CALIBRATION) for case in own]
+
+
+def require_enough(target: Target, cases: Sequence[Case], what: str) -> None:
+    for name in target.classes:
+        own = {case.patient for case in cases if case.split == CALIBRATION and case.labels[target.name] == name}
+        if len(own) < MIN_PATIENTS_PER_CLASS:
+            raise UserError(
+                f"too few patients: {len(own)} with '{name}' {what}, outside the test split; "
+                f"a calibration takes {MIN_PATIENTS_PER_CLASS} of each class"
+            )
+
+
+def calibrate(root: Path, cases: Sequence[Case], out: Path, sensitivity: float | None, independent: bool) -> int:
+    target = read_finished(root).target
+    if target.outlined:
+        raise UserError(f"{root}: TumorNet makes no call; give a biomarker's bundle")
+    if sensitivity is not None and not 0.5 <= sensitivity < 1:
+        raise UserError(f"--sensitivity {sensitivity:g}: give a share from 0.5 to below 1, such as 0.95")
+    if sensitivity and not target.is_binary:
+        raise UserError(f"a sensitivity is of one finding, and {target.name} has more classes; leave it out")
+    if (out / METADATA).is_file() and not (out / UNFINISHED).exists():
+        raise UserError(f"{out}: the bundle there would be overwritten; choose another --out")
+    own = new_patients(root, target, cases, independent)
+    require_enough(target, own, "are new to the model")
+    model = load_model(root)
+    if model.changes:
+        raise UserError(f"{root}: {model.changes}; calibrate it as its training left it")
+    with claim(out, [*BUNDLE_FILES, UNFINISHED], [*inputs_of(cases), *bundle_parts([root])]):
+        error_rate, own = model.rule.error_rate, [as_in_a_hospital(case, model.finder) for case in own]
+        # Under the plain rule the probabilities are what a calibration starts from, a fusion's included.
+        model.decision = replace(model.decision, calibration=plain_rule(len(target.classes)), threshold=None)
+        answers = predict_all(model, [(case, None) for case in own], "Scoring")
+        for answer in (answer for answer in answers.values() if answer.status != "ok"):
+            say(f"{answer.slide_id}: {answer.status}: {answer.reason}")
+        require_enough(target, [case for case in own if answers[case.slide_id].status == "ok"], "got an answer")
+        fitting = [(case, answers[case.slide_id].probabilities) for case in own if case.split == CALIBRATION]
+        slides, scores = labelled_scores(target, fitting)
+        rule = fit_rule(slides, scores, CALIBRATION, error_rate)
+        if sensitivity and isinstance(rule, Calibration):
+            rule = as_screen(rule, slides.assign(score=scores[:, 1]), sensitivity, target.classes)
+        for name, one in answers.items():
+            probabilities = None if one.probabilities is None else rule.probabilities(one.probabilities)
+            answers[name] = replace(one, rule=rule, probabilities=probabilities)
+        with Run.start(out.resolve().name) as run:
+            return write_calibrated(model, rule, own, answers, out, run, sensitivity)
+
+
+def write_calibrated(
+    model: SlidePredictor,
+    rule: Rule,
+    cases: Sequence[Case],
+    answers: dict[str, Prediction],
+    out: Path,
+    run: Run,
+    sensitivity: float | None,
+) -> int:
+    write_text(out / UNFINISHED, "")
+    scores, earlier, seen = as_scores(cases, answers, with_tiles=False)[0], model.bundle.summary, Seen.by([model.root])
+    figures = write_evaluation(out / "eval", [scores], cases, LEVELS[1:])
+    write_csv(out / "eval" / PAIRED_SCORES, nameless_scores(scores))
+    if seen.has_names:  # Or the table would pass for that of everyone whom the model has seen.
+        write_csv(out / SPLITS_FILE, splits_table(model.root, cases))
+    trained = copy_parts(model, out)
+    write_text(out / SCANS_FILE, json.dumps(scans_of(cases) | seen.scans, sort_keys=True))
+    trained = replace(trained, calibration=rule, threshold=getattr(rule, "threshold", None), caution="", formerly={})
+    trained = replace(trained, mlflow_run=run.id, code_version=code_version(), settings_digest=digest(model.identity))
+    write_metadata(out, trained := with_checksums(out, trained), model, earlier["backbone"])
+    settings = {key: earlier.get(key) for key in ("backbone", "head", "max_steps", "region", "features")}
+    settings |= {"model": model.name, "calibrated_from": model.trained.version, "sensitivity": sensitivity}
+    here = pd.DataFrame(
+        [(c.slide_id, c.patient, c.split, "") for c in cases], columns=["slide_id", "patient", "split", "left_out"]
+    )
+    write_summary(out / SUMMARY, model.target, settings, here, figures)
+    caution = caution_of(trained, read_summary(out))
+    write_answers(out / "eval", cases, answers, Seen.by([out]), caution=caution, version=trained.version)
+    run.log(params={key: value for key, value in settings.items() if value is not None}, tags={"model": model.name})
+    record_bundle(out, run, settings, here, figures)
+    discard([out / UNFINISHED])
+    notes = {"Calls": rule.guarantee, "Caution": remarks(caution), "Trained bundle": str(out)}
+    print("\n".join([figures.summary([CALIBRATION]), *(f"{name}: {text}" for name, text in notes.items() if text)]))
+    return int(figures.metrics.failed.any())
