@@ -138,7 +138,7 @@ class AttentionPool(SlideHead):
     It pools the tiles' probabilities, not their features, so that the slide's score is the weighted mean of the map.
     """
 
-    def __init__(self, in_channels: int, hidden: int = 128, dropout: float = 0.25, num_classes: int = 2) -> None:
+    def __init__(self, in_channels: int, hidden: int = 128, dropout: float = 0.5, num_classes: int = 2) -> None:
         super().__init__(in_channels)
         self.embed = nn.Sequential(nn.Dropout(dropout), nn.Linear(in_channels, hidden), nn.ReLU())
         self.attend = nn.Sequential(

@@ -162,7 +162,6 @@ def test_a_frozen_encoders_bundle_tells_only_what_it_used(frozen):
     for key in (
         "hue",
         "min_crop_area",
-        "label_smoothing",
         "average_decay",
         "tiles_per_pass",
         "batch_size",

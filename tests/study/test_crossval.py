@@ -68,7 +68,7 @@ def test_the_page_says_what_ran(study):
     text = " ".join(html.unescape(re.sub("<[^>]*>", " ", page)).split())
     for words in (
         *("Cross-validated 60 72", "age: median (quartiles) 59 (44.5 to 73.5) 60 (45.5 to 74.5)", "3-fold"),
-        *("24 features of uni_v2", "All tissue was used", "for 30 epochs", "Site check", "Log-rank p", "over 59.5"),
+        *("24 features of uni_v2", "All tissue was used", "for 20 epochs", "Site check", "Log-rank p", "over 59.5"),
         f"AUC {headline(study).auc:.2f}",
     ):
         assert words in text

@@ -6,12 +6,13 @@ region: null            # tumor; with neither outlines nor a TumorNet, tissue fo
 feature_cache: melapath-features  # a folder that later runs reuse
 tile_um: 112.0          # 224 px at 0.5 µm, as the presets were trained
 tile_px: 224
-epochs: 30
+epochs: 20
 patience: null          # the last epoch is kept; with a patience, the best one
 slides_per_step: 16     # of an attention head; a U-Net takes one
 tiles_per_slide: 512    # drawn anew for each step of an attention head; prediction takes all
 learning_rate: 0.002
 weight_decay: 0.01
+label_smoothing: 0.2    # or the head grows certain, and an ensemble then needs another calibration than its members
 stain_normalization: false  # the encoders were trained on slides as they were scanned
 
 # With no backbone given, the manifest decides: its features are used if it has any, and no encoder is loaded.
@@ -44,7 +45,7 @@ familiarity#stain_augmentation: 0  # cached features cannot be augmented
 train_slides: {_target_: monai_apps.training.slide_features, tiles: "@tiles", encoder: "@encoder", role: train, fold: "@fold"}
 val_slides: {_target_: monai_apps.training.slide_features, tiles: "@tiles", encoder: "@encoder", role: val, fold: "@fold"}
 network: {_target_: monai_apps.training.standardized, head: "@head_def", slides: "@train_slides", device: "@device"}
-loss: {_target_: monai_apps.networks.TileLoss, balance: $@train#dataset.labels}
+loss: {_target_: monai_apps.networks.TileLoss, balance: $@train#dataset.labels, label_smoothing: "@label_smoothing"}
 optimizer:
   _target_: torch.optim.AdamW
   params: $@network.parameters()
