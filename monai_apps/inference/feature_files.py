@@ -155,8 +155,14 @@ def header(path: Path, version: object) -> FeatureFile:
 
 def read_rows(file: FeatureFile, rows: np.ndarray | None = None) -> torch.Tensor:
     with opened(file.path) as features:
-        values = features[:] if rows is None else features[rows]
-        own = values.detach().float() if isinstance(values, torch.Tensor) else torch.from_numpy(np.array(values, "f4"))
+        values: Any
+        if isinstance(features, h5py.Dataset) and rows is not None and len(rows):
+            values = np.stack([features[row] for row in rows.tolist()])  # h5py takes 20 times as long over a list.
+        else:
+            values = features[:] if rows is None else features[rows]
+        if isinstance(values, np.ndarray):
+            values = torch.from_numpy(np.require(values, values.dtype.newbyteorder("="), "OW"))
+        own = values.detach().float()
     if not own.sum(1).isfinite().all():
         raise SlideError(f"{file.path.name} holds NaN or infinite features; extract them again, in float32")
     return own

@@ -10,7 +10,6 @@ import pandas as pd
 from monai_apps.cohort.labels import INDETERMINATE, Target, target_of
 from monai_apps.errors import NoCall, SlideError, remarks
 from monai_apps.slides.selection import TISSUE
-from monai_apps.stats.calibration import SCREEN
 from monai_apps.stats.class_calibration import BAND_COLUMNS, Rule, rule_of
 from monai_apps.stats.tile_scores import PLACES, TileScores, as_columns, as_matrix
 
@@ -122,5 +121,4 @@ def in_words(row: Row) -> str:
             f"{name} {row[column]:.2f}" for name, column in zip(target.classes, target.columns(), strict=True)
         )
     tiles = f"{row['tiles']} tiles" + " of all tissue" * (row["tumor_from"] == TISSUE)
-    screen = "a screen, to be confirmed" * row["guarantee"].startswith(SCREEN)
-    return remarks(f"{row['call']} ({figures}, {tiles}){remark}", screen, row["caution"])
+    return remarks(f"{row['call']} ({figures}, {tiles}){remark}", row["caution"])

@@ -16,7 +16,7 @@ from monai_apps.stats.call_figures import decision_curve, threshold_table
 from monai_apps.stats.metrics import COLUMNS, measure
 from monai_apps.stats.scores import Scores
 
-BY_CALL, BY_FIRM_CALL, BY_LABEL = "call", "call, without indeterminate", "label"
+BY_CALL, BY_FIRM_CALL, BY_LABEL = "call", "firm_call", "label"
 NOT_STATED = "not stated"
 
 

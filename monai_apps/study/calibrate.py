@@ -11,7 +11,7 @@ from monai_apps.cohort.labels import Target
 from monai_apps.cohort.manifest import Case, inputs_of
 from monai_apps.cohort.seen import FITTED_SPLITS, SCANS_FILE, SPLITS_FILE, Seen, refuse_copies, scans_of
 from monai_apps.digests import digest
-from monai_apps.errors import UserError, listed, remarks, some
+from monai_apps.errors import UserError, listed, some
 from monai_apps.files import write_csv, write_text
 from monai_apps.inference.bundle import load_model
 from monai_apps.inference.model import SlidePredictor
@@ -35,6 +35,7 @@ from monai_apps.version import code_version
 
 UNFINISHED = ".calibrating"
 CALIBRATION = "calibration"
+TO_CONFIRM = "this is a screen, whose positive call is only a reason to test"
 
 
 def new_patients(root: Path, target: Target, cases: Sequence[Case], independent: bool) -> list[Case]:
@@ -116,7 +117,8 @@ def write_calibrated(
         write_csv(out / SPLITS_FILE, splits_table(model.root, cases))
     trained = copy_parts(model, out)
     write_text(out / SCANS_FILE, json.dumps(scans_of(cases) | seen.scans, sort_keys=True))
-    trained = replace(trained, calibration=rule, threshold=getattr(rule, "threshold", None), caution="", formerly={})
+    trained = replace(trained, calibration=rule, threshold=getattr(rule, "threshold", None), formerly={})
+    trained = replace(trained, caution=TO_CONFIRM if sensitivity else "")
     trained = replace(trained, mlflow_run=run.id, code_version=code_version(), settings_digest=digest(model.identity))
     write_metadata(out, trained := with_checksums(out, trained), model, earlier["backbone"])
     settings = {key: earlier.get(key) for key in ("backbone", "head", "max_steps", "region", "features")}
@@ -130,6 +132,6 @@ def write_calibrated(
     run.log(params={key: value for key, value in settings.items() if value is not None}, tags={"model": model.name})
     record_bundle(out, run, settings, here, figures)
     discard([out / UNFINISHED])
-    notes = {"Calls": rule.guarantee, "Caution": remarks(caution), "Trained bundle": str(out)}
+    notes = {"Calls": rule.guarantee, "Caution": caution, "Trained bundle": str(out)}
     print("\n".join([figures.summary([CALIBRATION]), *(f"{name}: {text}" for name, text in notes.items() if text)]))
     return int(figures.metrics.failed.any())

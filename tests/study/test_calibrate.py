@@ -49,6 +49,7 @@ def test_the_weights_stay_and_the_sensitivity_holds_on_test_patients(melapath, o
     assert (after.call[tested] == "mutant").mean() > 0.88 > (before.call[tested] == "mutant").mean()
     assert after.seen.tolist() == np.where(table.age < 120, "calibration", "no").tolist()
     assert np.allclose(after.probability, pd.read_csv(out / "eval/predictions.csv").probability, atol=1e-6)
+    assert pd.read_csv(tmp_path / "r1/patients.csv").caution.str.contains("only a reason to test").all()
     assert "Screen: " in (tmp_path / "r1" / after.slide_id[0] / "report.html").read_text()
 
 

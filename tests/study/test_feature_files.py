@@ -60,6 +60,14 @@ def test_every_layout_gives_the_same_call_and_the_same_places(melapath, on_featu
     assert layer[int(28 * scale[1]), int(65 * scale[0]), 3] == 0
 
 
+@pytest.mark.parametrize("name", WRITERS)
+def test_some_rows_of_a_large_file_are_those_rows(tmp_path, name):
+    features = bag(np.random.default_rng(0), 0, 3000)
+    file = FeatureFile.at(WRITERS[name](tmp_path / name, features, grid(3000)))
+    for rows in (np.array([0, 7, 2999]), np.array([], int)):
+        assert np.array_equal(file.read(rows), features[rows])
+
+
 def test_the_first_stamp_counts_224_to_256_microns(slide, tmp_path):
     with h5py.File(tmp_path / "old.h5", "w") as file:
         file["feats"], file["coords"] = MUTANT[:2], [[0, 0], [224, 0]]
