@@ -72,7 +72,8 @@ def untrained_bundle(model: str, root: Path, **settings: object) -> Path:
     """The paper's network and tiles; for BAP1, one fold."""
     source, folds, target = recipe(model, "inference.yaml") | settings, [0] * (model == "bap1"), BUILT_IN[model]
     names = ("tiling", "tile_steps", "tile_transform", "network_def", "head_def", "preprocessing", "inferer")
-    config = trained_config(model, source, {name: source[name] for name in names}, len(folds))
+    parts = {name: source[name] for name in (*names, "feature_kind") if name in source}
+    config = trained_config(model, source, parts, len(folds))
     write_configs(root, model, config)
     network, tiling = (parts := Parts(config))["network_def"], parts["tiling"]
     with torch.no_grad():

@@ -161,7 +161,7 @@ def read_rows(file: FeatureFile, rows: np.ndarray | None = None) -> torch.Tensor
         else:
             values = features[:] if rows is None else features[rows]
         if isinstance(values, np.ndarray):
-            values = torch.from_numpy(np.require(values, values.dtype.newbyteorder("="), "OW"))
+            values = torch.from_numpy(np.require(values, values.dtype.newbyteorder("="), ["O", "W"]))
         own = values.detach().float()
     if not own.sum(1).isfinite().all():
         raise SlideError(f"{file.path.name} holds NaN or infinite features; extract them again, in float32")
