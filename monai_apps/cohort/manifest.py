@@ -1,6 +1,5 @@
 """The manifest: one row a slide."""
 
-import math
 import os
 import re
 import unicodedata
@@ -11,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from monai_apps.cohort.labels import BIOMARKERS, SPLIT, Target, column_of
-from monai_apps.cohort.tables import MAX_ROWS, parse_number, read_table
+from monai_apps.cohort.tables import MAX_ROWS, as_number, read_table
 from monai_apps.digests import digest, stamp
 from monai_apps.errors import NoCall, SlideError, UserError, listed, some
 from monai_apps.progress import say
@@ -135,6 +134,11 @@ def inputs_of(cases: Iterable[Case]) -> list[Path]:
     return [file for file in dict.fromkeys(named) if file and os.path.isfile(file)]  # noqa: PTH113 (never raises)
 
 
+def require_patients(cases: Sequence[Case]) -> None:
+    if nameless := [f"{case.where}: no patient; fill in that column" for case in cases if not case.patient]:
+        raise UserError(f"{cases[0].manifest}: {listed(nameless)}")
+
+
 def name_key(name: str) -> str:
     """The same for UM01, um01 and UM-01. 007 stays apart from 7, and 1-11 from 11-1."""
     words = re.findall(r"\d+|[^\W\d_]+|[^\w\s.-]", unicodedata.normalize("NFKC", name).casefold())
@@ -202,14 +206,9 @@ def parse_row(number: int, cells: dict[str, str], folder: Path, targets: dict[st
                 parsed[target.name] = label
         except ValueError as error:
             problems.append(str(error))
-    mpp = None
-    if cells.get("mpp", "").casefold() not in ("", "na", "n/a", "nan"):
-        try:
-            mpp = parse_number(cells["mpp"])
-        except ValueError:
-            mpp = math.nan
-        if not 0 < mpp < math.inf:
-            problems.append(f"mpp '{cells['mpp']}' is not a positive number; write µm per pixel, such as 0.25")
+    mpp = None if cells.get("mpp", "").casefold() in ("", "na", "n/a", "nan") else as_number(cells["mpp"])
+    if mpp is not None and not mpp > 0:
+        problems.append(f"mpp '{cells['mpp']}' is not a positive number; write µm per pixel, such as 0.25")
     case = Case(
         slide=slide,
         features=features,

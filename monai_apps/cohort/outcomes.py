@@ -1,6 +1,5 @@
 """The manifest's columns that a study is asked about: time to an event, and subgroups."""
 
-import math
 import re
 from collections.abc import Sequence
 
@@ -9,7 +8,7 @@ import pandas as pd
 from monai_apps.cohort.columns import column_name
 from monai_apps.cohort.labels import MISSING, class_key, column_of, plain
 from monai_apps.cohort.manifest import Case
-from monai_apps.cohort.tables import parse_number
+from monai_apps.cohort.tables import as_number
 from monai_apps.errors import UserError, listed, some
 
 EVENTS = {
@@ -47,13 +46,6 @@ def by_patient(cases: Sequence[Case], name: str) -> pd.Series:
     return pd.Series(values, name=column, dtype=object)
 
 
-def as_number(cell: str) -> float:
-    try:
-        return value if math.isfinite(value := parse_number(cell)) else math.nan
-    except ValueError:
-        return math.nan
-
-
 def read_outcomes(cases: Sequence[Case], time: str | None, event: str | None) -> pd.DataFrame | None:
     """`time` and `event`, for each patient who has both."""
     if time is None and event is None:
@@ -81,10 +73,17 @@ def read_outcomes(cases: Sequence[Case], time: str | None, event: str | None) ->
     return pd.DataFrame({"time": times.map(as_number), "event": happened}).dropna().astype({"event": int})
 
 
+def as_measurements(values: pd.Series) -> pd.Series | None:
+    """As numbers, if the column measures something, and does not number its categories."""
+    numbers = values.map(as_number).astype(float)
+    return (
+        numbers if numbers.notna().all() and numbers.nunique() > MAX_NUMERIC_GROUPS and values.name != "site" else None
+    )
+
+
 def as_groups(values: pd.Series) -> pd.Series:
     """Spellings that differ only in case are one group. Many different numbers are divided at their median."""
-    numbers = values.map(as_number).astype(float)
-    if numbers.notna().all() and numbers.nunique() > MAX_NUMERIC_GROUPS and values.name != "site":
+    if (numbers := as_measurements(values)) is not None:
         return (numbers > numbers.median()).map(
             {False: f"up to {numbers.median():g}", True: f"over {numbers.median():g}"}
         )

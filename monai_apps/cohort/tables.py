@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 import zipfile
 from collections import Counter
@@ -136,3 +137,11 @@ def total_rows(records: dict[int, list[str]]) -> list[int]:
 def parse_number(cell: str) -> float:
     """For scales and probabilities, which never have a thousands separator: a comma is a decimal sign."""
     return float(cell.replace(",", "."))
+
+
+def as_number(cell: str) -> float:
+    """NaN for a cell that holds no finite number."""
+    try:
+        return value if math.isfinite(value := parse_number(cell)) else math.nan
+    except ValueError:
+        return math.nan

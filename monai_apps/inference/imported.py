@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ class Rows:
     def numbers(self) -> np.ndarray:
         return np.arange(len(self)) if self.chosen is None else self.chosen
 
-    @property
+    @cached_property
     def places(self) -> pd.DataFrame:
         return pd.DataFrame({"tile": self.numbers}) if self.boxes is None else table_of_boxes(self.boxes[self.numbers])
 

@@ -35,6 +35,11 @@ def looks_of(tiles: torch.Tensor) -> torch.Tensor:
     return torch.cat(looks, 1)
 
 
+def unit_of(distances: torch.Tensor) -> torch.Tensor:
+    """Of strangeness, from the validation tiles' distances."""
+    return MARGIN * distances.quantile(FAMILIAR_SHARE) + 1e-12
+
+
 @dataclass(frozen=True)
 class Familiarity:
     mean: torch.Tensor
@@ -45,8 +50,7 @@ class Familiarity:
         covariance = training.double().T.cov(correction=0)
         covariance += (0.02 * covariance.diag() + torch.tensor(TOLERANCES).square()).diag()
         unscaled = cls(training.mean(0), torch.linalg.cholesky(covariance).inverse().float().contiguous())
-        limit = MARGIN * unscaled.strangeness(validation).quantile(FAMILIAR_SHARE)
-        return replace(unscaled, whitening=unscaled.whitening / (limit + 1e-12))
+        return replace(unscaled, whitening=unscaled.whitening / unit_of(unscaled.strangeness(validation)))
 
     def strangeness(self, looks: torch.Tensor) -> torch.Tensor:
         """A Mahalanobis distance; above 1 a tile is unlike training."""
@@ -64,8 +68,7 @@ class FeatureFamiliarity:
     def fit(cls, training: torch.Tensor, validation: torch.Tensor) -> "FeatureFamiliarity":
         spread = training.std(0, correction=0)
         unscaled = cls(training.mean(0), 1 / (spread + 0.05 * spread.mean() + 1e-6))
-        limit = MARGIN * unscaled.strangeness(validation).quantile(FAMILIAR_SHARE)
-        return replace(unscaled, feature_scale=unscaled.feature_scale / (limit + 1e-12))
+        return replace(unscaled, feature_scale=unscaled.feature_scale / unit_of(unscaled.strangeness(validation)))
 
     def strangeness(self, features: torch.Tensor) -> torch.Tensor:
         parts = features.split(4096)

@@ -14,6 +14,9 @@ from monai_apps.reports.templating import render
 from monai_apps.slides.selection import TISSUE
 from monai_apps.stats.metrics import describe_auc, describe_gaps
 
+INHERITED = ("head", "max_steps", "region", "features")
+"""The settings that a summary keeps for the card of a fused or calibrated bundle."""
+
 
 def split_sizes(splits: pd.DataFrame) -> list[dict[str, Any]]:
     used = splits[(splits.slide_id != "") & (splits.left_out == "")]
@@ -70,5 +73,5 @@ def write_summary(
     results = results_of(target, figures)
     cut_short = [f"training was cut short at {settings['max_steps']} steps"] if settings.get("max_steps") else []
     summary = {"backbone": Path(settings["backbone"]).name, "splits": split_sizes(splits), "results": results}
-    for_fuse = {key: settings.get(key) for key in ("head", "max_steps", "region", "features")}
-    write_text(path, json.dumps(summary | for_fuse | {"warnings": figures.warnings + cut_short}, indent=2) + "\n")
+    inherited = {key: settings.get(key) for key in INHERITED}
+    write_text(path, json.dumps(summary | inherited | {"warnings": figures.warnings + cut_short}, indent=2) + "\n")

@@ -11,7 +11,7 @@ import pandas as pd
 
 from monai_apps.cohort.labels import Target, name_for
 from monai_apps.cohort.manifest import Case
-from monai_apps.cohort.outcomes import MAX_NUMERIC_GROUPS, as_groups, as_number, columns_of, is_missing
+from monai_apps.cohort.outcomes import as_groups, as_measurements, columns_of, is_missing
 from monai_apps.files import write_text
 from monai_apps.reports.evaluation import Evaluation
 from monai_apps.reports.prediction import Row
@@ -67,10 +67,9 @@ def characteristics(target: Target, cases: Sequence[Case], time: str) -> list[li
     lines = [["Patients", *(str(len(own)) for own in members)]]
     for column in (str(column) for column in table if name_for(column) not in skipped):
         values = table[column][~table[column].map(is_missing)]
-        numbers = values.map(as_number).astype(float)
         if values.empty or (values.is_unique and values.str.fullmatch(r"\d{5,}").all()):  # Record numbers.
             continue
-        if numbers.notna().all() and numbers.nunique() > MAX_NUMERIC_GROUPS and column != "site":
+        if (numbers := as_measurements(values)) is not None:
             quartiles = [numbers.reindex(own).quantile([0.5, 0.25, 0.75]) for own in members]
             cells = ["" if own.isna().any() else "{:g} ({:g} to {:g})".format(*own) for own in quartiles]
             lines.append([f"{column}: median (quartiles)", *cells])
@@ -87,8 +86,8 @@ def characteristics(target: Target, cases: Sequence[Case], time: str) -> list[li
     return lines
 
 
-def records(table: pd.DataFrame | None) -> list[Any]:
-    return [] if table is None else list(table.rename(columns={"class": "name"}).itertuples())
+def records(table: pd.DataFrame) -> list[Any]:
+    return list(table.rename(columns={"class": "name"}).itertuples())
 
 
 def write_study(

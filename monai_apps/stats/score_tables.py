@@ -11,7 +11,7 @@ import pandas as pd
 from monai_apps.cohort.columns import column_name
 from monai_apps.cohort.labels import BIOMARKERS, BUILT_IN, Target, name_for, target_of
 from monai_apps.cohort.manifest import Case
-from monai_apps.cohort.tables import parse_number, read_table
+from monai_apps.cohort.tables import as_number, read_table
 from monai_apps.errors import UserError, listed, some
 from monai_apps.progress import say
 from monai_apps.slides.selection import TISSUE
@@ -25,11 +25,7 @@ Row = dict[str, Any]
 
 
 def as_probability(cell: str) -> float:
-    try:
-        value = parse_number(cell)
-    except ValueError:
-        return np.nan
-    return value if 0 <= value <= 1 else np.nan
+    return value if 0 <= (value := as_number(cell)) <= 1 else np.nan
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """`melapath calibrate`: the same weights, with a decision that is fitted on another hospital's patients."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,14 +7,13 @@ from pathlib import Path
 import pandas as pd
 
 from monai_apps.cohort.labels import Target
-from monai_apps.cohort.manifest import Case, inputs_of
-from monai_apps.cohort.seen import FITTED_SPLITS, SCANS_FILE, SPLITS_FILE, Seen, refuse_copies, scans_of
+from monai_apps.cohort.manifest import Case, inputs_of, require_patients
+from monai_apps.cohort.seen import FITTED_SPLITS, SPLITS_FILE, Seen, refuse_copies
 from monai_apps.digests import digest
-from monai_apps.errors import UserError, listed, some
+from monai_apps.errors import UserError, some
 from monai_apps.files import write_csv, write_text
 from monai_apps.inference.bundle import load_model
 from monai_apps.inference.model import SlidePredictor
-from monai_apps.inference.saving import copy_parts, with_checksums, write_metadata
 from monai_apps.ownership import claim, discard
 from monai_apps.progress import say
 from monai_apps.reports.evaluation import write_evaluation
@@ -25,13 +23,13 @@ from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS, Calibration, as
 from monai_apps.stats.class_calibration import Rule, fit_rule, plain_rule
 from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
 from monai_apps.stats.scores import LEVELS
-from monai_apps.stored.trained import METADATA, SUMMARY, bundle_parts, caution_of, read_finished, read_summary
+from monai_apps.stored.trained import SUMMARY, bundle_parts, caution_of, read_finished, read_summary
 from monai_apps.tracking.runs import Run
+from monai_apps.training.derived import inherited_settings, refuse_finished, write_derived
 from monai_apps.training.folder import BUNDLE_FILES
 from monai_apps.training.fuse import splits_table
 from monai_apps.training.held_out import as_in_a_hospital, as_scores, labelled_scores, predict_all, write_answers
-from monai_apps.training.record import record_bundle
-from monai_apps.version import code_version
+from monai_apps.training.record import closing_words, record_bundle
 
 UNFINISHED = ".calibrating"
 CALIBRATION = "calibration"
@@ -41,8 +39,7 @@ TO_CONFIRM = "this is a screen, whose positive call is only a reason to test"
 def new_patients(root: Path, target: Target, cases: Sequence[Case], independent: bool) -> list[Case]:
     """Those marked `test` check the new decision, and the others fit it."""
     labelled, seen = [case for case in cases if case.has_label(target)], Seen.by([root])
-    if nameless := [f"{case.where}: no patient; fill in that column" for case in labelled if not case.patient]:
-        raise UserError(f"{cases[0].manifest}: {listed(nameless)}")
+    require_patients(labelled)
     refuse_copies(labelled)
     if len(labelled) < len(cases):
         say(f"{len(cases) - len(labelled)} slides have no label for {target.name}, and are left out")
@@ -73,8 +70,7 @@ def calibrate(root: Path, cases: Sequence[Case], out: Path, sensitivity: float |
         raise UserError(f"--sensitivity {sensitivity:g}: give a share from 0.5 to below 1, such as 0.95")
     if sensitivity and not target.is_binary:
         raise UserError(f"a sensitivity is of one finding, and {target.name} has more classes; leave it out")
-    if (out / METADATA).is_file() and not (out / UNFINISHED).exists():
-        raise UserError(f"{out}: the bundle there would be overwritten; choose another --out")
+    refuse_finished(out, UNFINISHED)
     own = new_patients(root, target, cases, independent)
     require_enough(target, own, "are new to the model")
     model = load_model(root)
@@ -110,18 +106,14 @@ def write_calibrated(
     sensitivity: float | None,
 ) -> int:
     write_text(out / UNFINISHED, "")
-    scores, earlier, seen = as_scores(cases, answers, with_tiles=False)[0], model.bundle.summary, Seen.by([model.root])
+    scores = as_scores(cases, answers, with_tiles=False)[0]
     figures = write_evaluation(out / "eval", [scores], cases, LEVELS[1:])
     write_csv(out / "eval" / PAIRED_SCORES, nameless_scores(scores))
-    if seen.has_names:  # Or the table would pass for that of everyone whom the model has seen.
+    if Seen.by([model.root]).has_names:  # Or the table would pass for that of everyone whom the model has seen.
         write_csv(out / SPLITS_FILE, splits_table(model.root, cases))
-    trained = copy_parts(model, out)
-    write_text(out / SCANS_FILE, json.dumps(scans_of(cases) | seen.scans, sort_keys=True))
-    trained = replace(trained, calibration=rule, threshold=getattr(rule, "threshold", None), formerly={})
-    trained = replace(trained, caution=TO_CONFIRM if sensitivity else "")
-    trained = replace(trained, mlflow_run=run.id, code_version=code_version(), settings_digest=digest(model.identity))
-    write_metadata(out, trained := with_checksums(out, trained), model, earlier["backbone"])
-    settings = {key: earlier.get(key) for key in ("backbone", "head", "max_steps", "region", "features")}
+    changes = {"caution": TO_CONFIRM if sensitivity else "", "settings_digest": digest(model.identity)}
+    trained = write_derived(model, out, cases, rule, mlflow_run=run.id, **changes)
+    settings = inherited_settings(model)
     settings |= {"model": model.name, "calibrated_from": model.trained.version, "sensitivity": sensitivity}
     here = pd.DataFrame(
         [(c.slide_id, c.patient, c.split, "") for c in cases], columns=["slide_id", "patient", "split", "left_out"]
@@ -132,6 +124,5 @@ def write_calibrated(
     run.log(params={key: value for key, value in settings.items() if value is not None}, tags={"model": model.name})
     record_bundle(out, run, settings, here, figures)
     discard([out / UNFINISHED])
-    notes = {"Calls": rule.guarantee, "Caution": caution, "Trained bundle": str(out)}
-    print("\n".join([figures.summary([CALIBRATION]), *(f"{name}: {text}" for name, text in notes.items() if text)]))
+    print(closing_words(out, figures, [CALIBRATION]))
     return int(figures.metrics.failed.any())

@@ -31,14 +31,13 @@ from monai_apps.stats.scores import LEVELS
 from monai_apps.stored.trained import WRITTEN_FOLDERS, bundle_parts, read_trained
 from monai_apps.study.out_of_fold import pooled_rows, study_scores
 from monai_apps.study.plan import Fold, Plan, Recipe
-from monai_apps.tracking.client import disable_telemetry
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
 from monai_apps.training.driver import fitted, train
 from monai_apps.training.folder import close_progress
 from monai_apps.training.held_out import as_in_a_hospital
 from monai_apps.training.settings import Settings
 
-RECORD, FOLD_RECORD = STUDY_RECORD, ".fold.json"
+FOLD_RECORD = ".fold.json"
 SHARED_NAMES = ("predictions.csv", "patients.csv", "metrics.csv")
 FOLDS, MODEL, SPLITS = "folds", "model", "splits.csv"
 OUT_OF_FOLD = f"scored out of fold, by a model that was made only to test the method; see {STUDY_PAGE}"
@@ -58,8 +57,7 @@ class Study:
             raise UserError("crossval runs in one process; start it without torchrun")
         if any(case.split for case in plan.everyone):
             say(f"{plan.manifest}: its split column is not used, since every labelled patient is cross-validated")
-        disable_telemetry()
-        tables = [*SHARED_NAMES, PAIRED_SCORES, STUDY_PAGE, RECORD, f"{FOLDS}/*/{SPLITS}"]
+        tables = [*SHARED_NAMES, PAIRED_SCORES, STUDY_PAGE, STUDY_RECORD, f"{FOLDS}/*/{SPLITS}"]
         inputs = [*inputs_of(plan.everyone), *bundle_parts([plan.donor.root] if plan.donor else [])]
         with claim(self.out, [*tables, *evaluation_files([name]), *review_files([name])], inputs):
             self.version, folds = plan.digest, plan.all_folds
@@ -74,7 +72,7 @@ class Study:
 
     def open_parent(self) -> Run:
         """A study that is started again goes on in its own run."""
-        record = json.loads((self.out / RECORD).read_bytes()) if (self.out / RECORD).is_file() else {}
+        record = json.loads((self.out / STUDY_RECORD).read_bytes()) if (self.out / STUDY_RECORD).is_file() else {}
         begun = any(self.out.glob(f"{FOLDS}/*/{FOLD_RECORD}")) or (self.out / MODEL).exists()
         if record and record["digest"] != self.version and begun:
             raise UserError(
@@ -85,7 +83,7 @@ class Study:
             raise UserError(f"{self.out / taken[0]} is not of this study; move it away, or choose another --out")
         name = self.plan.recipe.keys.get("run_name") or self.out.resolve().name
         parent = Run.start(name, resume=record["mlflow_run"] if record.get("digest") == self.version else None)
-        write_text(self.out / RECORD, json.dumps({"digest": self.version, "mlflow_run": parent.id}))
+        write_text(self.out / STUDY_RECORD, json.dumps({"digest": self.version, "mlflow_run": parent.id}))
         return parent
 
     def settings(self, name: str, tested: Sequence[Case], root: Path) -> Settings:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_apps.cohort.labels import TUMOR, Target, name_for
-from monai_apps.cohort.manifest import Case, read_manifest
+from monai_apps.cohort.manifest import Case, read_manifest, require_patients
 from monai_apps.cohort.seen import CROSSVAL, refuse_copies
 from monai_apps.cohort.site_splits import deal_sites
 from monai_apps.cohort.splits import deal, draw_folds, strata_of
@@ -22,7 +22,7 @@ from monai_apps.tracking.registry import model_folder
 from monai_apps.training.cohort import missing_files, target_in
 from monai_apps.training.launch import settings_of
 from monai_apps.training.leaks import read_donor
-from monai_apps.training.settings import Settings, used_by
+from monai_apps.training.settings import Settings, target_keys, used_by
 
 SET_BY_THE_STUDY = ("manifest", "output_dir", "target", "classes", "seed", "study_splits", "parent_run", "fold")
 INNER_SHARES = {"train": 0.8, "val": 0.2}
@@ -70,21 +70,20 @@ class Plan:
         self.settings = self.recipe.settings(manifest=self.manifest, seed=self.seed)
         self.config, parts = self.settings.config, Parts(self.settings.config)
         self.sites_apart = bool(parts["keep_sites_apart"])
-        named = (parts["target"], parts["classes"]) if "target" in self.config else (TUMOR.name, None)
-        self.target: Target = target_in(self.manifest, *named)
+        self.target: Target = target_in(self.manifest, *target_keys(self.config))
         if self.target.outlined and self.repeats > 1:
             raise UserError("TumorNet's tiles are not pooled over repeats; run it again with another --seed")
         reading = {key: parts[key] for key in ("mpp", "tumor_label")}
         self.everyone = read_manifest(self.manifest, targets=[self.target], **reading)
         self.cases = [replace(case, split=CROSSVAL) for case in self.everyone if case.has_label(self.target)]
-        outlined = [bool(case.annotation) for case in self.cases]
-        given = self.config.get("tumornet") and parts["tumornet"]
-        wants_tumor = self.config.get("region") == "tumor" and not given
-        self.trains_tumornet = wants_tumor and any(case.annotation for case in self.everyone) and not all(outlined)
-        if not self.trains_tumornet and (self.tumornet.overlays or self.tumornet.keys):
-            if not (wants_tumor and any(outlined)):
-                raise UserError("this study trains no TumorNet; leave out --tumornet-overlay and --tumornet-set")
-            self.trains_tumornet = True
+        given, asked = (
+            self.config.get("tumornet") and parts["tumornet"],
+            bool(self.tumornet.overlays or self.tumornet.keys),
+        )
+        can = self.config.get("region") == "tumor" and not given and any(case.annotation for case in self.everyone)
+        if asked and not can:
+            raise UserError("this study trains no TumorNet; leave out --tumornet-overlay and --tumornet-set")
+        self.trains_tumornet = can and (asked or not all(case.annotation for case in self.cases))
         inherited = ["quick"] * ("quick" in self.recipe.overlays and not self.tumornet.overlays)
         self.tumornet = replace(
             self.tumornet, overlays=[*inherited, *self.tumornet.overlays], keys=reading | {**self.tumornet.keys}
@@ -93,8 +92,7 @@ class Plan:
         self.refuse_unusable()
 
     def refuse_unusable(self) -> None:
-        if nameless := [f"{case.where}: no patient; fill in that column" for case in self.cases if not case.patient]:
-            raise UserError(f"{self.manifest}: {listed(nameless)}")
+        require_patients(self.cases)
         on_tissue = self.config.get("region") == TISSUE
         if missing := [problem for case in self.cases for problem in missing_files(case, on_tissue)]:
             raise UserError(f"{self.manifest}: {listed(missing)}")
@@ -112,7 +110,7 @@ class Plan:
                 "leave it out, and each fold trains its own TumorNet on its training patients' outlines"
             )
 
-    @property
+    @cached_property
     def labels(self) -> dict[str, str]:
         return {case.patient: case.labels.get(self.target.name, "outlined") for case in self.cases}
 
@@ -131,8 +129,8 @@ class Plan:
 
     def splits_without(self, tested: Sequence[Case]) -> dict[str, str]:
         """`train` or `val` for every other patient. Those with no label may still teach a TumorNet."""
-        patients, sites = {case.patient for case in tested}, {case.site for case in tested if self.sites_apart}
-        others = [case for case in self.everyone if case.patient not in {"", *patients} and case.site not in sites]
+        patients, sites = {"", *(case.patient for case in tested)}, {case.site for case in tested if self.sites_apart}
+        others = [case for case in self.everyone if case.patient not in patients and case.site not in sites]
         return deal(strata_of(others), INNER_SHARES, self.seed, {})
 
     @property

@@ -23,12 +23,11 @@ from monai_apps.ownership import claim, discard
 from monai_apps.progress import say
 from monai_apps.reports.evaluation import Evaluation, flat_metrics
 from monai_apps.reports.prediction import Prediction
-from monai_apps.stored.trained import caution_of, read_summary, read_trained
 from monai_apps.tracking.runs import Run
 from monai_apps.training.finalize import finalize
 from monai_apps.training.folder import BUNDLE_FILES, Progress, checkpoint_file, close_progress, kept_file, open_progress
 from monai_apps.training.held_out import evaluate_held_out
-from monai_apps.training.record import record_bundle, record_curves
+from monai_apps.training.record import closing_words, record_bundle, record_curves
 from monai_apps.training.settings import Settings
 from monai_apps.training.tiles import CohortTiles
 
@@ -132,10 +131,7 @@ def fit(parts: Parts, config: dict, root: Path, progress: Progress, run: Run | N
 
 
 def report(root: Path, figures: Evaluation) -> None:
-    trained = read_trained(root)
-    notes = {"Calls": trained.calibration and trained.calibration.guarantee}
-    notes |= {"Caution": caution_of(trained, read_summary(root)), "Trained bundle": str(root)}
-    say("\n".join([figures.summary(FITTED_SPLITS), *(f"{name}: {text}" for name, text in notes.items() if text)]))
+    say(closing_words(root, figures, FITTED_SPLITS))
     if figures.metrics.failed.any():
         say(f"error: held-out slides failed; the reasons are in {root / 'eval/predictions.csv'}")
         sys.exit(SlideError.exit_status)

@@ -16,7 +16,7 @@ from monai_apps.cohort.tables import read_table
 from monai_apps.errors import UserError, causes, explain
 from monai_apps.files import write_csv, write_text
 from monai_apps.inference.batch import predict
-from monai_apps.inference.bundle import Parts, load_model
+from monai_apps.inference.bundle import load_model
 from monai_apps.ownership import claim, discard_matching
 from monai_apps.progress import say
 from monai_apps.reports.bap1_paper import write_bap1_report
@@ -34,6 +34,7 @@ from monai_apps.training.experiment_plan import Member, Plan
 from monai_apps.training.held_out import as_in_a_hospital
 from monai_apps.training.launch import merged_config, train
 from monai_apps.training.leaks import read_donor
+from monai_apps.training.settings import target_keys
 
 REPORTS = {"bap1": write_bap1_report, "cohort_size": write_cohort_size_report}
 RESULT_FILES = (
@@ -61,9 +62,7 @@ class Sweep:
         if self.plan.report not in (None, *REPORTS):
             raise UserError(f"{self.plan.name}: no report '{self.plan.report}'; choose from {', '.join(REPORTS)}")
         configs = [merged_config(one.model, one.overlays, one.settings) for one in self.plan.members]
-        self.targets = [
-            target_named(Parts(one)["cohort#target"], one.get("classes") and Parts(one)["classes"]) for one in configs
-        ]
+        self.targets = [target_named(*target_keys(config)) for config in configs]
         if not all(target.is_binary for target in self.targets):
             raise UserError("an experiment's tables are for two classes; for more, use melapath train and compare")
         self.cases = self.read(self.manifest)

@@ -29,9 +29,8 @@ class CachedEncoder(TileEncoder):
         """Of the weights, and of what the steps before them make of fixed tiles."""
         hashed, side = hashlib.sha256(self.frozen.description.encode()), self.tiling.tile_px
         ramps = torch.arange(3 * side**2).remainder(251).view(3, side, side) // torch.tensor([1, 4]).view(2, 1, 1, 1)
-        for tensor in (*self.frozen.state_dict().values(), self.prepare(torch.cat([ramps, 255 - ramps]).byte())):
-            hashed.update(tensor.cpu().numpy().tobytes())
-        return digest(hashed.hexdigest(), type(self.inferer).__name__, vars(self.inferer))
+        hashed.update(self.prepare(torch.cat([ramps, 255 - ramps]).byte()).cpu().numpy().tobytes())
+        return digest(self.frozen.checksum, hashed.hexdigest(), type(self.inferer).__name__, vars(self.inferer))
 
     def file_of(self, tiles: Tiles) -> Path:
         """The file that `read_bag` opens for these tiles. Outlines and TumorNet choose many of the same ones."""

@@ -33,13 +33,15 @@ class SlideFeatures:
     """A frozen encoder's features stay on disk: a cohort's would not fit in memory."""
 
     def load(self, most: int | None = None, at_random: bool = False) -> Bag:
-        """With `most`, a sample of the tiles: drawn anew, or spread evenly."""
-        if isinstance(self.source, Bag):
-            return self.source
-        if most is None or (count := len(self.source)) <= most:
-            return self.source.bag()
-        some = torch.randperm(count)[:most].sort().values.numpy() if at_random else np.arange(most) * count // most
-        return self.source.bag(some)
+        return self.source if isinstance(self.source, Bag) else sampled(self.source, most, at_random)
+
+
+def sampled(stored: Stored, most: int | None, at_random: bool = False) -> Bag:
+    """With `most`, a sample of the tiles: drawn anew, or spread evenly."""
+    if most is None or (count := len(stored)) <= most:
+        return stored.bag()
+    some = torch.randperm(count)[:most].sort().values.numpy() if at_random else np.arange(most) * count // most
+    return stored.bag(some)
 
 
 def commonest_features(cohort: TrainingCohort) -> ImportedFeatures:

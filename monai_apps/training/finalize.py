@@ -21,7 +21,7 @@ from monai_apps.stats.calibration import DECIMALS, HELD_OUT
 from monai_apps.stats.class_calibration import plain_rule
 from monai_apps.stored.config import Config, as_yaml
 from monai_apps.stored.trained import TRAINING_CONFIG, TUMORNET_FOLDER, Trained
-from monai_apps.training.features import SlideFeatures
+from monai_apps.training.features import sampled
 from monai_apps.training.folder import Progress, kept_file
 from monai_apps.training.held_out import held_out, labelled_scores, predict_all
 from monai_apps.training.settings import Settings
@@ -47,8 +47,7 @@ def fit_familiarity(tiles: CohortTiles, stain_augmentation: float = 0) -> Famili
         return torch.cat([looks_of(255 * augment(one["image"][None] / 255)) for one in loaded])
 
     def sampled_features(slides: list[SlideTiles]) -> torch.Tensor:
-        stored = [SlideFeatures("", 0, own.features) for own in slides if own.features]
-        return torch.cat([one.load(per_slide(slides)).features[:, 0] for one in stored])
+        return torch.cat([sampled(own.features, per_slide(slides)).features[:, 0] for own in slides if own.features])
 
     read_pixels = all(len(own.tiles) for slides in both for own in slides)
     return Familiarities(

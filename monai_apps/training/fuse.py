@@ -1,6 +1,5 @@
 """`melapath fuse`: clinical data added to a trained bundle, fitted on patients that its network did not train on."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,14 +8,13 @@ import pandas as pd
 
 from monai_apps.cohort.columns import column_name
 from monai_apps.cohort.manifest import Case, inputs_of, name_key
-from monai_apps.cohort.seen import FITTED_SPLITS, SCANS_FILE, SPLITS_FILE, Seen, refuse_copies, scans_of
+from monai_apps.cohort.seen import FITTED_SPLITS, SPLITS_FILE, Seen, refuse_copies
 from monai_apps.cohort.tables import read_table
 from monai_apps.digests import digest
 from monai_apps.errors import UserError, some
 from monai_apps.files import write_csv, write_text
 from monai_apps.inference.bundle import load_model
 from monai_apps.inference.model import SlideModel
-from monai_apps.inference.saving import copy_parts, with_checksums, write_metadata
 from monai_apps.nuclei.slide import ALL_FEATURES
 from monai_apps.ownership import claim, discard
 from monai_apps.progress import say, track
@@ -28,14 +26,14 @@ from monai_apps.stats.comparison import RunResults, paired_tests
 from monai_apps.stats.fusion import IMAGE, NUCLEAR_PREFIX
 from monai_apps.stats.metrics import describe_auc
 from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
-from monai_apps.stored.trained import METADATA, SUMMARY, bundle_parts, caution_of, read_finished, read_summary
+from monai_apps.stored.trained import SUMMARY, bundle_parts, caution_of, read_finished, read_summary
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
+from monai_apps.training.derived import inherited_settings, refuse_finished, write_derived
 from monai_apps.training.folder import BUNDLE_FILES
 from monai_apps.training.fusion_fit import HeldOut, check_columns, fused, score_slide
 from monai_apps.training.held_out import as_in_a_hospital, as_scores, write_answers
 from monai_apps.training.leaks import read_donor
 from monai_apps.training.record import record_bundle
-from monai_apps.version import code_version
 
 UNFINISHED = ".fusing"
 
@@ -83,8 +81,7 @@ def fuse(
         raise UserError(f"{root}: cannot be fused; give a biomarker of two classes, as its training left it")
     if trained.model.casefold() in added:
         raise UserError(f"{trained.model} is what this model predicts; leave it out of --columns")
-    if (out / METADATA).is_file() and not (out / UNFINISHED).exists():
-        raise UserError(f"{out}: the bundle there would be overwritten; choose another --out")
+    refuse_finished(out, UNFINISHED)
     model = load_model(root)
     work = roles(model, cases, independent)
     check_columns([case for case, _ in work], model.target, added)
@@ -110,15 +107,10 @@ def write_fused(model: SlideModel, slides: Sequence[HeldOut], added: list[str], 
     write_csv(out / SPLITS_FILE, splits := splits_table(model.root, cases))
     values = [(column, *pair) for column, weights in fusion.categories.items() for pair in weights.items()]
     write_csv(out / "eval/categories.csv", pd.DataFrame(values, columns=["column", "value", "weight"]))
-    trained, rule, image = copy_parts(model, out), answers[0].rule, model.bundle.summary
-    write_text(out / SCANS_FILE, json.dumps(scans_of(cases) | Seen.by([model.root]).scans, sort_keys=True))
-    assert isinstance(rule, Calibration)
-    trained = replace(trained, fusion=fusion.sealed(), calibration=rule, threshold=rule.threshold, caution="")
-    trained = replace(trained, mlflow_run=run.id, code_version=code_version(), formerly={})
-    trained = with_checksums(out, replace(trained, settings_digest=digest(model.identity, added)))
-    write_metadata(out, trained, model, image["backbone"])
+    changes = {"fusion": fusion.sealed(), "caution": "", "settings_digest": digest(model.identity, added)}
+    trained = write_derived(model, out, cases, answers[0].rule, mlflow_run=run.id, **changes)
     settings = {"model": model.name, "tile_um": trained.tile_um, "tile_px": trained.tile_px}
-    settings |= {key: image.get(key) for key in ("backbone", "head", "max_steps", "region", "features")}
+    settings |= inherited_settings(model)
     settings |= {"fused_with": ", ".join(added), "image_model": model.trained.identity}
     write_summary(out / SUMMARY, model.target, settings, splits, figures)
     cells = {"caution": caution_of(trained, read_summary(out)), "version": trained.version}

@@ -1,6 +1,6 @@
 """A finished bundle's model card, and its record in MLflow. Nothing that names a patient or shows a slide is sent."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,3 +44,11 @@ def record_curves(root: Path, progress: Progress, run: Run) -> None:
     plot_learning_curves(plot, curves, trained.model, trained.note)
     for file in (table, plot):
         run.upload(file, RESULTS_ARTIFACT)
+
+
+def closing_words(root: Path, figures: Evaluation, apart: Collection[str]) -> str:
+    """A finished bundle's figures, with what its calls promise."""
+    trained = read_trained(root)
+    notes = {"Calls": trained.calibration and trained.calibration.guarantee}
+    notes |= {"Caution": caution_of(trained, read_summary(root)), "Trained bundle": str(root)}
+    return "\n".join([figures.summary(apart), *(f"{name}: {text}" for name, text in notes.items() if text)])

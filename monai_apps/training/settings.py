@@ -23,6 +23,12 @@ def used_by(config: Config) -> Config:
     return needed_by(config, [*STEPS, "output_dir"])
 
 
+def target_keys(config: Config) -> tuple[str, list[str] | None]:
+    """The target's name and classes. TumorNet's recipe has keys for neither."""
+    parts = Parts(config)
+    return parts["cohort#target"], config.get("classes") and parts["classes"]
+
+
 @dataclass(frozen=True)
 class Settings:
     config: Config

@@ -89,7 +89,8 @@ class CohortTiles:
     @cached_property
     def slides(self) -> list[SlideTiles]:
         """A failed slide stops the run now, or it would quietly change the cohort. A study gives it a row instead."""
-        self.for_every_case(self.check, "Checking slides")
+        if not self.cohort.in_study:
+            self.for_every_case(self.check, "Checking slides")
 
         def index(case: Case) -> SlideTiles:
             own, roles = self.index(case), {self.cohort.role(case, fold) for fold in self.cohort.folds}
@@ -230,8 +231,6 @@ class CohortTiles:
                 )
         return slides
 
-    def records(
-        self, role: str, fold: int | None = None, per_slide: int | None = None, as_trained: bool = False
-    ) -> list[dict[str, Any]]:
+    def records(self, role: str, fold: int | None = None, per_slide: int | None = None) -> list[dict[str, Any]]:
         """For a `WSITileDataset`: the tiles of `train` or `val`, at most `per_slide` of each slide."""
-        return [record for own in self.in_role(role, fold, as_trained) for record in own.records(per_slide)]
+        return [record for own in self.in_role(role, fold) for record in own.records(per_slide)]
