@@ -1,22 +1,24 @@
 """INPUT of a command: a manifest, slide files or folders."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from monai_apps.cohort.companions import is_named_as_picture, is_own_picture, pictures_of_scans, stain_words
-from monai_apps.cohort.manifest import Case, identity_problems, patient_from_name, read_manifest
+from monai_apps.cohort.manifest import Case, default_id, identity_problems, patient_from_name, read_manifest
 from monai_apps.errors import UserError, listed, some
 from monai_apps.progress import say
-from monai_apps.slides.dicom import series_in
+from monai_apps.slides.containers import UNREAD
+from monai_apps.slides.dicom import is_dicom, is_dicom_image, series_in
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xlsm"}
 FEATURE_SUFFIXES = {".h5", ".hdf5", ".pt", ".pth", ".npy"}
 SLIDE_SUFFIXES = {
     *(".svs", ".tif", ".tiff", ".ndpi", ".vms", ".vmu", ".scn", ".mrxs", ".svslide", ".bif", ".czi", ".avs"),
-    *(".dcm", ".png", ".jpg", ".jpeg"),
+    *(".qptiff", ".btf", ".tf2", ".tf8", ".dcm", ".png", ".jpg", ".jpeg"),
     # These do not open, but a row that says so is better than a slide passed over in silence.
-    *(".isyntax", ".vsi", ".qptiff", ".kfb", ".btf"),
+    *UNREAD,
 }
 
 
@@ -36,7 +38,7 @@ def gather_cases(
         if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
             cases += read_manifest(path, labelled=labelled, mpp=mpp, tumor_label=tumor_label)
             continue
-        found = scans_in(path, skip) if path.is_dir() else [Case(slide=path, slide_id=path.stem)]
+        found = scans_in(path, skip) if path.is_dir() else [Case(slide=path, slide_id=default_id(path))]
         for case in found:
             features = case.slide if case.slide.suffix.lower() in FEATURE_SUFFIXES else None
             cases.append(replace(case, features=features, patient=patient_from_name(case.slide), fallback_mpp=mpp))
@@ -74,20 +76,26 @@ def slides_in(folder: Path, skip: Path | None = None) -> list[tuple[Path, str]]:
     found = [
         file
         for file in sorted(folder.rglob("*"))
-        if file.suffix.lower() in SLIDE_SUFFIXES | FEATURE_SUFFIXES
+        if (is_dicom_image(file) if is_dicom(file) else file.suffix.lower() in SLIDE_SUFFIXES | FEATURE_SUFFIXES)
         and not file.is_dir()
         and not any(part.startswith(".") for part in file.relative_to(folder).parts)
         and not (skip and file.is_relative_to(skip))
         and not is_own_picture(file)
     ]
-    files = [file for file in found if file.suffix.lower() in SLIDE_SUFFIXES] or found
-    slides = [(file, file.stem) for file in files if file.suffix.lower() != ".dcm"]
-    dicom = [file for file in files if file.suffix.lower() == ".dcm"]
-    series = series_in(dicom) if dicom else []
-    folders = [levels[0].parent for levels in series]
-    for first, *other_levels in series:
-        has_own_folder = other_levels and folders.count(first.parent) == 1
-        slides.append((first, first.parent.name if has_own_folder else first.stem))
+    files = [file for file in found if file.suffix.lower() not in FEATURE_SUFFIXES] or found
+    dicom = set(filter(is_dicom, files))
+    slides = [(file, file.stem) for file in files if file not in dicom] + series_ids(sorted(dicom), folder)
     if not slides:
         raise UserError(f"{folder}: no slides in this folder; name slide files, a folder of them or a manifest")
     return sorted(slides)
+
+
+def series_ids(files: list[Path], root: Path) -> list[tuple[Path, str]]:
+    """A PACS calls every patient's folders and files the same, so namesakes with no suffix get their whole path."""
+    series = series_in(files)
+    folders = Counter(levels[0].parent for levels in series)
+    named = {first: first.parent if others and folders[first.parent] == 1 else first for first, *others in series}
+    ids = {first: default_id(first) if place == first else place.name for first, place in named.items()}
+    counts = Counter(name.casefold() for name in ids.values())
+    twins = {first for first, name in ids.items() if counts[name.casefold()] > 1 and first.suffix.lower() != ".dcm"}
+    return [(first, "_".join(named[first].relative_to(root).parts) if first in twins else ids[first]) for first in ids]

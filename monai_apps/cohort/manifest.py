@@ -14,16 +14,30 @@ from monai_apps.cohort.tables import MAX_ROWS, as_number, read_table
 from monai_apps.digests import digest, stamp
 from monai_apps.errors import NoCall, SlideError, UserError, listed, some
 from monai_apps.progress import say
-from monai_apps.slides.reader import file_stamps, open_slide, scan_digest
+from monai_apps.slides.dicom import is_dicom
+from monai_apps.slides.reader import open_slide, scan_digest
+from monai_apps.slides.slide import file_stamps
 from monai_apps.slides.survey import Survey
 
 IHC_FILES = ("ihc_slide", "ihc_annotation")
 SOURCES = ("slide", "features")
-KNOWN_COLUMNS = (*SOURCES, "slide_id", "patient", "annotation", "mpp", "split", "site", *BIOMARKERS, *IHC_FILES)
+KNOWN_COLUMNS = (
+    *SOURCES,
+    "slide_id",
+    "patient",
+    "annotation",
+    "mpp",
+    "scene",
+    "split",
+    "site",
+    *BIOMARKERS,
+    *IHC_FILES,
+)
 TCGA_PATIENT = re.compile(r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}(?![0-9A-Z])", re.IGNORECASE)
 # An id names a folder among the batch's own files.
 UNSAFE_ID = re.compile(r"^\.|[/\\\x00-\x1f]|\.(csv|html|json)$", re.IGNORECASE)
 MAX_ID_BYTES = 200
+BLANKS = ("", "na", "n/a", "nan")
 NPY_HEADER_BYTES = 128
 
 
@@ -42,6 +56,8 @@ class Case:
     """The manifest's, which overrides the file."""
     fallback_mpp: float | None = None
     """The command's, for a file with no usable scale."""
+    scene: int | None = None
+    """Which of a file's scenes, from 1."""
     split: str = ""
     site: str = ""
     ihc_slide: Path | None = None
@@ -84,7 +100,8 @@ class Case:
     @property
     def scan(self) -> str | None:
         """The same for a copy of the slide under any name."""
-        return known_scan(self.slide, stamp(self.slide))
+        scan = known_scan(self.slide, stamp(self.slide))
+        return digest(scan, self.scene) if scan and (self.scene or 1) > 1 else scan
 
     @property
     def scans(self) -> list[str]:
@@ -95,22 +112,31 @@ class Case:
     @property
     def given_mpp(self) -> float | None:
         """The scale that is used in place of the file's, if any is."""
-        if self.mpp is None and self.fallback_mpp is not None and not has_scale(self.slide, stamp(self.slide)):
+        if (
+            self.mpp is None
+            and self.fallback_mpp is not None
+            and not has_scale(self.slide, self.scene, stamp(self.slide))
+        ):
             return self.fallback_mpp
         return self.mpp
+
+    @property
+    def stain_in_annotation(self) -> bool:
+        return self.annotation is not None and self.annotation == self.ihc_annotation
 
     def fingerprint(self) -> str:
         """Changes with anything about this slide that could change its result."""
         outline = self.annotation and stamp(self.annotation)
-        features = [stamp(self.features)] if self.features else []
-        return digest(file_stamps(self.slide), outline, self.given_mpp, self.tumor_label, self.set_aside, *features)
+        rare = filter(None, [self.features and stamp(self.features), self.scene, self.stain_in_annotation])
+        return digest(file_stamps(self.slide), outline, self.given_mpp, self.tumor_label, self.set_aside, *rare)
 
     def survey(self) -> Survey:
         if self.set_aside:
             raise NoCall(self.set_aside)
         if not self.has_pixels:
             raise SlideError("only features are given, and this needs the slide itself; fill in the slide column")
-        return Survey(open_slide(self.slide, self.mpp, self.fallback_mpp), self.annotation, self.tumor_label)
+        slide = open_slide(self.slide, self.mpp, self.fallback_mpp, self.scene)
+        return Survey(slide, self.annotation, self.tumor_label, self.stain_in_annotation)
 
 
 @lru_cache(maxsize=MAX_ROWS)
@@ -121,9 +147,9 @@ def known_scan(slide: Path, version: object) -> str | None:
 
 
 @lru_cache(maxsize=MAX_ROWS)
-def has_scale(slide: Path, version: object) -> bool:
+def has_scale(slide: Path, scene: int | None, version: object) -> bool:
     try:
-        return bool(open_slide(slide))
+        return bool(open_slide(slide, scene=scene))
     except SlideError:
         return False
 
@@ -143,6 +169,11 @@ def name_key(name: str) -> str:
     """The same for UM01, um01 and UM-01. 007 stays apart from 7, and 1-11 from 11-1."""
     words = re.findall(r"\d+|[^\W\d_]+|[^\w\s.-]", unicodedata.normalize("NFKC", name).casefold())
     return " ".join(words)
+
+
+def default_id(slide: Path) -> str:
+    """What follows the last dot of a DICOM file that is named by its UID is no suffix."""
+    return slide.name if slide.suffix[1:].isdigit() and is_dicom(slide) else slide.stem
 
 
 def patient_from_name(slide: Path) -> str:
@@ -206,19 +237,24 @@ def parse_row(number: int, cells: dict[str, str], folder: Path, targets: dict[st
                 parsed[target.name] = label
         except ValueError as error:
             problems.append(str(error))
-    mpp = None if cells.get("mpp", "").casefold() in ("", "na", "n/a", "nan") else as_number(cells["mpp"])
+    mpp = None if cells.get("mpp", "").casefold() in BLANKS else as_number(cells["mpp"])
     if mpp is not None and not mpp > 0:
         problems.append(f"mpp '{cells['mpp']}' is not a positive number; write µm per pixel, such as 0.25")
+    scene = None if cells.get("scene", "").casefold() in BLANKS else as_number(cells["scene"])
+    if scene is not None and not (scene >= 1 and scene.is_integer()):
+        problems.append(f"scene '{cells['scene']}' is not a whole number from 1; write which scene of the file to read")
+        scene = None
     case = Case(
         slide=slide,
         features=features,
-        slide_id=cells.get("slide_id") or slide.stem,
+        slide_id=cells.get("slide_id") or default_id(slide),
         # macOS spells an accented letter in two code points, which must not make a second patient.
         patient=unicodedata.normalize("NFC", cells.get("patient") or patient_from_name(slide)),
         annotation=optional_file("annotation"),
         ihc_slide=optional_file("ihc_slide"),
         ihc_annotation=optional_file("ihc_annotation"),
         mpp=mpp,
+        scene=int(scene) if scene else None,
         split=parsed.pop("split", ""),
         site=unicodedata.normalize("NFC", cells.get("site", "")),
         labels=parsed,
@@ -236,7 +272,7 @@ def identity_problems(cases: Sequence[Case]) -> list[str]:
     problems = []
     # Ids that differ only in case would share a folder on Windows and macOS.
     by_id: dict[str, Case] = {}
-    by_file: dict[Path, Case] = {}
+    by_file: dict[tuple[Path, int], Case] = {}
     by_patient: dict[str, Case] = {}
     for case in cases:
         if (namesake := by_patient.setdefault(name_key(case.patient), case)).patient != case.patient:
@@ -247,7 +283,7 @@ def identity_problems(cases: Sequence[Case]) -> list[str]:
         if not case.slide_id or UNSAFE_ID.search(case.slide_id) or len(case.slide_id.encode()) > MAX_ID_BYTES:
             problems.append(f"{case.where}: the slide_id {case.slide_id!r} cannot name a folder; give another")
         first = by_id.setdefault(case.slide_id.casefold(), case)
-        twin = by_file.setdefault(case.slide.resolve(), case)
+        twin = by_file.setdefault((case.slide.resolve(), case.scene or 1), case)
         if first is not case:
             problems.append(
                 f"{case.where}: the slide_id '{case.slide_id}' is also that of {first.where}; "

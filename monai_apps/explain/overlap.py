@@ -9,7 +9,7 @@ import shapely
 from scipy.stats import false_discovery_control
 
 from monai_apps.cohort.manifest import Case, inputs_of
-from monai_apps.errors import NoCall, SlideError, UserError
+from monai_apps.errors import NoCall, SlideError, UserError, remarks
 from monai_apps.explain.registration import open_named, register, require_on_slide
 from monai_apps.files import write_csv
 from monai_apps.inference.model import SlideModel
@@ -20,7 +20,7 @@ from monai_apps.reports.plots import draw_boxes, new_figure, save_figure
 from monai_apps.reports.slide_table import SlideTable
 from monai_apps.slides.grid import boxes_of, cover_of_boxes
 from monai_apps.slides.outlines import read_stained
-from monai_apps.slides.reader import Slide
+from monai_apps.slides.slide import Slide
 from monai_apps.stats.rank_sum import rank_sum
 from monai_apps.stored.trained import bundle_parts
 
@@ -38,13 +38,13 @@ def stained_area(case: Case, he: Slide, label: str | None, checkerboard: Path) -
         raise NoCall("no ihc_annotation")
     # A plain picture states no scale. If the row's is wrong for it, the alignment fails.
     drawn_on = open_named(case.ihc_slide, None, case.mpp or case.fallback_mpp) if case.ihc_slide else he
-    stained = read_stained(case.ihc_annotation, label, drawn_on.bounds_origin)
-    require_on_slide(stained, drawn_on, case.ihc_annotation)
+    stained = read_stained(case.ihc_annotation, label, drawn_on)
+    require_on_slide(stained.shape, drawn_on, case.ihc_annotation)
     if case.ihc_slide is None:
-        return stained, "drawn on the H&E slide"
+        return stained.shape, remarks("drawn on the H&E slide", stained.remark)
     registration = register(he, drawn_on)
     registration.save_checkerboard(checkerboard)
-    return registration.carry(stained), registration.describe()
+    return registration.carry(stained.shape), remarks(registration.describe(), stained.remark)
 
 
 def sides_of(tiles: pd.DataFrame) -> dict[str, pd.Series]:

@@ -123,8 +123,8 @@ class Pathomics:
 
     def tumor_cover(self, survey: Survey, reader: TileReader) -> tuple[np.ndarray | None, str, str]:
         """With where it comes from, and a remark."""
-        if survey.tumor is not None:
-            return reader.grid.cover_by_shape(survey.tumor), "outlines", ""
+        if outlined := survey.outlined:
+            return reader.grid.cover_by_shape(outlined.shape), "outlines", outlined.remark
         if self.tumornet is None:
             return None, "", "no outline and no TumorNet, so tumour is not told from other tissue"
         if (found := self.tumornet.find(survey)).objection:
@@ -135,7 +135,7 @@ class Pathomics:
 
     def measure(self, case: Case, folder: Path) -> dict[str, Any]:
         survey = case.survey()
-        reader = TileReader(survey.slide, TILING)
+        reader = TileReader.of(survey, TILING)
         survey.require_scorable(TILING)
         cover, tumor_from, remark = self.tumor_cover(survey, reader)
         sums, cells = measure_slide(reader, survey.tissue_cells(reader.grid), cover, self.otsu_factor, folder)
@@ -147,7 +147,7 @@ class Pathomics:
         write_overlays(folder / "overlays.png", case.slide_id, samples, self.otsu_factor)
         return {
             "status": "ok",
-            "reason": remarks(remark, reader.remark, survey.slide.scale_remark),
+            "reason": remarks(remark, reader.remark, survey.slide.remark),
             "tumor_from": tumor_from,
             "tiles": len(cells),
             "tumor_tiles": int((regions == "tumor").sum()) if tumor_from else None,

@@ -10,14 +10,16 @@ import shapely
 from PIL import Image
 from scipy import ndimage
 
-from monai_apps.errors import SlideError
+from monai_apps.errors import SlideError, remarks
 from monai_apps.explain.alignment import align, shift, warp
 from monai_apps.files import write_text
 from monai_apps.ownership import claim, discard_matching
 from monai_apps.reports.picture import save_png
-from monai_apps.slides.outline_formats import read_outlines
-from monai_apps.slides.outlines import less_holes
-from monai_apps.slides.reader import Slide, open_slide
+from monai_apps.slides.outline_files import read_outlines
+from monai_apps.slides.outline_formats import Kind
+from monai_apps.slides.outlines import drawn_in, less_negatives, passed_over_in
+from monai_apps.slides.reader import open_slide
+from monai_apps.slides.slide import Slide
 from monai_apps.slides.tissue import Overview, read_overview
 
 WORKING_PX = 640
@@ -110,19 +112,17 @@ def register_outlines(he: Slide, ihc: Slide, annotation: Path, out: Path) -> str
     with claim(out, FILES, [he.path, ihc.path, annotation]):
         discard_matching(out, FILES)  # A failed alignment must not leave an earlier one in its place.
         done = write_registered(he, ihc, annotation, [out / name for name in FILES])
-    scales = [f"{slide.path.name} was {slide.scale_remark}." for slide in (he, ihc) if slide.scale_remark]
+    scales = [f"{slide.path.name}: {slide.remark}." for slide in (he, ihc) if slide.remark]
     return " ".join([done, *scales])
 
 
 def write_registered(he: Slide, ihc: Slide, annotation: Path, files: list[Path]) -> str:
-    outlines = read_outlines(annotation, ihc.bounds_origin)
-    drawn = [outline for outline in outlines if not outline.negative]
-    if not drawn:
-        raise SlideError(f"{annotation.name} holds no outline of an area; draw the stained area")
+    drawing = read_outlines(annotation, ihc)
+    drawn = drawn_in(drawing, annotation, "the stained area")
     require_on_slide(shapely.union_all([outline.shape for outline in drawn]), ihc, annotation)
     registration, features = register(he, ihc), []
     for outline in drawn:
-        shape = registration.carry(less_holes(outline.shape, outline.layer, outlines))
+        shape = registration.carry(less_negatives(outline, drawing))
         shape = shapely.transform(shape, lambda points: (points - he.bounds_origin).round(2))
         names = {"classification": {"name": outline.names[0]}, "name": outline.names[-1]} if outline.names else {}
         properties = {"objectType": "annotation", **names}
@@ -132,4 +132,6 @@ def write_registered(he: Slide, ihc: Slide, annotation: Path, files: list[Path])
         files[2], json.dumps({"ihc_to_he": registration.ihc_to_he.tolist(), "agreement": registration.agreement})
     )
     write_text(files[0], json.dumps({"type": "FeatureCollection", "features": features}))
-    return f"{len(features)} outlines, {registration.describe()}: {files[0]}. Look at {files[1]}."
+    left = passed_over_in(annotation, drawing, [one for one in drawing.outlines if one.kind is not Kind.AREA])
+    about = remarks(registration.describe(), drawing.remark, left)
+    return f"{len(features)} outlines, {about}: {files[0]}. Look at {files[1]}."

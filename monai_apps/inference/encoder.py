@@ -138,7 +138,7 @@ class TileEncoder:
         return Bag.joined([self.encode_batch(cells[part], pixels[part]) for part in parts])
 
     def encode(self, tiles: Tiles) -> Bag:
-        reader = TileReader(tiles.survey.slide, self.tiling)
+        reader = TileReader.of(tiles.survey, self.tiling)
 
         def encode(cells: np.ndarray, pixels: torch.Tensor) -> Bag:
             return self.encode_batch(cells, restain(pixels, tiles.stain))

@@ -16,9 +16,9 @@ import torch
 from monai_apps.cohort.tables import MAX_ROWS
 from monai_apps.digests import stamp
 from monai_apps.errors import SlideError
-from monai_apps.slides.reader import Slide
+from monai_apps.slides.slide import Slide
 
-READING = 1
+READING = 2
 """Raise it when a change to `slides` gives a tile other pixels, or another verdict. No other code shapes features."""
 DATASETS = ("features", "feats")
 MAX_VALUES = 2**30
@@ -93,7 +93,7 @@ class FeatureFile:
         if not (side := side or (None if is_stamps else spacing(corners))):
             return None
         corners, size = corners * px_per_unit, (about.get("level0_width"), about.get("level0_height"))
-        if (corners >= slide.levels[0]).any() or (corners < -side).any() or (all(size) and size != slide.levels[0]):
+        if (corners >= slide.size).any() or (corners < -side).any() or (all(size) and size != slide.size):
             raise SlideError(
                 f"{self.path.name} was made from a scan of another size than {slide.path.name}; "
                 "check the manifest's slide and features columns"

@@ -160,9 +160,7 @@ class SlideModel(ABC):
         if survey is None:
             return answer
         slide = survey.slide
-        return replace(
-            answer, mpp=slide.mpp, file_mpp=slide.file_mpp, reason=remarks(answer.reason, slide.scale_remark)
-        )
+        return replace(answer, mpp=slide.mpp, file_mpp=slide.file_mpp, reason=remarks(answer.reason, slide.remark))
 
     def area_mm2(self, tiles: int) -> float:
         return round(tiles * (self.reader.tiling.tile_um / 1000) ** 2, DECIMALS)

@@ -104,8 +104,8 @@ class TumorRegion:
 
     def among(self, survey: Survey, boxes: np.ndarray, tiles: Tiles | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         """Which boxes are tumour, and what is to be said of them. Our own `tiles` lie on a grid, which is quicker."""
-        if (outlined := survey.tumor) is not None:
-            return cover_of_boxes(outlined, boxes) > self.cover, {"source": "outlines"}
+        if outlined := survey.outlined:
+            return cover_of_boxes(outlined.shape, boxes) > self.cover, {"source": "outlines", "remark": outlined.remark}
         if self.finder is None:
             raise SlideError(
                 "no outline and no TumorNet, so normal tissue would be scored as tumour; "

@@ -16,7 +16,7 @@ from monai_apps.ownership import replacing
 from monai_apps.parallel import map_ahead
 from monai_apps.slides.grid import Tiling, at, boxes_of
 from monai_apps.slides.isolation import isolated
-from monai_apps.slides.reader import Slide
+from monai_apps.slides.slide import Slide
 from monai_apps.slides.tiles import TileReader
 
 TILING = Tiling(299 * MPP, 299)
@@ -128,7 +128,7 @@ def sampled_features(slide: Slide, tiles: pd.DataFrame) -> dict[str, float]:
     TileReader(slide, TILING)  # Refuses a scan that is too coarse.
     boxes = boxes_of(tiles)[np.linspace(0, len(tiles) - 1, min(SAMPLED_TILES, len(tiles))).astype(int)]
     side = TILING.tile_um / slide.mpp
-    corners = ((boxes[:, :2] + boxes[:, 2:] - side) / 2).clip(0, np.subtract(slide.levels[0], side).clip(min=0))
+    corners = ((boxes[:, :2] + boxes[:, 2:] - side) / 2).clip(0, np.subtract(slide.size, side).clip(min=0))
 
     def measure(corner: np.ndarray) -> dict[str, float]:
         return isolated(nuclear_sums, slide.read(np.r_[corner, corner + side][None], (TILING.tile_px,) * 2)[0])

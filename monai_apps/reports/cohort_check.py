@@ -16,7 +16,7 @@ from monai_apps.ownership import claim, discard_matching, in_folders
 from monai_apps.progress import say, track
 from monai_apps.reports.picture import SlidePicture, save_png
 from monai_apps.reports.slide_table import SlideTable
-from monai_apps.slides.grid import Tiling, boxes_of
+from monai_apps.slides.grid import Grid, Tiling, boxes_of
 from monai_apps.slides.quality import BLURRED
 from monai_apps.slides.survey import Survey
 from monai_apps.slides.tiles import TileReader, list_tiles
@@ -53,12 +53,12 @@ def check_slide(case: Case, tiling: Tiling, folder: Path, save: bool) -> dict[st
     try:
         opened = case.survey()
         row |= {"mpp": opened.slide.mpp, "file_mpp": opened.slide.file_mpp, "reader": opened.slide.decoder}
-        reader = TileReader(opened.slide, tiling, keep_blurred=True)
-        survey = opened.with_overview()
+        Grid.over(opened.slide, tiling)  # Refuses a scan that is too coarse.
+        reader = TileReader.of(survey := opened.with_overview(), tiling, keep_blurred=True)
         tiles = list_tiles(survey, reader, save_tiles if save else None)
         tiles["blurred"] = pd.MultiIndex.from_frame(tiles[["col", "row"]]).isin(reader.flawed[BLURRED])
         flawed = reader.grid.boxes(np.reshape([cell for own in reader.flawed.values() for cell in own], (-1, 2)))
-        reason = remarks(reader.remark, survey.focus_problem(tiling), opened.slide.scale_remark)
+        reason = remarks(reader.remark, survey.focus_problem(tiling), survey.remark)
         tumor_tiles = int((tiles.tumor_fraction >= TUMORNET_COVER).sum()) if case.annotation else None
         row |= {"reason": reason, "tiles": len(tiles), "tumor_tiles": tumor_tiles}
     except (SlideError, NoCall) as error:
@@ -82,4 +82,5 @@ def write_overview(path: Path, survey: Survey, tiles: pd.DataFrame, flawed: np.n
     if len(flawed):
         picture.boxes(flawed, [(*LEFT_OUT_EDGE[:3], 50)] * len(flawed), LEFT_OUT_EDGE)
         summary += f". No model scores the {len(flawed)} inked, blurred or unreadable tiles (orange)"
-    picture.save(path, [row["slide_id"], summary])
+    passed_over = picture.passed_over(survey.outlined if row["status"] == "ok" else None)
+    picture.save(path, [row["slide_id"], summary, passed_over])

@@ -14,8 +14,8 @@ from monai_apps.cohort.labels import BUILT_IN, Target
 from monai_apps.ownership import replacing
 from monai_apps.reports.prediction import Prediction
 from monai_apps.slides.dicom import MANUFACTURER
-from monai_apps.slides.reader import Slide
 from monai_apps.slides.selection import TISSUE
+from monai_apps.slides.slide import Slide
 from monai_apps.version import code_version
 
 SCHEME = "99MELAPATH"
@@ -44,7 +44,7 @@ def read_source(slide: Slide) -> pydicom.Dataset:
         if file.is_file() and pydicom.misc.is_dicom(file):
             source = pydicom.dcmread(file, stop_before_pixels=True)
             size = (source.get("TotalPixelMatrixColumns"), source.get("TotalPixelMatrixRows"))
-            if source.get("SeriesInstanceUID") == series and size == slide.levels[0]:
+            if source.get("SeriesInstanceUID") == series and size == slide.size:
                 for keyword in MAY_BE_EMPTY:
                     setattr(source, keyword, source.get(keyword))
                 return source
@@ -172,7 +172,7 @@ def write_dicom(paths: Mapping[str, Path], prediction: Prediction, slide: Slide)
     results = {"sr": structured_report(source, prediction)}
     if len(tiles := prediction.tiles) and prediction.tile_um:
         step = prediction.tile_um / slide.mpp
-        values = np.full([int(side / step + 1e-6) for side in slide.levels[0][::-1]], np.nan, np.float32)
+        values = np.full([int(side / step + 1e-6) for side in slide.size[::-1]], np.nan, np.float32)
         values[tiles.row, tiles.col] = tiles.probability
         mask = np.zeros(values.shape, np.uint8)
         mask[tiles.row, tiles.col] = prediction.in_tumor

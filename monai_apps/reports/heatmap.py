@@ -45,6 +45,7 @@ def write_heatmap(
     if outline is not None:
         picture.outline(outline, (230, 90, 0, 255))
     caption = [prediction.slide_id, f"{prediction.model}: {in_words(prediction.row())}"]
+    caption.append(picture.passed_over(survey.outlined if prediction.tumor_from == "outlines" else None))
     caption.append(f"For research use. {prediction.note.capitalize()}")
     picture.save(
         path, caption, (colours(np.linspace(0, 1, 256)), legend_of(prediction.target.classes[prediction.shown], column))

@@ -97,7 +97,7 @@ def layer(name: str, tiles: pd.DataFrame, column: str, survey: Survey) -> dict[s
         laid, spans = np.zeros((*shape[::-1], 4), np.uint8), (boxes * np.tile(shape / extent, 2)).round().clip(0)
         for (left, top, right, bottom), fill in zip(spans.astype(int), fills, strict=True):
             laid[top:bottom, left:right] = fill
-    size = extent / survey.slide.levels[0] * 100
+    size = extent / survey.slide.size * 100
     return {"name": name, "image": data_uri(laid, "png"), "width": size[0], "height": size[1]}
 
 
@@ -110,7 +110,7 @@ def telling_tiles(finding: str, tiles: pd.DataFrame, survey: Survey) -> list[dic
         for box, probability in zip(boxes_of(tiles.loc[chosen]), tiles.probability[chosen], strict=True):
             with suppress(SlideError):
                 image = data_uri(survey.slide.read(box[None], (TELLING_PX, TELLING_PX))[0], "jpeg")
-                x, y = (box[:2] + box[2:]) / 2 / survey.slide.levels[0]
+                x, y = (box[:2] + box[2:]) / 2 / survey.slide.size
                 shown.append({"image": image, "probability": probability, "x": x, "y": y})
         groups.append({"name": f"{name} {finding}", "tiles": shown})
     return groups

@@ -14,6 +14,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from monai_apps.cohort.companions import PNG_MARK
 from monai_apps.ownership import replacing
+from monai_apps.slides.outlines import Region
 from monai_apps.slides.survey import Survey
 
 LONG_SIDE_PX = 1200
@@ -21,6 +22,7 @@ MIN_WIDTH_PX = 760
 MARGIN = 12
 LINE = 24
 LEGEND_PX = 300
+PASSED_OVER = (0, 0, 0, 255)
 Colour = tuple[int, ...]
 
 
@@ -54,8 +56,17 @@ class SlidePicture:
             self.draw.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), fill, edge)
 
     def outline(self, shape: shapely.Geometry, colour: Colour) -> None:
-        for ring in shapely.get_rings(shapely.get_parts(shape)):
-            self.draw.line((shapely.get_coordinates(ring) * self.scale).ravel().tolist(), colour, width=3)
+        for part in shapely.get_parts(shape):
+            for line in shapely.get_rings(part) if part.area else [part]:
+                if len(points := shapely.get_coordinates(line) * self.scale) == 1:
+                    self.draw.circle(points[0].tolist(), 3, colour)
+                self.draw.line(points.ravel().tolist(), colour, width=3)
+
+    def passed_over(self, region: Region | None) -> str:
+        """Draws what the outlines' file holds besides the tumour, and gives the caption's words for it."""
+        for shape in (shapes := region.passed_over if region else []):
+            self.outline(shape, PASSED_OVER)
+        return "Black: what was passed over in the outlines' file" * bool(shapes)
 
     def save(self, path: Path, caption: Sequence[str], ramp: tuple[np.ndarray, str] | None = None) -> None:
         """`ramp` is the colours from 0 to 1, and what they stand for."""

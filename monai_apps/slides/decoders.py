@@ -3,43 +3,64 @@
 Every decoder gives 8-bit RGB, white where nothing was scanned, and ignores ICC profiles.
 """
 
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import lru_cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol
 
+import imagecodecs
 import numpy as np
 import openslide
-import tifffile
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from monai_apps.errors import SlideError
 from monai_apps.slides.isolation import bytes_printed
 
 ICC_POLICY = "ignore"
 MAX_PLAIN_PIXELS = 150_000_000
-# JPEG and Aperio's two kinds of JPEG 2000. cuCIM 26.10 crashes on deflate with a predictor.
-CUCIM_COMPRESSIONS = {7, 33003, 33005}
-CONVERT_BIF = "export it from Roche's viewer as DICOM, or convert it with bioformats2raw and raw2ometiff --rgb"
-CONVERT_ANY = "copy it again, or convert it to a tiled TIFF (vips tiffsave IN OUT.tif --tile --pyramid)"
 
 
 class CorruptPixels(SlideError):
     """Part of a region does not decode; the rest of the slide may."""
 
 
-@dataclass(frozen=True)
-class Header:
-    decoder: str
-    levels: tuple[tuple[int, int], ...]
-    properties: dict[str, str]
-
-
 class Decoder(Protocol):
     def read(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
         """Pixels as (height, width, 3). `x` and `y` count pixels of `level`."""
+
+
+def mosaic(
+    segment: Callable[[int, int], np.ndarray | None], size: tuple[int, int], x: int, y: int, width: int, height: int
+) -> np.ndarray:
+    """A region, from the stored tiles of `size` that `segment` gives by column and row."""
+    pixels, (wide, high) = np.full((height, width, 3), 255, np.uint8), size
+    rows, cols = range(y // high, -(-(y + height) // high)), range(x // wide, -(-(x + width) // wide))
+    for row, col in itertools.product(rows, cols):
+        if (stored := segment(col, row)) is not None:
+            left, top = col * wide - x, row * high - y
+            part = stored[max(0, -top) : height - top, max(0, -left) : width - left]
+            pixels[max(0, top) :, max(0, left) :][: part.shape[0], : part.shape[1]] = part
+    return pixels
+
+
+def used_bits(samples: np.ndarray) -> int:
+    """Cameras put 10, 12 or 14 bits into 16, and files seldom say so. Glass is nearly as bright as they can show."""
+    return max(8, int(np.quantile(samples, 0.999)).bit_length())
+
+
+def bits_remark(bits: int) -> str:
+    return f"its 16-bit samples were read as holding {bits} bits, by the brightest of them" * (bits < 16)
+
+
+def to_bytes(samples: np.ndarray, bits: int) -> np.ndarray:
+    return samples if samples.dtype == np.uint8 else np.minimum(samples >> bits - 8, 255).astype(np.uint8)
+
+
+def to_rgb(samples: np.ndarray, alpha: np.ndarray | None = None) -> np.ndarray:
+    """One channel is grey, and two are fluorescence."""
+    if (count := samples.shape[-1]) < 3:
+        samples = samples.repeat(3, -1) if count == 1 else np.pad(samples, ((0, 0), (0, 0), (0, 1)))
+    return samples[..., :3] if alpha is None else on_white(Image.fromarray(np.dstack([samples[..., :3], alpha])))
 
 
 def on_white(image: Image.Image) -> np.ndarray:
@@ -84,75 +105,25 @@ class CuCimDecoder:
         return np.asarray(region)
 
 
-class PillowDecoder:
+def is_deep_png(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(25)
+    return start.startswith(b"\x89PNG") and start[24:] == b"\x10"
+
+
+class PictureDecoder:
     def __init__(self, path: Path) -> None:
-        with Image.open(path) as image:
-            self.pixels = on_white(image.convert("RGBA"))
+        self.bits = 8
+        if is_deep_png(path):  # Pillow would keep the upper byte alone.
+            samples = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))
+            colours = samples[..., : 1 if samples.shape[-1] < 3 else 3]
+            self.bits = used_bits(colours[::4, ::4])
+            alpha = to_bytes(samples[..., -1], 16) if samples.shape[-1] in (2, 4) else None
+            self.pixels = to_rgb(to_bytes(colours, self.bits), alpha)
+        else:
+            Image.MAX_IMAGE_PIXELS = None  # The header's check has its own limit.
+            with Image.open(path) as image:
+                self.pixels = on_white(image.convert("RGBA"))
 
     def read(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
         return self.pixels[y : y + height, x : x + width]
-
-
-DECODERS: dict[str, Callable[[Path], Decoder]] = {
-    "openslide": OpenSlideDecoder,
-    "cucim": CuCimDecoder,
-    "pillow": PillowDecoder,
-}
-
-
-def open_decoder(path: Path, name: str) -> Decoder:
-    status = path.stat()
-    return cached_decoder(path, name, (status.st_ino, status.st_size, status.st_mtime_ns))
-
-
-@lru_cache(maxsize=4)  # The slides being surveyed, scored and reported on.
-def cached_decoder(path: Path, name: str, version: tuple[int, ...]) -> Decoder:
-    return DECODERS[name](path)
-
-
-def read_header(path: Path) -> Header:
-    try:
-        reference = OpenSlideDecoder(path)
-    except openslide.OpenSlideUnsupportedFormatError:
-        return plain_header(path)
-    except openslide.OpenSlideError as error:
-        # No other decoder is tried: one that ignores a Ventana scan's overlaps would give a wrong picture.
-        fix = CONVERT_BIF if openslide.OpenSlide.detect_format(path) == "ventana" else CONVERT_ANY
-        raise SlideError(f"OpenSlide refuses it ({error}); {fix}") from error
-    slide = reference.slide
-    return Header("cucim" if suits_cucim(reference) else "openslide", slide.level_dimensions, dict(slide.properties))
-
-
-def suits_cucim(reference: OpenSlideDecoder) -> bool:
-    """cuCIM is several times faster, and is used where it sees the same levels and pixels as OpenSlide."""
-    slide = reference.slide
-    if slide.properties["openslide.vendor"] not in ("aperio", "generic-tiff") or find_spec("cucim") is None:
-        return False
-    with tifffile.TiffFile(reference.path) as tiff:
-        tiled = [page for page in tiff.pages if isinstance(page, tifffile.TiffPage) and page.is_tiled]
-        if not all(page.compression in CUCIM_COMPRESSIONS and page.samplesperpixel == 3 for page in tiled):
-            return False
-    try:
-        fast = CuCimDecoder(reference.path)
-        if fast.image.resolutions["level_dimensions"] != slide.level_dimensions:
-            return False
-        width, height = slide.dimensions
-        sample = (0, width // 2, height // 2, min(32, width // 2), min(32, height // 2))
-        return bool(np.abs(fast.read(*sample).astype(int) - reference.read(*sample)).max() <= 1)
-    except (CorruptPixels, ImportError, RuntimeError, ValueError):
-        return False
-
-
-def plain_header(path: Path) -> Header:
-    Image.MAX_IMAGE_PIXELS = None
-    try:
-        with Image.open(path, formats=["PNG", "JPEG", "TIFF"]) as image:
-            size = image.size
-            # Scanners' files that reach this point are damaged; their first page may be anything.
-            if image.format == "TIFF" and path.suffix.lower() not in (".tif", ".tiff"):
-                raise UnidentifiedImageError
-    except UnidentifiedImageError as error:
-        raise SlideError(f"not a slide that OpenSlide or cuCIM opens, or cut short; {CONVERT_ANY}") from error
-    if size[0] * size[1] > MAX_PLAIN_PIXELS:
-        raise SlideError(f"an untiled image may have {MAX_PLAIN_PIXELS:,} pixels at most; {CONVERT_ANY}")
-    return Header("pillow", (size,), {})

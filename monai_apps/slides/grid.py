@@ -8,8 +8,8 @@ import pandas as pd
 import shapely
 
 from monai_apps.errors import SlideError, UserError
-from monai_apps.slides.reader import Slide
 from monai_apps.slides.scale import OVERRIDE
+from monai_apps.slides.slide import Slide
 
 MAX_ENLARGEMENT = 1.5
 MAX_CELLS = 10_000_000
@@ -49,7 +49,7 @@ class Grid:
                 f"{slide.mpp:.4g} µm per pixel is too coarse for tiles at {wanted:.3g}; use a finer scan or, "
                 f"if the file is wrong, {OVERRIDE}"
             )
-        cols, rows = (math.floor(side / step + 1e-6) for side in slide.levels[0])
+        cols, rows = (math.floor(side / step + 1e-6) for side in slide.size)
         if cols * rows > MAX_CELLS:
             raise SlideError(f"{cols * rows:,} tiles, and the limit is {MAX_CELLS:,}; use a larger tile_um")
         return cls(step=step, cols=cols, rows=rows)

@@ -40,7 +40,7 @@ class NormalizeStain:
 def sampled_pixels(tiles: Tiles) -> np.ndarray:
     cells, side = tiles.cells, max(16, round(tiles.tiling.tile_um / POOLED_UM))
     sample = cells[np.linspace(0, len(cells) - 1, min(SAMPLED_TILES, len(cells))).astype(int)]
-    reader = TileReader(tiles.survey.slide, replace(tiles.tiling, tile_px=min(side, tiles.tiling.tile_px)))
+    reader = TileReader.of(tiles.survey, replace(tiles.tiling, tile_px=min(side, tiles.tiling.tile_px)))
     # One by one: a block around tiles that lie far apart would be mostly decoded in vain.
     parts = [part for cell in sample for part in reader.read_screened(cell[None])]
     return np.array([pixels for _, _, pixels in parts if pixels is not None])

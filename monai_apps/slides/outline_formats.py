@@ -1,147 +1,182 @@
-"""Parsers for ImageScope XML, ASAP XML and QuPath GeoJSON. Rulers, points and lines are passed over."""
+"""Parsers for QuPath's GeoJSON and the XML of ImageScope, HALO and ASAP."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from enum import Enum, auto
 from typing import Any
-from xml.etree.ElementTree import Element, ParseError
+from xml.etree.ElementTree import Element
 
 import numpy as np
 import shapely
-from defusedxml import DefusedXmlException, ElementTree
 
-from monai_apps.errors import SlideError
-
-MAX_FILE_MB = 100
 MAX_VERTICES = 1_000_000
 MAX_COORDINATE = 1e8
 MAX_NESTING = 32
-EXPORT_AGAIN = "export it again from ImageScope, ASAP or QuPath"
+UNGROUPED, UNCLASSIFIED = NO_LAYER = ("ungrouped", "unclassified")
 # Cells and tiles are often classed "Tumor" too, but nobody drew them as the tumour's border.
 QUPATH_NOT_DRAWN = re.compile(r"(path)?(cell|detection|tile|tmacore|root)(object)?", re.IGNORECASE)
 
 
-@dataclass(frozen=True, kw_only=True)
+class Kind(Enum):
+    AREA = auto()
+    LINE = auto()
+    CORNERS = auto()
+    """A line, or a polygon whose first corner is not repeated."""
+    MARK = auto()
+    """A ruler, an arrow or points."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Outline:
     shape: shapely.Geometry
     layer: str
     """What the user can call the layer even if it has no name."""
-    names: tuple[str, ...]
-    """Its own names and its layer's."""
+    classes: tuple[str, ...] = ()
+    """The names of its layer, group or class; the nearest first."""
+    labels: tuple[str, ...] = ()
+    """Its own names."""
+    kind: Kind = Kind.AREA
     negative: bool = False
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return named(*self.classes, *self.labels)
 
-def read_outlines(path: Path, qupath_origin: tuple[int, int] = (0, 0)) -> list[Outline]:
-    """The areas of a file in its order, in level-0 pixels. QuPath's coordinates start at `qupath_origin`."""
-    try:
-        if path.stat().st_size > MAX_FILE_MB * 1e6:
-            raise SlideError(f"{path.name} is over {MAX_FILE_MB} MB; export the annotations without detections")
-        if path.suffix.lower() in (".json", ".geojson"):
-            outlines = list(GeoJson(qupath_origin).outlines(json.loads(path.read_bytes())))
-        else:
-            root = ElementTree.fromstring(path.read_bytes())
-            if root.tag not in XML_FORMATS:
-                raise ValueError(f"its root element is <{root.tag}>")
-            outlines = list(XML_FORMATS[root.tag]().outlines(root))
-    except DefusedXmlException as error:
-        raise SlideError(f"{path.name} declares XML entities, which are not expanded; {EXPORT_AGAIN}") from error
-    except (ParseError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        cause = f"no {error}" if isinstance(error, KeyError) else error
-        raise SlideError(f"{path.name} cannot be read as outlines ({cause}); {EXPORT_AGAIN}") from error
-    except OSError as error:
-        raise SlideError(f"{path}: {error.strerror}; check the path, which is relative to the manifest") from error
-    return [outline for outline in outlines if outline.shape.area > 0]
+
+@dataclass(frozen=True, kw_only=True)
+class Drawing:
+    program: str
+    outlines: list[Outline]
+    mpp: float | None = None
+    detections: int = 0
+    remark: str = ""
+
+    @property
+    def areas(self) -> list[Outline]:
+        return [outline for outline in self.outlines if outline.kind is Kind.AREA]
 
 
 def named(*candidates: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name.strip() for name in candidates if isinstance(name, str) and name.strip()))
 
 
+def number(text: object) -> float:
+    """ASAP and ImageScope write the decimal sign of the computer that they run on."""
+    return float(str(text).replace(",", "."))
+
+
+def enclosed(points: np.ndarray) -> shapely.Geometry:
+    """Both lobes of a figure of eight count, as does what a hand went round twice."""
+    if len(points) < 3:
+        return shapely.Polygon()
+    return shapely.make_valid(shapely.Polygon(points), method="structure", keep_collapsed=False)
+
+
+def shaped(points: np.ndarray, kind: Kind) -> dict[str, Any]:
+    if kind is Kind.AREA:
+        return {"shape": enclosed(points), "kind": kind}
+    if len(points) < 2:
+        return {"shape": shapely.MultiPoint(points.tolist()), "kind": Kind.MARK}
+    return {"shape": shapely.LineString(points), "kind": kind}
+
+
 class Format:
-    vertices = 0
+    program: str
+    vertices = detections = 0
+    mpp: float | None = None
+
+    def read(self, document: Any) -> Drawing:
+        outlines = [outline for outline in self.outlines(document) if not outline.shape.is_empty]
+        return Drawing(program=self.program, outlines=outlines, mpp=self.mpp, detections=self.detections)
+
+    def outlines(self, document: Any) -> Iterator[Outline]:
+        raise NotImplementedError
 
     def points(self, pairs: Sequence[Sequence[Any]]) -> np.ndarray:
         self.vertices += len(pairs)
         if self.vertices > MAX_VERTICES:
             raise ValueError(f"over {MAX_VERTICES:,} vertices: simplify the outlines")
-        # ASAP and ImageScope write numbers with the decimal sign of the computer that they run on.
-        points = np.array([[float(str(value).replace(",", ".")) for value in pair[:2]] for pair in pairs])
+        points = np.array([[number(pair[0]), number(pair[1])] for pair in pairs]).reshape(-1, 2)
         if not (np.abs(points) < MAX_COORDINATE).all():
             raise ValueError("a coordinate is not a position on a slide")
         return points
 
-    @staticmethod
-    def area(points: np.ndarray) -> shapely.Geometry:
-        """What a ring encloses. Both lobes of a figure of eight count, as does what a hand went round twice."""
-        if len(points) < 3:
-            return shapely.Polygon()
-        return shapely.make_valid(shapely.Polygon(points), method="structure", keep_collapsed=False)
-
 
 class ImageScope(Format):
-    FREEHAND, RECTANGLE, ELLIPSE = "0", "1", "2"
+    program, vertex = "ImageScope", "Vertex"
+    freehand, rectangle, ellipse = "0", "1", "2"
+    ANALYSIS = "3"
 
     def outlines(self, root: Element) -> Iterator[Outline]:
-        for number, layer in enumerate(root.findall("Annotation"), 1):
-            layer_names = named(layer.get("Name"), *self.attributes(layer))
+        stated = number(root.get("MicronsPerPixel") or 0)
+        self.mpp = stated if 0 < stated < MAX_COORDINATE else None
+        for place, layer in enumerate(root.findall("Annotation"), 1):
+            analysed = layer.get("Type") == self.ANALYSIS
+            classes = named(layer.get("Name"), *self.attributes(layer) * (not analysed))
             for region in layer.findall("Regions/Region"):
-                kind = region.get("Type", self.FREEHAND)
-                if kind not in (self.FREEHAND, self.RECTANGLE, self.ELLIPSE):
-                    continue
-                points = self.points([(vertex.attrib["X"], vertex.attrib["Y"]) for vertex in region.iter("Vertex")])
+                if analysed and region.get("InputRegionId", "0") != "0":
+                    continue  # An analysis copies the regions that it ran on.
                 yield Outline(
-                    shape=self.shape(kind, points),
-                    layer=f"layer {layer.get('Id', number)}",
-                    names=named(*layer_names, region.get("Text"), *self.attributes(region)),
-                    negative=region.get("NegativeROA") == "1",
+                    **self.shape(region),
+                    layer=f"layer {layer.get('Id', place)}",
+                    classes=classes,
+                    labels=named(region.get("Text"), *self.attributes(region) * (not analysed)),
+                    negative=region.get("NegativeROA", "").lower() in ("1", "true"),
                 )
 
     @staticmethod
-    def attributes(element: Element) -> list[str | None]:
-        """People put a name in an attribute's value or, less often, over its default title."""
-        found = element.findall("Attributes/Attribute")
-        return [
-            one.get("Value") or one.get("Name") for one in found if one.get("Value") or one.get("Name") != "Description"
-        ]
+    def attributes(element: Element) -> list[str]:
+        """People put a name in an attribute's value or, less often, over its title. A figure is no name."""
+        texts = [one.get("Value") or one.get("Name", "") for one in element.findall("Attributes/Attribute")]
+        return [text for text in texts if text != "Description" and not re.fullmatch(r"[-+\d.,eE%\s]+", text)]
 
-    def shape(self, kind: str, points: np.ndarray) -> shapely.Geometry:
-        if kind == self.ELLIPSE and len(points) in (2, 4):
+    def shape(self, region: Element) -> dict[str, Any]:
+        points = self.points([(vertex.attrib["X"], vertex.attrib["Y"]) for vertex in region.iter(self.vertex)])
+        kind = region.get("Type", self.freehand)
+        if kind == self.freehand:
+            return shaped(points, Kind.LINE if region.get("HasEndcaps") == "1" else Kind.CORNERS)
+        if kind == self.ellipse and len(points) in (2, 4):
             low, high = points.min(axis=0), points.max(axis=0)
             angles = np.linspace(0, 2 * np.pi, 360, endpoint=False)
             points = (low + high) / 2 + (high - low) / 2 * np.column_stack([np.cos(angles), np.sin(angles)])
-        elif kind == self.RECTANGLE and len(points) == 2:
+        elif kind == self.rectangle and len(points) == 2:
             (left, top), (right, bottom) = points
             points = np.array([(left, top), (right, top), (right, bottom), (left, bottom)])
-        return self.area(points)
+        return shaped(points, Kind.AREA if kind in (self.rectangle, self.ellipse) else Kind.MARK)
+
+
+class Halo(ImageScope):
+    program, vertex = "HALO", "V"
+    freehand, rectangle, ellipse = "Polygon", "Rectangle", "Ellipse"
 
 
 class Asap(Format):
+    program = "ASAP"
     DEFAULT_NAME = re.compile(r"Annotation \d+|_\d+")
 
     def outlines(self, root: Element) -> Iterator[Outline]:
         parents = {group.get("Name", ""): group.get("PartOfGroup", "None") for group in root.iter("Group")}
         for annotation in root.iter("Annotation"):
-            if annotation.get("Type", "").lower() not in ("polygon", "spline", "rectangle"):
-                continue
             groups: list[str] = []
             group = annotation.get("PartOfGroup", "None")
             while group != "None" and group not in groups and len(groups) < MAX_NESTING:
                 groups.append(group)
                 group = parents.get(group, "None")
             corners = sorted(annotation.iter("Coordinate"), key=lambda corner: int(corner.get("Order", 0)))
+            points = self.points([(corner.attrib["X"], corner.attrib["Y"]) for corner in corners])
+            is_area = annotation.get("Type", "").lower() in ("polygon", "spline", "rectangle")
             name = annotation.get("Name", "")
             yield Outline(
-                shape=self.area(self.points([(corner.attrib["X"], corner.attrib["Y"]) for corner in corners])),
-                layer=groups[0] if groups else "ungrouped",
-                names=named(*groups, None if self.DEFAULT_NAME.fullmatch(name) else name),
+                **shaped(points, Kind.AREA if is_area else Kind.MARK),
+                layer=groups[0] if groups else UNGROUPED,
+                classes=named(*groups),
+                labels=named(None if self.DEFAULT_NAME.fullmatch(name) else name),
             )
 
 
 class GeoJson(Format):
-    def __init__(self, origin: tuple[int, int]) -> None:
-        self.origin = origin
+    program = "QuPath"
 
     def outlines(self, document: Any) -> Iterator[Outline]:
         for feature in document if isinstance(document, list) else document.get("features", [document]):
@@ -149,28 +184,37 @@ class GeoJson(Format):
             kind = properties.get("objectType") or properties.get("object_type") or feature.get("id")
             geometry = feature["geometry"] if feature["type"] == "Feature" else feature
             if geometry is None or QUPATH_NOT_DRAWN.fullmatch(str(kind)):
+                self.detections += geometry is not None and "tile" not in str(kind).lower()
                 continue
             classification = properties.get("classification") or {}
             if isinstance(classification, str):
                 classification = {"name": classification}
             # "Tumor: Positive" is QuPath's spelling of a class derived from "Tumor".
             classes = named(classification.get("name") or ": ".join(classification.get("names", [])))
-            yield Outline(
-                shape=shapely.union_all(list(self.areas(geometry, 0))),
-                layer=classes[0] if classes else "unclassified",
-                names=named(*classes, properties.get("name")),
-            )
+            about: dict[str, Any] = {
+                "layer": (*classes, UNCLASSIFIED)[0],
+                "classes": classes,
+                "labels": named(properties.get("name")),
+            }
+            parts = list(self.parts(geometry, 0))
+            yield Outline(shape=shapely.union_all([p["shape"] for p in parts if p["kind"] is Kind.AREA]), **about)
+            yield from (Outline(**part, **about) for part in parts if part["kind"] is not Kind.AREA)
 
-    def areas(self, geometry: dict[str, Any], depth: int) -> Iterator[shapely.Geometry]:
+    def parts(self, geometry: dict[str, Any], depth: int) -> Iterator[dict[str, Any]]:
         if depth > MAX_NESTING:
             raise ValueError(f"geometries are nested more than {MAX_NESTING} deep")
-        if geometry["type"] == "GeometryCollection":
+        if (kind := geometry["type"]) == "GeometryCollection":
             for part in geometry["geometries"]:
-                yield from self.areas(part, depth + 1)
-        elif geometry["type"] in ("Polygon", "MultiPolygon"):
-            for rings in [geometry["coordinates"]] if geometry["type"] == "Polygon" else geometry["coordinates"]:
-                outer, *holes = (self.area(self.points(ring) + self.origin) for ring in rings)
-                yield outer.difference(shapely.union_all(holes))
-
-
-XML_FORMATS: dict[str, type[ImageScope | Asap]] = {"Annotations": ImageScope, "ASAP_Annotations": Asap}
+                yield from self.parts(part, depth + 1)
+            return
+        pieces = geometry["coordinates"] if kind.startswith("Multi") else [geometry["coordinates"]]
+        if kind.endswith("Point"):
+            yield {"shape": shapely.MultiPoint(self.points(pieces).tolist()), "kind": Kind.MARK}
+        elif kind.endswith("LineString"):
+            yield from (shaped(self.points(line), Kind.LINE) for line in pieces)
+        elif kind.endswith("Polygon"):
+            for rings in pieces:
+                outer, *holes = (enclosed(self.points(ring)) for ring in rings)
+                yield {"shape": outer.difference(shapely.union_all(holes)), "kind": Kind.AREA}
+        else:
+            raise ValueError(f"'{kind}' is no geometry")

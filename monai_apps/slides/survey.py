@@ -1,7 +1,7 @@
 """A slide's first look: its scale, tissue, and focus, and whether its outlines belong to it."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 import shapely
 
-from monai_apps.errors import NoCall, SlideError
+from monai_apps.errors import NoCall, SlideError, remarks
 from monai_apps.parallel import map_ahead
 from monai_apps.slides.decoders import CorruptPixels
 from monai_apps.slides.grid import Grid, Tiling, cells_of
-from monai_apps.slides.outlines import read_tumor
-from monai_apps.slides.quality import focus, ink_mask
-from monai_apps.slides.reader import Slide
+from monai_apps.slides.outlines import Region, read_tumor
+from monai_apps.slides.pyramid import require_agreement
+from monai_apps.slides.quality import focus, ink_mask, red_pen_share
+from monai_apps.slides.slide import Slide
 from monai_apps.slides.tissue import Overview, read_overview
 
 MIN_SHARE_ON_SLIDE = 0.5
-MIN_SHARE_ON_TISSUE = 0.1
+MIN_SHARE_ON_TISSUE, ALL_TISSUE = 0.1, 0.9
 PATCHES, PATCH_UM = 32, 96
 MAX_BLURRED_SHARE = 2 / 3
 
@@ -29,12 +30,16 @@ class Survey:
     slide: Slide
     annotation: Path | None = None
     tumor_label: str | None = None
+    stain_in_annotation: bool = False
+    """The file also outlines what an antibody stains, which is no hole in the tumour."""
     found: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """What each TumorNet has made of this slide."""
 
     @cached_property
     def overview(self) -> Overview:
-        return read_overview(self.slide)
+        overview = read_overview(self.slide)
+        require_agreement(self.slide, overview)
+        return overview
 
     def with_overview(self) -> "Survey":
         """Read the overview now, and not at its first use."""
@@ -58,9 +63,13 @@ class Survey:
         return [patch for patch in map_ahead(read, boxes) if patch is not None and ink_mask(patch).mean() < 0.25]
 
     def focus_problem(self, tiling: Tiling) -> str:
-        blurred = [focus(patch) < tiling.min_focus for patch in self.patches]
+        whitened = map(self.overview.glass.whitened, self.patches)
+        blurred = [focus(patch) < tiling.min_focus for patch in whitened if red_pen_share(patch, 1) < 0.25]
         if sum(blurred) > MAX_BLURRED_SHARE * len(blurred):
-            return f"out of focus: {np.mean(blurred):.0%} of the tissue is blurred; scan it again"
+            return (
+                f"out of focus, or enlarged from a coarser scan: {np.mean(blurred):.0%} of the tissue is blurred; "
+                f"scan it again or, if it looks sharp, check its scale of {self.slide.mpp:.3g} µm per pixel"
+            )
         return ""
 
     def require_scorable(self, tiling: Tiling) -> None:
@@ -73,24 +82,41 @@ class Survey:
         self.overview.require_he_tissue()
         return cells_of(self.overview.likely_tissue(grid))
 
-    @cached_property
+    @property
     def tumor(self) -> shapely.Geometry | None:
-        """The outlined tumour, if there is an annotation."""
+        return self.outlined.shape if self.outlined else None
+
+    @property
+    def remark(self) -> str:
+        """On how the slide's file and its outlines were read."""
+        return remarks(self.slide.remark, self.outlined.remark if self.outlined else "")
+
+    @cached_property
+    def outlined(self) -> Region | None:
+        """The tumour, if there is an annotation."""
         if self.annotation is None:
             return None
-        self.overview.require_he_tissue()
-        tumor = read_tumor(self.annotation, self.tumor_label, self.slide.bounds_origin)
-        on_slide = tumor.intersection(shapely.box(0, 0, self.slide.width, self.slide.height)).area
-        on_tissue = self.overview.tissue_area_in(tumor)
+        overview, slide = self.overview, self.slide
+        overview.require_he_tissue()
+        region = read_tumor(self.annotation, self.tumor_label, slide, self.stain_in_annotation)
+        on_slide = region.shape.intersection(shapely.box(0, 0, *slide.size))
+        on_tissue = overview.tissue_area_in(on_slide) if on_slide.area else 0
+        if on_slide.area < MIN_SHARE_ON_SLIDE * region.shape.area:
+            if on_tissue >= ALL_TISSUE * overview.tissue_area:  # A frame round the whole slide.
+                return replace(region, remark=remarks(region.remark, "the outline goes round the whole slide"))
+            right, bottom = region.shape.bounds[2:]
+            missed = (
+                f"slide: it reaches {right:,.0f}, {bottom:,.0f} px on a slide of {slide.width:,} x {slide.height:,}"
+            )
         # A loose line round scattered fragments is mostly glass, but it holds most of the tissue.
-        loose = on_tissue >= self.overview.tissue_area / 2
-        if on_slide < MIN_SHARE_ON_SLIDE * tumor.area:
-            missed = "slide"
-        elif on_tissue < MIN_SHARE_ON_TISSUE * on_slide and not loose:
-            missed = "tissue"
+        elif on_tissue < MIN_SHARE_ON_TISSUE * on_slide.area and on_tissue < overview.tissue_area / 2:
+            missed = f"tissue: {1 - on_tissue / on_slide.area:.0%} of it is glass"
         else:
-            return tumor
+            return region
         raise SlideError(
-            f"the outline in {self.annotation.name} misses the {missed}: it is probably another slide's; "
-            "check the manifest's annotation column"
+            remarks(
+                f"the outline in {self.annotation.name} misses the {missed}",
+                region.remark,
+                "check that it was drawn on this scan, and is in its full-size pixels",
+            )
         )

@@ -8,11 +8,12 @@ import pandas as pd
 from monai_apps.errors import NoCall, SlideError
 from monai_apps.parallel import map_ahead
 from monai_apps.slides.decoders import CorruptPixels
+from monai_apps.slides.glass import Glass
 from monai_apps.slides.grid import Grid, Tiling, cover_of_boxes
 from monai_apps.slides.isolation import borrowed
 from monai_apps.slides.quality import BLURRED, GLASS, GOOD, INK, UNREADABLE, screen
-from monai_apps.slides.reader import Slide
 from monai_apps.slides.resample import Request
+from monai_apps.slides.slide import Slide
 from monai_apps.slides.survey import Survey
 from monai_apps.slides.tissue import MAX_UNREADABLE_SHARE
 
@@ -23,12 +24,18 @@ TileSink = Callable[[np.ndarray, np.ndarray], None]
 
 
 class TileReader:
-    def __init__(self, slide: Slide, tiling: Tiling, keep_blurred: bool = False) -> None:
+    def __init__(self, slide: Slide, tiling: Tiling, glass: Glass | None = None, keep_blurred: bool = False) -> None:
         self.slide = slide
+        self.glass = glass or Glass()
         self.tiling = tiling
         self.grid = Grid.over(slide, tiling)
         self.wanted = (GOOD, BLURRED) if keep_blurred else (GOOD,)
         self.flawed: dict[str, list[tuple[int, int]]] = {UNREADABLE: [], INK: [], BLURRED: []}
+
+    @classmethod
+    def of(cls, survey: Survey, tiling: Tiling, keep_blurred: bool = False) -> "TileReader":
+        """One that judges tiles against the slide's own glass."""
+        return cls(survey.slide, tiling, survey.overview.glass, keep_blurred)
 
     def request(self, cells: np.ndarray) -> Request:
         return self.slide.request(self.grid.boxes(cells), (self.tiling.tile_px, self.tiling.tile_px))
@@ -38,8 +45,10 @@ class TileReader:
         return self.slide.read(self.grid.boxes(cells), (self.tiling.tile_px, self.tiling.tile_px))
 
     def blocks(self, cells: np.ndarray) -> list[np.ndarray]:
-        per_side = max(1, int(self.slide.block_side(self.grid.step / self.tiling.tile_px) / self.grid.step))
-        block = cells[:, 1] // per_side * self.grid.cols + cells[:, 0] // per_side
+        across, down = (
+            (self.slide.block_size(self.grid.step / self.tiling.tile_px) // self.grid.step).astype(int).clip(1)
+        )
+        block = cells[:, 1] // down * self.grid.cols + cells[:, 0] // across
         order = np.argsort(block, kind="stable")
         return np.split(cells[order], np.flatnonzero(np.diff(block[order])) + 1) if len(cells) else []
 
@@ -63,7 +72,7 @@ class TileReader:
 
     def read_screened(self, cells: np.ndarray) -> list[tuple[np.ndarray, list[str], np.ndarray | None]]:
         try:
-            with borrowed(screen, self.request(cells), self.tiling, self.wanted) as (verdicts, pixels):
+            with borrowed(screen, self.request(cells), self.tiling, self.glass, self.wanted) as (verdicts, pixels):
                 return [(cells, verdicts, pixels.copy() if len(pixels) else None)]
         except CorruptPixels:
             if len(cells) == 1:

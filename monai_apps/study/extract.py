@@ -27,8 +27,8 @@ from monai_apps.networks.foundation import load_encoder
 from monai_apps.ownership import claim, discard, replacing
 from monai_apps.progress import say, track
 from monai_apps.slides.grid import Tiling
-from monai_apps.slides.reader import Slide
 from monai_apps.slides.selection import select_tiles
+from monai_apps.slides.slide import Slide
 from monai_apps.transforms.batches import ToUnitRange
 
 LAYOUTS = ("trident", "stamp")
@@ -102,7 +102,7 @@ class Extractor:
             return {"status": error.status, "reason": str(error), "tiles": 0}
         features = bag.features[:, 0].numpy()
         self.write_file(path, features, tiles.grid.boxes(bag.cells), survey.slide, case.slide_id)
-        result = {"status": "ok", "reason": remarks(bag.remark, survey.slide.scale_remark), "tiles": len(features)}
+        result = {"status": "ok", "reason": remarks(bag.remark, survey.slide.remark), "tiles": len(features)}
         result |= {"embedding": features.mean(0, float).round(6).tolist(), "patient": case.patient, "scan": case.scan}
         receipt.write(inputs, result, [path])
         return result

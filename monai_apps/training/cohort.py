@@ -150,7 +150,15 @@ class TrainingCohort:
 
         def of(case: Case) -> str:
             size, label = case.slide.is_file() and case.slide.stat().st_size, case.labels.get(self.target.name)
-            row = [case.slide_id, case.patient, case.split, case.site, case.given_mpp, label]
+            row = [
+                case.slide_id,
+                case.patient,
+                case.split,
+                case.site,
+                case.given_mpp,
+                label,
+                *filter(None, [case.scene]),
+            ]
             return digest(
                 row, size, case.annotation and file_digest(case.annotation), *case.scans[-1:] * bool(case.features)
             )

@@ -16,10 +16,10 @@ from monai_apps.errors import NoCall, SlideError, UserError, listed
 from monai_apps.inference import ranks
 from monai_apps.inference.feature_files import require_finite
 from monai_apps.inference.imported import ImportedFeatures, Rows
-from monai_apps.progress import track
+from monai_apps.progress import say, track
 from monai_apps.slides.grid import Tiling, cover_of_boxes
-from monai_apps.slides.reader import Slide
 from monai_apps.slides.selection import TISSUE, TileStep, select_tiles
+from monai_apps.slides.slide import Slide
 from monai_apps.slides.survey import Survey
 from monai_apps.slides.tiles import TileReader
 from monai_apps.training.cohort import TrainingCohort
@@ -145,7 +145,8 @@ class CohortTiles:
             if self.imported and case.features:
                 return self.from_file(case) if fitted or self.one_slide_per_patient else SlideTiles(case)
             slide = (survey := case.survey()).slide
-            _ = survey.tumor  # A wrong outline is better found now than after training.
+            if remark := survey.remark:  # A wrong outline is better found now than after training.
+                say(f"{case.slide_id}: {remark}")
             if fitted or self.one_slide_per_patient:
                 return self.labelled(case, survey, self.cache if fitted else None)
         except NoCall as reason:
@@ -158,7 +159,7 @@ class CohortTiles:
             raise NoCall(NEW_TISSUE)
         features = self.encoder.file_of(tiles) if self.encoder else None
         sink = partial(cache.put, slide, tiling) if cache else None
-        cells = read_bag(features).cells if features else TileReader(slide, tiling).kept_cells(tiles.cells, sink)
+        cells = read_bag(features).cells if features else TileReader.of(survey, tiling).kept_cells(tiles.cells, sink)
         if not len(cells):
             raise NoCall("no tiles" if tiles.source == TISSUE else "no tumour tiles")
         table = tiles.grid.table(cells).sort_values(["row", "col"], ignore_index=True)[["col", "row"]]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from monai_apps.slides.grid import Tiling
-from monai_apps.slides.reader import Slide
+from monai_apps.slides.slide import Slide
 
 
 def key_of(slide: Slide, tiling: Tiling) -> tuple[object, ...]:

@@ -12,7 +12,8 @@ from monai.transforms import Compose, MultiSampleTrait, RandomizableTrait, Trans
 from monai_apps.errors import SlideError
 from monai_apps.parallel import map_ahead
 from monai_apps.slides.grid import Tiling
-from monai_apps.slides.reader import Slide, open_slide
+from monai_apps.slides.reader import open_slide
+from monai_apps.slides.slide import Slide
 from monai_apps.slides.survey import Survey
 from monai_apps.slides.tiles import TileReader, list_tiles
 from monai_apps.transforms.cache import TileCache
@@ -23,13 +24,13 @@ Record = Mapping[Any, Any]
 
 def slide_of(record: Record) -> Slide:
     slide = record["slide"]
-    return slide if isinstance(slide, Slide) else open_slide(slide, record.get("mpp"))
+    return slide if isinstance(slide, Slide) else open_slide(slide, record.get("mpp"), scene=record.get("scene"))
 
 
 class ListTilesd(Transform, MultiSampleTrait):
     """Turn {"slide": path} into one dictionary for each tissue tile, without pixels.
 
-    Reads the optional keys `mpp` and `annotation`. Adds col, row, x, y, width, height and tumor_fraction.
+    Reads the optional keys `mpp`, `scene` and `annotation`. Adds col, row, x, y, width, height and tumor_fraction.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class ListTilesd(Transform, MultiSampleTrait):
     def __call__(self, data: Record) -> list[dict[Hashable, Any]]:
         slide = slide_of(data)
         survey = Survey(slide, Path(data["annotation"]) if data.get("annotation") else None, self.tumor_label)
-        tiles = list_tiles(survey, TileReader(slide, self.tiling))
+        tiles = list_tiles(survey, TileReader.of(survey, self.tiling))
         return [{**data, "slide": slide, **tile} for tile in tiles.to_dict("records")]
 
 

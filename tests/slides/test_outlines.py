@@ -10,12 +10,15 @@ from hypothesis import strategies as st
 
 from builders import feature, rectangle, region, write_imagescope, write_qupath
 from monai_apps.errors import SlideError
-from monai_apps.slides import outline_formats
-from monai_apps.slides.outline_formats import read_outlines
-from monai_apps.slides.outlines import read_tumor
+from monai_apps.slides import outline_formats, outlines
+from monai_apps.slides.outline_files import read_outlines
 
 SQUARE, HOLE = rectangle(0, 0, 100, 100), rectangle(10, 10, 30, 30)
 ELSEWHERE = rectangle(200, 0, 250, 100)
+
+
+def read_tumor(path, label=None):
+    return outlines.read_tumor(path, label).shape
 
 
 @pytest.mark.parametrize(
@@ -111,7 +114,9 @@ def test_areas_agree_with_those_that_imagescope_saved(reference):
     for path in (reference / "annotations/aperio_xml").iterdir():
         saved = [float(one.get("Area")) for one in ElementTree.parse(path).iter("Region") if one.get("Type") != "4"]
         # ImageScope subtracts the smaller lobe of a line that crosses itself.
-        assert [outline.shape.area for outline in read_outlines(path)] == pytest.approx(saved, rel=0.006), path.name
+        assert [outline.shape.area for outline in read_outlines(path).areas] == pytest.approx(saved, rel=0.006), (
+            path.name
+        )
 
 
 def test_one_slide_in_two_formats_gives_one_tumour(reference):
@@ -127,7 +132,7 @@ def test_real_negative_regions_are_holes_and_rulers_no_layer(reference):
 
 # Counted in the files themselves. With no label, the file is read without being asked.
 @pytest.mark.parametrize(
-    ("name", "label", "outlines"),
+    ("name", "label", "count"),
     [
         ("aperio_xml/CMU-1-Small-Region.xml", None, 1),
         ("aperio_xml/slideseg_example.xml", "BALT hyperplasia", 14),
@@ -142,9 +147,9 @@ def test_real_negative_regions_are_holes_and_rulers_no_layer(reference):
         ("qupath_geojson/qupath_core_polygon.geojson", None, 1),
     ],
 )
-def test_real_files(reference, name, label, outlines):
+def test_real_files(reference, name, label, count):
     path = reference / "annotations" / name
-    assert outlines in (None, len(read_outlines(path)))
+    assert count in (None, len(read_outlines(path).areas))
     if label:
         with pytest.raises(SlideError, match=f"'{label}'"):
             read_tumor(path)

@@ -42,14 +42,13 @@ def test_tiles_their_tumour_and_their_pixels(melapath, tmp_path):
     assert [file.name for file in (tmp_path / "out/s/tiles").iterdir()] == ["0_0.png"]
 
 
-def test_qupath_counts_from_the_scanned_area_and_imagescope_from_the_origin(melapath, tmp_path):
+def test_qupath_counts_from_the_scanned_area_and_imagescope_is_refused_on_scn(melapath, tmp_path):
     slide = write_leica(tmp_path / "a.scn", tissue(598, 598), offset=(897, 299), canvas=(1800, 1200))
-    for outline in (
-        write_qupath(tmp_path / "a.geojson", feature(rectangle(0, 0, 299, 299))),
-        write_imagescope(tmp_path / "a.xml", ("", [region(rectangle(897, 299, 1196, 598))])),
-    ):
-        _, tiles = check(melapath, tmp_path, slide, outline)
-        assert tiles.query("tumor_fraction > 0")[["x", "y", "tumor_fraction"]].to_numpy().tolist() == [[897, 299, 1]]
+    _, tiles = check(melapath, tmp_path, slide, write_qupath(tmp_path / "a.json", feature(rectangle(0, 0, 299, 299))))
+    assert tiles.query("tumor_fraction > 0")[["x", "y", "tumor_fraction"]].to_numpy().tolist() == [[897, 299, 1]]
+    outline = write_imagescope(tmp_path / "a.xml", ("", [region(rectangle(897, 299, 1196, 598))]))
+    row, _ = check(melapath, tmp_path, slide, outline)
+    assert row.status == "failed" and "SCN" in row.reason and "QuPath" in row.reason
 
 
 @pytest.mark.parametrize(("left", "missed"), [(700, "tissue"), (5000, "slide")])
