@@ -45,9 +45,14 @@ def stored_tiles(image: Image.Image) -> list[list[bytes]]:
 def write_large_slide(
     path: Path, patch: Image.Image, layout: np.ndarray, mpp: float, shrinks: tuple = (1, 4, 16)
 ) -> Path:
-    """An Aperio pyramid with `patch` wherever `layout` is true, and glass elsewhere."""
+    """An Aperio pyramid with `patch` wherever `layout` is true, and glass elsewhere. An OME-TIFF, if it is named so."""
     path.parent.mkdir(parents=True, exist_ok=True)
     glass = stored_tiles(Image.new("RGB", (TILE, TILE), GLASS))[0][0]
+    aperio = {
+        "description": f"Aperio Image Library\nbenchmark|AppMag = {round(10 / mpp)}|MPP = {mpp}",
+        "metadata": None,
+    }
+    ome = {"subifds": len(shrinks) - 1 or None, "metadata": {"PhysicalSizeX": mpp, "PhysicalSizeY": mpp}}
     with tifffile.TiffWriter(path, bigtiff=True) as tiff:
         for shrink in shrinks:
             tiles, per = stored_tiles(patch.reduce(shrink)), 16 // shrink
@@ -62,8 +67,7 @@ def write_large_slide(
                 dtype=np.uint8,
                 tile=(TILE, TILE),
                 compression="jpeg",
-                description=f"Aperio Image Library\nbenchmark|AppMag = {round(10 / mpp)}|MPP = {mpp}",
-                metadata=None,
+                **(aperio if ".ome" not in path.suffixes else ome if shrink == 1 else {"subfiletype": 1}),
             )
     return path
 

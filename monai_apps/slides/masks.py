@@ -18,7 +18,6 @@ from monai_apps.slides.tiff import Samples
 from monai_apps.slides.tiff_images import require_whole
 
 MASK_SUFFIXES = {".png", ".tif", ".tiff", ".jpg", ".jpeg", ".bmp", ".gif"}
-PROGRAM = "a mask"
 # A larger mask is sampled down to between this and twice this.
 WORKING_PX = 3000
 MAX_VALUES = 16
@@ -119,4 +118,4 @@ def read_mask(path: Path, slide: Size, bounds: tuple[int, int, int, int] | None)
         for value, name in names.items()
         if value or (edge != 0).mean() >= BACKGROUND_EDGE
     ]
-    return Drawing(program=PROGRAM, outlines=outlines)
+    return Drawing(program="a mask", outlines=outlines)

@@ -50,7 +50,8 @@ def ink_mask(colours: np.ndarray) -> np.ndarray:
     black = (brightest < 60) & (brightest - darkest < 16) & (red < 1.25 * blue + 2)
     # The thickest melanin is black too, but it is dark brown at its edges.
     brown = (red > 1.4 * blue + 2) & (red >= green) & (brightest < 90)
-    return (green - red >= 20) | (blue - np.maximum(red, green) >= 90) | (black & (black.sum() > 4 * brown.sum()))
+    navy = (blue - np.maximum(red, green) >= 90) | ((green > red) & (blue > 2 * green + 20))
+    return (green - red >= 20) | navy | (black & (black.sum() > 4 * brown.sum()))
 
 
 def red_pen_share(tile: np.ndarray, mpp: float) -> float:
@@ -64,18 +65,21 @@ def red_pen_share(tile: np.ndarray, mpp: float) -> float:
     redness, darkness = np.minimum(green, blue) - red, DARKNESS_WEIGHT * red.min(1).clip(0)
     in_gaps = np.minimum(green.min(1), blue.min(1)) - red.min(1) - darkness > RED_IN_GAPS
     least = redness.min(1) - darkness
-    # Thin pen is as pale as eosin, which takes far more green than blue, and is seldom so even.
-    thin = (
-        (least > RED_ON_GLASS) & (redness.std(1) < 0.1 * least) & ((blue - red).mean(1) > 0.6 * (green - red).mean(1))
-    )
+    thin = is_thin_red(red.mean(1), green.mean(1), blue.mean(1)) & (redness.std(1) < 0.1 * least)
     return float((in_gaps | (least > RED_THROUGHOUT) | thin).mean())
+
+
+def is_thin_red(red: np.ndarray, green: np.ndarray, blue: np.ndarray) -> np.ndarray:
+    """In optical density. Thin pen on glass is as pale as eosin, which takes far more green than blue."""
+    return np.minimum(green, blue) - red > np.maximum(RED_ON_GLASS + DARKNESS_WEIGHT * red, 0.6 * (green - red))
 
 
 def is_inked(tile: np.ndarray, cells: np.ndarray, mpp: float) -> bool:
     """`cells` are its mean colours, which rule out red pen on most tiles."""
-    share = ink_mask(cells).mean()
-    red, green, blue = DENSITY[cells.reshape(-1, 3)].T
-    if (np.minimum(green, blue) - (1 + DARKNESS_WEIGHT / 4) * red > RED_ON_GLASS).mean() + share > MAX_INK_SHARE:
+    share = np.count_nonzero(ink_mask(cells)) / (count := cells.size // 3)
+    red, green, blue = DENSITY[cells.reshape(-1, 3).T]
+    reddish = (np.minimum(green, blue) - red > RED_THROUGHOUT + 0.1) | is_thin_red(red, green, blue)
+    if share <= MAX_INK_SHARE < share + np.count_nonzero(reddish) / count:
         share += red_pen_share(tile, mpp)
     return bool(share > MAX_INK_SHARE)
 
@@ -87,10 +91,14 @@ def focus(tile: np.ndarray, shrink: int = 1) -> float:
         return math.inf
     # A few lines each way are enough, and this runs on every tile.
     chosen = (np.arange(0, side, max(1, side // FOCUS_LINES))[:, None] * shrink + np.arange(shrink)).ravel()
-    strips = np.vstack([tile[chosen, : side * shrink], tile.swapaxes(0, 1)[chosen, : side * shrink]])
-    lines = np.asarray(Image.fromarray(strips).convert("L").reduce(shrink), np.float32)
+    cropped = tile[: side * shrink, : side * shrink]
+    rows, cols = (
+        np.asarray(Image.fromarray(strips).convert("L").reduce(shrink))
+        for strips in (cropped[chosen], cropped.take(chosen, axis=1))
+    )
+    lines = np.concatenate([rows, cols.T], dtype=np.float32)
     fine, coarse = lines[:, 2:] + lines[:, :-2] - 2 * lines[:, 1:-1], lines[:, lag:] - lines[:, :-lag]
-    detail, contrast = math.sqrt(np.square(fine).mean()), math.sqrt(np.square(coarse).mean() / 2)
+    detail, contrast = math.sqrt(np.vdot(fine, fine) / fine.size), math.sqrt(np.vdot(coarse, coarse) / coarse.size / 2)
     return max(0.0, detail - JPEG_NOISE) / contrast if contrast > FEATURELESS else math.inf
 
 

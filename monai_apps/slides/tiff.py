@@ -16,7 +16,7 @@ Page = TiffPage | TiffFrame
 SAVE_TILED = "save it in tiles (vips tiffsave IN OUT.tif --tile --pyramid --bigtiff)"
 PILLOW_MODES = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.YCBCR: "YCbCr"}
 READ_COLOURS = {PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE, *PILLOW_MODES}
-JPEGS = {COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY}
+JPEGS = {COMPRESSION.JPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY}
 END_OF_JPEG = b"\xff\xd9"
 SAMPLED_SEGMENTS = 64
 RAW_ROWS = 16
@@ -57,7 +57,7 @@ class Samples:
             return None
         data = self.stored(start, length)
         # libjpeg makes up what is missing.
-        if self.layout.compression in JPEGS and END_OF_JPEG not in data[-32:]:
+        if self.layout.compression in JPEGS and data.rfind(END_OF_JPEG) < 0:
             raise CorruptPixels("corrupt JPEG data")
         try:
             return np.asarray(self.decode(data, index, jpegtables=self.page.jpegtables)[0])[0]
