@@ -14,7 +14,8 @@ WORKING_PX = 400
 FLAT, ALIKE = 4, 8
 # Glass that is as bright and as plain as this suits the papers' rule.
 WHITE_FROM, WHITE_TINT = 230, 8
-DARKEST, MAX_TINT = 140, 70
+# A stronger tint is pen, unless it is yellow.
+DARKEST, MAX_TINT, MAX_YELLOW = 140, 25, 70
 MIN_SHARE, MAX_COLOURS = 0.01, 4
 # Tissue is pink, and can be even; glass is taken to be pink only if it is faint and most of the slide's edge.
 PINK, MAX_PINK_TINT = 4, 20
@@ -72,18 +73,32 @@ def even_colours(small: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
     return found
 
 
+def edge_share(area: np.ndarray) -> float:
+    return float(np.concatenate([area[0], area[-1], area[:, 0], area[:, -1]]).mean())
+
+
+def scanned_part(small: np.ndarray) -> tuple[slice, ...]:
+    """Within any margin of pure white, and clear of its edge."""
+    places = np.nonzero(small.min(-1) < 254)
+    inside = len(places[0]) and min(map(np.ptp, places)) > 8
+    return tuple(slice(own.min() + 3, own.max() - 2) for own in places) if inside else np.s_[:, :]
+
+
 def find_glass(overview: np.ndarray) -> Glass:
     small = np.asarray(Image.fromarray(overview).reduce(max(2, max(overview.shape) // WORKING_PX)), np.int16)
-    kinds = []
+    kinds, scanned = [], scanned_part(small)
     for colour, area in even_colours(small):
-        on_edge = np.concatenate([area[0], area[-1], area[:, 0], area[:, -1]]).mean()
+        on_edge = max(edge_share(area), edge_share(area[scanned]))
         if on_edge > MISREAD_SHARE and np.abs(MISREAD_WHITES - colour).max(1).min() <= MISREAD_WITHIN:
             raise SlideError(
                 "its glass is pink, as when a file's header names another colour space than its pixels have; "
                 "convert or export the slide again"
             )
         pink = min(colour[0], colour[2]) - colour[1] >= PINK
-        tinted = on_edge > 0.5 and np.ptp(colour) <= MAX_PINK_TINT if pink else np.ptp(colour) <= MAX_TINT
+        yellow = colour[0] >= colour[1] >= (colour[0] + colour[2]) / 2 - PINK
+        tinted = np.ptp(colour) <= (MAX_PINK_TINT if pink else MAX_YELLOW if yellow else MAX_TINT) and (
+            on_edge > 0.5 or not pink
+        )
         if is_white(colour) or (tinted and colour.min() >= DARKEST):
             kinds.append((colour, area))
     if all(is_white(colour) for colour, _ in kinds):

@@ -6,7 +6,7 @@ import numpy as np
 
 Size = tuple[int, int]
 # Spacings are written with few digits, which would add up to many pixels in the far corner.
-WHOLE_RATIO_WITHIN = 0.005
+WHOLE_RATIO_WITHIN = 0.03
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,13 @@ class Header:
 def level_of(raster: int, size: Size, full: Size, spacing_ratio: float | None = None) -> Level:
     """A level may be padded to whole tiles, so its stated spacing comes before its size."""
     x, y = np.divide(full, size).tolist()
-    if spacing_ratio:
+
+    def fits(ratio: float) -> bool:
+        return bool(np.abs(np.divide(full, ratio) - size).max() < 1)
+
+    if spacing_ratio and not fits(spacing_ratio):
         if abs(round(spacing_ratio) / spacing_ratio - 1) < WHOLE_RATIO_WITHIN:
             spacing_ratio = float(round(spacing_ratio))
-        if np.abs(np.divide(full, spacing_ratio) - size).max() >= 1:
+        if not fits(spacing_ratio):
             x = y = spacing_ratio
     return Level(raster, size, (x, y))

@@ -7,7 +7,6 @@ import contourpy
 import numpy as np
 import shapely
 from PIL import Image
-from tifffile import TiffFile
 
 from monai_apps.errors import SlideError
 from monai_apps.slides.containers import is_tiff
@@ -15,19 +14,20 @@ from monai_apps.slides.decoders import MAX_PLAIN_PIXELS
 from monai_apps.slides.header import Size
 from monai_apps.slides.outline_formats import MAX_VERTICES, Drawing, Outline
 from monai_apps.slides.tiff import Samples
-from monai_apps.slides.tiff_images import require_whole
+from monai_apps.slides.tiff_images import open_tiff, require_whole
 
 MASK_SUFFIXES = {".png", ".tif", ".tiff", ".jpg", ".jpeg", ".bmp", ".gif"}
+MASK = "a mask"
 # A larger mask is sampled down to between this and twice this.
 WORKING_PX = 3000
 MAX_VALUES = 16
 # Smoothing and JPEG leave values in between, but only at the edges.
-TWO_TONE_SHARE = 0.9
+TWO_TONE_SHARE, TONE_WITHIN = 0.7, 50
 BACKGROUND_EDGE = 0.9
 
 
 def tiff_values(path: Path) -> tuple[np.ndarray, Size, int]:
-    with TiffFile(path) as tiff:
+    with open_tiff(path) as tiff:
         require_whole(tiff)
         levels = tiff.series[0].levels
         if len(levels[0].pages) > 1:
@@ -69,18 +69,25 @@ def labelled(values: np.ndarray) -> tuple[np.ndarray, dict[int, str]]:
         raise SlideError("it holds fractions, as a map of probabilities does; save it with 0 and 1 alone")
     coloured = values.shape[-1] == 3 and values.dtype == np.uint8 and np.ptp(values, axis=-1).any()
     numbers = values.astype(np.int32) @ (65536, 256, 1) if coloured else values.max(-1).astype(np.int32)
-    if len(found := np.unique(numbers)) <= MAX_VALUES and not is_smoothed(values.max(-1), len(found)):
-        return numbers, {int(one): f"#{one:06x}" if coloured else str(one) for one in found}
-    if not is_smoothed(brightest := values.max(-1), len(found)):
-        raise SlideError(f"it has {len(found):,} values, so it is no mask; save the tumour as 255 on 0")
-    return 255 * (brightest > brightest.max() / 2).astype(np.int32), {0: "0", 255: "255"}
+    if len(found := np.unique(numbers)) > MAX_VALUES // 2 and is_smoothed(values):
+        brightest = values.max(-1)
+        return 255 * (brightest > brightest.max() / 2).astype(np.int32), {0: "0", 255: "255"}
+    if len(found) > MAX_VALUES:
+        raise SlideError(
+            f"it has {len(found):,} values, so it is no mask of classes; save a PNG with the tumour as 255 on 0"
+        )
+    return numbers, {int(one): f"#{one:06x}" if coloured else str(one) for one in found}
 
 
-def is_smoothed(values: np.ndarray, count: int) -> bool:
-    """Whether it is two tones with blurred edges. A few values may be classes, however rare one is."""
-    top = float(values.max())
-    ends = (values < 0.15 * top) | (values > 0.85 * top)
-    return count > MAX_VALUES // 2 and top > 2 * MAX_VALUES and ends.mean() >= TWO_TONE_SHARE
+def is_smoothed(values: np.ndarray) -> bool:
+    """Whether it is one bright colour on black, with blurred edges."""
+    marked = values[values.max(-1) > TONE_WITHIN]
+    if values.dtype != np.uint8 or not 0 < marked.size < values.size:
+        return False
+    if (tone := np.median(marked, 0)).max() < 3 * TONE_WITHIN:
+        return False
+    other_hue = (marked - tone).max(-1) > 2 * TONE_WITHIN
+    return (np.abs(marked - tone).max(-1) < TONE_WITHIN).mean() >= TWO_TONE_SHARE and other_hue.mean() < 0.001
 
 
 def shape_of(inside: np.ndarray) -> shapely.Geometry:
@@ -90,7 +97,7 @@ def shape_of(inside: np.ndarray) -> shapely.Geometry:
     if sum(map(len, points)) > MAX_VERTICES:
         raise SlideError(f"its edges have over {MAX_VERTICES:,} vertices; smooth it, or save it smaller")
     rings = [np.split(own - 0.5, starts[1:-1]) for own, starts in zip(points, offsets, strict=True)]
-    return shapely.MultiPolygon([(outer, holes) for outer, *holes in rings]).simplify(0)
+    return shapely.MultiPolygon([(outer, holes) for outer, *holes in rings]).simplify(0, preserve_topology=False)
 
 
 def read_mask(path: Path, slide: Size, bounds: tuple[int, int, int, int] | None) -> Drawing:
@@ -118,4 +125,4 @@ def read_mask(path: Path, slide: Size, bounds: tuple[int, int, int, int] | None)
         for value, name in names.items()
         if value or (edge != 0).mean() >= BACKGROUND_EDGE
     ]
-    return Drawing(program="a mask", outlines=outlines)
+    return Drawing(program=MASK, outlines=outlines)

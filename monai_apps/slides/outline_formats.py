@@ -13,6 +13,7 @@ import shapely
 MAX_VERTICES = 1_000_000
 MAX_COORDINATE = 1e8
 MAX_NESTING = 32
+DRAWN_ON = "drawn in melapath view on"
 UNGROUPED, UNCLASSIFIED = NO_LAYER = ("ungrouped", "unclassified")
 # Cells and tiles are often classed "Tumor" too, but nobody drew them as the tumour's border.
 QUPATH_NOT_DRAWN = re.compile(r"(path)?(cell|detection|tile|tmacore|root)(object)?", re.IGNORECASE)
@@ -85,10 +86,13 @@ class Format:
     program: str
     vertices = detections = 0
     mpp: float | None = None
+    remark = ""
 
     def read(self, document: Any) -> Drawing:
         outlines = [outline for outline in self.outlines(document) if not outline.shape.is_empty]
-        return Drawing(program=self.program, outlines=outlines, mpp=self.mpp, detections=self.detections)
+        return Drawing(
+            program=self.program, outlines=outlines, mpp=self.mpp, detections=self.detections, remark=self.remark
+        )
 
     def outlines(self, document: Any) -> Iterator[Outline]:
         raise NotImplementedError
@@ -179,6 +183,8 @@ class GeoJson(Format):
     program = "QuPath"
 
     def outlines(self, document: Any) -> Iterator[Outline]:
+        if isinstance(document, dict) and isinstance(notes := document.get("metadata"), dict) and DRAWN_ON in notes:
+            self.remark = f"a person drew the tumour in the viewer on {str(notes[DRAWN_ON])[:10]}"
         for feature in document if isinstance(document, list) else document.get("features", [document]):
             properties = feature.get("properties") or {}
             kind = properties.get("objectType") or properties.get("object_type") or feature.get("id")

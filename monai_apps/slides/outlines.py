@@ -4,21 +4,30 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import shapely
 
 from monai_apps.errors import SlideError, remarks, some
+from monai_apps.slides.masks import MASK
 from monai_apps.slides.outline_files import read_outlines
 from monai_apps.slides.outline_formats import NO_LAYER, Drawing, Kind, Outline
 from monai_apps.slides.slide import Slide
 
 NUMBERED = r"([\s_#-]*(\d+|areas?|regions?|outlines?))*\*?"
 TUMOR = re.compile(rf"tumou?rs?{NUMBERED}")
-EXCLUSION = re.compile(rf"(exclu(de|ded|sions?)|ignored?|holes?|(non|not?)[\s_-]*tumou?r){NUMBERED}")
+EXCLUSION = re.compile(
+    rf"(exclu(de|ded|sions?)|ignored?|holes?|(non|not?)[\s_-]*tumou?r){NUMBERED}|(?!.*(not|n't)\b).*\bexcluded?\b.*"
+)
 OTHER_TISSUE = re.compile(rf"(necro(sis|tic)|stroma|normal|benign|art[ei]facts?|folds?|blood|ha?emorrhage){NUMBERED}")
 # These say where to look, and not what is there.
-POINTER = re.compile(rf"(region|roi|hot[\s_-]?spots?){NUMBERED}")
+POINTER = re.compile(rf"(region|roi|hot[\s_-]?spots?|(whole |all )?tissue|section|specimen|biopsy|slide){NUMBERED}")
+# Such as "invasive tumour", but not "tumour necrosis".
+PART_OF_TUMOR = re.compile(r"(?!.*(necro|stroma|\bno|free)).*\btumou?r\b.*")
+# Such a label asks for one value or layer, and no other will do.
+NUMBER_OF_LAYER = re.compile(r"\d+|#[0-9a-f]{6}|layer \d+", re.IGNORECASE)
 # Another class is a hole if this much of it lies in the tumour, unless it covers this much of that piece.
 INSIDE, ENCLOSING = 0.5, 0.9
 
@@ -30,28 +39,28 @@ class Region:
     remark: str
 
 
-def keys_of(names: Sequence[str]) -> list[str]:
-    """A derived class, such as "Tumor: Positive", also answers to its base."""
-    parts = [[part.strip() for part in name.casefold().split(":")] for name in names]
-    return [": ".join(own[:length]) for own in parts for length in range(1, len(own) + 1)]
+def parts_of(name: str) -> list[str]:
+    """Of a derived class, such as "Tumor: Positive"."""
+    return [part.strip() for part in name.casefold().split(":")]
 
 
 def says(pattern: re.Pattern[str], names: Sequence[str]) -> bool:
-    return any(map(pattern.fullmatch, keys_of(names)))
+    return any(pattern.fullmatch(part) for name in names for part in parts_of(name))
 
 
 def is_named(outline: Outline, pattern: re.Pattern[str]) -> bool:
-    """The nearest name decides: an outline called "necrosis" in the layer "Tumor" is no tumour."""
-    for name in (*outline.labels, *outline.classes, outline.layer):
-        if says(pattern, [name]):
-            return True
-        if says(EXCLUSION, [name]) or says(OTHER_TISSUE, [name]):
-            return False
+    """A derived class answers to its base too. The nearest name decides: "necrosis" in the layer "Tumor" is none."""
+    for parts in map(parts_of, (*outline.labels, *outline.classes, outline.layer)):
+        for length in range(len(parts), 0, -1):
+            if pattern.fullmatch(": ".join(parts[:length])):
+                return True
+            if says(EXCLUSION, [last := parts[length - 1]]) or says(OTHER_TISSUE, [last]):
+                return False
     return False
 
 
 def label_pattern(label: str) -> re.Pattern[str]:
-    names = [keys_of([name])[-1] for name in (label, *label.split(","))]
+    names = [": ".join(parts_of(name)) for name in (label, *label.split(","))]
     return re.compile("|".join(TUMOR.pattern if name in ("tumor", "tumour") else re.escape(name) for name in names))
 
 
@@ -67,8 +76,10 @@ def drawn_in(drawing: Drawing, path: Path, wanted: str) -> list[Outline]:
     raise SlideError(f"{path.name} holds no outline of an area; draw {wanted}")
 
 
-def unnamed(drawn: list[Outline]) -> list[Outline]:
+def unnamed(drawn: list[Outline], label: str | None) -> list[Outline]:
     """A file's one layer, if nothing but exclusions has a name."""
+    if label and NUMBER_OF_LAYER.fullmatch(label.split(",")[0].strip()):
+        return []
     plain = [outline for outline in drawn if not says(EXCLUSION, outline.names)]
     return plain if len({outline.layer for outline in plain}) == 1 and not any(one.names for one in plain) else []
 
@@ -80,19 +91,19 @@ def read_tumor(path: Path, label: str | None = None, slide: Slide | None = None,
         drawn_in(drawing, path, "the tumour, or leave the annotation empty"),
         label_pattern(label) if label else TUMOR,
     )
-    chosen = [outline for outline in drawn if is_named(outline, pattern)] or unnamed(drawn)
+    chosen = [outline for outline in drawn if is_named(outline, pattern)] or unnamed(drawn, label)
     if not chosen and any(one.kind is Kind.LINE and is_named(one, pattern) for one in drawing.outlines):
         raise SlideError(f"in {path.name}, the line named {label or 'tumor'} does not close; close it")
     require_choice(path, drawn, chosen, label or "tumor", "--tumor-label (--tumor_label in a bundle)")
     return region_of(path, drawing, chosen, nested)
 
 
-def read_stained(path: Path, label: str | None, slide: Slide) -> Region:
+def read_stained(path: Path, label: str | None, slide: Slide | None = None) -> Region:
     """With no `label`, the file's one kind of outline, or its one kind besides the tumour."""
     drawing = read_outlines(path, slide)
     drawn = drawn_in(drawing, path, "the stained area")
     if label:
-        chosen = [outline for outline in drawn if is_named(outline, label_pattern(label))] or unnamed(drawn)
+        chosen = [outline for outline in drawn if is_named(outline, label_pattern(label))] or unnamed(drawn, label)
     else:
         plain = [outline for outline in drawn if not says(EXCLUSION, outline.names)]
         others = [outline for outline in plain if not is_named(outline, TUMOR)] or plain
@@ -120,39 +131,43 @@ def less_negatives(outline: Outline, drawing: Drawing) -> shapely.Geometry:
     return outline.shape.difference(shapely.union_all(holes)) if holes else outline.shape
 
 
-def class_cuts(other: Outline, layer: str, piece: shapely.Geometry, whole: shapely.Geometry) -> bool:
-    """A piece of tumour inside another class, such as "Tissue", stays."""
+def is_other_class(other: Outline, layer: str) -> bool:
     classless = not other.names and other.layer in (layer, *NO_LAYER)
-    if other.negative or classless or says(POINTER, other.names[:1]):
-        return False
-    if shapely.intersection(other.shape, piece).area >= ENCLOSING * piece.area:
-        return False
-    return says(OTHER_TISSUE, other.names) or shapely.intersection(other.shape, whole).area >= INSIDE * other.shape.area
+    alike = says(POINTER, other.names[:1]) or says(PART_OF_TUMOR, other.names[:1])
+    return says(OTHER_TISSUE, other.names) or not (classless or alike)
 
 
 def without_holes(drawing: Drawing, chosen: list[Outline], nested: bool) -> tuple[list[shapely.Geometry], set[Outline]]:
-    """What is left of each chosen outline, and the others that cut into any."""
-    taken = set(chosen)
-    others = [outline for outline in drawing.areas if outline not in taken]
+    """What is left of each piece of the chosen outlines, and the other outlines that cut into any."""
+    taken, whole = set(chosen), shapely.union_all([one.shape for one in chosen])
+    others = [
+        one for one in drawing.areas if one not in taken and drawing.program != MASK
+    ]  # Its classes never overlap.
     drawn_layers = {outline.layer for outline in drawing.areas if not outline.negative}
-    tree, whole = shapely.STRtree([other.shape for other in others]), shapely.union_all([one.shape for one in chosen])
-    left, used = [], set()
+    parts, owners = shapely.get_parts(np.array([other.shape for other in others], object), return_index=True)
+    tree = shapely.STRtree(parts)
+
+    @cache
+    def inside(number: int) -> float:
+        return float(shapely.intersection(parts[number], whole).area / parts[number].area)
+
+    def cuts(number: int, outline: Outline, piece: shapely.Geometry) -> bool:
+        other, overlap = others[owners[number]], shapely.intersection(parts[number], piece).area
+        encloses = overlap >= ENCLOSING * piece.area
+        if other.negative or says(EXCLUSION, other.names):
+            # An island of tumour, in a hole in a larger piece.
+            island = encloses and piece.area < ENCLOSING * parts[number].area * inside(number)
+            return overlap > 0 and not island and (not other.negative or negative_cuts(other, outline, drawn_layers))
+        if nested or encloses or not overlap or not is_other_class(other, outline.layer):
+            return False
+        return says(OTHER_TISSUE, other.names) or inside(number) >= INSIDE
+
+    left, used = [], set[Outline]()
     for outline in chosen:
-        pieces = []
         for piece in shapely.get_parts(outline.shape):
-            holes = [
-                other
-                for other in (others[number] for number in tree.query(piece, "intersects"))
-                if not piece.touches(other.shape)
-                and (
-                    negative_cuts(other, outline, drawn_layers)
-                    or (says(EXCLUSION, other.names) and not other.negative)
-                    or (not nested and class_cuts(other, outline.layer, piece, whole))
-                )
-            ]
-            pieces.append(piece.difference(shapely.union_all([hole.shape for hole in holes])) if holes else piece)
-            used.update(holes)
-        left.append(shapely.union_all(pieces))
+            holes = [number for number in tree.query(piece, "intersects").tolist() if cuts(number, outline, piece)]
+            left.append(piece.difference(shapely.union_all(parts[holes])) if holes else piece)
+            used.update(others[owner] for owner in owners[holes])
     return left, used
 
 

@@ -83,11 +83,11 @@ def require_agreement(slide: Slide, overview: Overview) -> None:
         verdicts = [disagree(*pair) for pair in pairs if pair]
         if verdicts.count(True) > max(1, verdicts.count(False)):
             raise refusal(fine, coarse)
-    # A level that is blank, or that was written only in part.
+    # A level that is blank, or that was written only in part, is brighter than the tissue.
     if overview.level and min(slide.levels[overview.level].size) >= 2 * SLACK_PX:
         on_glass = spots(overview, ~overview.tissue, GLASS_SPOTS)
         pairs = map_ahead(lambda spot: both(slide, spot, 2 * SLACK_PX, (0, overview.level)), on_glass)
-        if sum(differ_in_colour(*pair) for pair in pairs if pair) > 1:
+        if sum(pair[1].mean() - pair[0].mean() > MAX_COLOUR_GAP for pair in pairs if pair) > 1:
             raise refusal(0, overview.level)
 
 

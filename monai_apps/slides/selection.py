@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
+import shapely
 
 from monai_apps.errors import remarks
 from monai_apps.slides.grid import Grid, Tiling
@@ -20,6 +21,8 @@ class Tiles:
     """(tiles, 2): col and row. Glass, ink and blur are found among them only when they are read."""
     source: str = TISSUE
     """What marked the tumour, `outlines` or `tumornet`, if anything did."""
+    region: shapely.Geometry | None = None
+    """That tumour."""
     remark: str = ""
     objection: str = ""
     """Why no call may rest on these tiles. They are still scored, for the heat map."""

@@ -11,7 +11,7 @@ from monai_apps.slides.outline_formats import Kind, Outline, enclosed, named
 # The widest gap that is bridged: in one line, as shares of its length and of its extent; between two, of both lengths.
 OWN_GAP, OWN_GAP_OF_EXTENT, JOINT_GAP = 0.1, 0.3, 0.04
 # A polygon's last side is about as long as its longest other one. Its corners meet others' only by design.
-LAST_SIDE, CORNER_GAP = 1.5, 0.005
+LAST_SIDE, MEAN_SIDES, CORNER_GAP = 1.5, 5, 0.005
 # A line that has more than this outside every area is still reported.
 LOOSE_SHARE = 0.3
 MAX_OPEN_LINES = 2000
@@ -30,13 +30,18 @@ def nearly_closes(line: shapely.Geometry) -> bool:
 
 def is_polygon(outline: Outline) -> bool:
     sides = np.hypot(*np.diff(shapely.get_coordinates(outline.shape), axis=0).T)
-    return outline.kind is Kind.CORNERS and len(sides) > 1 and gap_of(outline.shape) <= LAST_SIDE * sides.max()
+    longest = min(LAST_SIDE * sides.max(), MEAN_SIDES * sides.mean())
+    return outline.kind is Kind.CORNERS and len(sides) > 1 and gap_of(outline.shape) <= longest
 
 
 def closed(outline: Outline) -> Outline:
     """A line that goes there and back stays a line."""
     area = enclosed(shapely.get_coordinates(outline.shape))
     return replace(outline, shape=area, kind=Kind.AREA) if area.area else replace(outline, kind=Kind.LINE)
+
+
+def name_of(outline: Outline) -> tuple[str, ...]:
+    return tuple(label.casefold() for label in outline.labels if not label.isdigit())[:1]
 
 
 def joined(outlines: list[Outline]) -> list[Outline]:
@@ -50,9 +55,12 @@ def joined(outlines: list[Outline]) -> list[Outline]:
         layers[outline.layer, outline.negative].append(outline)
     loops, used = [], set()
     for layer in layers.values():
-        if strokes := [one for one in layer if one.kind in lines]:
-            found, spent = loops_of(strokes, [one.shape for one in layer if one.kind is Kind.AREA])
-            loops += found
+        # Strokes of one name join one another, and those that have none.
+        for name in dict.fromkeys(name_of(one) for one in layer if one.kind in lines):
+            own = [one for one in layer if name_of(one) in (name, ())]
+            areas = [one.shape for one in own if one.kind is Kind.AREA]
+            found, spent = loops_of([one for one in own if one.kind in lines], areas)
+            loops += [loop for loop in found if name_of(loop) == name]
             used |= spent
     rest = [one for one in outlines if one not in used]
     return [

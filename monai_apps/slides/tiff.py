@@ -51,7 +51,8 @@ class Samples:
             line = self.width * self.together * np.dtype(self.layout.dtype).itemsize
             rows = min(RAW_ROWS, self.height - row * RAW_ROWS)
             data = self.stored(self.page.dataoffsets[plane] + row * RAW_ROWS * line, rows * line)
-            return np.frombuffer(data, self.layout.dtype).reshape(rows, self.width, self.together)
+            stored = np.frombuffer(data, self.layout.dtype.newbyteorder(self.layout.parent.byteorder))
+            return stored.astype(self.layout.dtype, copy=False).reshape(rows, self.width, self.together)
         index = (plane * self.rows + row) * self.cols + col
         if not (start := self.page.dataoffsets[index]) or not (length := self.page.databytecounts[index]):
             return None

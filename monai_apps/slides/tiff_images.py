@@ -1,5 +1,6 @@
 """The images in a TIFF, and which of them are scans, their levels and their focal planes."""
 
+import math
 import re
 import struct
 from collections.abc import Iterator
@@ -7,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from tifffile import TiffFile, TiffFileError, TiffPageSeries
 
 from monai_apps.errors import SlideError, remarks, some
-from monai_apps.slides.decoders import bits_remark, used_bits
+from monai_apps.slides.decoders import CorruptPixels, bits_remark, used_bits
 from monai_apps.slides.header import Header, Level, Size, StatedScale, level_of
 from monai_apps.slides.scale import PLAUSIBLE_MPP
 from monai_apps.slides.tiff import Raster
@@ -22,6 +24,7 @@ NO_SCAN = re.compile(r"(?i)(^|[\W_])(label|macro|overview|thumbnail|preview)([ _
 # Beside a scan, an image this coarse, or this small and untiled, is an overview.
 OVERVIEW_MPP, OVERVIEW_RATIO, OVERVIEW_PX = 2.0, 3, 2048
 MIN_SHRINK = 1.2
+WINDOWS, WINDOW_PX, MAX_DIFFERENCE = 16, 32, 20
 
 
 @dataclass(eq=False)
@@ -46,6 +49,15 @@ class Picture:
         return self.planes[0].first.layout.is_tiled
 
     @property
+    def reduced(self) -> bool:
+        return self.planes[0].first.layout.is_reduced
+
+    @property
+    def padded(self) -> np.ndarray:
+        """For each axis, whether it may be."""
+        return self.tiled & (np.remainder(self.size, self.planes[0].first.segment) == 0)
+
+    @property
     def mpp(self) -> float | None:
         mpp = self.facts.scale.x
         return mpp if mpp and PLAUSIBLE_MPP[0] <= mpp <= PLAUSIBLE_MPP[1] else None
@@ -60,22 +72,38 @@ class Picture:
         if not (self.facts.scale.x and scan.facts.scale.x):
             return None
         ratio = self.facts.scale.x / scan.facts.scale.x
-        tile = np.array(self.planes[0].first.segment)
-        padded = self.tiled & (np.remainder(self.size, tile) == 0)
-        fits = np.abs(np.divide(scan.size, ratio) - self.size) < np.where(padded, tile, 1.5)
+        slack = np.where(self.padded, self.planes[0].first.segment, 1.5)
+        fits = np.abs(np.divide(scan.size, ratio) - self.size) < slack
         return ratio if ratio >= MIN_SHRINK and fits.all() else None
 
     def is_level_of(self, scan: "Picture") -> bool:
-        """By the header alone. `pyramid.require_agreement` looks at the pixels."""
+        """`pyramid.require_agreement` looks more closely at those that are."""
         shrink = max(scan.size) / max(self.size)
-        if len(self.place) > 1 or (self.tiled and self.planes[0].first.layout.is_reduced):
-            return shrink > 1
-        if self.spacing_ratio(scan):
-            return True
         same_shape = np.abs(np.divide(scan.size, shrink) - self.size).max() < 2
-        return bool(shrink >= MIN_SHRINK and same_shape and not (self.facts.own_scale and self.mpp))
+        if len(self.place) > 1 or (self.reduced and (same_shape or self.padded.all())):
+            return shrink > 1
+        return bool(self.spacing_ratio(scan) or (shrink >= MIN_SHRINK and same_shape and self.resembles(scan)))
+
+    def resembles(self, scan: "Picture") -> bool:
+        """Nothing else tells an unmarked level from a smaller scene of the same shape."""
+        side, shrink, unlike = min(WINDOW_PX, *self.size), np.divide(scan.size, self.size), 0
+        for corner in np.random.default_rng(0).integers(np.subtract(self.size, side - 1), size=(WINDOWS, 2)):
+            box = np.array([*corner, side, side])
+            try:
+                own, theirs = (
+                    np.asarray(
+                        Image.fromarray(one.planes[0].read(*place.tolist())).resize((2, 2), Image.Resampling.BOX), int
+                    )
+                    for one, place in ((self, box), (scan, (box * np.tile(shrink, 2)).astype(int)))
+                )
+            except CorruptPixels:
+                continue
+            unlike += np.abs(own - theirs).mean() > MAX_DIFFERENCE
+        return unlike < 2
 
     def is_overview_beside(self, scans: list["Picture"]) -> bool:
+        if self.reduced and not all(scan.reduced for scan in scans):
+            return True
         if self.mpp and self.mpp > OVERVIEW_MPP:
             return any(scan.mpp and self.mpp >= OVERVIEW_RATIO * scan.mpp for scan in scans)
         return max(self.size) <= OVERVIEW_PX and any(
@@ -94,6 +122,8 @@ def pictures_of(path: Path, series: TiffPageSeries, facts: Facts, stacked: bool)
     axes = {axis: size for axis, size in zip(series.axes, series.shape, strict=True) if axis not in "YXS"}
     if series.keyframe.imagedepth > 1:
         axes.pop("Z", None)
+    if math.prod(axes.values()) != len(pages):
+        raise SlideError("its planes are stored in one piece, as ImageJ stores large stacks; save it as OME-TIFF")
     if series.keyframe.samplesperpixel == 1 and list(axes.values()) == [3] and "Z" not in axes:
         axes = {"C": 3}
     elif stacked:
@@ -135,10 +165,20 @@ def require_whole_file(path: Path) -> None:
         raise SlideError(f"{CUT_SHORT} ({error})") from error
 
 
+def open_tiff(path: Path) -> TiffFile:
+    """tifffile takes an SVS file's second page for its thumbnail, whatever it is."""
+    tiff = TiffFile(path, is_svs=False)
+    try:
+        _ = tiff.series
+    except RuntimeError:  # A converter has copied a description that no longer fits the pages.
+        tiff.close()
+        return TiffFile(path, is_svs=False, is_imagej=False, is_shaped=False)
+    return tiff
+
+
 class TiffDecoder:
     def __init__(self, path: Path) -> None:
-        # tifffile takes an SVS file's second page for its thumbnail, whatever it is.
-        with TiffFile(path, is_svs=False) as tiff:
+        with open_tiff(path) as tiff:
             self.comment, self.companion = tiff.pages.first.description, metadata_file(tiff)
             self.vendor = "aperio" if self.comment.startswith("Aperio") else "generic-tiff"
             self.pictures = [

@@ -14,6 +14,7 @@ from monai_apps.slides.header import StatedScale
 MICRONS = {"pm": 1e-6, "å": 1e-4, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6, "in": 25_400, "inch": 25_400}
 MICRONS |= dict.fromkeys(["μm", "um", "\\u00b5m", "micron", "microns", "micrometer"], 1)
 RESOLUTION_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: "um"}
+NO_UNIT = 1
 PRIMARIES = {"red": 0xFF0000, "green": 0x00FF00, "blue": 0x0000FF}
 
 
@@ -36,8 +37,8 @@ def microns(value: str | float | None, unit: str) -> float | None:
 
 
 def tagged_scale(page: TiffPage, unit: str | None) -> StatedScale:
-    """Without a tag for the unit, TIFF means inches."""
-    unit = unit or RESOLUTION_UNITS.get(page.resolutionunit, "")
+    """`unit` is ImageJ's, which converters copy along with the description."""
+    unit = unit if unit and page.resolutionunit == NO_UNIT else RESOLUTION_UNITS.get(page.resolutionunit, "")
     ratios = [page.tags.valueof(f"{axis}Resolution", (0, 1)) for axis in "XY"]
     # One pixel to the inch is what writers put when they know nothing.
     x, y = (microns(per / px, unit) if px and (px, unit) != (per, "inch") else None for px, per in ratios)

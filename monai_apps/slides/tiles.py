@@ -19,7 +19,7 @@ from monai_apps.slides.tissue import MAX_UNREADABLE_SHARE
 
 # One corrupt stored tile touches up to four of ours, however small the slide.
 ALWAYS_TOLERATED = 4
-NO_WHOLE_TILE = "no tissue that fills a tile"
+NO_WHOLE_TILE = "no tissue that fills a tile; scan a larger piece, or test the case in the usual way"
 TileSink = Callable[[np.ndarray, np.ndarray], None]
 
 
@@ -87,6 +87,13 @@ class TileReader:
             if sink:
                 sink(block, pixels)
         return np.vstack(kept)
+
+    @property
+    def left_out(self) -> pd.DataFrame:
+        """The places of the tiles that the last reading passed over, each with its `reason`."""
+        flawed = {verdict: own for verdict, own in self.flawed.items() if verdict not in self.wanted}
+        cells = np.array([cell for own in flawed.values() for cell in own], int).reshape(-1, 2)
+        return self.grid.table(cells).assign(reason=[verdict for verdict, own in flawed.items() for _ in own])
 
     @property
     def remark(self) -> str:

@@ -28,6 +28,7 @@ MAX_UNREADABLE_SHARE = 0.05
 SMALLEST_RETRY_PX = 256
 SAMPLED_PIXELS, FEW_SAMPLES = 50_000, 20
 DARK = 40
+CHECK_FILE = "check that this is the H&E section's scan"
 
 
 @dataclass(frozen=True)
@@ -81,14 +82,16 @@ class Overview:
         if pink.sum() > max(MIN_PINK_SHARE * len(stained), MIN_PINK_SHARE**2 * len(colours)):
             return ""
         if dark:
-            return "not H&E, or scanned too dark: most of the slide is black, as in fluorescence"
+            return f"not H&E, or scanned too dark: most of the slide is black, as in fluorescence; {CHECK_FILE}"
         if not len(colours):
-            return "no tissue found"
+            return "no tissue found; check that the scan covers the section"
         if np.ptp(pixels, axis=-1).max() < 3:
-            return "the picture is grey, so not H&E in its colours; scan or export it in colour"
+            return "not H&E in its colours: the picture is grey; scan or export it in colour"
         if not len(stained):
-            return "no tissue found, or not H&E: all that is on the glass is grey, black, blue or green, as pen is"
-        return f"not H&E, or faded: {pink.mean():.0%} of what is stained is pink or purple"
+            return (
+                f"no tissue found, or not H&E: all on the glass is grey, black, blue or green, as pen is; {CHECK_FILE}"
+            )
+        return f"not H&E, or faded: {pink.mean():.0%} of what is stained is pink or purple; {CHECK_FILE}"
 
     def require_he_tissue(self) -> None:
         if self.stain_problem:

@@ -36,7 +36,7 @@ def test_a_batch_with_a_good_a_blank_and_a_broken_slide(melapath, case, tumornet
         assert table.call["good", model] == case.labels[model]
         assert table.score["good", model] == pytest.approx(tiles.probability.mean(), abs=1e-6)
         assert cover_of_boxes(case.survey().tumor, boxes_of(tiles)).mean() > 0.85
-    found, drawn = read_tumor(out / "good/tumornet.geojson"), case.survey().tumor
+    found, drawn = read_tumor(out / "good/tumornet.geojson").shape, case.survey().tumor
     assert (found & drawn).area / (found | drawn).area > 0.75
 
 

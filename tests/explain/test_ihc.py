@@ -9,7 +9,7 @@ from monai_apps.cohort.manifest import read_manifest
 from monai_apps.errors import SlideError
 from monai_apps.files import write_text
 from monai_apps.ownership import claim
-from monai_apps.slides.outline_formats import read_outlines
+from monai_apps.slides.outline_files import read_outlines
 from monai_apps.slides.outlines import read_stained
 
 # The H&E picture, the IHC picture, the landmarks' scale, and the median error of the best affine fit.
@@ -41,7 +41,7 @@ def test_real_sections_are_aligned_at_any_rotation(melapath, reference, tmp_path
         "register", folder / f"{he}.jpg", tmp_path / "ihc.png", "--annotation", drawn, "--mpp", 5, "--out", tmp_path
     )
     assert (result.status, "mirrored" in result.out) == (0, mirrored)
-    carried = [outline.shape.centroid.coords[0] for outline in read_outlines(tmp_path / "annotation.geojson")]
+    carried = [outline.shape.centroid.coords[0] for outline in read_outlines(tmp_path / "annotation.geojson").areas]
     assert np.median(np.linalg.norm(carried - targets, axis=1)) <= 1.5 * best
     assert (tmp_path / "checkerboard.png").is_file()
 
@@ -60,9 +60,9 @@ def test_the_stained_area_is_never_guessed(tmp_path):
     layers = [
         (name, [region(rectangle(0, 0, side, side))]) for name, side in (("Tumor", 9), ("VE1", 2), ("necrosis", 3))
     ]
-    assert read_stained(write_imagescope(tmp_path / "a.xml", *layers[:2]), None, (0, 0)).area == 4
+    assert read_stained(write_imagescope(tmp_path / "a.xml", *layers[:2]), None).shape.area == 4
     with pytest.raises(SlideError, match="--stain-label"):
-        read_stained(write_imagescope(tmp_path / "a.xml", *layers), None, (0, 0))
+        read_stained(write_imagescope(tmp_path / "a.xml", *layers), None)
 
 
 def test_a_planted_mutant_clone_scores_higher_with_and_without_registration(

@@ -85,7 +85,7 @@ LAYOUTS = {
     "planar tiles": (PLANES, TAGS | TILED | {"photometric": "rgb", "planarconfig": "separate"}, 0),
     "planar and raw": (PLANES, TAGS | {"photometric": "rgb", "planarconfig": "separate"}, 0),
     "alpha": (np.dstack([PICTURE, np.full(PICTURE.shape[:2], 255, np.uint8)]), TAGS | TILED, 0),
-    "16 bits, big-endian": (PICTURE * np.uint16(257), TAGS | {"byteorder": ">", "bigtiff": True}, 0),
+    "16 bits, big-endian": (PICTURE * np.uint16(256), TAGS | {"byteorder": ">", "bigtiff": True}, 0),
     "12 bits in 16": (PICTURE * np.uint16(16), TAGS | TILED, 0),
     "8 bits in 16": (PICTURE.astype(np.uint16), TAGS | TILED, 0),
     "ycbcr": (
@@ -173,6 +173,14 @@ PYRAMIDS = {
             TAGS | TILED | {"metadata": None, "resolution": (10_000, 10_000)},
         ),
     ],
+    "as images of one scale.ome": [(shrunk(PICTURE, n), TILED | {"metadata": OME}) for n in (1, 2)],
+    "under ImageJ's stale description": [
+        (
+            shrunk(PICTURE, n),
+            TAGS | TILED | {"metadata": None, "description": "ImageJ=1.5\nunit=micron\n", "subfiletype": n - 1},
+        )
+        for n in (1, 2)
+    ],
     "after a label.ome": [(tissue(300, 200), {"metadata": {"Name": "label image"}}), *pyramid(PICTURE)],
 }
 
@@ -190,7 +198,9 @@ def test_an_overview_that_comes_first_is_passed_over_and_named(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.ome.tif", "a.tif"])
-@pytest.mark.parametrize("first", [np.roll(PICTURE, -598, 0), tissue(598, 299)], ids=["same size", "smaller"])
+@pytest.mark.parametrize(
+    "first", [np.roll(PICTURE, -598, 0), tissue(598, 299), tissue(1350, 700)], ids=["same size", "smaller", "half"]
+)
 def test_no_scene_is_dropped_in_silence(melapath, tmp_path, name, first):
     images = [*pyramid(first), *pyramid(PICTURE)]
     plain = [(pixels, options | TAGS | {"metadata": None}) for pixels, options in images]
@@ -306,6 +316,14 @@ def test_a_padded_dicom_level_has_its_stated_spacing(tmp_path, change, shrinks):
     slide = open_slide(changed(write_dicom_slide(tmp_path / "a", PICTURE, 0.5, shrinks), change))
     assert_is_picture(slide)
     assert [level.downsample for level in slide.levels] == [(shrink, shrink) for shrink in shrinks]
+
+
+def test_a_spacing_with_few_digits_does_not_move_a_level(tmp_path):
+    def rounded(dataset):
+        if dataset.InstanceNumber == 2:
+            dataset.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].PixelSpacing = ["0.00203"] * 2
+
+    assert open_slide(changed(write_dicom_slide(tmp_path / "a", PICTURE, 0.5), rounded)).levels[1].downsample == (4, 4)
 
 
 @pytest.mark.parametrize("transformed", [True, False])

@@ -75,6 +75,10 @@ def write_halo(path, *regions, name="Tumor"):
         ("Retina", rectangle(99, 0, 300, 100), 10_000, "passed over"),
         ("Tissue", rectangle(-5, -5, 110, 110), 10_000, "passed over"),
         ("Stroma", rectangle(-50, -50, 300, 300), 10_000, "passed over"),
+        ("Tumor: Necrosis", HOLE, 9600, "cut out"),
+        ("old fold - exclude", HOLE, 9600, "cut out"),
+        ("Invasive tumour", HOLE, 10_000, "passed over"),
+        ("Tissue", HOLE, 10_000, "passed over"),
         ("Region*", HOLE, 10_000, "passed over"),
     ],
 )
@@ -99,6 +103,8 @@ def test_the_nearest_name_decides_and_an_island_in_a_hole_stays(tmp_path):
     assert read_tumor(path).shape.area == 9600
     write_qupath(path, feature(SQUARE), feature(HOLE, name="Necrosis"), feature(rectangle(15, 15, 25, 25)))
     assert (read_tumor(path).shape.area, read_tumor(path, "tumor, necrosis").shape.area) == (9700, 10_000)
+    write_imagescope(path, ("", [region(SQUARE), region(HOLE, negative=1), region(rectangle(15, 15, 25, 25))]))
+    assert read_tumor(path).shape.area == 9700
     write_qupath(path, feature(SQUARE), feature(HOLE, name=None))
     assert read_tumor(path).shape.area == 10_000
 
@@ -145,7 +151,14 @@ def test_a_circle_cut_anywhere_is_that_circle(tmp_path_factory, cuts, random):
 
 
 @pytest.mark.parametrize(
-    "strokes", [[arc(0, 270)], [arc(0, 180)], [arc(0, 90), arc(90, 200)], [arc(0, 150), arc(180, 330)]]
+    "strokes",
+    [
+        [arc(0, 270)],
+        [[*arc(0, 180), [100, 600]]],
+        [arc(0, 180)],
+        [arc(0, 90), arc(90, 200)],
+        [arc(0, 150), arc(180, 330)],
+    ],
 )
 def test_a_line_that_does_not_close_is_never_closed_by_a_chord(tmp_path, strokes):
     with pytest.raises(SlideError, match=r"not close"):
@@ -161,6 +174,12 @@ def test_polygons_that_touch_are_not_taken_for_strokes_and_a_hole_may_be_strokes
     assert read_tumor(write_imagescope(tmp_path / "a.xml", ("", parts))).shape.area == pytest.approx(
         0.75 * DISC, rel=0.01
     )
+
+
+def test_strokes_of_another_name_are_no_part_of_the_tumour(tmp_path):
+    tumor = [region(arc(0, 180), text="Tumor"), region([[100, 300], [500, 300]], text="Tumor")]
+    read = read_tumor(write_imagescope(tmp_path / "a.xml", ("", [*tumor, region(arc(180, 360), text="Immune")])))
+    assert read.shape.area == pytest.approx(DISC / 2, rel=0.01) and "'Immune' lines" in read.remark
 
 
 def test_halo_s_shapes(tmp_path):
@@ -271,6 +290,16 @@ def test_a_mask_that_could_mean_two_things_is_refused(tmp_path, slide):
     ):
         with pytest.raises(SlideError, match=said):
             read(values)
+    numbered, two_hues = INSIDE * (np.arange(800) // 10).astype(np.uint8)[:, None], np.zeros((800, 1200, 3), np.uint8)
+    two_hues[100:300, 100:700, 0] = two_hues[400:450, 100:200, 1] = 255
+    Image.fromarray(two_hues).save(tmp_path / "a.jpg")
+    for values, label in (
+        (numbered, None),
+        (np.asarray(Image.open(tmp_path / "a.jpg")), None),
+        (INSIDE * np.uint8(1), "2"),
+    ):
+        with pytest.raises(SlideError, match=r"no mask|holds '1'"):
+            read(values, label)
     assert [read(classes, "2"), read(on_white, "0")] == pytest.approx([TRUTH.area] * 2, rel=1e-3)
 
 

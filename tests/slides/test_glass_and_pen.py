@@ -53,7 +53,10 @@ def test_glass_of_two_colours_and_an_unscanned_margin(tmp_path):
     scanned, yellowed_edge = np.full((1500, 2400, 3), 255, np.uint8), with_a_gap()
     scanned[256:1280, 256:1792] = tinted(with_a_gap(), TINTS["yellow"])[256:1280, 256:1792]
     yellowed_edge[:, 1794:] = TINTS["amber"]
-    assert cells_in(tmp_path, scanned) == cells_in(tmp_path, yellowed_edge) == {(2, 2), (4, 2)}
+    pink = np.where(scanned == 255, 255, tinted(with_a_gap(), TINTS["pink"]))
+    assert (
+        cells_in(tmp_path, pink) == cells_in(tmp_path, scanned) == cells_in(tmp_path, yellowed_edge) == {(2, 2), (4, 2)}
+    )
 
 
 @pytest.mark.parametrize("name", ["yellow", "grey"])
@@ -63,8 +66,14 @@ def test_the_skin_slide_keeps_its_tiles_on_tinted_glass(reference, tmp_path, nam
     assert cells_in(tmp_path, tinted(pixels, TINTS[name])) == cells_in(tmp_path, pixels)
 
 
+def test_a_wide_stroke_of_pale_pen_is_no_glass():
+    pixels = with_a_gap()
+    pixels[300:598] = (165, 191, 228)
+    assert find_glass(pixels) == Glass()
+
+
 def test_a_blank_tinted_slide_has_no_tissue(tmp_path):
-    with pytest.raises(NoCall, match=r"^no tissue found$"):
+    with pytest.raises(NoCall, match=r"^no tissue found(;|$)"):
         cells_in(tmp_path, tinted(glass(900, 900), TINTS["yellow"]))
 
 
