@@ -56,7 +56,7 @@ def test_melanin_stays_in(real_tiles, density):
         (blurred, "out of focus"),
         (lambda pixels: pixels[..., [1, 1, 1]], "not H&E"),
         (lambda pixels: (244 - pixels.clip(max=244)) * np.array([0, 1, 0], np.uint8), "not H&E"),
-        (lambda pixels: pixels[:, ::4].repeat(4, 1)[::8].repeat(8, 0) // 128 * 110 + 70, "unlike anything"),
+        (lambda pixels: pixels[:, ::4].repeat(4, 1)[::8].repeat(8, 0) // 200 * 170 + 70, "unlike anything"),
     ],
     ids=["blurred", "grey", "fluorescence", "blocks"],
 )
