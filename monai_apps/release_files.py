@@ -20,6 +20,7 @@ TILES = "col,row,x,y,width,height"
 HEADERS = {
     r"predictions\.csv": r"slide_id,patient,model,status,reason,call,probability,tiles,[\w,]+,guarantee,note"
     r"(,caution,mpp,file_mpp,model_version(,classes)?,seen)?(,classes)?(,split)?(,probability_[^\n]*)?",
+    r"earlier\.csv": r"slide_id,patient,model,status,reason,call,probability,tiles,[\w,]+,replaced[^\n]*",
     r"patients\.csv": "patient,model,status,reason,call,probability,slides,tumor_mm2,note(,threshold,caution)?"
     "(,probability_[^\n]*)?"
     "|patient,split,probability",
@@ -52,7 +53,7 @@ HEADERS = {
 STARTS = {pattern: f"({header})\n" for pattern, header in HEADERS.items()} | {
     r"(index|report)\.html": r"<!doctype html>.* · melapath</title>",
     r"\.answers\.json": r'\[(\{"row": |\]$)',
-    r"\.\w+\.json": r'\{"inputs": "\w+", "result": ',
+    r"\.[\w.]+\.json": r'\{"inputs": "\w+", "result": ',
     r"status\.json": r'\{\n  "status": "\w+",\n  "exit_status": \w+,\n  "message": ',
     r"annotation\.geojson": r'\{"type": "FeatureCollection", "features": \[\{"type": "Feature", "geometry": ',
     r"transform\.json": r'\{"ihc_to_he": .*"agreement": ',

@@ -17,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(training.demo, cohorts.manifest, cohorts.tiles, training.train, prediction.predict),
+    *(training.demo, cohorts.manifest, cohorts.tiles, training.train, prediction.predict, prediction.view),
     *(studies.features, studies.crossval, studies.calibrate),
     *(evaluation.evaluate, training.experiment, evaluation.compare, training.fuse, evaluation.ui),
     *(explanations.explain, explanations.nuclei, explanations.register, explanations.overlap),

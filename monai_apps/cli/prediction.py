@@ -1,4 +1,7 @@
-"""The command that scores slides."""
+"""The commands that score slides and show the results."""
+
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -29,3 +32,32 @@ def predict(
 
     models = [load_model(folder) for folder in folders]
     raise typer.Exit(batch.exit_status(batch.predict(cases, models, out)))
+
+
+def view(
+    results: Annotated[Path, typer.Argument(metavar="RESULTS", help="The folder that predict wrote.")],
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="On 127.0.0.1. By default 8470, or a free one.")
+    ] = None,
+    slides: Annotated[
+        Path | None,
+        typer.Option(metavar="INPUT", help="A folder or manifest, if the slides have moved or have no results."),
+    ] = None,
+    model: Annotated[
+        list[str] | None, typer.Option("--model", metavar="MODEL", help="A bundle that has moved. Repeats.")
+    ] = None,
+    nuclei: Annotated[
+        Path | None, typer.Option(metavar="DIR", exists=True, help="What melapath nuclei wrote, if not RESULTS.")
+    ] = None,
+    mpp: Mpp = None,
+) -> None:
+    """Show the slides at full resolution in a browser, to check the calls and correct the tumour."""
+    from monai_apps.cohort.inputs import gather_cases
+    from monai_apps.progress import say
+    from monai_apps.viewer.batch import ViewedBatch
+    from monai_apps.viewer.server import Viewer, listen
+
+    batch = ViewedBatch(results, gather_cases([slides], mpp=mpp, skip=results) if slides else [])
+    server = listen(Viewer(batch, trained_folders(model) if model else [], nuclei), port)
+    say(f"Open http://{server.host}:{server.port}/ in a browser. Ctrl+C stops it.")
+    server.serve_forever()

@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from monai_apps.cohort.manifest import read_manifest
+from monai_apps.cohort.manifest import Case, read_manifest
 from monai_apps.demo.cohort import generate_cohort
+from monai_apps.demo.large import write_large_slide
 from monai_apps.inference.batch import exit_status, predict
 from monai_apps.inference.bundle import load_model
 from monai_apps.ownership import claim
@@ -20,6 +21,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "bap1": {"tile_px": 96, "tiles_per_epoch": 256, "folds": 3},
     "braf": {"tile_px": 64},
 }
+LARGE = "synthetic-large.svs"
 
 
 def run_demo(out: Path) -> int:
@@ -47,7 +49,11 @@ def run_demo(out: Path) -> int:
         say(f"\n$ {shlex.join(words)}")
         train(model, ["quick"], settings | {"manifest": manifest, "output_dir": out / model})
     slides = [replace(case, annotation=None) for case in read_manifest(manifest) if case.split == "test"]
-    say(f"\nPredicting {len(slides)} test slides, without their outlines")
+    if not (large := manifest.parent / LARGE).is_file():
+        with claim(manifest.parent, [LARGE]):
+            write_large_slide(large)
+    say(f"\nPredicting one slide of ordinary size and {len(slides)} small test slides, without their outlines")
+    slides.insert(0, Case(slide=large, slide_id=large.stem, patient="P-large"))
     table = predict(slides, [load_model(out / model) for model in SETTINGS], out / "predictions")
-    say(f"Open {out / 'predictions/index.html'} in a browser. `melapath ui` shows the runs.")
+    say(f"To see the slides, run: melapath view {shlex.quote(str(out / 'predictions'))}. `melapath ui` shows the runs.")
     return exit_status(table)

@@ -33,7 +33,7 @@ from monai_apps.version import code_version
 
 PACKAGE = Path(__file__).parents[1]
 STAGED = PACKAGE / "deploy/staged"
-NOT_NEEDED = ("staged", "bundles", "mlflow", "training", "study", "demo", "explain", "cli")
+NOT_NEEDED = ("staged", "bundles", "mlflow", "training", "study", "demo", "explain", "viewer", "cli")
 CHECKSUMS = "SHA256SUMS"
 PACKAGE_FILES = ("app/**", "models/**", "final/**", CHECKSUMS)
 TAG = re.compile(r"(?P<name>[a-z0-9]+([._/-][a-z0-9]+)*):(?P<version>\w[\w.-]*)", re.ASCII)

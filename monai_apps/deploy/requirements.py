@@ -8,7 +8,7 @@ from packaging.utils import canonicalize_name
 from monai_apps.errors import UserError
 
 # Prediction never imports these.
-TRAINING_ONLY = {"captum", "mlflow", "scikit-learn", "statsmodels", "fire"}
+TRAINING_ONLY = {"captum", "mlflow", "scikit-learn", "statsmodels", "fire", "flask"}
 # The Deploy SDK's Triton client asks for this load tester. It is never imported, and has wheels for few systems.
 UNPINNED = {"perf-analyzer"}
 

@@ -153,6 +153,7 @@ class Pathomics:
             "tumor_tiles": int((regions == "tumor").sum()) if tumor_from else None,
             **{kind: sum(own["objects"] for own in sums[kind].values()) for kind in KINDS},
             "sums": sums,
+            "scan": case.scan,
             "synthetic": survey.slide.synthetic,
         }
 

@@ -17,8 +17,9 @@ from monai_apps.inference.model import SlideModel, TumorFinder, sharing_tumornet
 from monai_apps.ownership import claim
 from monai_apps.parallel import map_ahead
 from monai_apps.progress import say, track
+from monai_apps.reports.corrections import Corrections
 from monai_apps.reports.evaluation import refuse_study
-from monai_apps.reports.folder import Answer, ResultsFolder, answer_of, files_written
+from monai_apps.reports.folder import Answer, ResultsFolder, Source, answer_of, files_written, source_of
 from monai_apps.reports.prediction import Prediction, Row
 from monai_apps.reports.results import SlideFolder, as_table, summary
 from monai_apps.slides.survey import Survey
@@ -35,6 +36,7 @@ class Work:
     """For each model, a digest of everything that its result depends on."""
     earlier: dict[str, Answer]
     patient: str
+    source: Source = field(default_factory=dict)
     rows: dict[str, Row] = field(default_factory=dict)
     survey: Survey | None = None
     predictions: list[Prediction] = field(default_factory=list)
@@ -81,9 +83,11 @@ class Batch:
         """What is finished already, and is not scored again. This reads no pixel."""
         if self.folder is None:
             return Work(case, {}, {}, case.patient)
+        given, case = case, Corrections(self.folder.out / case.slide_id).applied(case)
         earlier = self.folder.answers(case.slide_id)
         same_scan = (answer.row["patient"] for answer in earlier.values() if answer.scan and answer.scan == case.scan)
         work, fingerprint = Work(case, {}, earlier, case.patient or next(same_scan, "")), case.fingerprint()
+        work.source = source_of(given, self.folder.out, drawn=case is not given)
         for name, model in self.models.items():
             facts = (model.trained.fusion and case.facts, self.facts[name])
             work.inputs[name] = digest(fingerprint, model.identity, code_version(), facts)
@@ -103,6 +107,7 @@ class Batch:
     def load(self, case: Case) -> Work:
         if (work := self.plan(case)).stays:
             return work
+        case = work.case
         on_pixels = [model for model in self.wanted(work) if not model.takes_features(case)]
         try:
             survey = case.survey().with_overview()
@@ -140,7 +145,9 @@ class Batch:
             files = SlideFolder(folder.out, case.slide_id, name := prediction.model)
             work.rows[name] = files.write(prediction, work.survey, work.inputs[name], self.models[name].writers)
         rows = {name: self.labelled(work.rows[name], work) for name in self.models}
-        answers = kept | {name: answer_of(case, row, self.facts[name], work.inputs[name]) for name, row in rows.items()}
+        answers = kept | {
+            name: answer_of(case, row, self.facts[name], work.inputs[name], work.source) for name, row in rows.items()
+        }
         in_order = {name: answers[name] for name in (*work.earlier, *rows) if name in answers}
         folder.complete(case, work.survey, in_order, work.patient, work.predictions)
         return list(rows.values())

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from monai.inferers import Inferer, SimpleInferer
 from monai.utils import convert_to_tensor
@@ -39,13 +40,14 @@ class Bag:
     features: torch.Tensor
     looks: torch.Tensor
     remark: str = ""
+    left_out: pd.DataFrame | None = None
 
     @classmethod
     def joined(cls, parts: Sequence["Bag"]) -> "Bag":
         """Row by row."""
         if not parts:
             return cls(np.empty((0, 2), int), torch.empty(0, 1, 0), torch.empty(0, 1, 0), torch.empty(0, 0))
-        cells, logits, features, looks, _ = zip(*(vars(part).values() for part in parts), strict=True)
+        cells, logits, features, looks, *_ = zip(*(vars(part).values() for part in parts), strict=True)
         whole = cls(np.concatenate(cells), torch.cat(logits), torch.cat(features), torch.cat(looks))
         return whole.rows(np.lexsort(whole.cells.T))
 
@@ -144,4 +146,4 @@ class TileEncoder:
             return self.encode_batch(cells, restain(pixels, tiles.stain))
 
         bag = Bag.joined(over_tiles(encode, reader, tiles.cells, self.device, lambda: self.batch_size))
-        return replace(bag, remark=reader.remark)
+        return replace(bag, remark=reader.remark, left_out=reader.left_out)

@@ -46,6 +46,7 @@ class Rows:
     boxes: np.ndarray | None = None
     chosen: np.ndarray | None = None
     source: str = TISSUE
+    region: shapely.Geometry | None = None
     remark: str = ""
     objection: str = ""
 

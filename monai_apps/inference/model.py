@@ -28,6 +28,8 @@ from monai_apps.stats.class_calibration import Rule
 from monai_apps.stats.tile_scores import TileScores
 from monai_apps.stored.trained import caution_of
 
+FAMILIAR = "the stain and the scan, and if they are as usual here, train the model on such slides"
+
 
 class Scored(NamedTuple):
     tiles: Tiles | Rows
@@ -154,6 +156,7 @@ class SlideModel(ABC):
             elif scored is None:
                 scored = self.score(survey := survey or case.survey())
             answer = replace(answer, scores=scored.scores, reason=remarks(scored.bag.remark, scored.tiles.remark))
+            answer = replace(answer, region=scored.tiles.region, left_out=scored.bag.left_out)
             answer = self.conclude(answer, case, scored)
         except (SlideError, NoCall) as error:
             answer = answer.without_answer(error)
@@ -221,12 +224,14 @@ class SlidePredictor(SlideModel):
         notes += ["its outlines are not used, since this model scores all tissue"] * bool(on_tissue and case.annotation)
         answer = replace(answer, tumor_mm2=None if on_tissue else area, tumor_from=tiles.source, reason=remarks(*notes))
         what = TISSUE if on_tissue else "tumour"
-        few = remarks(f"too little {what}: {len(scores)} {what} tiles, and a call takes {least}", answer.reason)
+        step = "use a larger section" if on_tissue else "outline any tumour that was missed, or use another block"
+        few = remarks(f"too little {what}: {len(scores)} {what} tiles, and a call takes {least}", answer.reason, step)
         try:
             if reason := tiles.objection or (few if len(scores) < least else ""):
                 raise NoCall(reason)
             if reason := unfamiliar(scores):
-                raise NoCall(reason + "; check that its features are by the same encoder" * isinstance(tiles, Rows))
+                check = "that its features are by the same encoder" if isinstance(tiles, Rows) else FAMILIAR
+                raise NoCall(f"{reason}; check {check}")
             score = np.round(self.pooling(scores), DECIMALS)
             probabilities = self.decision.probabilities(score, case, tiles.survey, scores)
         except NoCall as error:

@@ -1,6 +1,7 @@
 """From TumorNet's tiles to the tumour that a biomarker scores, and whether TumorNet can be trusted on this slide."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from scipy import ndimage
 
 from monai_apps.errors import SlideError, UserError
 from monai_apps.networks.familiarity import MARGIN
-from monai_apps.slides.grid import Grid, at, cells_of, cover_of_boxes
+from monai_apps.slides.grid import Grid, at, cover_of_boxes
 from monai_apps.slides.selection import Tiles
 from monai_apps.slides.survey import Survey
 from monai_apps.stats.tile_scores import TileScores
@@ -79,9 +80,12 @@ class FoundTumor:
         if not self.remark and not self.objection:
             self.remark = pigment_remark(is_pigmented(*looks), chosen)
 
-    @property
+    @cached_property
     def shape(self) -> shapely.Geometry:
-        return shapely.union_all(shapely.box(*self.grid.boxes(cells_of(self.mask)).T))
+        """From runs of tiles, which are far fewer."""
+        rows, edges = np.nonzero(np.diff(self.mask, axis=1, prepend=False, append=False))
+        runs = shapely.union_all(shapely.box(edges[::2], rows[::2], edges[1::2], rows[::2] + 1)).simplify(0)
+        return shapely.transform(runs, lambda corners: corners * self.grid.step)
 
     def cover(self, grid: Grid) -> np.ndarray:
         return grid.cover_by_mask(self.mask, self.grid.step, self.grid.step)
@@ -105,7 +109,11 @@ class TumorRegion:
     def among(self, survey: Survey, boxes: np.ndarray, tiles: Tiles | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         """Which boxes are tumour, and what is to be said of them. Our own `tiles` lie on a grid, which is quicker."""
         if outlined := survey.outlined:
-            return cover_of_boxes(outlined.shape, boxes) > self.cover, {"source": "outlines", "remark": outlined.remark}
+            return cover_of_boxes(outlined.shape, boxes) > self.cover, {
+                "source": "outlines",
+                "region": outlined.shape,
+                "remark": outlined.remark,
+            }
         if self.finder is None:
             raise SlideError(
                 "no outline and no TumorNet, so normal tissue would be scored as tumour; "
@@ -113,4 +121,5 @@ class TumorRegion:
             )
         found = self.finder.find(survey)
         cover = at(found.cover(tiles.grid), tiles.cells) if tiles else cover_of_boxes(found.shape, boxes)
-        return cover > self.cover, {"source": "tumornet", "remark": found.remark, "objection": found.objection}
+        about = {"source": "tumornet", "region": found.shape, "remark": found.remark, "objection": found.objection}
+        return cover > self.cover, about

@@ -5,31 +5,38 @@ folders are gone. A slide leaves the tables before its files change, so that a k
 """
 
 import json
+import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from monai_apps.cohort.labels import BUILT_IN, target_of
 from monai_apps.cohort.manifest import Case, name_key
-from monai_apps.digests import digest, file_digest
 from monai_apps.errors import NoCall, SlideError, UserError, listed, some
 from monai_apps.files import write_text
 from monai_apps.ownership import discard, in_folders
 from monai_apps.progress import say
-from monai_apps.reports.page import REPORT, shows_slide, write_index, write_report
+from monai_apps.reports.corrections import EARLIER, Corrections, outline_of
+from monai_apps.reports.evidence import Evidence
+from monai_apps.reports.index import index_page
+from monai_apps.reports.page import REPORT, SlidePage, shows_slide, text_of, write_report
 from monai_apps.reports.prediction import Prediction, Row
 from monai_apps.reports.results import SlideFolder, read_rows, write_tables
+from monai_apps.slides.selection import TISSUE
+from monai_apps.slides.slide import Slide
 from monai_apps.slides.survey import Survey
 
 RECORD = ".answers.json"
 MODELS_FILE = ".models.json"
 TABLES = ("predictions.csv", "patients.csv", "index.html")
+SOURCE_FILES = ("slide", "features", "annotation", "ihc_annotation", "manifest")
+Source = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,8 @@ class Answer:
     slide: str = ""
     scan: str | None = None
     outline: str = ""
+    source: Source = field(default_factory=dict)
+    """The slide as it was given, so that the viewer can open it and score it again."""
 
     def holds_for(self, case: Case, survey: Survey | None, report: Path) -> bool:
         """Whether it still stands, now that another model is given this slide."""
@@ -53,18 +62,19 @@ class Answer:
         return survey is not None and shows_slide(report, survey)
 
 
-def outline_of(case: Case) -> str:
-    drawn = case.annotation
-    return digest(file_digest(drawn), case.tumor_label) if drawn and drawn.is_file() else ""
+def source_of(case: Case, out: Path, drawn: bool) -> Source:
+    files = {name: os.path.abspath(file) for name in SOURCE_FILES if (file := getattr(case, name))}  # noqa: PTH100 (a link stays one)
+    settings = {name: getattr(case, name) for name in ("tumor_label", "mpp", "fallback_mpp", "scene")}
+    return {"files": files, "settings": settings, "out": str(out.absolute()), "drawn": drawn, "time": time.time()}
 
 
-def answer_of(case: Case, row: Row, facts: dict[str, Any], inputs: str) -> Answer:
-    return Answer(row, facts, inputs, str(case.slide.resolve()), case.scan, outline_of(case))
+def answer_of(case: Case, row: Row, facts: dict[str, Any], inputs: str, source: Source | None = None) -> Answer:
+    return Answer(row, facts, inputs, str(case.slide.resolve()), case.scan, outline_of(case), source or {})
 
 
 def files_written(cases: Iterable[Case], models: Iterable[str]) -> list[str]:
     own = [file.name for model in models for file in SlideFolder(Path(), "", model).everything]
-    return [*TABLES, MODELS_FILE, *in_folders([case.slide_id for case in cases], [REPORT, RECORD, *own])]
+    return [*TABLES, MODELS_FILE, *in_folders([case.slide_id for case in cases], [REPORT, RECORD, EARLIER, *own])]
 
 
 def model_folders(out: Path) -> dict[str, list[str]]:
@@ -84,8 +94,7 @@ class ResultsFolder:
 
     def version_in(self, row: Row) -> str:
         """A release gave the model's version only in the report."""
-        report = self.report(row["slide_id"])
-        text = report.read_text(encoding="utf-8", errors="replace") if report.is_file() else ""
+        text = text_of(self.report(row["slide_id"]))
         found = re.search(rf"<th>{re.escape(target_of(row).title)}</th>\s*<td>(\w+) ", text)
         return found[1] if found else ""
 
@@ -136,6 +145,7 @@ class ResultsFolder:
         earlier, report = self.answers(case.slide_id), self.report(case.slide_id)
         others = {model: answer for model, answer in earlier.items() if model not in models}
         kept = {model: answer for model, answer in others.items() if answer.holds_for(case, survey, report)}
+        self.keep_replaced(case, [answer for model, answer in earlier.items() if model not in kept])
         if earlier:
             self.record(case.slide_id, kept)
         gone = [
@@ -146,16 +156,54 @@ class ResultsFolder:
         discard([report, report.with_name(".report.json"), *(file for one in gone for file in one.everything)])
         return kept
 
+    def keep_replaced(self, case: Case, leaving: Sequence[Answer]) -> None:
+        """An answer that gives way to another outline of the same scan stays on record."""
+        if any(case.scan and answer.scan not in (None, case.scan) for answer in leaving):
+            discard([self.out / case.slide_id / EARLIER])
+            return
+        calls = [one for one in leaving if not target_of(one.row).outlined and one.row["tumor_from"] != TISSUE]
+        # A release kept no digest of its outline.
+        redrawn = [one for one in calls if one.outline != outline_of(case) and (one.inputs or self.is_drawn(case, one))]
+        Corrections(self.out / case.slide_id).keep(answer.row for answer in redrawn)
+
+    def is_drawn(self, case: Case, answer: Answer) -> bool:
+        in_viewer = case.annotation is not None and case.annotation.parent == self.out / case.slide_id
+        return in_viewer or answer.row["tumor_from"] != "outlines"
+
+    def page(
+        self,
+        slide_id: str,
+        patient: str,
+        answers: Mapping[str, Answer],
+        slide: Slide | None,
+        new: Iterable[Prediction] = (),
+    ) -> SlidePage:
+        """Only the tiles of an earlier run are read from their files."""
+        evidence = {prediction.model: Evidence.of(prediction) for prediction in new}
+        origin = slide.bounds_origin if slide else (0, 0)
+        stored = [model for model in answers if model not in evidence]
+        evidence |= {model: Evidence.read(SlideFolder(self.out, slide_id, model), origin) for model in stored}
+        times = [answer.source["time"] for answer in answers.values() if answer.source]
+        return SlidePage(
+            slide_id=slide_id,
+            patient=patient,
+            rows=[answer.row for answer in answers.values()],
+            facts={model: answer.facts for model, answer in answers.items()},
+            evidence=evidence,
+            before=Corrections(self.out / slide_id).earlier(),
+            date=date.fromtimestamp(max(times, default=time.time())).isoformat(),
+            slide=slide,
+        )
+
     def complete(
         self, case: Case, survey: Survey | None, answers: Mapping[str, Answer], patient: str, new: Iterable[Prediction]
     ) -> None:
-        """Only the tiles of an earlier run are read from their file."""
-        tiles = {prediction.model: prediction.tiles for prediction in new}
-        files = {model: SlideFolder(self.out, case.slide_id, model).tiles for model in answers if model not in tiles}
-        tiles |= {model: pd.read_csv(file) for model, file in files.items() if file.is_file()}
         answers = {model: replace(one, row=one.row | {"patient": patient}) for model, one in answers.items()}
-        rows, facts = [one.row for one in answers.values()], {model: one.facts for model, one in answers.items()}
-        write_report(self.out, replace(case, patient=patient), rows, survey, facts, tiles)
+        write_report(
+            self.report(case.slide_id),
+            self.page(case.slide_id, patient, answers, survey.slide if survey else None, new),
+            survey,
+        )
         self.record(case.slide_id, answers)
 
     def write_tables(self, slide_ids: Iterable[str]) -> list[Row]:
@@ -163,7 +211,7 @@ class ResultsFolder:
         last = {(one.row["patient"], one.row["model"], one.scan or place): place for place, one in enumerate(answers)}
         if rows := [answer.row for answer in answers]:
             write_tables(self.out, rows, set(range(len(rows))) - set(last.values()))
-            write_index(self.out, rows)
+            write_text(self.out / TABLES[2], index_page(rows, lambda slide_id: self.report(slide_id).is_file()))
         else:
             discard([self.out / name for name in TABLES])
         return rows

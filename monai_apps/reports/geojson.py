@@ -1,8 +1,9 @@
-"""Scored tiles, and TumorNet's outline, for QuPath."""
+"""Scored tiles, and the tumour's outline, for QuPath."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import shapely
@@ -12,7 +13,16 @@ from monai_apps.reports.heatmap import colours
 from monai_apps.reports.prediction import Prediction
 from monai_apps.slides.grid import boxes_of
 
-TUMOR = '"objectType":"annotation","classification":{"name":"Tumor","color":[200,0,0]}'
+AS_TUMOR = {"objectType": "annotation", "classification": {"name": "Tumor", "color": [200, 0, 0]}}
+TUMOR = json.dumps(AS_TUMOR, separators=(",", ":"))[1:-1]
+
+
+def tumor_document(shape: shapely.Geometry, qupath_origin: tuple[int, int]) -> dict[str, Any]:
+    geometry = shapely.transform(shape, lambda points: points - qupath_origin).__geo_interface__
+    return {
+        "type": "FeatureCollection",
+        "features": [{"type": "Feature", "geometry": geometry, "properties": AS_TUMOR}],
+    }
 
 
 def write_geojson(path: Path, prediction: Prediction, qupath_origin: tuple[int, int]) -> None:

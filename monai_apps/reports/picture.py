@@ -1,5 +1,7 @@
 """A slide's overview to draw on, with a caption and a scale bar below it."""
 
+import base64
+import io
 import math
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -29,6 +31,12 @@ Colour = tuple[int, ...]
 @cache
 def font() -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(Path(matplotlib.get_data_path()) / "fonts/ttf/DejaVuSans.ttf", 16)
+
+
+def data_uri(pixels: np.ndarray, kind: str) -> str:
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, kind, quality=85)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def save_png(path: Path, image: Image.Image) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import shapely
 
 from monai_apps.cohort.labels import INDETERMINATE, Target, target_of
 from monai_apps.errors import NoCall, SlideError, remarks
@@ -51,6 +52,10 @@ class Prediction:
     probabilities: np.ndarray | None = None
     tumor_mm2: float | None = None
     tumor_from: str = ""
+    region: shapely.Geometry | None = None
+    """The tumour that a biomarker's tiles were chosen in."""
+    left_out: pd.DataFrame | None = None
+    """Tiles that were not fit to score, each with its `reason`."""
     mpp: float | None = None
     file_mpp: float | None = None
 

@@ -39,8 +39,18 @@ class SlideFolder:
         self.heatmap = folder / f"{model}.png"
         self.attention = folder / f"{model}_attention.png"
         self.geojson = folder / f"{model}.geojson"
+        self.left_out = folder / f"{model}_left_out.csv"
+        self.tumor = folder / f"{model}_tumor.geojson"
         self.dicom = {kind: folder / f"{model}_{kind}.dcm" for kind in ("seg", "map", "sr")}
-        self.files = [self.tiles, self.heatmap, self.attention, self.geojson, *self.dicom.values()]
+        self.files = [
+            self.tiles,
+            self.heatmap,
+            self.attention,
+            self.geojson,
+            self.left_out,
+            self.tumor,
+            *self.dicom.values(),
+        ]
         self.everything = [self.receipt.path, *self.files]
 
     def finished_row(self, inputs: str) -> Row | None:

@@ -1,7 +1,9 @@
 """The writers that `inference.yaml` lists. Each is a `results.Writer`."""
 
-from monai_apps.files import write_csv
-from monai_apps.reports.geojson import write_geojson
+import json
+
+from monai_apps.files import write_csv, write_text
+from monai_apps.reports.geojson import tumor_document, write_geojson
 from monai_apps.reports.heatmap import write_heatmap
 from monai_apps.reports.prediction import Prediction
 from monai_apps.reports.results import SlideFolder
@@ -13,6 +15,8 @@ NO_DICOM = "the DICOM results could not be written"
 class WriteTileTable:
     def __call__(self, prediction: Prediction, survey: Survey, files: SlideFolder) -> None:
         write_csv(files.tiles, prediction.tiles.assign(note=prediction.note) if prediction.note else prediction.tiles)
+        if prediction.left_out is not None and len(prediction.left_out):
+            write_csv(files.left_out, prediction.left_out)
 
 
 class WriteHeatMaps:
@@ -25,6 +29,8 @@ class WriteHeatMaps:
 class WriteGeoJSON:
     def __call__(self, prediction: Prediction, survey: Survey, files: SlideFolder) -> None:
         write_geojson(files.geojson, prediction, survey.slide.bounds_origin)
+        if prediction.region is not None and not prediction.region.is_empty:
+            write_text(files.tumor, json.dumps(tumor_document(prediction.region, survey.slide.bounds_origin)))
 
 
 class WriteDicom:

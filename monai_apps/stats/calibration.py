@@ -21,6 +21,7 @@ SMEAR = 0.3
 HELD_OUT = "held out"
 """Validation patients who chose no epoch."""
 SCREEN = "a screen"
+TOO_FEW = "too few patients were available to know how often this model is wrong"
 BY_HAND = "no guarantee: the threshold was set by hand"
 
 
@@ -81,7 +82,7 @@ def promise(error_rate: float, fitted_on: str, instead: str) -> str:
     if instead:
         needed = patients_needed(error_rate)
         uncalibrated = "" if fitted_on else ", and probabilities are not calibrated"
-        return f"no guarantee: the rule takes {needed} patients of each class, {instead}{uncalibrated}"
+        return f"no guarantee: {TOO_FEW} (that takes {needed} of each class), {instead}{uncalibrated}"
     words = f"at most {error_rate * 100:g}% of each class get the wrong call, among patients like those of"
     if fitted_on == "calibration":
         return f"{words} the calibration split"

@@ -78,7 +78,7 @@ class Fusion:
         for column, (mean, deviation, weight) in self.numbers.items():
             number = as_number(str(values[column]))
             if number is None or (column != IMAGE and abs(number - mean) > MAX_DEVIATIONS * deviation):
-                raise NoCall(f"{column} is '{facts[column]}', unlike anything in training (about {mean:.3g})")
+                raise NoCall(f"{column} is '{facts[column]}', unlike anything in training (about {mean:.3g}); check it")
             total += weight * (number - mean) / deviation
         for column, weights in self.categories.items():
             key = seal(str(values[column]), salt) if (salt := salt_of(weights)) else str(values[column])

@@ -15,7 +15,7 @@ from monai_apps.cohort.splits import deal, draw_folds, strata_of
 from monai_apps.digests import digest
 from monai_apps.errors import UserError, listed
 from monai_apps.inference.bundle import Parts
-from monai_apps.reports.folder import outline_of
+from monai_apps.reports.corrections import outline_of
 from monai_apps.slides.selection import TISSUE
 from monai_apps.stored.config import is_incidental
 from monai_apps.tracking.registry import model_folder

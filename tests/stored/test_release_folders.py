@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,8 @@ import pytest
 from builders import feature, rectangle, snapshot, write_qupath
 from monai_apps.cohort.inputs import gather_cases
 from monai_apps.release_files import written_by_release
+from monai_apps.viewer.batch import ViewedBatch
+from monai_apps.viewer.server import Viewer
 
 RELEASE = "c4bb78b"
 STORED = Path(__file__).with_name("format1")
@@ -128,3 +131,22 @@ def test_its_training_opens_compares_and_upgrades_whole(melapath, written, fit, 
     melapath("predict", tiny["manifest"], "--model", tmp_path / "upgraded", "--out", tmp_path / "out")
     tested = pd.read_csv(old / "eval/predictions.csv").query("split == 'test'").score
     assert pd.read_csv(tmp_path / "out/predictions.csv").score[-2:].tolist() == pytest.approx(tested.tolist(), abs=1e-4)
+
+
+def test_its_results_are_viewed_and_corrected(folder):
+    def client(*slides):
+        batch = ViewedBatch(Path("predict"), gather_cases(slides) if slides else [])
+        return (viewer := Viewer(batch, [Path(BAP1)], None)), viewer.app.test_client()
+
+    page = client()[1].get("/a/report.html").text
+    assert "do not say where the slide lies" in page and "mm² of tumour</h2>" in page
+    viewer, browser = client(Path("two.csv"))
+    shown = json.loads(re.search(r'id="data">(.*?)</script>', browser.get("/a/report.html").text)[1])
+    before = pd.read_csv("predict/predictions.csv").query("model == 'bap1'").iloc[0]
+    assert len(shown["slide"]["models"][0]["layers"][0]["values"]) == before.tiles and shown["slide"]["tumor"]
+    sent = {"version": shown["live"]["version"], "strokes": [{"cut": True, "points": rectangle(0, 0, 1200, 300)}]}
+    browser.post("/a/tumor", json=sent, headers={"Origin": "http://localhost", "X-Melapath-Token": viewer.token})
+    viewer.jobs["a"].result()
+    after = pd.read_csv("predict/predictions.csv")
+    assert len(after) == 4 and after.query("model == 'bap1'").tiles.iloc[0] < before.tiles
+    assert pd.read_csv("predict/a/earlier.csv").probability.tolist() == [before.probability]

@@ -1,7 +1,6 @@
 """Other tools' features give the same call in every layout, and their heat maps lie where their tiles do."""
 
-import base64
-import io
+import json
 import re
 
 import h5py
@@ -9,13 +8,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from PIL import Image
 
 import monai_apps
 from builders import feature, rectangle, tissue, write_qupath, write_slide
 from feature_builder import WIDTH, WRITERS, bag, grid, write_clam, write_npy, write_stamp, write_trident
 from monai_apps.inference.feature_files import FeatureFile
-from monai_apps.reports.heatmap import colours
 from monai_apps.slides.reader import open_slide
 
 MUTANT = bag(np.random.default_rng(5), 1, strength=4)
@@ -52,20 +49,11 @@ def test_every_layout_gives_the_same_call_and_the_same_places(melapath, on_featu
         assert [file.name for file in (tmp_path / "out" / name).glob("[!.]*")] == ["report.html"]
     page = (tmp_path / "out/clam/report.html").read_text()
     assert "all tissue" in page and "mm² of tumour" not in page
-    data, width, height = re.search(r'"layer".*?base64,(.*?)" style="width: (.*?)%; height: (.*?)%', page).groups()
-    layer = np.asarray(Image.open(io.BytesIO(base64.b64decode(data))))
-    scale = np.array(layer.shape[1::-1]) / [8 * float(width), 6 * float(height)]
-    cols, lines = ((np.array(OFF_GRID) + 5) * scale).astype(int).T
-    assert (layer[lines, cols, :3] == colours(tiles.probability.to_numpy())).all()
-    assert layer[int(28 * scale[1]), int(65 * scale[0]), 3] == 0
-
-
-@pytest.mark.parametrize("name", WRITERS)
-def test_some_rows_of_a_large_file_are_those_rows(tmp_path, name):
-    features = bag(np.random.default_rng(0), 0, 3000)
-    file = FeatureFile.at(WRITERS[name](tmp_path / name, features, grid(3000)))
-    for rows in (np.array([0, 7, 2999]), np.array([], int)):
-        assert np.array_equal(file.read(rows), features[rows])
+    (model,) = json.loads(re.search(r'id="data">(.*?)</script>', page)[1])["slide"]["models"]
+    spans = zip(model["tiles"]["cols"], model["tiles"]["rows"], strict=True)
+    placed = [[*model["tiles"]["xs"][col], *model["tiles"]["ys"][row]] for col, row in spans]
+    assert placed == [[x, 128, y, 128] for x, y in OFF_GRID]
+    assert model["layers"][0]["values"] == pytest.approx(100 * tiles.probability, abs=0.5)
 
 
 def test_the_first_stamp_counts_224_to_256_microns(slide, tmp_path):

@@ -1,0 +1,48 @@
+// Sorting and filtering, kept in the history so that Back finds the list as it was left.
+const body = document.querySelector("tbody");
+const rows = [...body.rows].map((row) => ({ row, text: row.textContent.toLowerCase(), link: row.querySelector("a") }));
+const [heads, groups] = ["th", "[data-column]"].map((selector) => [...document.querySelectorAll(selector)]);
+const [filter, shown] = ["filter", "shown"].map((id) => document.getElementById(id));
+const state = { words: "", groups: {}, column: null, sign: 1, ...history.state };
+const names = new Intl.Collator(undefined, { numeric: true });
+
+function sort() {
+  const key = ({ row }) => row.cells[state.column].dataset.order;
+  const compare = state.column < 2 ? names.compare : (first, second) => first - second;
+  const sorted = state.column === null ? rows : [...rows].sort((first, second) => state.sign * compare(key(first), key(second)));
+  body.replaceChildren(...sorted.map(({ row }) => row));
+  heads.forEach((head, column) => head.setAttribute("aria-sort", column !== state.column ? "none" : state.sign > 0 ? "ascending" : "descending"));
+}
+
+function show(change = {}) {
+  history.replaceState(Object.assign(state, change), "");
+  const [words, wanted] = [state.words.toLowerCase().split(/\s+/), Object.entries(state.groups).filter(([, group]) => group)];
+  for (const { row, text } of rows) {
+    row.hidden = !words.every((word) => text.includes(word)) || wanted.some(([column, group]) => row.cells[column].dataset.group !== group);
+  }
+  groups.forEach((button) => button.setAttribute("aria-pressed", state.groups[button.dataset.column] === button.dataset.group));
+  if (filter.value !== state.words) filter.value = state.words;
+  shown.textContent = `${rows.filter(({ row }) => !row.hidden).length} of ${rows.length} shown. A count filters, and a heading sorts.`;
+}
+
+filter.addEventListener("input", () => show({ words: filter.value }));
+for (const button of groups) {
+  const { column, group } = button.dataset;
+  button.addEventListener("click", () => show({ groups: { ...state.groups, [column]: state.groups[column] === group ? null : group } }));
+}
+heads.forEach((head, column) =>
+  head.addEventListener("click", () => {
+    show({ column, sign: state.column === column ? -state.sign : 1 });
+    sort();
+  }),
+);
+addEventListener("pageshow", () => show());
+if (state.column !== null) sort();
+show();
+
+// A report asks here for its neighbour. Past either end, the list itself is shown.
+const [, way, name] = location.hash.match(/^#(previous|next)=(.*)/) ?? [];
+const linked = rows.filter(({ link }) => link);
+const place = linked.findIndex(({ link }) => link.getAttribute("href").startsWith(`${name}/`));
+const neighbour = place >= 0 && linked[place + (way === "next" ? 1 : -1)];
+if (neighbour) location.replace(neighbour.link.href);

@@ -1,0 +1,58 @@
+// The slide's data, and how its tiles are painted. Positions are pixels of the scan.
+const byId = (id) => document.getElementById(id);
+const { slide, live } = JSON.parse(byId("data").textContent);
+const [slideWidth, slideHeight] = slide.size;
+const layers = slide.models.flatMap((model) => model.layers.map((layer) => ({ ...layer, model })));
+const COLOURS = { tumor: "#00a86b", leftOut: "#e65a00", nuclei: "#00e5ff", mark: "#ff1744" };
+
+function tileAt(tiles, x, y) {
+  const holds = (spans, place) => spans.map(([start, length]) => start <= place && place < start + length);
+  const [across, down] = [holds(tiles.xs, x), holds(tiles.ys, y)];
+  return tiles.cols.findLastIndex((col, number) => across[col] && down[tiles.rows[number]]);
+}
+
+// `frame` is a canvas, with the slide's point at its corner and its pixels for each of the scan's.
+function eachInFrame(tiles, { canvas, x, y, scale }, paint) {
+  const onCanvas = (spans, corner) => spans.map(([start, length]) => [start, start + length].map((edge) => Math.round((edge - corner) * scale)));
+  const [across, down] = [onCanvas(tiles.xs, x), onCanvas(tiles.ys, y)];
+  tiles.cols.forEach((col, number) => {
+    const [[left, right], [top, bottom]] = [across[col], down[tiles.rows[number]]];
+    if (right >= 0 && bottom >= 0 && left <= canvas.width && top <= canvas.height) {
+      paint(number, [left, top, Math.max(1, right - left), Math.max(1, bottom - top)]);
+    }
+  });
+}
+
+function paintHeat(layer, frame) {
+  const context = frame.canvas.getContext("2d");
+  eachInFrame(layer.model.tiles, frame, (number, rectangle) => {
+    context.fillStyle = slide.palette[Math.min(100, Math.round((100 * layer.values[number]) / layer.top))];
+    context.fillRect(...rectangle);
+  });
+}
+
+function paintLeftOut(tiles, frame) {
+  const context = frame.canvas.getContext("2d");
+  context.strokeStyle = COLOURS.leftOut;
+  eachInFrame(tiles, frame, (number, [left, top, width, height]) => {
+    context.lineWidth = width > 20 ? 3 : 1;
+    context.stroke(new Path2D(`M${left} ${top}h${width}v${height}h${-width}z l${width} ${height}`));
+  });
+}
+
+function legendOf(layer) {
+  const legend = byId("legend").cloneNode(true);
+  legend.hidden = !layer;
+  legend.querySelector("b").textContent = layer?.name ?? "";
+  legend.querySelector(".high").textContent = layer?.attention ? `${(layer.top / 100).toFixed(1)} times the average.` : "1.";
+  legend.querySelector(".ramp").style.background = `linear-gradient(to right, ${slide.palette.join()})`;
+  return legend;
+}
+
+// The longest round length that fits, as its width on the screen and in words.
+function scaleBar(scale, longest) {
+  const fitting = (longest / scale) * slide.mpp;
+  const power = 10 ** Math.floor(Math.log10(fitting));
+  const microns = [5, 2, 1].map((step) => step * power).find((length) => length <= fitting);
+  return [(microns / slide.mpp) * scale, microns >= 1000 ? `${microns / 1000} mm` : `${microns} µm`];
+}

@@ -1,0 +1,1 @@
+"""`melapath view`: a results folder in a browser, at the scans' own resolution."""

@@ -1,0 +1,104 @@
+"""The slides of a results folder, and where their files are now."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from monai_apps.cohort.manifest import Case, read_manifest
+from monai_apps.digests import stamp
+from monai_apps.errors import NoCall, SlideError, UserError
+from monai_apps.reports.evaluation import STUDY_RECORD
+from monai_apps.reports.folder import TABLES, Answer, ResultsFolder, Source
+from monai_apps.reports.page import shows_slide
+
+FIND = "start the viewer again with --slides FOLDER, naming the folder or the manifest of the slides"
+
+
+class ViewedBatch:
+    """`given` are slides that the user has named, for those that have moved or have no results."""
+
+    def __init__(self, out: Path, given: Sequence[Case]) -> None:
+        if (out / STUDY_RECORD).is_file():
+            raise UserError(f"{out}: a study, whose slides have their results in its folds; view {out}/folds/*/results")
+        if not given and not (out / TABLES[0]).is_file():
+            raise UserError(
+                f"{out}: no {TABLES[0]} here; name the folder that melapath predict wrote or, to draw on slides "
+                "that have no results, add --slides"
+            )
+        self.out, self.given = out.absolute(), {case.slide_id: case for case in given}
+        self.by_name = {case.slide.name: case for case in given}
+        self.confirmed: set[str] = set()
+        self.seen: set[str] = set()
+        self.read = stamp(out / TABLES[0]), ResultsFolder(self.out)
+
+    @property
+    def folder(self) -> ResultsFolder:
+        """As it is now, since `predict` may be adding to it."""
+        if (version := stamp(self.out / TABLES[0])) != self.read[0]:
+            self.read = version, ResultsFolder(self.out)
+        return self.read[1]
+
+    @property
+    def slide_ids(self) -> list[str]:
+        """Where there are results, the given slides only say where those lie."""
+        return list(self.folder.listed or self.given)
+
+    def has(self, slide_id: str) -> bool:
+        """A slide leaves the tables while it is scored again."""
+        if slide_id not in self.seen:
+            self.seen.update(self.slide_ids)
+        return slide_id in self.seen
+
+    def latest(self, slide_id: str) -> Answer | None:
+        answers = self.folder.answers(slide_id).values()
+        return max(answers, key=lambda answer: answer.source.get("time", 0), default=None)
+
+    def moved(self, path: Path, source: Source) -> Path:
+        """Results and slides may have been moved together."""
+        beside = Path(os.path.normpath(self.out / os.path.relpath(path, source["out"])))
+        return beside if not path.exists() and beside.exists() else path
+
+    def case(self, slide_id: str) -> Case:
+        """As it was given to `predict`. Raises `SlideError` unless the file is the scan that was scored."""
+        answer, named = self.latest(slide_id), self.given.get(slide_id)
+        if answer is None or not answer.source:
+            return self.unrecorded(slide_id, answer, named)
+        source = answer.source
+        files = {name: self.moved(Path(path), source) for name, path in source["files"].items()}
+        case = Case(slide_id=slide_id, patient=answer.row["patient"], **files, **source["settings"])  # type: ignore[arg-type]
+        others = filter(None, [named, self.by_name.get(case.slide.name)])
+        for candidate in (case, *(relocated(case, other) for other in others)):
+            if candidate.scan is not None and answer.scan in (None, candidate.scan):
+                return candidate
+        what = "is no longer the scan that was scored" if case.slide.exists() else "is no longer there"
+        raise SlideError(f"{case.slide} {what}; {FIND}")
+
+    def unrecorded(self, slide_id: str, answer: Answer | None, named: Case | None) -> Case:
+        """Release 0.1.0 kept no path, but its report has the slide's picture."""
+        if named is None:
+            raise SlideError(f"these results do not say where the slide lies; {FIND}")
+        if answer is None or slide_id in self.confirmed:
+            return named
+        with suppress(NoCall):
+            if answer.row["status"] == SlideError.status or shows_slide(self.folder.report(slide_id), named.survey()):
+                self.confirmed.add(slide_id)
+                return named
+        raise SlideError(f"{named.slide} is not the scan that was scored, or has another scale; {FIND}")
+
+
+def relocated(case: Case, other: Case) -> Case:
+    """`other` is a row of today's manifest, or a file in today's folder."""
+    kept = case.annotation and case.annotation.exists()
+    annotation = case.annotation if kept else other.annotation or case.annotation
+    return replace(case, slide=other.slide, annotation=annotation, manifest=other.manifest or case.manifest)
+
+
+def with_columns(case: Case) -> Case:
+    """With its manifest's other columns, which the results do not hold."""
+    with suppress(UserError):
+        for row in read_manifest(case.manifest, labelled=False) if case.manifest else []:
+            if row.slide_id == case.slide_id and row.patient in ("", case.patient):
+                return replace(case, covariates=row.covariates, site=row.site, row=row.row)
+    return replace(case, row=None)

@@ -1,0 +1,95 @@
+"""One slide in the viewer: its page, its tumour as it stands, and its nuclei."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import shapely
+
+from monai_apps.cohort.manifest import Case
+from monai_apps.digests import digest
+from monai_apps.errors import SlideError
+from monai_apps.files import Receipt
+from monai_apps.reports.corrections import Corrections, outline_of
+from monai_apps.reports.evidence import tumor_in
+from monai_apps.reports.page import SlidePage, overview_in
+from monai_apps.reports.picture import data_uri
+from monai_apps.slides.outlines import read_tumor
+from monai_apps.slides.reader import open_slide
+from monai_apps.slides.slide import Slide
+from monai_apps.slides.tissue import read_overview
+from monai_apps.viewer.batch import ViewedBatch
+from monai_apps.viewer.pixels import SQUARE_PX, coarsest_zoom
+from monai_apps.viewer.redrawing import uses_tumor
+
+
+@dataclass
+class ViewedSlide:
+    """For one request. Raises `SlideError` where the scan cannot be had."""
+
+    batch: ViewedBatch
+    slide_id: str
+    nuclei_folder: Path
+
+    @cached_property
+    def given(self) -> Case:
+        return self.batch.case(self.slide_id)
+
+    @cached_property
+    def case(self) -> Case:
+        return Corrections(self.batch.out / self.slide_id).applied(self.given)
+
+    @cached_property
+    def slide(self) -> Slide:
+        case = self.given
+        return open_slide(case.slide, case.mpp, case.fallback_mpp, case.scene)
+
+    @cached_property
+    def page(self) -> SlidePage:
+        folder = self.batch.folder
+        return folder.page(self.slide_id, self.given.patient, folder.answers(self.slide_id), self.slide)
+
+    @cached_property
+    def tumor(self) -> tuple[shapely.Geometry, str]:
+        """An outline that cannot be read is the row's reason already, and a new one may be drawn in its place."""
+        case = self.case
+        if case.annotation:
+            try:
+                shape = read_tumor(case.annotation, case.tumor_label, self.slide, case.stain_in_annotation).shape
+            except SlideError:
+                return tumor_in(list(self.page.rows), self.page.evidence)
+            return shape, "outlined" if case is self.given else "drawn by a person"
+        return tumor_in(list(self.page.rows), self.page.evidence)
+
+    @property
+    def version(self) -> str:
+        """Of the tumour, so that strokes on a page that is out of date are refused."""
+        return digest(self.tumor[0].wkb_hex)
+
+    @property
+    def nuclei(self) -> Path | None:
+        """Only if they were measured on this scan."""
+        folder = self.nuclei_folder / self.slide_id
+        measured = Receipt(folder / ".nuclei.json").read(None) or {}
+        return folder / "nuclei.geojson" if measured.get("scan", "") == self.given.scan else None
+
+    def html(self, token: str) -> str:
+        page, folder, names = self.page, self.batch.folder, self.batch.slide_ids
+        page.tumor = self.tumor
+        page.overview = overview_in(folder.report(self.slide_id)) or data_uri(read_overview(self.slide).pixels, "jpeg")
+        answers = [answer for answer in folder.answers(self.slide_id).values() if uses_tumor(answer.row)]
+        place = names.index(self.slide_id) if self.slide_id in names else None
+        live: dict[str, Any] = {
+            "token": token,
+            "version": self.version,
+            "square": SQUARE_PX,
+            "coarsest": coarsest_zoom(self.slide),
+            "nuclei": self.nuclei is not None,
+            "scores": bool(answers),
+            "drawn": (drawn := self.case is not self.given),
+            "stale": any(one.outline != outline_of(self.case) for one in answers if drawn or one.source.get("drawn")),
+            "previous": names[place - 1] if place else None,
+            "next": names[place + 1] if place is not None and place + 1 < len(names) else None,
+        }
+        return page.html(live)

@@ -1,0 +1,302 @@
+"""`melapath view`, in a browser and over HTTP."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+import time
+from dataclasses import replace
+
+import imagecodecs
+import numpy as np
+import pandas as pd
+import pytest
+import requests
+import shapely
+import tifffile
+from PIL import Image, ImageDraw
+from playwright.sync_api import expect
+from scipy import ndimage
+
+from builders import GLASS, aperio, feature, glass, rectangle, snapshot, write_leica, write_qupath
+from looking import MAP, colours_at, go_to, on_screen, screen, until, zoom_of
+from monai_apps.cohort.manifest import Case, read_manifest
+from monai_apps.inference.batch import predict
+from monai_apps.inference.bundle import load_model
+from monai_apps.slides.outlines import read_tumor
+
+SIZE, CORNER = (100_096, 80_128), np.array([90_112, 70_144])
+NUCLEUS, RADIUS = CORNER + np.array([1500, 150]), 10
+
+
+def write_full_size(path, patch):
+    """Glass, but for `patch` near the far corner."""
+
+    def tiles(shrink):
+        small, blank = Image.fromarray(patch).reduce(shrink), imagecodecs.jpeg8_encode(glass(256, 256))
+        for row, col in np.ndindex(*(-(-side // shrink // 256) for side in SIZE[::-1])):
+            x, y = CORNER[0] // shrink - 256 * col, CORNER[1] // shrink - 256 * row
+            if -small.width < x < 256 and -small.height < y < 256:
+                (tile := Image.fromarray(glass(256, 256))).paste(small, (int(x), int(y)))
+                yield imagecodecs.jpeg8_encode(np.asarray(tile), level=95)
+            else:
+                yield blank
+
+    options = {"tile": (256, 256), "compression": "jpeg", "description": aperio(0.5), "metadata": None, "dtype": "u1"}
+    with tifffile.TiffWriter(path) as tiff:
+        for shrink in (1, 4, 16, 64):
+            tiff.write(tiles(shrink), shape=(SIZE[1] // shrink, SIZE[0] // shrink, 3), **options)
+    return path
+
+
+@pytest.fixture(scope="module")
+def scored(tmp_path_factory, pixels, braf):
+    """A folder with a slide of 100,096 px, and its results. One nucleus lies alone, and one tile is inked."""
+    folder, patch = tmp_path_factory.mktemp("full"), Image.new("RGB", (1792, 896), GLASS)
+    patch.paste(Image.fromarray(pixels))
+    (draw := ImageDraw.Draw(patch)).rectangle((1408, 0, 1663, 255), (235, 170, 205))
+    draw.circle((NUCLEUS - CORNER - 0.5).tolist(), RADIUS - 0.5, (70, 40, 130))
+    draw.rectangle((512, 384, 639, 511), (20, 130, 70))
+    case = Case(slide=write_full_size(folder / "a.svs", np.asarray(patch)), slide_id="a", patient="P1")
+    predict([case], [load_model(braf)], folder / "results")
+    return folder
+
+
+@pytest.fixture
+def folder(scored, tmp_path):
+    """Moved as a whole. The slide is a link, since it has 300 MB."""
+    shutil.copytree(scored / "results", tmp_path / "results")
+    (tmp_path / "a.svs").hardlink_to(scored / "a.svs")
+    return tmp_path
+
+
+@pytest.fixture
+def small(tmp_path, case, braf):
+    cases = [Case(slide=shutil.copy(case.slide, tmp_path / "a.svs"), slide_id="a", patient="P1")]
+    predict(cases, [load_model(braf)], tmp_path / "results")
+    return tmp_path
+
+
+def braf_row(results):
+    return pd.read_csv(results / "predictions.csv", keep_default_na=False).iloc[0]
+
+
+def test_a_known_nucleus_lies_under_its_outline_at_full_zoom(page, serve, folder, melapath):
+    melapath("nuclei", folder / "a.svs", "--out", folder / "nuclei")
+    page.goto(serve(folder / "results", nuclei=folder / "nuclei"))
+    page.click("tbody a")
+    page.select_option("#layer", "")
+    go_to(page, *NUCLEUS, 2)
+    page.wait_for_load_state("networkidle")
+    page.wait_for_timeout(700)
+    x, y = on_screen(page, NUCLEUS)[0].round().astype(int)
+    red, green, blue = np.moveaxis(screen(page)[y - 80 : y + 80, x - 80 : x + 80], -1, 0)
+    nucleus, outlined = (red < 150) | (green < 105), ndimage.binary_fill_holes((green > 180) & (red < 130))
+    assert np.abs(np.subtract(ndimage.center_of_mass(nucleus & (green < 105)), 79.5)).max() < 3
+    assert (green < 105).sum() == pytest.approx(np.pi * (4 * RADIUS) ** 2, rel=0.2)
+    assert (outlined & nucleus).sum() / (outlined | nucleus).sum() > 0.8 and blue[80, 80] > 100
+    page.uncheck("#show-nuclei")
+    assert not (screen(page)[y - 80 : y + 80, x - 80 : x + 80, 1] > 200).any()
+
+
+def test_mouse_keyboard_and_touch_move_the_map_and_a_left_out_tile_says_why(browser, page, serve, folder):
+    page.goto(address := f"{serve(folder / 'results')}/a/report.html")
+    go_to(page, *CORNER + 450, -1)
+    page.mouse.move(*on_screen(page, CORNER + np.array([570, 450]))[0])
+    assert page.inner_text("#hover") == "Left out: pen"
+    page.mouse.wheel(0, -200)
+    until(page, f"{MAP}.getZoom() > -0.9 && !{MAP}._animatingZoom")
+    before = on_screen(page, CORNER)[0]
+    page.focus("#viewer")
+    page.keyboard.press("ArrowRight")
+    page.wait_for_timeout(500)
+    assert on_screen(page, CORNER)[0] == pytest.approx(before - (80, 0), abs=2)
+    (phone := browser.new_page(viewport={"width": 400, "height": 800}, has_touch=True, is_mobile=True)).goto(address)
+    phone.locator("#viewer").scroll_into_view_if_needed()
+    start, (x, y), touch = zoom_of(phone), on_screen(phone, np.divide(SIZE, 2))[0], phone.context.new_cdp_session(phone)
+    for kind, apart in (("touchStart", 30), ("touchMove", 60), ("touchMove", 120), ("touchEnd", None)):
+        fingers = [{"x": x + side * apart, "y": y, "id": side + 1} for side in (-1, 1)] if apart else []
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": fingers})
+    until(phone, f"Math.abs({MAP}.getZoom() - {start + 2}) < 0.1")
+    assert phone.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+def test_a_drawn_correction_changes_the_tile_count_by_the_right_number(page, serve, folder, braf, melapath):
+    results, first = folder / "results", braf_row(folder / "results")
+    before = set(map(tuple, pd.read_csv(results / "a/braf_tiles.csv")[["x", "y"]].to_numpy() - CORNER))
+    cut = {(x, y) for x in (512, 640) for y in (128, 256)}
+    stroma = 896 if (128, 384) in before else 128
+    added = {(x, y) for x in (stroma, stroma + 128) for y in (256, 384, 512)} - before
+    assert cut <= before and len(added) in (3, 6)
+    page.goto(f"{serve(results)}/a/report.html")
+    go_to(page, *CORNER + 500, -1)
+    page.click("#cut")
+    start, *rest = on_screen(page, *CORNER + rectangle(512, 128, 768, 384))
+    page.mouse.move(*start), page.mouse.down()
+    for corner in rest:
+        page.mouse.move(*corner, steps=5)
+    page.mouse.up()
+    page.click("#add")
+    for corner in on_screen(page, *CORNER + rectangle(*np.min([*added], 0), *np.max([*added], 0) + 128)):
+        page.mouse.click(*corner)
+    page.keyboard.press("Enter")
+    expect(page.locator("#status")).to_contain_text("not yet saved")
+    page.click("#save")
+    expect(page.locator("#status")).to_have_text("Saved.", timeout=60_000)
+
+    second, count = braf_row(results), len(before) - len(cut) + len(added)
+    after = set(map(tuple, pd.read_csv(results / "a/braf_tiles.csv")[["x", "y"]].to_numpy() - CORNER))
+    assert (after, second.tiles, second.patient) == (before - cut | added, count, "P1")
+    assert "a person drew the tumour" in second.reason and "a person drew" in page.inner_text(".answer")
+    assert f"({count} tiles, outlined)" in page.inner_text(".answer") and f"({first.tiles} tiles" in page.inner_text(
+        ".before"
+    )
+    assert pd.read_csv(results / "a/earlier.csv").probability.tolist() == [first.probability]
+    (corrected,) = read_manifest(results / "corrections.csv")
+    assert (corrected.patient, corrected.survey().tumor.area) == ("P1", read_tumor(corrected.annotation).shape.area)
+
+    # The first command again must not undo it.
+    melapath("predict", folder / "a.svs", "--model", braf, "--out", results)
+    assert braf_row(results).equals(second) and len(pd.read_csv(results / "a/earlier.csv")) == 1
+    page.click("#restore")
+    expect(page.locator("#restore")).to_have_count(0, timeout=60_000)
+    assert braf_row(results).equals(first) and not (results / "corrections.csv").exists()
+    assert corrected.annotation.is_file()
+
+
+def test_history_keeps_the_selector_the_view_and_the_marked_tile(page, serve, folder):
+    page.goto(f"{serve(folder / 'results')}/a/report.html")
+    (tile := page.locator("[data-box]").first).click()
+    page.fill("#fade", "100")
+    centre = np.array(tile.get_attribute("data-box").split(), float).reshape(2, 2).mean(0)
+    around = centre + 74 * np.array([(1, 0), (-1, 0), (0, 1), (0, -1)])
+    for layer in ("braf/probability", ""):
+        page.select_option("#layer", layer)
+        page.wait_for_timeout(700)
+        beside = colours_at(page, *around)
+        page.click("text=All slides")
+        page.go_back()
+        page.wait_for_timeout(700)
+        assert (page.input_value("#layer"), tile.get_attribute("aria-pressed"), zoom_of(page) > 1) == (
+            layer,
+            "true",
+            True,
+        )
+        assert np.abs(colours_at(page, *around) - beside).max() < 25
+
+
+class Client:
+    """Does what the page does."""
+
+    def __init__(self, address, slide_id="a"):
+        self.address, self.page = f"{address}/{slide_id}", requests.get(f"{address}/{slide_id}/report.html").text
+        self.live = json.loads(re.search(r'id="data">(.*?)</script>', self.page)[1])["live"]
+        self.headers = {"Origin": address, "X-Melapath-Token": self.live["token"]}
+
+    def draw(self, points, cut=False, **headers):
+        body = {"version": self.live["version"], "strokes": [{"cut": cut, "points": points}]}
+        answer = requests.post(f"{self.address}/tumor", json=body, headers=self.headers | headers)
+        while (job := requests.get(f"{self.address}/scoring").json())["running"]:
+            time.sleep(0.1)
+        return answer.status_code, (answer.json() if answer.status_code == 409 else job).get("error", "")
+
+
+def test_it_serves_only_its_batch_and_takes_changes_only_from_its_page(serve, small):
+    address, before = serve(small / "results"), snapshot(small)
+    for path in ("predictions.csv", "a/.answers.json", "b/report.html", "..%2Fa.svs/report.html", "%2E%2E/report.html"):
+        assert requests.get(f"{address}/{path}").status_code == 404
+    assert [requests.get(f"{address}/a/pixels/{place}").status_code for place in ("0/0/0", "0/99/0", "-99/0/0")] == [
+        200,
+        409,
+        409,
+    ]
+    assert requests.get(address, headers={"Host": "elsewhere.example"}).status_code == 400
+    client, square = Client(address), rectangle(0, 0, 300, 300)
+    for headers in ({"Origin": "http://elsewhere.example"}, {"Origin": None}, {"X-Melapath-Token": "guess"}):
+        assert client.draw(square, **headers)[0] == 403
+    for points, cut, said in (
+        ([["x", 1]], False, "cannot be read"),
+        (rectangle(0, 0, 9e3, 9e3), True, "nothing is left"),
+    ):
+        status, error = client.draw(points, cut)
+        assert status == 409 and said in error
+    assert snapshot(small) == before
+    assert client.draw(square) == (200, "")
+    assert "reload" in client.draw(square)[1]
+
+
+def test_a_slide_that_has_moved_or_changed_gets_a_message_and_can_be_found(serve, small, cohort):
+    (elsewhere := small / "archive").mkdir()
+    (small / "a.svs").rename(elsewhere / "a.svs")
+    text = requests.get(f"{serve(small / 'results')}/a/report.html").text
+    assert "a.svs is no longer there; start the viewer again with --slides" in text and "Predicted: BRAF" in text
+    shutil.copy(read_manifest(cohort)[0].slide, small / "a.svs")
+    assert "no longer the scan that was scored" in requests.get(f"{serve(small / 'results')}/a/report.html").text
+    assert Client(serve(small / "results", elsewhere)).draw(rectangle(0, 0, 300, 300)) == (200, "")
+    assert "a person drew" in braf_row(small / "results").reason
+
+
+def test_a_model_that_has_moved_costs_no_drawing(serve, small, braf):
+    results = small / "results"
+    (results / ".models.json").unlink()
+    assert "saved, but was not scored" in Client(address := serve(results)).draw(rectangle(0, 0, 300, 300))[1]
+    assert Client(address).live["stale"] and (results / "a/tumor.1.geojson").is_file()
+    assert Client(address := serve(results, bundles=[braf])).draw(rectangle(0, 0, 400, 300)) == (200, "")
+    assert not Client(address).live["stale"]
+
+
+def test_a_slide_that_failed_for_want_of_an_outline_gets_its_call(serve, tmp_path, case, untaught):
+    predict([replace(case, annotation=None, slide_id="a")], [load_model(untaught)], tmp_path)
+    assert braf_row(tmp_path).status == "failed"
+    assert Client(serve(tmp_path)).draw(rectangle(256, 256, 896, 640)) == (200, "")
+    assert (braf_row(tmp_path).status, braf_row(tmp_path).tiles) == ("ok", 15)
+
+
+def test_outlines_drawn_with_no_results_train_tumornet(serve, tmp_path, edited, fit, tiny):
+    manifest = edited(lambda table: table[:8].drop(columns=["annotation", "split"]))
+    address = serve(tmp_path / "drawn", manifest)
+    truth = {case.slide_id: case.survey().tumor for case in read_manifest(edited(lambda table: table[:8], "truth.csv"))}
+    for name, tumor in truth.items():
+        assert name in requests.get(address).text
+        assert Client(address, name).draw(shapely.get_coordinates(tumor).tolist()) == (200, "")
+    for case in (drawn := read_manifest(tmp_path / "drawn/corrections.csv")):
+        assert (case.survey().tumor ^ truth[case.slide_id]).area < 1 and "braf" in case.labels
+    trained = fit(
+        "tumornet", tmp_path / "trained", **tiny | {"manifest": tmp_path / "drawn/corrections.csv"}, max_steps=1
+    )
+    assert len(drawn) == len(pd.read_csv(trained / "eval/splits.csv")) == 8
+
+
+def test_the_round_trip_through_qupath_keeps_its_origin_and_the_first_answer(serve, tmp_path, pixels, braf):
+    case = Case(slide=write_leica(tmp_path / "a.scn", pixels, (384, 128), (2000, 1200)), slide_id="a")
+    model, results = load_model(braf), tmp_path / "results"
+    first = predict([case], [model], results).tiles[0]
+    exported = json.loads((results / "a/braf_tumor.geojson").read_text())["features"]
+    edited = write_qupath(tmp_path / "a.geojson", *exported, feature(rectangle(512, 256, 768, 512), name="Ignore*"))
+    assert predict([replace(case, annotation=edited)], [model], results).tiles[0] == first - 4
+    assert Client(serve(results)).draw(rectangle(896, 384, 1024, 640)) == (200, "")
+    assert (braf_row(results).tiles, pd.read_csv(results / "a/earlier.csv").tiles.tolist()) == (
+        first - 2,
+        [first, first - 4],
+    )
+    # A new outline in the manifest is newer than the drawing.
+    other = write_qupath(tmp_path / "b.geojson", *exported)
+    assert predict([replace(case, annotation=other)], [model], results).tiles[0] == first
+
+
+def test_the_command_listens_on_loopback_without_torch_and_stops(small, melapath):
+    with subprocess.Popen(
+        ["melapath", "view", small / "results", "--port", "0"], stderr=subprocess.PIPE, text=True
+    ) as viewer:
+        try:
+            address = re.search(r"http://127\.0\.0\.1:(\d+)", viewer.stderr.readline())
+            assert Client(address[0]).live["scores"]
+            process = pytest.importorskip("psutil").Process(viewer.pid)
+            assert [one.laddr.ip for one in process.net_connections() if one.status == "LISTEN"] == ["127.0.0.1"]
+            assert not any("libtorch" in one.path for one in process.memory_maps())
+            assert "choose another with --port" in melapath("view", small / "results", "--port", address[1]).err
+        finally:
+            viewer.send_signal(signal.SIGINT)
+        assert (viewer.wait(20), viewer.stderr.read()) == (0, "")
+    assert "no predictions.csv here" in melapath("view", small).err
