@@ -1,24 +1,28 @@
 """The squares of a slide that the map asks for. At zoom 0 a pixel is one of level 0, and each step down halves it."""
 
 import io
+import itertools
 
 import numpy as np
 from PIL import Image
 
 from monai_apps.errors import SlideError
 from monai_apps.slides.slide import Slide
+from monai_apps.slides.tissue import OVERVIEW_PX
 
 SQUARE_PX = 512
 # Where the nearest level is finer than this, a square would take too long, and the overview stands in.
 MAX_REDUCTION = 8
-COARSEST = -12
 
 
 def coarsest_zoom(slide: Slide) -> int:
-    def is_quick(zoom: int) -> bool:
-        return bool(2**-zoom <= MAX_REDUCTION * slide.downsample(slide.level_for(2**-zoom)).min())
+    """The overview is as good as any square that is coarser than itself."""
 
-    return next((zoom + 1 for zoom in range(0, COARSEST, -1) if not is_quick(zoom)), COARSEST)
+    def is_served(zoom: int) -> bool:
+        quick = 2**-zoom <= MAX_REDUCTION * slide.downsample(slide.level_for(2**-zoom)).min()
+        return bool(quick and max(slide.size) * 2**zoom > OVERVIEW_PX[0])
+
+    return next(zoom + 1 for zoom in itertools.count(-1, -1) if not is_served(zoom))
 
 
 def square(slide: Slide, zoom: int, col: int, row: int) -> bytes:
