@@ -12,7 +12,9 @@ $(UV):
 install: $(UV)
 	$(UV) sync --frozen --all-extras --python $(PYTHON)
 
-demo: install
+# It needs no extra, and none of the tools for development.
+demo: $(UV)
+	$(UV) sync --frozen --no-dev --inexact --python $(PYTHON)
 	$(BIN)/melapath demo --out melapath-demo
 
 test: install

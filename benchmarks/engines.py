@@ -10,9 +10,9 @@ import torchvision
 
 from common import Out, new_app, reference
 from monai_apps.inference.bundle import load_model
+from monai_apps.inference.devices import default_device
 from monai_apps.inference.feeding import on_threads
 from monai_apps.inference.onnx_engine import onnx_engine
-from monai_apps.inference.ranks import default_device
 from monai_apps.networks.folding import fold_batch_norm
 from monai_apps.parallel import cores, map_ahead
 from monai_apps.slides.decoders import CuCimDecoder

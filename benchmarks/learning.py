@@ -14,7 +14,7 @@ from monai_apps.demo.cohort import generate_cohort
 from monai_apps.inference.batch import predict
 from monai_apps.inference.bundle import load_model
 from monai_apps.stats.metrics import describe_auc, describe_gaps, read_metrics
-from monai_apps.training.launch import config_files
+from monai_apps.stored.overlays import config_files
 
 app = new_app()
 

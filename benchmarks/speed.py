@@ -29,15 +29,15 @@ from monai_apps.cohort.manifest import Case
 from monai_apps.demo.cohort import write_outline
 from monai_apps.inference.batch import predict
 from monai_apps.inference.bundle import load_model
+from monai_apps.inference.devices import default_device
 from monai_apps.inference.feeding import on_threads
 from monai_apps.inference.model import SlideModel
-from monai_apps.inference.ranks import default_device
 from monai_apps.nuclei.segment import KINDS, MPP, Segmentation
 from monai_apps.nuclei.shapes import Shapes
 from monai_apps.nuclei.slide import TILING, measure_slide
 from monai_apps.parallel import cores, map_ahead
 from monai_apps.slides.tiles import TileReader
-from monai_apps.training.launch import config_files
+from monai_apps.stored.overlays import config_files
 from props import PATCH, tissue_patch, untrained_bundle, write_large_slide
 
 app = new_app()

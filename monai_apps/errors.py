@@ -20,6 +20,10 @@ class UserError(Exception):
     exit_status = 2
 
 
+class Busy(UserError):
+    """Another run holds the folder."""
+
+
 class SlideError(UserError):
     """One slide is unusable: its status is `failed`."""
 

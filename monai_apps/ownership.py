@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 
 from monai_apps.digests import digest, sampled_digest
-from monai_apps.errors import UserError, listed
+from monai_apps.errors import Busy, UserError, listed
 from monai_apps.release_files import written_by_release
 
 LOCK_NAME = ".melapath.lock"
@@ -136,15 +136,15 @@ def require_folder(folder: Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, name: str = LOCK_NAME) -> Iterator[None]:
     """The system drops the lock if this process dies."""
     from filelock import FileLock, Timeout
 
-    lock = FileLock(folder / LOCK_NAME, timeout=0, thread_local=False)
+    lock = FileLock(folder / name, timeout=0, thread_local=False)
     try:
         lock.acquire()
     except Timeout as error:
-        raise UserError(f"{folder}: another run is writing here; wait for it, or choose another folder") from error
+        raise Busy(f"{folder}: another run is writing here; wait for it, or choose another folder") from error
     try:
         yield
     finally:

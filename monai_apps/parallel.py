@@ -1,13 +1,16 @@
 """Ordered work on threads, a bounded number of results ahead of the consumer."""
 
 import os
+import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+DEVICE_SETTING = "MELAPATH_DEVICE"
 
 
 def cores() -> int:
@@ -31,3 +34,23 @@ def map_ahead(work: Callable[[T], R], items: Iterable[T], threads: int | None = 
         finally:
             for future in pending:
                 future.cancel()
+
+
+@contextmanager
+def stopped_by_signals() -> Iterator[None]:
+    """For a command that runs until it is stopped. SIGTERM is taken for Ctrl+C, and neither is an error."""
+
+    def stop(*_: object) -> None:
+        for number in earlier:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    earlier = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    for number in earlier:
+        signal.signal(number, stop)
+    try:
+        with suppress(KeyboardInterrupt):
+            yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -2,10 +2,10 @@
 
 from monai_apps.inference.bundle import open_bundle
 from monai_apps.inference.decision import Decision, MeanOfTiles
+from monai_apps.inference.devices import default_device
 from monai_apps.inference.encoder import TileEncoder
 from monai_apps.inference.imported import ImportedFeatures
 from monai_apps.inference.model import SlidePredictor, TumorFinder
-from monai_apps.inference.ranks import default_device
 from monai_apps.inference.region import TumorRegion
 from monai_apps.inference.scorer import TileScorer
 from monai_apps.inference.workflow import Metrics, SlideDataset, SlideEvaluator, start

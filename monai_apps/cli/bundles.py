@@ -1,10 +1,10 @@
-"""Commands that upgrade and ship trained bundles."""
+"""Commands that upgrade, ship and check trained bundles."""
 
 from typing import Annotated
 
 import typer
 
-from monai_apps.cli.options import MODEL_HELP, Models, Out, trained_folders
+from monai_apps.cli.options import MODEL_HELP, Device, Models, Out, trained_folders
 
 
 def upgrade(model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)], out: Out) -> None:
@@ -38,3 +38,15 @@ def package(
     from monai_apps.deploy.package import package
 
     package(trained_folders(model), out, tag, image)
+
+
+def doctor(
+    model: Annotated[list[str] | None, typer.Option("--model", metavar="MODEL", help=f"{MODEL_HELP} Repeats.")] = None,
+    device: Device = None,
+) -> None:
+    """Say what this machine can read and run, and with a model, check its answers and its speed."""
+    folders = trained_folders(model or [])
+
+    from monai_apps.inference.doctor import examine
+
+    raise typer.Exit(examine(folders))

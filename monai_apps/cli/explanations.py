@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from monai_apps.cli.options import Inputs, Models, Mpp, Out, TumorLabel, trained_folders
+from monai_apps.cli.options import Device, Inputs, Models, Mpp, Out, TumorLabel, trained_folders
 
 
 def explain(
@@ -17,6 +17,7 @@ def explain(
     samples: Annotated[int, typer.Option(min=1, help="Noisy copies to average; 1 adds no noise.")] = 4,
     mpp: Mpp = None,
     tumor_label: TumorLabel = None,
+    device: Device = None,
 ) -> None:
     """Draw saliency maps, and measure how much of the attribution falls on nuclei."""
     from monai_apps.cohort.inputs import gather_cases
@@ -43,6 +44,7 @@ def nuclei(
     otsu_factor: Annotated[float, typer.Option(min=0.1, max=3, help="Lower finds paler nuclei.")] = 1.3,
     mpp: Mpp = None,
     tumor_label: TumorLabel = None,
+    device: Device = None,
 ) -> None:
     """Segment and measure nuclei; for a labelled cohort, test the features and fit models on them."""
     from monai_apps.cohort.inputs import gather_cases
@@ -82,6 +84,7 @@ def overlap(
     stain_label: Annotated[str | None, typer.Option(help="The name of the outlines that are the stained area.")] = None,
     mpp: Mpp = None,
     tumor_label: TumorLabel = None,
+    device: Device = None,
 ) -> None:
     """Compare tile probabilities inside and outside the stained area, on every slide."""
     from monai_apps.cohort.manifest import read_manifest

@@ -8,6 +8,7 @@ import typer
 
 from monai_apps.cli import bundles, cohorts, evaluation, explanations, prediction, studies, training
 from monai_apps.errors import explain
+from monai_apps.progress import never_silent
 
 app = typer.Typer(
     help="Find melanoma on H&E slides, and predict BAP1 loss, BRAF mutation or your own label. For research use.",
@@ -21,7 +22,7 @@ for command in (
     *(studies.features, studies.crossval, studies.calibrate),
     *(evaluation.evaluate, training.experiment, evaluation.compare, training.fuse, evaluation.ui),
     *(explanations.explain, explanations.nuclei, explanations.register, explanations.overlap),
-    *(bundles.upgrade, bundles.publish, bundles.package),
+    *(bundles.upgrade, bundles.publish, bundles.package, bundles.doctor),
 ):
     app.command(short_help=command.__doc__)(command)  # Or the list of commands cuts each one short.
 
@@ -32,7 +33,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Clusters often run jobs in an ASCII locale.
     try:
-        app()
+        with never_silent():
+            app()
     except Exception as error:
         if (explained := explain(error)) is None:
             raise

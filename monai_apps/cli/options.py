@@ -1,16 +1,30 @@
 """Options that several commands share."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from monai_apps.errors import UserError
 from monai_apps.ownership import require_folder
+from monai_apps.parallel import DEVICE_SETTING
 
 
 def usable_folder(out: Path) -> Path:
     require_folder(out)
     return out
+
+
+def choose_device(context: typer.Context, device: str | None) -> str | None:
+    """Through the environment, where every bundle's `default_device` finds it."""
+    if device is not None:
+        if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+            raise UserError(f"--device {device}: give cpu, cuda or cuda:N")
+        earlier, os.environ[DEVICE_SETTING] = os.environ.get(DEVICE_SETTING, ""), device
+        context.call_on_close(lambda: os.environ.update({DEVICE_SETTING: earlier}))
+    return device
 
 
 Inputs = Annotated[list[Path], typer.Argument(metavar="INPUT...", help="A manifest, slide files or a folder.")]
@@ -26,6 +40,9 @@ Independent = Annotated[
 Time = Annotated[str | None, typer.Option(metavar="COLUMN", help="Time to the event or the last visit, for survival.")]
 Event = Annotated[str | None, typer.Option(metavar="COLUMN", help="1 if the event happened, and 0 if censored.")]
 By = Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Also give the metrics by this column. Repeats.")]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU, if one works.", callback=choose_device)
+]
 MODEL_HELP = "A trained bundle's folder, or models:/NAME@ALIAS."
 Model = Annotated[str, typer.Option("--model", metavar="MODEL", help=MODEL_HELP)]
 Models = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=f"{MODEL_HELP} Repeats.")]

@@ -1,11 +1,13 @@
 """The commands that score slides and show the results."""
 
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from monai_apps.cli.options import (
+    Device,
     Inputs,
     Models,
     Mpp,
@@ -13,6 +15,7 @@ from monai_apps.cli.options import (
     TumorLabel,
     trained_folders,
 )
+from monai_apps.errors import UserError
 
 
 def predict(
@@ -21,16 +24,30 @@ def predict(
     out: Out,
     mpp: Mpp = None,
     tumor_label: TumorLabel = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep scoring slides as they arrive, until stopped.")] = False,
+    settle: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="SECONDS", help="For --watch: how long a file must not change. Default: 2."),
+    ] = None,
+    device: Device = None,
 ) -> None:
     """Find the tumour, make the calls, and write heat maps and reports."""
-    from monai_apps.cohort.inputs import gather_cases
+    from monai_apps.cohort.inputs import NoSlides, gather_cases
 
-    cases, folders = gather_cases(inputs, mpp=mpp, tumor_label=tumor_label, skip=out), trained_folders(model)
+    if settle is not None and not watch:
+        raise UserError("--settle is for --watch; add that, or leave it out")
+    cases, folders = [], trained_folders(model)
+    with suppress(NoSlides) if watch else nullcontext():
+        cases = gather_cases(inputs, mpp=mpp, tumor_label=tumor_label, skip=out, watched=watch)
 
     from monai_apps.inference import batch
     from monai_apps.inference.bundle import load_model
 
     models = [load_model(folder) for folder in folders]
+    if watch:
+        from monai_apps.inference.watch import Watcher
+
+        raise typer.Exit(Watcher(batch.Batch(models), inputs, out, settle, mpp=mpp, tumor_label=tumor_label).run())
     raise typer.Exit(batch.exit_status(batch.predict(cases, models, out)))
 
 
@@ -50,14 +67,17 @@ def view(
         Path | None, typer.Option(metavar="DIR", exists=True, help="What melapath nuclei wrote, if not RESULTS.")
     ] = None,
     mpp: Mpp = None,
+    device: Device = None,
 ) -> None:
     """Show the slides at full resolution in a browser, to check the calls and correct the tumour."""
     from monai_apps.cohort.inputs import gather_cases
-    from monai_apps.progress import say
+    from monai_apps.parallel import stopped_by_signals
+    from monai_apps.progress import doing, say
     from monai_apps.viewer.batch import ViewedBatch
     from monai_apps.viewer.server import Viewer, listen
 
     batch = ViewedBatch(results, gather_cases([slides], mpp=mpp, skip=results) if slides else [])
     server = listen(Viewer(batch, trained_folders(model) if model else [], nuclei), port)
-    say(f"Open http://{server.host}:{server.port}/ in a browser. Ctrl+C stops it.")
-    server.serve_forever()
+    with stopped_by_signals(), doing():
+        say(f"Open http://{server.host}:{server.port}/ in a browser. Ctrl+C stops it.")
+        server.serve_forever()

@@ -7,6 +7,7 @@ import typer
 
 from monai_apps.cli.options import (
     By,
+    Device,
     Event,
     Independent,
     Inputs,
@@ -33,6 +34,7 @@ def features(
     pretrained: Annotated[str | None, typer.Option(metavar="FOLDER", help="A preset's files, for use offline.")] = None,
     layout: Annotated[str, typer.Option(help="trident, which CLAM reads too, or stamp.")] = "trident",
     mpp: Mpp = None,
+    device: Device = None,
 ) -> None:
     """Encode every tile of tissue, into files that TRIDENT, CLAM and STAMP read too."""
     from monai_apps.cohort.inputs import gather_cases
@@ -65,12 +67,13 @@ def crossval(
     tumornet_set: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="The same.")] = None,
     mpp: Mpp = None,
     tumor_label: TumorLabel = None,
+    device: Device = None,
 ) -> None:
     """A whole study: score every patient out of fold, write study.html, and train a model for use."""
     from monai_apps.stats.review import Questions
+    from monai_apps.stored.overlays import parse_settings
     from monai_apps.study.crossval import Study
     from monai_apps.study.plan import SET_BY_THE_STUDY, Plan, Recipe, recipe_for
-    from monai_apps.training.launch import parse_settings
 
     options = {"mpp": mpp, "tumor_label": tumor_label, "keep_sites_apart": keep_sites_apart}
     keys = parse_settings(setting or [], SET_BY_THE_STUDY) | {key: value for key, value in options.items() if value}
@@ -88,6 +91,7 @@ def calibrate(
     independent: Independent = False,
     mpp: Mpp = None,
     tumor_label: TumorLabel = None,
+    device: Device = None,
 ) -> None:
     """Fit a trained bundle's decision to another hospital's patients, with no training."""
     from monai_apps.cohort.manifest import read_manifest

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from monai_apps.cli.options import (
+    Device,
     Manifest,
     Model,
     Mpp,
@@ -30,11 +31,15 @@ def train(
     out: Out,
     overlay: Overlays = None,
     setting: Settings = None,
+    device: Device = None,
 ) -> None:
     """Train a bundle, as python -m monai.bundle run training does."""
-    from monai_apps.training.launch import parse_settings, train
+    from monai_apps.stored.overlays import parse_settings, refuse_unknown
 
-    settings = parse_settings(setting or [], ["manifest", "output_dir"])
+    refuse_unknown(bundle, overlay or [], settings := parse_settings(setting or [], ["manifest", "output_dir"]))
+
+    from monai_apps.training.launch import train
+
     train(bundle, overlay or [], settings | {"manifest": manifest, "output_dir": out})
 
 
@@ -48,11 +53,12 @@ def experiment(
     tumornet: Annotated[str | None, typer.Option(help="For members that do not train their own.")] = None,
     mpp: Mpp = None,
     tumor_label: TumorLabel = None,
+    device: Device = None,
 ) -> None:
     """Run one of the papers' experiments: its trainings, tables and figures."""
+    from monai_apps.stored.overlays import parse_settings
     from monai_apps.training.experiment import Sweep
     from monai_apps.training.experiment_plan import SET_BY_THE_SWEEP, read_plan
-    from monai_apps.training.launch import parse_settings
 
     about_slides = {key: value for key, value in {"mpp": mpp, "tumor_label": tumor_label}.items() if value is not None}
     plan = read_plan(name, overlay or [], parse_settings(setting or [], SET_BY_THE_SWEEP) | about_slides)
@@ -70,6 +76,7 @@ def fuse(
     ] = False,
     mpp: Mpp = None,
     tumor_label: TumorLabel = None,
+    device: Device = None,
 ) -> None:
     """Make a trained bundle that adds clinical data and nuclear features to the image score."""
     from monai_apps.cohort.manifest import read_manifest

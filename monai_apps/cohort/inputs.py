@@ -22,6 +22,10 @@ SLIDE_SUFFIXES = {
 }
 
 
+class NoSlides(UserError):
+    """A folder holds none."""
+
+
 def gather_cases(
     inputs: Sequence[Path],
     *,
@@ -29,8 +33,12 @@ def gather_cases(
     mpp: float | None = None,
     tumor_label: str | None = None,
     skip: Path | None = None,
+    watched: bool = False,
 ) -> list[Case]:
-    """`skip` is the output folder, whose pictures are not slides even if it lies in an input folder."""
+    """`skip` is the output folder, whose pictures are not slides even if it lies in an input folder.
+
+    A `watched` folder is read again and again, so nothing is said of it, and its ids may clash.
+    """
     cases = []
     for path in inputs:
         if not path.exists():
@@ -38,10 +46,12 @@ def gather_cases(
         if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
             cases += read_manifest(path, labelled=labelled, mpp=mpp, tumor_label=tumor_label)
             continue
-        found = scans_in(path, skip) if path.is_dir() else [Case(slide=path, slide_id=default_id(path))]
+        found = scans_in(path, skip, watched) if path.is_dir() else [Case(slide=path, slide_id=default_id(path))]
         for case in found:
             features = case.slide if case.slide.suffix.lower() in FEATURE_SUFFIXES else None
             cases.append(replace(case, features=features, patient=patient_from_name(case.slide), fallback_mpp=mpp))
+    if watched:
+        return cases
     if problems := identity_problems(cases):
         raise UserError(listed(problems))
     if mpp is not None:
@@ -51,13 +61,13 @@ def gather_cases(
     return cases
 
 
-def scans_in(folder: Path, skip: Path | None) -> list[Case]:
+def scans_in(folder: Path, skip: Path | None, quiet: bool = False) -> list[Case]:
     """A mask is no slide, and is named. What may be one gets a row."""
     slides, root = dict(slides_in(folder, skip)), folder.resolve()
     pictures = [file for file in slides if is_named_as_picture(file, root)]
     if len(pictures) == len(slides):
-        raise UserError(f"{folder}: by their names, only masks or thumbnails; if they are slides, name the files")
-    if pictures:
+        raise NoSlides(f"{folder}: by their names, only masks or thumbnails; if they are slides, name the files")
+    if pictures and not quiet:
         names = some([file.name for file in pictures])
         say(f"{folder}: passed over as masks or thumbnails, by their names: {names}. To use one, name the file")
     scans = sorted(slides.keys() - pictures)
@@ -86,7 +96,7 @@ def slides_in(folder: Path, skip: Path | None = None) -> list[tuple[Path, str]]:
     dicom = set(filter(is_dicom, files))
     slides = [(file, file.stem) for file in files if file not in dicom] + series_ids(sorted(dicom), folder)
     if not slides:
-        raise UserError(f"{folder}: no slides in this folder; name slide files, a folder of them or a manifest")
+        raise NoSlides(f"{folder}: no slides in this folder; name slide files, a folder of them or a manifest")
     return sorted(slides)
 
 

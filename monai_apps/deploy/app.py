@@ -11,13 +11,13 @@ from monai.deploy.core import Application, Fragment, Operator, OperatorSpec
 from monai_apps.cohort.inputs import TABLE_SUFFIXES, gather_cases
 from monai_apps.cohort.labels import BUILT_IN
 from monai_apps.cohort.manifest import Case
-from monai_apps.deploy.status import write_status
-from monai_apps.errors import SlideError, UserError
+from monai_apps.errors import UserError
 from monai_apps.inference.batch import Batch, Work
 from monai_apps.inference.bundle import load_model
+from monai_apps.inference.watch import Watcher, failures_in
 from monai_apps.progress import say
 from monai_apps.reports.prediction import Row
-from monai_apps.reports.writers import NO_DICOM
+from monai_apps.status import write_status
 from monai_apps.stored.trained import METADATA
 
 
@@ -106,11 +106,22 @@ def bundles_in(models: Path) -> list[Path]:
     return folders
 
 
+def inputs_in(source: Path) -> list[Path]:
+    """A container is given a folder, so that is where a manifest must be looked for."""
+    return [file for file in sorted(source.glob("manifest.*")) if file.suffix.lower() in TABLE_SUFFIXES] or [source]
+
+
+def watch(source: Path, out: Path, models: Path, mpp: float | None, settle: float | None) -> int:
+    """The same steps, without the SDK's graph, which takes the signals that must stop a service."""
+    if not source.exists():
+        raise UserError(f"{source}: no such file or folder; check the path")
+    batch = Batch([load_model(folder) for folder in bundles_in(models)])
+    return Watcher(batch, inputs_in(source), out, settle, mpp=mpp).run()
+
+
 def serve(source: Path, out: Path, models: Path, mpp: float | None, sdk_options: list[str]) -> int:
     Application.init_app_context(["melapath", "--log-level", "WARN", *sdk_options])
-    # A container is given a folder, so that is where a manifest must be looked for.
-    manifests = [file for file in sorted(source.glob("manifest.*")) if file.suffix.lower() in TABLE_SUFFIXES]
-    cases = gather_cases(manifests or [source], mpp=mpp, skip=out)
+    cases = gather_cases(inputs_in(source), mpp=mpp, skip=out)
     batch = Batch([load_model(folder) for folder in bundles_in(models)])
     with batch.writing(cases, out):
         app = MelapathApp(batch, cases)
@@ -118,9 +129,16 @@ def serve(source: Path, out: Path, models: Path, mpp: float | None, sdk_options:
         if len(app.rows) != len(cases) * len(batch.models):
             raise RuntimeError("the pipeline stopped before the last slide")
     say(batch.summary(cases, app.rows, out))
-    failed = [row for row in app.rows if row["status"] == SlideError.status or NO_DICOM in row["reason"]]
-    failures = [{key: row[key] for key in ("slide_id", "model", "reason")} for row in failed]
+    failed = failures_in(app.rows)
     message = f"{len({row['slide_id'] for row in failed})} of {len(cases)} slides failed"
     counts = Counter(row["status"] for row in app.rows)
-    write_status(out, "failed" if failed else "ok", int(bool(failed)), message, rows=counts, failures=failures)
+    write_status(
+        out,
+        "failed" if failed else "ok",
+        int(bool(failed)),
+        message,
+        rows=counts,
+        failures=failed,
+        engines=batch.engines,
+    )
     return int(bool(failed))

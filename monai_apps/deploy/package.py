@@ -36,8 +36,20 @@ STAGED = PACKAGE / "deploy/staged"
 NOT_NEEDED = ("staged", "bundles", "mlflow", "training", "study", "demo", "explain", "viewer", "cli")
 CHECKSUMS = "SHA256SUMS"
 PACKAGE_FILES = ("app/**", "models/**", "final/**", CHECKSUMS)
-TAG = re.compile(r"(?P<name>[a-z0-9]+([._/-][a-z0-9]+)*):(?P<version>\w[\w.-]*)", re.ASCII)
-FINAL_LAYER = 'ARG BASE\nFROM ${BASE}\nENTRYPOINT ["/bin/sh", "/opt/holoscan/app/entrypoint.sh"]\n'
+TAG = re.compile(r"(?P<name>([a-z0-9.-]+:\d+/)?[a-z0-9]+([._/-][a-z0-9]+)*):(?P<version>\w[\w.-]*)", re.ASCII)
+USER = "holoscan"
+# The packager installs into its user's home, and its COPY keeps the modes that files had here.
+FINAL_LAYER = f"""ARG BASE
+FROM ${{BASE}}
+RUN python3 -c pass
+USER root
+RUN find /home/{USER} /opt/holoscan /etc/holoscan /var/holoscan/tools ! -type l \\
+    \\( ! -perm -o=r -o -perm -u=x ! -perm -o=x \\) -exec chmod a+rX {{}} +
+USER {USER}
+ENV PYTHONUSERBASE=/home/{USER}/.local
+ENTRYPOINT ["/bin/sh", "/opt/holoscan/app/entrypoint.sh"]
+"""
+UMASK = 0o022
 
 
 def stage(bundles: Sequence[Path], out: Path) -> None:
@@ -95,11 +107,13 @@ def write_app(app: Path, requirements: list[str]) -> None:
 def image_commands(out: Path, tag: str) -> list[list[str]]:
     if (parts := TAG.fullmatch(tag)) is None:
         raise UserError(f"--tag {tag}: write NAME:VERSION in lower case, such as melapath:1.0")
+    # The packager adds the platform to the name that it is given, and would rewrite a slash.
+    name, number = re.sub("[/:]", "-", parts["name"]), parts["version"]
+    built = f"{name}-x64-workstation-dgpu-linux-amd64:{number}"
     package = [str(Path(sys.executable).with_name("monai-deploy")), "package", str(out / "app")]
-    package += ["--config", str(out / "app/app.yaml"), "--models", str(out / "models"), "--tag", tag]
-    package += ["--platform", "x86_64", "--uid", "1000", "--gid", "1000"]
-    # The packager adds the platform to the name that it is given.
-    built = f"{parts['name']}-x64-workstation-dgpu-linux-amd64:{parts['version']}"
+    package += ["--config", str(out / "app/app.yaml"), "--models", str(out / "models"), "--tag", f"{name}:{number}"]
+    package += ["--platform", "x86_64", "--username", USER, "--uid", "1000", "--gid", "1000"]
+    package += ["--source", str(out / "app/artifacts.json")]  # Or it downloads that from its makers' main branch.
     return [package, ["docker", "build", "--build-arg", f"BASE={built}", "--tag", tag, str(out / "final")]]
 
 
@@ -116,9 +130,9 @@ def package(bundles: Sequence[Path], out: Path, tag: str, build: bool) -> None:
     say(f"The app runs as: python {shlex.quote(str(out / 'app'))} -i IN -o OUT -m {shlex.quote(str(out / 'models'))}")
     if not build or not has_docker_engine():
         say(f"No image was built{', since no Docker engine answers' * build}. With Docker and the internet, run:")
-        say("\n".join(f"  {shlex.join(command)}" for command in commands))
+        say("\n".join([f"  umask {UMASK:03o}", *(f"  {shlex.join(command)}" for command in commands)]))
         return
     for command in commands:
-        if subprocess.run(command, check=False).returncode:
+        if subprocess.run(command, check=False, umask=UMASK).returncode:
             raise UserError(f"the image was not built; mend the cause above, and run again: {shlex.join(command)}")
     say(f"Built {tag}. To carry it to a server: docker save {tag} -o melapath.tar")

@@ -10,7 +10,8 @@ from monai_apps.errors import UserError
 # Prediction never imports these.
 TRAINING_ONLY = {"captum", "mlflow", "scikit-learn", "statsmodels", "fire", "flask"}
 # The Deploy SDK's Triton client asks for this load tester. It is never imported, and has wheels for few systems.
-UNPINNED = {"perf-analyzer"}
+# OpenVINO asks for its telemetry, which melapath keeps it from loading.
+UNPINNED = {"perf-analyzer", "openvino-telemetry"}
 
 
 def pinned_requirements(extras: set[str]) -> list[str]:

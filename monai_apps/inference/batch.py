@@ -37,6 +37,8 @@ class Work:
     earlier: dict[str, Answer]
     patient: str
     source: Source = field(default_factory=dict)
+    given: Case | None = None
+    """Without the tumour that a person drew."""
     rows: dict[str, Row] = field(default_factory=dict)
     survey: Survey | None = None
     predictions: list[Prediction] = field(default_factory=list)
@@ -54,6 +56,12 @@ class Batch:
         self.facts = {name: model.facts for name, model in self.models.items()}
         self.roots = {name: [one.root for one in (model, model.finder) if one] for name, model in self.models.items()}
         self.seen = {name: Seen.by(roots) for name, roots in self.roots.items()}
+
+    @property
+    def engines(self) -> dict[str, str]:
+        """How each model runs, and what it would have run in but for the check."""
+        encoders = {name: model.encoder for name, model in self.models.items() if model.encoder}
+        return {name: "; not ".join([str(one.path), *one.rejected]) for name, one in encoders.items()}
 
     @contextmanager
     def writing(self, cases: Sequence[Case], out: Path) -> Iterator[None]:
@@ -87,7 +95,8 @@ class Batch:
         earlier = self.folder.answers(case.slide_id)
         same_scan = (answer.row["patient"] for answer in earlier.values() if answer.scan and answer.scan == case.scan)
         work, fingerprint = Work(case, {}, earlier, case.patient or next(same_scan, "")), case.fingerprint()
-        work.source = source_of(given, self.folder.out, drawn=case is not given)
+        work.given = replace(given, patient=work.patient)
+        work.source = source_of(given, self.folder.out, case is not given, earlier.values())
         for name, model in self.models.items():
             facts = (model.trained.fusion and case.facts, self.facts[name])
             work.inputs[name] = digest(fingerprint, model.identity, code_version(), facts)
@@ -135,6 +144,7 @@ class Batch:
         case, folder = work.case, self.folder
         if folder is None:
             return [self.labelled(prediction.row(), work) for prediction in work.predictions]
+        Corrections(folder.out / case.slide_id).follow(work.given or case)
         if work.stays:
             finished = (self.labelled(row, work) for row in work.rows.values())
             return (
@@ -197,7 +207,7 @@ def predict(cases: Sequence[Case], models: Sequence[SlideModel], out: Path | Non
     """Returns this run's rows. The folder's tables also hold those of earlier runs."""
     batch = Batch(models)
     ranks.join()
-    with batch.writing(cases, out) if out else nullcontext():
+    with ranks.together(), batch.writing(cases, out) if out else nullcontext():
         rows = batch.rows(cases)
     if out and ranks.is_writer():
         say(batch.summary(cases, rows, out))

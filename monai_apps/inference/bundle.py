@@ -15,8 +15,10 @@ from torch import nn
 
 from monai_apps.digests import digest, file_digest
 from monai_apps.errors import UserError, causes, unwrapped
+from monai_apps.inference.devices import usable
 from monai_apps.networks.export import joined_weights
 from monai_apps.networks.pretrained import Weights, read_weights
+from monai_apps.progress import doing
 from monai_apps.stored import format1
 from monai_apps.stored.config import Config, mapped, needed_by, texts_in
 from monai_apps.stored.trained import (
@@ -139,6 +141,6 @@ def build(root: Path, trained: Trained, config: Config) -> Parts:
 def load_model(root: Path, device: torch.device | str | None = None, trained: Trained | None = None, **ids: Any) -> Any:
     """The `slide_model` of a bundle's own inference.yaml. Training passes `trained` before it has written it."""
     trained = trained or read_trained(root)
-    return build(root, trained, read_config(root, trained) | ids | ({"device": device} if device else {}))[
-        "slide_model"
-    ]
+    with doing(f"Loading {root}"):
+        config = read_config(root, trained) | ids | ({"device": usable(device)} if device else {})
+        return build(root, trained, config)["slide_model"]

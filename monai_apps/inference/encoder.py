@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,14 +14,25 @@ from monai.utils import convert_to_tensor
 from torch import nn
 
 from monai_apps.errors import UserError
-from monai_apps.inference.feeding import over_tiles
-from monai_apps.inference.onnx_engine import MIN_TILE_PX, onnx_engine
+from monai_apps.inference.cpu_engine import Engine
+from monai_apps.inference.devices import usable
+from monai_apps.inference.feeding import on_threads, over_tiles
+from monai_apps.inference.paths import (
+    FEATURE_TOLERANCE,
+    TOLERANCE,
+    Path,
+    built_in_tiles,
+    engines_for,
+    paths_for,
+    probability_shift,
+)
 from monai_apps.networks.classifier import TileClassifier, WithFeatures
 from monai_apps.networks.export import members_of
 from monai_apps.networks.familiarity import looks_of
 from monai_apps.networks.folding import fold_batch_norm
 from monai_apps.networks.foundation import FrozenEncoder
-from monai_apps.slides.grid import Tiling
+from monai_apps.progress import say
+from monai_apps.slides.grid import Tiling, cells_of
 from monai_apps.slides.selection import Tiles
 from monai_apps.slides.tiles import TileReader
 from monai_apps.transforms.stain import restain
@@ -29,6 +41,7 @@ from monai_apps.transforms.stain import restain
 CPU_BATCH_PIXELS = 4 * 299**2
 GPU_BYTES_PER_PIXEL = 2000
 MAX_BATCH = 256
+SAMPLED_TILES, ALL_EXACT_TILES = 32, 128
 
 
 @dataclass(frozen=True)
@@ -55,6 +68,15 @@ class Bag:
         return Bag(self.cells[chosen], self.logits[chosen], self.features[chosen], self.looks[chosen])
 
 
+def own_shift(reference: Bag, trial: Bag) -> float:
+    """For want of a head and a calibration. Features count against their own tolerance."""
+    if reference.logits.numel():
+        return probability_shift(reference.logits.mean(1).numpy(), trial.logits.mean(1).numpy())
+    return (
+        float((trial.features - reference.features).norm() / reference.features.norm()) * TOLERANCE / FEATURE_TOLERANCE
+    )
+
+
 def fitting_batch(device: torch.device, tile_px: int) -> int:
     pixels = torch.cuda.mem_get_info(device)[0] / GPU_BYTES_PER_PIXEL if device.type == "cuda" else CPU_BATCH_PIXELS
     return max(1, min(MAX_BATCH, int(pixels / tile_px**2)))
@@ -77,27 +99,66 @@ class TileEncoder:
         with_features: bool = False,
         plain: bool = False,
     ) -> None:
-        self.device, self.tiling, self.with_features = torch.device(device), tiling, with_features
-        self.preprocessing, self.tile_transform, self.inferer = (
-            preprocessing,
-            tile_transform,
-            inferer or SimpleInferer(),
-        )
-        self.half = self.device.type == "cuda" and not plain
-        self.batch_size = fitting_batch(self.device, tiling.tile_px)
+        self.asked_for, self.tiling, self.with_features = usable(device), tiling, with_features
+        self.preprocessing, self.tile_transform = preprocessing, tile_transform
+        self.inferer = inferer or SimpleInferer()
+        self.networks = [one.eval() for one in members_of(network)]
+        converts = type(self.inferer) is SimpleInferer and {*map(type, self.networks)} <= {
+            TileClassifier,
+            FrozenEncoder,
+        }
+        self.paths = [Path(self.asked_for)] if plain else paths_for(self.asked_for, tiling.tile_px, converts)
+        self.engines: dict[torch.dtype, dict[nn.Module, Engine]] = {}
+        self.rejected: list[str] = []
+        self.shift = 0.0
+        self.take(self.paths[-1])
         shape, generator = (2, 3, tiling.tile_px, tiling.tile_px), torch.Generator().manual_seed(0)
         noise = torch.randint(256, shape, dtype=torch.uint8, generator=generator).to(self.device)
         self.example = self.prepare(noise)
         if not all(torch.equal(self.example, self.prepare(noise)) for _ in range(4)):
             raise UserError("a step of the preprocessing is random, so answers would vary; move it to the augmentation")
-        self.networks = [one.eval() for one in members_of(network.to(self.device))]
+        self.reference = self.on_built_in_tiles() if len(self.paths) > 1 else None
         if not plain:
             self.networks = [fold_batch_norm(one, self.example[:1]) for one in self.networks]
-        converts = self.device.type == "cpu" and not plain and tiling.tile_px >= MIN_TILE_PX
-        classifiers = [
-            one for one in self.networks if type(one) is TileClassifier and type(self.inferer) is SimpleInferer
-        ]
-        self.engines = {one: onnx_engine(self.wanted_of(one), self.example) for one in classifiers if converts}
+        self.try_next_path()
+        self.require(own_shift)
+
+    def take(self, path: Path) -> None:
+        self.path, self.device, self.batch_size = path, path.device, fitting_batch(path.device, self.tiling.tile_px)
+        for network in self.networks:
+            network.to(path.device)
+        if path.openvino and path.precision not in self.engines:
+            self.engines = engines_for(
+                {one: self.wanted_of(one) for one in self.networks}, self.example[:1], path.precision
+            )
+
+    def try_next_path(self) -> None:
+        self.take(self.paths.pop(0))
+        if self.path.openvino and not self.engines:
+            self.take(self.paths[-1])
+            self.paths = []
+        self.trial = self.on_built_in_tiles() if self.paths else None
+
+    def require(self, shift_of: Callable[[Bag, Bag], float]) -> None:
+        """Go on to slower paths until one agrees with float32 on the CPU. `shift_of` takes that bag first."""
+        while self.reference and self.trial:
+            finite = self.trial.logits.isfinite().all() and self.trial.features.isfinite().all()
+            self.shift = shift_of(self.reference, self.trial) if finite else 1
+            if self.shift <= TOLERANCE:
+                return
+            self.rejected.append(f"{self.path}, which moves a close case by {self.shift:.3f} ({TOLERANCE} is allowed)")
+            self.try_next_path()
+            say(f"This model runs in {self.path}, and not in {self.rejected[-1]}")
+        self.shift = 0
+
+    def on_built_in_tiles(self) -> Bag:
+        tiles = built_in_tiles(self.tiling)
+        cells, parts = cells_of(np.ones((4, len(tiles) // 4))), np.array_split(np.arange(len(tiles)), 4)
+
+        def encode(part: np.ndarray) -> Bag:
+            return self.encode_batch(cells[part], tiles[part].to(self.device), retry=False)
+
+        return Bag.joined(on_threads(encode, parts, self.device))
 
     def only(self, place: int) -> "TileEncoder":
         """For one fold. Folds share a frozen encoder."""
@@ -114,22 +175,32 @@ class TileEncoder:
     def wanted_of(self, network: nn.Module) -> nn.Module:
         return WithFeatures(network) if self.with_features and isinstance(network, TileClassifier) else network
 
-    def outputs(self, network: Any, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def outputs(
+        self, network: Any, inputs: torch.Tensor, precision: torch.dtype = torch.float32
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Logits and features."""
-        engine = None if torch.is_grad_enabled() else self.engines.get(network)  # Saliency needs torch.
-        both = engine(inputs) if engine else self.inferer(inputs, self.wanted_of(network))
+        if self.path.openvino and not torch.is_grad_enabled():  # Saliency needs torch.
+            both = self.engines[precision][network](inputs)
+        else:
+            with (
+                nullcontext()
+                if precision == torch.float32
+                else torch.autocast(self.device.type, precision, cache_enabled=False)
+            ):
+                both = self.inferer(inputs, self.wanted_of(network))
         classes = 0 if isinstance(network, FrozenEncoder) else getattr(network, "num_classes", both.shape[1])
         return both[:, :classes], both[:, classes:]
 
     @torch.no_grad()
-    def encode_batch(self, cells: np.ndarray, pixels: torch.Tensor) -> Bag:
-        """`pixels` is uint8 (n, 3, px, px), on the device."""
+    def encode_batch(self, cells: np.ndarray, pixels: torch.Tensor, exact: bool = False, retry: bool = True) -> Bag:
+        """`pixels` is uint8 (n, 3, px, px), on the device. `exact` is float32, as is a `retry` after an overflow."""
         if len(pixels) <= self.batch_size:
             try:
-                inputs = self.prepare(pixels)
-                with torch.autocast(self.device.type, enabled=self.half, cache_enabled=False):
-                    outputs = [self.outputs(network, inputs) for network in self.networks]
+                inputs, precision = self.prepare(pixels), torch.float32 if exact else self.path.precision
+                outputs = [self.outputs(network, inputs, precision) for network in self.networks]
                 logits, features = (torch.stack(own, dim=1).float().cpu() for own in zip(*outputs, strict=True))
+                if retry and precision != torch.float32 and not (logits.isfinite().all() and features.isfinite().all()):
+                    return self.encode_batch(cells, pixels, exact=True)
                 return Bag(cells, logits, features, looks_of(pixels).cpu())
             except torch.OutOfMemoryError:
                 if len(pixels) == 1:
@@ -137,13 +208,28 @@ class TileEncoder:
                 self.batch_size = len(pixels) // 2
         # Outside the handler, whose traceback would keep the failed batch in memory.
         parts = [np.s_[start : start + self.batch_size] for start in range(0, len(pixels), self.batch_size)]
-        return Bag.joined([self.encode_batch(cells[part], pixels[part]) for part in parts])
+        return Bag.joined([self.encode_batch(cells[part], pixels[part], exact, retry) for part in parts])
 
-    def encode(self, tiles: Tiles) -> Bag:
-        reader = TileReader.of(tiles.survey, self.tiling)
+    def encode(self, tiles: Tiles, exact: bool = False) -> Bag:
+        """bfloat16 moves a slide's tiles all one way, so a sample is scored in float32 too, and the rest moved back."""
+        reader, rough = TileReader.of(tiles.survey, self.tiling), self.path.precision == torch.bfloat16
+        exact = exact or (rough and len(tiles.cells) <= ALL_EXACT_TILES)
+        sample = np.random.default_rng(0).permutation(tiles.cells)[: SAMPLED_TILES if rough and not exact else 0]
+        sampled, errors = set(map(tuple, sample.tolist())), []
 
         def encode(cells: np.ndarray, pixels: torch.Tensor) -> Bag:
-            return self.encode_batch(cells, restain(pixels, tiles.stain))
+            bag = self.encode_batch(cells, pixels := restain(pixels, tiles.stain), exact)
+            if own := [place for place, cell in enumerate(cells.tolist()) if tuple(cell) in sampled]:
+                true = self.encode_batch(cells[own], pixels[own], exact=True)
+                errors.append(
+                    replace(true, logits=true.logits - bag.logits[own], features=true.features - bag.features[own])
+                )
+            return bag
 
         bag = Bag.joined(over_tiles(encode, reader, tiles.cells, self.device, lambda: self.batch_size))
+        if sampled:
+            if len((error := Bag.joined(errors)).cells) < SAMPLED_TILES // 2:  # Most were not fit to score.
+                return TileEncoder.encode(self, tiles, exact=True)
+            bag.logits.add_(error.logits.mean(0))
+            bag.features.add_(error.features.mean(0))
         return replace(bag, remark=reader.remark, left_out=reader.left_out)

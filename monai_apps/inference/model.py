@@ -3,10 +3,12 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 
 from monai_apps.cohort.manifest import Case
 from monai_apps.digests import digest
@@ -15,6 +17,7 @@ from monai_apps.inference.bundle import Bundle
 from monai_apps.inference.decision import Decision, checked_threshold, unfamiliar
 from monai_apps.inference.encoder import Bag, TileEncoder
 from monai_apps.inference.imported import ImportedFeatures, Rows
+from monai_apps.inference.paths import probability_shift
 from monai_apps.inference.region import FoundTumor, TumorRegion
 from monai_apps.inference.scorer import TileScorer
 from monai_apps.reports.prediction import Prediction
@@ -24,7 +27,7 @@ from monai_apps.slides.selection import TISSUE, Tiles, TileStep, select_tiles
 from monai_apps.slides.survey import Survey
 from monai_apps.slides.tiles import NO_WHOLE_TILE
 from monai_apps.stats.calibration import DECIMALS, Calibration
-from monai_apps.stats.class_calibration import Rule
+from monai_apps.stats.class_calibration import Rule, logs
 from monai_apps.stats.tile_scores import TileScores
 from monai_apps.stored.trained import caution_of
 
@@ -55,6 +58,17 @@ class SlideModel(ABC):
         for key in ("tile_um", "tile_px") if self.tiling else ():
             if (given := getattr(self.tiling, key)) != (trained := getattr(self.trained, key)):
                 raise UserError(f"{self.root}: trained with a {key} of {trained:g}; for {given:g}, train it again")
+
+    def check_path(self) -> None:
+        """The encoder's own check knows neither the head, nor how steeply the calibration rises."""
+
+        def shift(*bags: Bag) -> float:
+            scores = [self.scorer(bag, pd.DataFrame(bag.cells, columns=["col", "row"])) for bag in bags]
+            return self.rule.slope * probability_shift(*(logs(one.probabilities) for one in scores))
+
+        with suppress(SlideError):  # A network with no finite score says so for each slide.
+            if self.encoder:
+                self.encoder.require(shift)
 
     @property
     def finder(self) -> "TumorFinder | None":
@@ -176,6 +190,7 @@ class TumorFinder(SlideModel):
     def __post_init__(self) -> None:
         super().__post_init__()
         checked_threshold(self.threshold)
+        self.check_path()
 
     @property
     def rule(self) -> Rule:
@@ -208,6 +223,10 @@ class TumorFinder(SlideModel):
 class SlidePredictor(SlideModel):
     pooling: Callable[[TileScores], np.ndarray]
     decision: Decision
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_path()
 
     @property
     def rule(self) -> Rule:

@@ -2,12 +2,15 @@
 
 import atexit
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from monai_apps.inference.devices import default_device
 
 T = TypeVar("T")
 # A rank with small slides may wait long for one with large slides.
@@ -20,16 +23,18 @@ def launched() -> int:
 
 def join() -> None:
     if launched() > 1 and not dist.is_initialized():
-        if torch.cuda.is_available():
-            torch.cuda.set_device(default_device())
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=PATIENCE)
+        if on_gpu := (device := default_device()).type == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=PATIENCE)
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """Leaving the group waits for every rank under NCCL, so a rank that has failed must exit without doing so."""
+    atexit.unregister(dist.destroy_process_group)
+    yield
+    if dist.is_initialized():
         atexit.register(dist.destroy_process_group)
-
-
-def default_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    return torch.device("cpu")
 
 
 def rank() -> int:

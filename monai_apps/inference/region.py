@@ -117,7 +117,7 @@ class TumorRegion:
         if self.finder is None:
             raise SlideError(
                 "no outline and no TumorNet, so normal tissue would be scored as tumour; "
-                "give the slide an annotation, or add a TumorNet with another --model"
+                "give the slide an annotation, draw its tumour in melapath view, or add a TumorNet with another --model"
             )
         found = self.finder.find(survey)
         cover = at(found.cover(tiles.grid), tiles.cells) if tiles else cover_of_boxes(found.shape, boxes)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from monai_apps.errors import SlideError
+from monai_apps.inference.devices import usable
 from monai_apps.inference.encoder import Bag
 from monai_apps.networks.export import members_of
 from monai_apps.networks.familiarity import Familiarities
@@ -27,7 +28,7 @@ class TileScorer:
         self, familiarity: Weights, device: torch.device | str, head: nn.Module | None = None, folds: Sequence[int] = ()
     ) -> None:
         self.familiarity = Familiarities.of(familiarity)
-        self.heads = [] if head is None else members_of(head.to(device).eval())
+        self.heads = [] if head is None else members_of(head.to(usable(device)).eval())
         self.folds = list(folds)
 
     def only(self, place: int) -> "TileScorer":

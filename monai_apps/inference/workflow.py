@@ -17,7 +17,7 @@ from monai_apps.inference.evaluate import evaluate
 from monai_apps.inference.handover import Request, output_folder, refuse_ignored
 from monai_apps.inference.model import SlideModel
 from monai_apps.ownership import claim
-from monai_apps.progress import say
+from monai_apps.progress import never_silent, say
 from monai_apps.reports.evaluation import evaluation_files
 from monai_apps.reports.review import review_files
 from monai_apps.stored.config import needed_by, recipe
@@ -39,7 +39,9 @@ def start(run: str, config: str = "inference.yaml") -> None:
     options = request.options([key for key, value in as_trained.items() if given.get(key) == value])
     refuse_ignored(whole, needed_by(whole, [run]), [key for key in options if key in given], config)
     output_folder(Parts(whole))
-    if status := build(root, trained, whole)[run].run():
+    with never_silent():
+        status = build(root, trained, whole)[run].run()
+    if status:
         sys.exit(status)
 
 

@@ -1,7 +1,9 @@
 """Tumours that a person drew in the viewer, and the answers that a new outline replaced."""
 
 import json
+import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from itertools import count
@@ -11,10 +13,13 @@ from typing import Any
 import pandas as pd
 import shapely
 
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import IHC_FILES, SOURCES, Case
+from monai_apps.cohort.tables import read_table
 from monai_apps.digests import digest, file_digest
+from monai_apps.errors import UserError
 from monai_apps.files import Receipt, write_csv, write_text
 from monai_apps.ownership import discard
+from monai_apps.progress import say
 from monai_apps.reports.geojson import tumor_document
 from monai_apps.reports.prediction import Row
 from monai_apps.reports.results import as_table, read_rows
@@ -23,6 +28,23 @@ from monai_apps.slides.outline_formats import DRAWN_ON
 CORRECTIONS = "corrections.csv"
 EARLIER = "earlier.csv"
 DRAWN_RECORD = ".tumor.drawn.json"
+# The first two would be another slide's paths from here, and a split would leave nothing to train on.
+NOT_CARRIED = (*SOURCES, *IHC_FILES, "split")
+
+
+def moved(path: Path, was_out: str, out: Path) -> Path:
+    """Results and slides may have been moved together."""
+    beside = Path(os.path.normpath(out.absolute() / os.path.relpath(path, was_out)))
+    return beside if not path.exists() and beside.exists() else path
+
+
+def columns_of(case: Case) -> dict[str, str]:
+    given: dict[str, str] = {}
+    with suppress(UserError, KeyError):  # The manifest may have changed since it was read.
+        given = read_table(case.manifest, [], SOURCES).loc[case.row].to_dict() if case.manifest and case.row else {}
+    own = {"slide": str(case.slide.resolve()), "slide_id": case.slide_id, "patient": case.patient, "annotation": ""}
+    own |= {name: str(value or "") for name, value in (("mpp", case.given_mpp), ("scene", case.scene))}
+    return own | {name: cell for name, cell in given.items() if name not in (*own, *NOT_CARRIED)}
 
 
 def outline_of(case: Case) -> str:
@@ -45,9 +67,19 @@ class Corrections:
         record = self.receipt.path.is_file() and self.receipt.read(str(case.scan))
         if not record or not (file := self.folder / record["file"]).is_file():
             return case
-        if case.annotation and outline_of(case) not in record["replaces"]:
-            return case
-        return as_drawn(case, file)
+        return as_drawn(case, file) if outline_of(case) in ("", *record["replaces"]) else case
+
+    def follow(self, case: Case) -> None:
+        """Bring the record up to date with the slide as it is given now. A drawing that has given way stays gone."""
+        if case.scan is None or not (record := self.receipt.read(None)):
+            return
+        if self.applied(case) is case:
+            self.withdraw()
+        elif (newer := record | self.about(case, record)) != record:
+            self.receipt.write(case.scan, newer, [])
+
+    def about(self, case: Case, record: dict[str, Any]) -> dict[str, Any]:
+        return {"row": record.get("row", {}) | columns_of(case), "out": str(self.folder.parent.resolve())}
 
     def write(self, shape: shapely.Geometry, qupath_origin: tuple[int, int]) -> Path:
         path = next(path for number in count(1) if not (path := self.folder / f"tumor.{number}.geojson").exists())
@@ -55,19 +87,24 @@ class Corrections:
         write_text(path, json.dumps(document))
         return path
 
-    def adopt(self, case: Case, path: Path, manifest_row: dict[str, str]) -> None:
-        record: dict[str, Any] = self.receipt.read(str(case.scan)) or {"replaces": []}
+    def adopt(self, case: Case, path: Path, unscored: bool) -> None:
+        record: dict[str, Any] = self.receipt.read(str(case.scan)) or {"replaces": [], "unscored": unscored}
         replaces = [*record["replaces"], outline_of(case), outline_of(as_drawn(case, path))]
-        self.receipt.write(str(case.scan), {"file": path.name, "replaces": replaces, "row": manifest_row}, [])
+        record |= {"file": path.name, "replaces": replaces, **self.about(case, record)}
+        self.receipt.write(str(case.scan), record, [])
 
     def withdraw(self) -> None:
         discard([self.receipt.path])
 
-    def manifest_row(self) -> dict[str, str] | None:
+    @property
+    def record(self) -> dict[str, Any]:
         record = self.receipt.read(None)
-        if not record or not (self.folder / record["file"]).is_file():
-            return None
-        return dict(record["row"]) | {"annotation": f"{self.folder.name}/{record['file']}"}
+        return record if record and (self.folder / record["file"]).is_file() else {}
+
+    def manifest_row(self) -> dict[str, str]:
+        record, out = self.record, self.folder.parent.resolve()
+        slide = os.path.relpath(moved(Path(record["row"]["slide"]), record["out"], out), out)
+        return dict(record["row"]) | {"slide": slide, "annotation": f"{self.folder.name}/{record['file']}"}
 
     def earlier(self) -> list[Row]:
         return read_rows(self.folder / EARLIER) if (self.folder / EARLIER).is_file() else []
@@ -81,11 +118,22 @@ def as_drawn(case: Case, file: Path) -> Case:
     return replace(case, annotation=file, tumor_label=None)
 
 
+def drawn_in(out: Path) -> dict[str, Corrections]:
+    found = (Corrections(record.parent) for record in sorted(out.glob(f"*/{DRAWN_RECORD}")))
+    return {one.folder.name: one for one in found if one.record}
+
+
 def write_manifest(out: Path) -> None:
-    rows = [
-        row for record in sorted(out.glob(f"*/{DRAWN_RECORD}")) if (row := Corrections(record.parent).manifest_row())
-    ]
-    if rows:
-        write_csv(out / CORRECTIONS, pd.DataFrame(rows).fillna(""))
-    else:
+    table = pd.DataFrame([one.manifest_row() for one in drawn_in(out).values()]).fillna("")
+    if table.empty:
         discard([out / CORRECTIONS])
+    else:
+        write_csv(out / CORRECTIONS, table.drop(columns=[name for name in ("mpp", "scene") if not table[name].any()]))
+
+
+def refresh_manifest(out: Path) -> None:
+    """After a prediction, which must not fail for it."""
+    try:
+        write_manifest(out)
+    except UserError as error:
+        say(f"{CORRECTIONS} is not brought up to date: {error}")

@@ -8,12 +8,14 @@ from typing import Any
 import highdicom as hd
 import numpy as np
 import pydicom
+import shapely
 from pydicom.sr.codedict import codes
 
 from monai_apps.cohort.labels import BUILT_IN, Target
 from monai_apps.ownership import replacing
 from monai_apps.reports.prediction import Prediction
 from monai_apps.slides.dicom import MANUFACTURER
+from monai_apps.slides.grid import boxes_of
 from monai_apps.slides.selection import TISSUE
 from monai_apps.slides.slide import Slide
 from monai_apps.version import code_version
@@ -132,7 +134,29 @@ def parametric_map(values: np.ndarray, place: dict[str, Any], prediction: Predic
     )
 
 
-def structured_report(source: pydicom.Dataset, prediction: Prediction) -> pydicom.Dataset:
+def region_of(source: pydicom.Dataset, prediction: Prediction, slide: Slide) -> hd.sr.ImageRegion3D:
+    """One polygon, so it goes round all the tumour; with none, round the scored tiles or the whole slide."""
+    tiles = (
+        prediction.tiles[prediction.in_tumor]
+        if len(prediction.tiles) and prediction.in_tumor.any()
+        else prediction.tiles
+    )
+    boxes = boxes_of(tiles) if len(tiles) else np.array([[0, 0, *slide.size]], float)
+    corners = shapely.get_coordinates(
+        shapely.multipoints(boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 2)).convex_hull
+    )
+    to_mm = hd.spatial.ImageToReferenceTransformer.for_image(source, for_total_pixel_matrix=True)
+    return hd.sr.ImageRegion3D("POLYGON", to_mm(corners), source.FrameOfReferenceUID)
+
+
+def specimen_of(source: pydicom.Dataset) -> hd.sr.SubjectContext:
+    specimen = source.SpecimenDescriptionSequence[0]
+    own = hd.sr.SubjectContextSpecimen(specimen.SpecimenUID, specimen.SpecimenIdentifier, source.ContainerIdentifier)
+    return hd.sr.SubjectContext(codes.DCM.Specimen, own)
+
+
+def structured_report(source: pydicom.Dataset, prediction: Prediction, slide: Slide) -> pydicom.Dataset:
+    """Slim shows a report only if it is about a specimen, and has a region in the slide's coordinates."""
     row, model, target = prediction.row(), plain(prediction.model), prediction.target
     numbers = [
         *(
@@ -142,14 +166,14 @@ def structured_report(source: pydicom.Dataset, prediction: Prediction) -> pydico
         (codes.SCT.Area, row["tumor_mm2"], codes.UCUM.SquareMillimeter),
     ]
     words = [(concept("STATUS", "Status"), row["status"]), (concept(model.upper(), f"{model} call"), row["call"])]
-    group = hd.sr.MeasurementsAndQualitativeEvaluations(
+    group = hd.sr.PlanarROIMeasurementsAndQualitativeEvaluations(
         tracking_identifier=hd.sr.TrackingIdentifier(hd.UID(), f"melapath {model}"),
-        finding_type=codes.SCT.Neoplasm if row["tumor_mm2"] else None,
+        finding_type=codes.SCT.Neoplasm if row["tumor_mm2"] else codes.SCT.Tissue,
         measurements=[hd.sr.Measurement(name, value, unit) for name, value, unit in numbers if value is not None],
         qualitative_evaluations=[
             hd.sr.QualitativeEvaluation(name, concept(word.upper(), word)) for name, word in words if word
         ],
-        source_images=[hd.sr.SourceImageForMeasurementGroup.from_source_image(source)],
+        referenced_region=region_of(source, prediction, slide),
     )
     region = "Scored on all tissue, with no tumour marked" * (row["tumor_from"] == TISSUE)
     comments = [row["reason"], region, row["caution"], row["guarantee"], row["note"], "For research use only"]
@@ -158,7 +182,8 @@ def structured_report(source: pydicom.Dataset, prediction: Prediction) -> pydico
     device = hd.sr.DeviceObserverIdentifyingAttributes(hd.UID(), "melapath", model_name=model)
     report = hd.sr.MeasurementReport(
         observation_context=hd.sr.ObservationContext(
-            observer_device_context=hd.sr.ObserverContext(codes.DCM.Device, device)
+            observer_device_context=hd.sr.ObserverContext(codes.DCM.Device, device),
+            subject_context=specimen_of(source) if source.get("SpecimenDescriptionSequence") else None,
         ),
         procedure_reported=hd.sr.CodedConcept("112703", "DCM", "Whole Slide Imaging"),
         imaging_measurements=[group],
@@ -169,7 +194,7 @@ def structured_report(source: pydicom.Dataset, prediction: Prediction) -> pydico
 def write_dicom(paths: Mapping[str, Path], prediction: Prediction, slide: Slide) -> None:
     """`paths` has seg, map and sr. A slide with no scored tile on our grid gets only the report; unscored is NaN."""
     source = read_source(slide)
-    results = {"sr": structured_report(source, prediction)}
+    results = {"sr": structured_report(source, prediction, slide)}
     if len(tiles := prediction.tiles) and prediction.tile_um:
         step = prediction.tile_um / slide.mpp
         values = np.full([int(side / step + 1e-6) for side in slide.size[::-1]], np.nan, np.float32)

@@ -22,13 +22,12 @@ from monai_apps.errors import NoCall, SlideError, UserError, listed, some
 from monai_apps.files import write_text
 from monai_apps.ownership import discard, in_folders
 from monai_apps.progress import say
-from monai_apps.reports.corrections import EARLIER, Corrections, outline_of
+from monai_apps.reports.corrections import CORRECTIONS, EARLIER, Corrections, moved, outline_of, refresh_manifest
 from monai_apps.reports.evidence import Evidence
 from monai_apps.reports.index import index_page
 from monai_apps.reports.page import REPORT, SlidePage, shows_slide, text_of, write_report
-from monai_apps.reports.prediction import Prediction, Row
+from monai_apps.reports.prediction import Prediction, Row, uses_tumor
 from monai_apps.reports.results import SlideFolder, read_rows, write_tables
-from monai_apps.slides.selection import TISSUE
 from monai_apps.slides.slide import Slide
 from monai_apps.slides.survey import Survey
 
@@ -62,9 +61,16 @@ class Answer:
         return survey is not None and shows_slide(report, survey)
 
 
-def source_of(case: Case, out: Path, drawn: bool) -> Source:
+def source_of(case: Case, out: Path, drawn: bool, earlier: Iterable[Answer]) -> Source:
     files = {name: os.path.abspath(file) for name in SOURCE_FILES if (file := getattr(case, name))}  # noqa: PTH100 (a link stays one)
     settings = {name: getattr(case, name) for name in ("tumor_label", "mpp", "fallback_mpp", "scene")}
+    if drawn and case.annotation and case.annotation.resolve().parent == (out / case.slide_id).resolve():
+        # The drawing itself was given. If it is withdrawn, the outline from before it comes back.
+        before = next((one.source for one in earlier if "annotation" in one.source.get("files", ())), None)
+        del files["annotation"]
+        if before:
+            files["annotation"] = str(moved(Path(before["files"]["annotation"]), before["out"], out))
+            settings["tumor_label"] = before["settings"]["tumor_label"]
     return {"files": files, "settings": settings, "out": str(out.absolute()), "drawn": drawn, "time": time.time()}
 
 
@@ -88,6 +94,13 @@ class ResultsFolder:
         self.listed: dict[str, list[Row]] = defaultdict(list)
         for row in read_rows(out / TABLES[0]) if (out / TABLES[0]).is_file() else []:
             self.listed[row["slide_id"]].append(row | {"model_version": row["model_version"] or self.version_in(row)})
+
+    @property
+    def slide_ids(self) -> list[str]:
+        """Those in the tables, and any that a killed run had recorded."""
+        return list(
+            dict.fromkeys([*self.listed, *sorted(record.parent.name for record in self.out.glob(f"*/{RECORD}"))])
+        )
 
     def report(self, slide_id: str) -> Path:
         return self.out / slide_id / REPORT
@@ -145,6 +158,8 @@ class ResultsFolder:
         earlier, report = self.answers(case.slide_id), self.report(case.slide_id)
         others = {model: answer for model, answer in earlier.items() if model not in models}
         kept = {model: answer for model, answer in others.items() if answer.holds_for(case, survey, report)}
+        if lapsed := [model for model, one in others.items() if model not in kept and one.scan == case.scan]:
+            say(f"{case.slide_id}: the outline or the scale is new, so run {some(lapsed)} on it again too")
         self.keep_replaced(case, [answer for model, answer in earlier.items() if model not in kept])
         if earlier:
             self.record(case.slide_id, kept)
@@ -161,7 +176,7 @@ class ResultsFolder:
         if any(case.scan and answer.scan not in (None, case.scan) for answer in leaving):
             discard([self.out / case.slide_id / EARLIER])
             return
-        calls = [one for one in leaving if not target_of(one.row).outlined and one.row["tumor_from"] != TISSUE]
+        calls = [one for one in leaving if uses_tumor(one.row)]
         # A release kept no digest of its outline.
         redrawn = [one for one in calls if one.outline != outline_of(case) and (one.inputs or self.is_drawn(case, one))]
         Corrections(self.out / case.slide_id).keep(answer.row for answer in redrawn)
@@ -218,7 +233,10 @@ class ResultsFolder:
 
     def close(self, cases: Sequence[Case], folders: Mapping[str, list[str]]) -> list[Row]:
         """Write the tables of every slide here, and return their rows."""
-        recorded = sorted(record.parent.name for record in self.out.glob(f"*/{RECORD}"))
-        if rows := self.write_tables(dict.fromkeys([*self.listed, *(case.slide_id for case in cases), *recorded])):
+        if rows := self.write_tables(
+            dict.fromkeys([*self.listed, *(case.slide_id for case in cases), *self.slide_ids])
+        ):
             write_text(self.out / MODELS_FILE, json.dumps(model_folders(self.out) | dict(folders)))
+        if not any(case.manifest and case.manifest.resolve() == (self.out / CORRECTIONS).resolve() for case in cases):
+            refresh_manifest(self.out)
         return rows

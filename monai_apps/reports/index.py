@@ -35,9 +35,12 @@ def cell_of(row: Row) -> dict[str, Any]:
 
 
 def index_page(
-    rows: Sequence[Row], has_page: Callable[[str], bool], unscored: Mapping[str, str] | None = None, live: bool = False
+    rows: Sequence[Row],
+    has_page: Callable[[str], bool],
+    unscored: Mapping[str, str] | None = None,
+    notes: Mapping[str, str] | None = None,
 ) -> str:
-    """`unscored` gives the patient of each further slide."""
+    """The viewer gives `unscored`, the patient of each further slide, and `notes` on the drawn ones."""
     patients = {row["slide_id"]: row["patient"] for row in rows}
     patients |= {name: patient for name, patient in (unscored or {}).items() if name not in patients}
     slides: dict[str, dict[str, Any]] = {
@@ -52,4 +55,6 @@ def index_page(
         if cell["kind"] == "unproven" or row["caution"]:
             cautions[row["model"]][row["caution"] or "it is not known how often this model is wrong"] = None
     titles = {row["model"]: target_of(row).title for row in rows}
-    return render("index.html", slides=slides, titles=titles, counts=counts, cautions=cautions, rows=rows, live=live)
+    return render(
+        "index.html", slides=slides, titles=titles, counts=counts, cautions=cautions, rows=rows, notes=notes or {}
+    )

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -18,13 +18,14 @@ from monai_apps.files import write_text
 from monai_apps.reports.evidence import Evidence, map_of, rings_of, telling_tiles, tumor_in
 from monai_apps.reports.heatmap import colours
 from monai_apps.reports.picture import data_uri
-from monai_apps.reports.prediction import Row
+from monai_apps.reports.prediction import Row, uses_tumor
 from monai_apps.reports.templating import render
 from monai_apps.reports.wording import SPLITS, cards_of, why_areas_differ
 from monai_apps.slides.slide import Slide
 from monai_apps.slides.survey import Survey
 
 REPORT = "report.html"
+SAME_TUMOR = 1e-3
 OVERVIEW = re.compile(r'id="slide"[^>]* src="(data:image/jpeg;base64,[\w+/=]+)"')
 
 
@@ -67,13 +68,28 @@ class SlidePage:
     tumor: tuple[shapely.Geometry, str] | None = None
     """With where it came from, if it is not the one that was scored."""
 
+    @cached_property
+    def own_tumors(self) -> dict[str, shapely.Geometry]:
+        """Empty, unless the models were scored in different tumours."""
+        regions = {row["model"]: self.evidence[row["model"]].tumor for row in self.rows if uses_tumor(row)}
+        known = {model: shape for model, shape in regions.items() if shape is not None}
+        first = next(iter(known.values()), shapely.Polygon())
+        return known if any((shape ^ first).area > SAME_TUMOR * first.area for shape in known.values()) else {}
+
+    def model_data(self, row: Row) -> dict[str, Any]:
+        data = map_of(row, self.evidence[row["model"]]) | {"name": row["model"]}
+        if row["model"] in self.own_tumors:
+            tumor, source = tumor_in([row], self.evidence)
+            data |= {"tumor": rings_of(tumor), "tumorFrom": f"{source}, for {data['title']}"}
+        return data
+
     def map_data(self, slide: Slide, rows: list[Row]) -> dict[str, Any]:
         tumor, source = self.tumor or tumor_in(rows, self.evidence)
         return {
             "size": slide.size,
             "mpp": slide.mpp,
             "palette": [f"#{bytes(colour).hex()}" for colour in colours(np.linspace(0, 1, 101))],
-            "models": [map_of(row, self.evidence[row["model"]]) for row in rows],
+            "models": list(map(self.model_data, rows)),
             "tumor": rings_of(tumor),
             "tumorFrom": source,
         }
@@ -93,7 +109,7 @@ class SlidePage:
             page=self,
             rows=rows,
             cards=cards_of(rows, self.facts, self.before),
-            areas=why_areas_differ(rows),
+            areas=why_areas_differ(rows, bool(self.own_tumors)),
             sections=sections,
             splits=SPLITS,
             data=slide and self.map_data(slide, rows),

@@ -127,3 +127,8 @@ def in_words(row: Row) -> str:
         )
     tiles = f"{row['tiles']} tiles" + " of all tissue" * (row["tumor_from"] == TISSUE)
     return remarks(f"{row['call']} ({figures}, {tiles}){remark}", row["caution"])
+
+
+def uses_tumor(row: Row) -> bool:
+    """Whether another outline would change it."""
+    return not target_of(row).outlined and row["tumor_from"] != TISSUE

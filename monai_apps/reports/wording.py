@@ -91,7 +91,7 @@ def division_of(row: Row, target: Target) -> list[str]:
     if row["guarantee"] == BY_HAND:
         return [f"{start}."]
     off_centre = abs(row["threshold"] - CALL_THRESHOLD) >= 0.005
-    return [f"{start}, since there it missed both kinds equally often."] * off_centre
+    return [f"{start}, which balanced its two kinds of mistake during training."] * off_centre
 
 
 def how_often_wrong(guarantee: str) -> str:
@@ -115,12 +115,17 @@ def cause_and_step(reason: str) -> tuple[str, str]:
 def in_brief(row: Row) -> str:
     if row["status"] != "ok":
         return f"{headline_of(row)}: {cause_and_step(row['reason'])[0]}"
-    return f"{headline_of(row)}, at {percent(row['probability'])}, from {basis_of(row)}"
+    chance = f"probability of {target_of(row).phrase(shown_in(row))} {percent(row['probability'])}"
+    return f"{headline_of(row)} ({chance}), from {basis_of(row)}"
+
+
+def earlier_answers(model: str, before: Sequence[Row]) -> list[str]:
+    return [f"Until {one['replaced']}: {in_brief(one)}." for one in before if one["model"] == model]
 
 
 def card_of(row: Row, facts: Mapping[str, Any], before: Sequence[Row]) -> Card:
     target, kind, notes = target_of(row), kind_of(row), [f"Note: {row['reason']}."] * bool(row["reason"])
-    earlier = [f"Until {one['replaced']}: {in_brief(one)}." for one in before if one["model"] == row["model"]]
+    earlier = earlier_answers(row["model"], before)
     card = Card(title=target.title, kind=kind, headline=headline_of(row), sentences=[], before=earlier)
     if row["status"] != "ok":
         cause, step = cause_and_step(row["reason"])
@@ -149,10 +154,21 @@ def cards_of(rows: Sequence[Row], facts: Mapping[str, Any], before: Sequence[Row
         card = card_of(row, facts[row["model"]], before)
         key = row["model"] if row["status"] == "ok" else (row["status"], row["reason"], *card.before)
         cards[key] = replace(card, title=f"{cards[key].title}, {card.title}") if key in cards else card
+    for model, last in {row["model"]: row for row in before if row["model"] not in facts}.items():
+        cards[model] = Card(
+            title=target_of(last).title,
+            kind="no_call",
+            headline="Not scored in the new tumour",
+            sentences=[],
+            next_step="run melapath predict with this model too.",
+            before=earlier_answers(model, before),
+        )
     return list(cards.values())
 
 
-def why_areas_differ(rows: Sequence[Row]) -> str:
+def why_areas_differ(rows: Sequence[Row], own_tumors: bool) -> str:
+    if own_tumors:
+        return "The models were scored in different outlines of the tumour. Each model's heat map shows its own."
     measured = [row for row in rows if row["status"] == "ok" and row["tumor_mm2"] is not None]
     if len({f"{row['tumor_mm2']:.2f}" for row in measured}) < 2:
         return ""

@@ -1,5 +1,6 @@
 """Which decoder reads a file, and what its header says. This code runs in the helpers of `isolation`."""
 
+import struct
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
@@ -19,6 +20,7 @@ from monai_apps.slides.decoders import (
     CorruptPixels,
     CuCimDecoder,
     Decoder,
+    Incomplete,
     OpenSlideDecoder,
     PictureDecoder,
     bits_remark,
@@ -53,6 +55,7 @@ UNREAD = {
 }
 # These are TIFFs too, but their first page may be anything, and their tiles may overlap.
 VENDORS_TIFFS = {".bif", ".scn", ".ndpi", ".avs"}
+IN_SEVERAL_FILES = {".mrxs", ".vms", ".vmu"}
 REFUSED = {
     "ventana": f"export it from Roche's viewer as DICOM, or {TO_OME}",
     "dicom": "export the whole series again",
@@ -117,9 +120,11 @@ def tiff_header(path: Path, scene: int | None) -> Header:
 def dicom_header(path: Path) -> Header:
     if (modality := tag_of(path, "Modality")) not in ("", "SM"):
         raise SlideError(f"DICOM of the modality {modality}, and no whole-slide image; leave it out")
-    series = dicom_decoder(path)
-    if series.is_needed:
-        return series.header()
+    try:
+        if (series := dicom_decoder(path)).is_needed:
+            return series.header()
+    except (OSError, EOFError, AttributeError, ValueError, struct.error, StopIteration) as error:
+        raise Incomplete(f"a file of its series is cut short or damaged ({error!r}); {REFUSED['dicom']}") from error
     header = openslide_header(path)
     full = header.planes[0][0].size
     levels = [level_of(one.raster, one.size, full, series.spacing_ratio(one.size, full)) for one in header.planes[0]]
@@ -134,7 +139,7 @@ def openslide_header(path: Path) -> Header:
             return tiff_header(path, None)
         # No other decoder is tried: one that ignores a Ventana scan's overlaps would give a wrong picture.
         fix = REFUSED.get(vendor or "dicom", f"copy it again, or {TO_OME}")
-        raise SlideError(f"OpenSlide refuses it ({error}); {fix}") from error
+        raise Incomplete(f"OpenSlide refuses it ({error}); {fix}") from error
     slide, properties = reference.slide, reference.slide.properties
     by_size: dict[tuple[int, int], list[Level]] = {}
     for number, size in enumerate(slide.level_dimensions):  # Aperio's focal planes come as levels of one size.
@@ -192,7 +197,8 @@ def plain_header(path: Path) -> Header:
         with Image.open(path, formats=["PNG", "JPEG"]) as image:
             size, kind = image.size, image.format
     except UnidentifiedImageError as error:
-        raise SlideError(f"not a slide in a known format, or cut short; copy it again, or {TO_OME}") from error
+        kind_of_error = Incomplete if is_tiff(path) or path.suffix.lower() in IN_SEVERAL_FILES else SlideError
+        raise kind_of_error(f"not a slide in a known format, or cut short; copy it again, or {TO_OME}") from error
     if size[0] * size[1] > MAX_PLAIN_PIXELS:
         raise SlideError(f"a {kind} picture may have {MAX_PLAIN_PIXELS:,} pixels at most; {SAVE_TILED}")
     return Header(

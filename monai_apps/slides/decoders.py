@@ -24,6 +24,10 @@ class CorruptPixels(SlideError):
     """Part of a region does not decode; the rest of the slide may."""
 
 
+class Incomplete(SlideError):
+    """The file may be one that is still being copied."""
+
+
 class Decoder(Protocol):
     def read(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
         """Pixels as (height, width, 3). `x` and `y` count pixels of `level`."""
@@ -122,8 +126,11 @@ class PictureDecoder:
             self.pixels = to_rgb(to_bytes(colours, self.bits), alpha)
         else:
             Image.MAX_IMAGE_PIXELS = None  # The header's check has its own limit.
-            with Image.open(path) as image:
-                self.pixels = on_white(image.convert("RGBA"))
+            try:
+                with Image.open(path) as image:
+                    self.pixels = on_white(image.convert("RGBA"))
+            except OSError as error:
+                raise Incomplete(f"the picture is cut short or damaged ({error}); copy it again") from error
 
     def read(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
         return self.pixels[y : y + height, x : x + width]

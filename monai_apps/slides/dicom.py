@@ -13,7 +13,7 @@ TAGS = ("SeriesInstanceUID", "Manufacturer", "Modality")
 # Reports, marks and the like, which an export holds beside the slides.
 NO_IMAGE = {"SR", "KO", "PR", "SEG", "ANN", "DOC"}
 # Some files are valid as both, and are read as their name says. An unfinished download is neither.
-NOT_SNIFFED = {".svs", ".tif", ".tiff", ".partial", ".part"}
+NOT_SNIFFED = {".svs", ".tif", ".tiff", ".partial", ".part", ".filepart", ".crdownload", ".tmp"}
 
 
 def is_dicom(file: Path) -> bool:

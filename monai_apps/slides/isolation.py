@@ -144,7 +144,8 @@ def send(answer: object, stream: Any) -> None:
 def serve(descriptor: int, shared: int) -> None:
     global outbox
     outbox = np.frombuffer(mmap.mmap(shared, 0), np.uint8)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM):  # They are sent to the whole group, and the parent ends this one.
+        signal.signal(number, signal.SIG_IGN)
     sys.modules["cupy"] = None  # type: ignore[assignment]  # cuCIM reads without it, and it takes 200 MB.
     with tempfile.TemporaryFile() as printed, socket.socket(fileno=descriptor).makefile("rwb") as stream:
         os.dup2(printed.fileno(), 1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from monai_apps.digests import digest, stamp
 from monai_apps.errors import remarks
-from monai_apps.slides.dicom import dicom_files, is_dicom
+from monai_apps.slides.dicom import dicom_files, files_of_series, is_dicom
 from monai_apps.slides.header import Level, Size
 from monai_apps.slides.isolation import isolated
 from monai_apps.slides.resample import Request, read_boxes
@@ -99,14 +99,20 @@ class Slide:
         return isolated(read_boxes, self.request(boxes, size, level))
 
 
-def file_stamps(path: Path) -> list[object]:
+def files_of(path: Path) -> list[Path]:
     """DICOM and MIRAX keep their pixels in other files than the one that is named."""
-    files = [path]
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an unreadable or overlong path)
-        files += dicom_files(path)
-    elif is_dicom(path):
-        files += dicom_files(path.parent)
-    elif path.suffix.lower() == ".mrxs":
+        return dicom_files(path) or [path]
+    if is_dicom(path):
+        return files_of_series(path) or [path]
+    if path.suffix.lower() == ".mrxs":
         # Slidedat.ini holds the scale. Results may lie in this folder too.
-        files += sorted(file for file in path.with_suffix("").glob("*") if file.suffix.lower() in (".dat", ".ini"))
-    return [stamp(file) for file in files]
+        return [
+            path,
+            *sorted(file for file in path.with_suffix("").glob("*") if file.suffix.lower() in (".dat", ".ini")),
+        ]
+    return [path]
+
+
+def file_stamps(path: Path) -> list[object]:
+    return [stamp(file) for file in files_of(path)]

@@ -12,7 +12,7 @@ from PIL import Image
 from tifffile import TiffFile, TiffFileError, TiffPageSeries
 
 from monai_apps.errors import SlideError, remarks, some
-from monai_apps.slides.decoders import CorruptPixels, bits_remark, used_bits
+from monai_apps.slides.decoders import CorruptPixels, Incomplete, bits_remark, used_bits
 from monai_apps.slides.header import Header, Level, Size, StatedScale, level_of
 from monai_apps.slides.scale import PLAUSIBLE_MPP
 from monai_apps.slides.tiff import Raster
@@ -141,20 +141,20 @@ def require_whole(tiff: TiffFile) -> None:
     """tifffile reads what it can of a half-copied file."""
     file, pages = tiff.filehandle, tiff.pages
     if not len(pages):
-        raise SlideError(CUT_SHORT)
+        raise Incomplete(CUT_SHORT)
     file.seek(pages.next_page_offset or 0)
     pointer = file.read(tiff.tiff.offsetsize)
     ends = [struct.unpack(tiff.tiff.offsetformat, pointer.ljust(tiff.tiff.offsetsize, b"\xff"))[0]]
     for page in pages:
         if any(offset >= file.size for offset in page.subifds or ()):
-            raise SlideError(CUT_SHORT)
+            raise Incomplete(CUT_SHORT)
         for own in (page, *(page.aspage().pages or ())):
             if len(own.dataoffsets) == len(own.databytecounts) > 0:
                 ends.append(np.add(own.dataoffsets, own.databytecounts).max())
             elif own.index == 0 or own.aspage().is_tiled:  # Tools that remove a label may leave its page empty.
-                raise SlideError(CUT_SHORT)
+                raise Incomplete(CUT_SHORT)
     if max(ends) > file.size:
-        raise SlideError(CUT_SHORT)
+        raise Incomplete(CUT_SHORT)
 
 
 def require_whole_file(path: Path) -> None:
@@ -162,7 +162,7 @@ def require_whole_file(path: Path) -> None:
         with TiffFile(path) as tiff:
             require_whole(tiff)
     except (TiffFileError, struct.error) as error:
-        raise SlideError(f"{CUT_SHORT} ({error})") from error
+        raise Incomplete(f"{CUT_SHORT} ({error})") from error
 
 
 def open_tiff(path: Path) -> TiffFile:

@@ -19,10 +19,10 @@ from monai_apps.cohort.tables import read_table
 from monai_apps.digests import digest
 from monai_apps.errors import NoCall, SlideError, UserError, remarks
 from monai_apps.files import Receipt, unescape, write_csv, write_text
+from monai_apps.inference.devices import default_device
 from monai_apps.inference.encoder import TileEncoder
 from monai_apps.inference.feature_files import READING, TEN_X_MPP
 from monai_apps.inference.imported import ImportedFeatures
-from monai_apps.inference.ranks import default_device
 from monai_apps.networks.foundation import load_encoder
 from monai_apps.ownership import claim, discard, replacing
 from monai_apps.progress import say, track

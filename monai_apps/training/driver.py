@@ -17,10 +17,11 @@ from monai_apps.errors import SlideError, UserError
 from monai_apps.files import write_csv
 from monai_apps.inference import ranks
 from monai_apps.inference.bundle import Parts
+from monai_apps.inference.devices import usable
 from monai_apps.inference.handover import Request, output_folder
 from monai_apps.inference.model import SlideModel
 from monai_apps.ownership import claim, discard
-from monai_apps.progress import say
+from monai_apps.progress import doing, never_silent, say
 from monai_apps.reports.evaluation import Evaluation, flat_metrics
 from monai_apps.reports.prediction import Prediction
 from monai_apps.tracking.runs import Run
@@ -48,7 +49,9 @@ class Fitted:
 
 def start() -> None:
     settings = Settings.of(Request.of_monai("train.yaml"))
-    if figures := train(settings):
+    with never_silent(), ranks.together():
+        figures = train(settings)
+    if figures:
         report(output_folder(Parts(settings.config)), figures)
 
 
@@ -74,6 +77,7 @@ def fitted(settings: Settings) -> Iterator[Fitted | None]:
     if ranks.launched() != ranks.count():
         raise UserError("torchrun needs the overlay multi_gpu.yaml; add it to --config_file")
     parts = Parts(settings.config)
+    usable(parts["device"])
     root, tiles = output_folder(parts, "manifest"), parts["tiles"]
     with claim(root, inputs=tiles.cohort.inputs, lock=ranks.is_writer()) as output:
         if progress := open_progress(output, settings.digest(tiles)):
@@ -96,7 +100,8 @@ def fitted(settings: Settings) -> Iterator[Fitted | None]:
                     fit(settings.for_fold(parts, fold), config, root, progress, runs.get(fold, run))
                     if not tiles.imported:  # Engines and their handlers refer to each other, and hold a tile network.
                         gc.collect()
-            model, calibrating = finalize(root, settings, parts, config, progress)
+            with doing("Calibrating"):
+                model, calibrating = finalize(root, settings, parts, config, progress)
             yield Fitted(model, tiles, calibrating, parameters, splits, progress, run, runs)
 
 
@@ -122,7 +127,8 @@ def fit(parts: Parts, config: dict, root: Path, progress: Progress, run: Run | N
         stage = parts[f"stages#{number}"]
         stage.require_same_path(config, parts["tiles"])
         checkpoints.append(checkpoint_file(root, stage.name, fold))
-        rows, best[stage.weights] = stage.run(checkpoints[-1], kept_file(root, stage.weights, fold), run, fold)
+        with doing("Training and validating"):
+            rows, best[stage.weights] = stage.run(checkpoints[-1], kept_file(root, stage.weights, fold), run, fold)
         curves += rows
     progress.fitted[str(fold)] = {"curves": curves, "best": best}
     if ranks.is_writer():

@@ -35,7 +35,13 @@ class CachedEncoder(TileEncoder):
     def file_of(self, tiles: Tiles) -> Path:
         """The file that `read_bag` opens for these tiles. Outlines and TumorNet choose many of the same ones."""
         tiling, stain = np.array([*vars(self.tiling).values()], float), tiles.stain
-        settings = (READING, self.digest, self.half, tiling.tolist(), None if stain is None else stain.tolist())
+        settings = (
+            READING,
+            self.digest,
+            str(self.path.precision),
+            tiling.tolist(),
+            None if stain is None else stain.tolist(),
+        )
         folder, cells = self.folder / digest(settings, tiles.survey.slide.fingerprint()), tiles.cells
         if (path := folder / f"{digest(cells.tolist())}.safetensors").is_file():
             return path
@@ -51,7 +57,7 @@ class CachedEncoder(TileEncoder):
             partial.write_bytes(safetensors.torch.save(tensors, {"remark": new.remark}))
         return path
 
-    def encode(self, tiles: Tiles) -> Bag:
+    def encode(self, tiles: Tiles, exact: bool = False) -> Bag:
         return read_bag(self.file_of(tiles))
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,34 +12,9 @@ from monai.bundle import ConfigParser, run
 from monai_apps.errors import UserError, unwrapped
 from monai_apps.inference.bundle import expanded
 from monai_apps.inference.handover import Request, class_names, literal
-from monai_apps.stored.config import Config, is_text, shipped
+from monai_apps.stored.config import Config, is_text
+from monai_apps.stored.overlays import config_files
 from monai_apps.training.settings import Settings, refuse_unused
-
-
-def config_files(bundle: str, overlays: Sequence[str]) -> list[str]:
-    """`train.yaml` and its overlays, each the name of one of the bundle's own or the path of a YAML file."""
-    names = sorted(folder.name for folder in shipped("bundles").iterdir())
-    folder = (shipped("bundles") / bundle if bundle in names else Path(bundle)) / "configs"
-    if not (folder / "train.yaml").is_file():
-        raise UserError(f"no bundle '{bundle}'; choose from {', '.join(names)}, or give a bundle's folder")
-    files = [name if name.endswith((".yaml", ".yml")) else str(folder / f"{name}.yaml") for name in overlays]
-    for name, file in zip(overlays, files, strict=True):
-        if not Path(file).is_file():
-            raise UserError(f"{bundle} has no overlay '{name}'; see {folder}, or give the path of a YAML file")
-    return [str(folder / "train.yaml"), *files]
-
-
-def parse_settings(assignments: Sequence[str], taken: Collection[str]) -> dict[str, Any]:
-    settings = {}
-    for assignment in assignments:
-        key, equals, value = assignment.partition("=")
-        if not equals or key in taken:
-            raise UserError(f"--set {assignment}: write KEY=VALUE, for a key other than {', '.join(sorted(taken))}")
-        try:
-            settings[key] = value if is_text(key) else yaml.safe_load(value)
-        except yaml.YAMLError:
-            settings[key] = value
-    return settings
 
 
 def as_overrides(settings: Mapping[str, Any]) -> dict[str, Any]:

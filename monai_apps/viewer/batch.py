@@ -1,6 +1,5 @@
 """The slides of a results folder, and where their files are now."""
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,9 +8,11 @@ from pathlib import Path
 from monai_apps.cohort.manifest import Case, read_manifest
 from monai_apps.digests import stamp
 from monai_apps.errors import NoCall, SlideError, UserError
+from monai_apps.reports.corrections import drawn_in, moved, outline_of
 from monai_apps.reports.evaluation import STUDY_RECORD
-from monai_apps.reports.folder import TABLES, Answer, ResultsFolder, Source
+from monai_apps.reports.folder import TABLES, Answer, ResultsFolder
 from monai_apps.reports.page import shows_slide
+from monai_apps.reports.prediction import uses_tumor
 
 FIND = "start the viewer again with --slides FOLDER, naming the folder or the manifest of the slides"
 
@@ -32,6 +33,7 @@ class ViewedBatch:
         self.confirmed: set[str] = set()
         self.seen: set[str] = set()
         self.read = stamp(out / TABLES[0]), ResultsFolder(self.out)
+        self.for_drawing = not self.folder.listed or any(one.record["unscored"] for one in drawn_in(out).values())
 
     @property
     def folder(self) -> ResultsFolder:
@@ -42,8 +44,13 @@ class ViewedBatch:
 
     @property
     def slide_ids(self) -> list[str]:
-        """Where there are results, the given slides only say where those lie."""
-        return list(self.folder.listed or self.given)
+        return [*self.folder.listed, *self.unscored]
+
+    @property
+    def unscored(self) -> dict[str, Case]:
+        """Given slides only say where the results' slides lie, unless the folder was begun by drawing."""
+        listed = self.folder.listed
+        return {name: case for name, case in self.given.items() if self.for_drawing and name not in listed}
 
     def has(self, slide_id: str) -> bool:
         """A slide leaves the tables while it is scored again."""
@@ -55,25 +62,38 @@ class ViewedBatch:
         answers = self.folder.answers(slide_id).values()
         return max(answers, key=lambda answer: answer.source.get("time", 0), default=None)
 
-    def moved(self, path: Path, source: Source) -> Path:
-        """Results and slides may have been moved together."""
-        beside = Path(os.path.normpath(self.out / os.path.relpath(path, source["out"])))
-        return beside if not path.exists() and beside.exists() else path
-
     def case(self, slide_id: str) -> Case:
         """As it was given to `predict`. Raises `SlideError` unless the file is the scan that was scored."""
         answer, named = self.latest(slide_id), self.given.get(slide_id)
         if answer is None or not answer.source:
             return self.unrecorded(slide_id, answer, named)
-        source = answer.source
-        files = {name: self.moved(Path(path), source) for name, path in source["files"].items()}
-        case = Case(slide_id=slide_id, patient=answer.row["patient"], **files, **source["settings"])  # type: ignore[arg-type]
+        case = self.as_given(answer)
+        # Another model may have been given an outline that the latest was not.
+        given = (
+            self.as_given(one) for one in self.folder.answers(slide_id).values() if one.source and uses_tumor(one.row)
+        )
+        if not case.annotation and (outlined := next((one for one in given if one.annotation), None)):
+            case = replace(case, annotation=outlined.annotation, tumor_label=outlined.tumor_label)
         others = filter(None, [named, self.by_name.get(case.slide.name)])
         for candidate in (case, *(relocated(case, other) for other in others)):
             if candidate.scan is not None and answer.scan in (None, candidate.scan):
                 return candidate
         what = "is no longer the scan that was scored" if case.slide.exists() else "is no longer there"
         raise SlideError(f"{case.slide} {what}; {FIND}")
+
+    def as_given(self, answer: Answer) -> Case:
+        source, row = answer.source, answer.row
+        files = {name: moved(Path(path), source["out"], self.out) for name, path in source["files"].items()}
+        return Case(slide_id=row["slide_id"], patient=row["patient"], **files, **source["settings"])  # type: ignore[arg-type]
+
+    def is_stale(self, slide_id: str, case: Case, drawn: bool) -> bool:
+        """Whether an answer was made in another outline than that of `case`."""
+        answers, outline = self.folder.answers(slide_id).values(), outline_of(case)
+        return any(
+            one.outline != outline and (drawn or one.source.get("drawn") or (outline and one.outline))
+            for one in answers
+            if uses_tumor(one.row)
+        )
 
     def unrecorded(self, slide_id: str, answer: Answer | None, named: Case | None) -> Case:
         """Release 0.1.0 kept no path, but its report has the slide's picture."""

@@ -1,6 +1,5 @@
 """A person's strokes, into a saved tumour and new answers."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,21 +8,18 @@ from typing import Any
 import shapely
 
 from monai_apps.cohort.labels import target_of
-from monai_apps.cohort.manifest import IHC_FILES, SOURCES, Case, inputs_of
-from monai_apps.cohort.tables import read_table
+from monai_apps.cohort.manifest import inputs_of
 from monai_apps.errors import NoCall, SlideError, UserError
 from monai_apps.ownership import claim, discard, in_folders
-from monai_apps.reports.corrections import CORRECTIONS, DRAWN_RECORD, Corrections, as_drawn, write_manifest
+from monai_apps.reports.corrections import CORRECTIONS, DRAWN_RECORD, Corrections, as_drawn, moved, write_manifest
 from monai_apps.reports.folder import model_folders
-from monai_apps.reports.prediction import Row
+from monai_apps.reports.prediction import Row, uses_tumor
+from monai_apps.reports.wording import cause_and_step
 from monai_apps.slides.outline_formats import Format, enclosed
-from monai_apps.slides.selection import TISSUE
 from monai_apps.slides.slide import Slide
 from monai_apps.viewer.batch import ViewedBatch, with_columns
 
 MAX_STROKES = 1000
-# The first two would be another slide's paths from here, and a split would leave nothing to train on.
-NOT_CARRIED = (*SOURCES, *IHC_FILES, "split")
 
 
 def after_strokes(start: shapely.Geometry, strokes: Any, slide: Slide) -> shapely.Geometry:
@@ -40,18 +36,6 @@ def after_strokes(start: shapely.Geometry, strokes: Any, slide: Slide) -> shapel
     return shapely.union_all([part for part in shapely.get_parts(shape) if part.area])
 
 
-def uses_tumor(row: Row) -> bool:
-    return not target_of(row).outlined and row["tumor_from"] != TISSUE
-
-
-def manifest_row(case: Case, out: Path) -> dict[str, str]:
-    given = read_table(case.manifest, [], SOURCES).loc[case.row].to_dict() if case.manifest and case.row else {}
-    own = {"slide": os.path.relpath(case.slide.resolve(), out.resolve()), "slide_id": case.slide_id}
-    own |= {"patient": case.patient, "annotation": ""}
-    own |= {name: str(value) for name, value in (("mpp", case.given_mpp), ("scene", case.scene)) if value}
-    return own | {name: cell for name, cell in given.items() if name not in (*own, *NOT_CARRIED)}
-
-
 @dataclass
 class Redrawing:
     """`bundles` are the folders that the user has named, for models that have moved."""
@@ -66,7 +50,8 @@ class Redrawing:
         corrections = Corrections(out / slide_id)
         if tumor is not None and tumor.is_empty:
             raise UserError("nothing is left of the tumour; add some, or undo the cut")
-        with claim(out, [CORRECTIONS, *in_folders([slide_id], [DRAWN_RECORD])], inputs_of([case])):
+        inputs = [file for file in inputs_of([case]) if file.resolve() != (out / CORRECTIONS).resolve()]
+        with claim(out, [CORRECTIONS, *in_folders([slide_id], [DRAWN_RECORD])], inputs):
             if tumor is None:
                 corrections.withdraw()
             else:
@@ -75,16 +60,25 @@ class Redrawing:
                     _ = as_drawn(case, path).survey().outlined
                 except (SlideError, NoCall) as error:
                     discard([path])
-                    raise UserError(f"the drawing was not saved: {error}") from error
-                corrections.adopt(case, path, manifest_row(case, out))
+                    cause = cause_and_step(str(error))[0].replace(f"the outline in {path.name}", "it")
+                    raise UserError(f"the drawing was not saved: {cause}") from error
+                corrections.adopt(case, path, unscored=self.batch.for_drawing)
             write_manifest(out)
 
     def score(self, slide_id: str) -> None:
-        rows = [answer.row for answer in self.batch.folder.answers(slide_id).values() if uses_tumor(answer.row)]
-        if rows:
+        """A model that cannot be found does not hold up the others."""
+        models, missing = [], []
+        for answer in self.batch.folder.answers(slide_id).values():
+            try:
+                models += [self.model_of(answer.row)] if uses_tumor(answer.row) else []
+            except UserError as error:
+                missing.append(error)
+        if models:
             from monai_apps.inference.batch import predict  # Looking needs no torch.
 
-            predict([with_columns(self.batch.case(slide_id))], [self.model_of(row) for row in rows], self.batch.out)
+            predict([with_columns(self.batch.case(slide_id))], models, self.batch.out)
+        if missing:
+            raise missing[0]
 
     def model_of(self, row: Row) -> Any:
         """The very bundle that gave the row, with the TumorNet that it was lent."""
@@ -92,7 +86,9 @@ class Redrawing:
 
         latest = self.batch.latest(row["slide_id"])
         recorded = [Path(root) for root in model_folders(self.batch.out).get(row["model_version"], [])]
-        roots = [self.batch.moved(root, latest.source) if latest and latest.source else root for root in recorded]
+        roots = [
+            moved(root, latest.source["out"], self.batch.out) if latest and latest.source else root for root in recorded
+        ]
         models = [self.load(root) for root in (*roots, *self.bundles) if root.is_dir()]
         finders = [model for model in models if model.target.outlined][:1]
         for model in models:

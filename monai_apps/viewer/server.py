@@ -1,5 +1,6 @@
 """The viewer's addresses. They name a slide of the batch, and never a file."""
 
+import html
 import logging
 import secrets
 import socket
@@ -13,7 +14,9 @@ from flask import Flask, Response, abort, request
 from markupsafe import Markup
 from werkzeug.serving import BaseWSGIServer, make_server
 
+from monai_apps.cohort.manifest import Case
 from monai_apps.errors import SlideError, UserError, explain
+from monai_apps.reports.corrections import as_drawn, drawn_in
 from monai_apps.reports.evidence import rings_of
 from monai_apps.reports.index import index_page
 from monai_apps.reports.page import REPORT, text_of
@@ -83,18 +86,24 @@ class Viewer:
 
     def index(self) -> str:
         rows = [row for own in self.batch.folder.listed.values() for row in own]
-        unscored = {} if rows else {name: case.patient for name, case in self.batch.given.items()}
-        return index_page(rows, lambda slide_id: True, unscored, live=True)
+        unscored = {name: case.patient for name, case in self.batch.unscored.items()}
+        notes = {}
+        for name, drawn in drawn_in(self.batch.out).items():
+            case = as_drawn(Case(slide=Path(), slide_id=name), drawn.folder / drawn.record["file"])
+            notes[name] = "tumour drawn" + ", and not yet scored in it" * self.batch.is_stale(name, case, True)
+        return index_page(rows, lambda slide_id: True, unscored, notes)
 
     def page(self, slide_id: str) -> str:
+        scoring = self.scoring(slide_id)["running"]
         try:
             self.opened[slide_id] = (viewed := self.viewed(slide_id)).slide
-            return viewed.html(self.token)
+            return viewed.html(self.token, scoring)
         except SlideError as error:
             stored = text_of(self.batch.folder.report(slide_id))
             notice = Markup('<p class="warning" id="unavailable">The scan itself cannot be shown: {}.</p>').format(
                 error
             )
+            notice = Markup() if str(error) in html.unescape(stored) else notice  # Its card has said so.
         page = stored or render("page.html", rows=[]).replace("<h1>", Markup("<h1>{}").format(slide_id), 1)
         return page.replace("<main>", f"<main>{notice}", 1)
 
@@ -115,7 +124,7 @@ class Viewer:
             abort(400)
         if sent.get("version") != viewed.version:
             raise UserError("the tumour has been changed since this page was loaded; reload it")
-        return after_strokes(viewed.tumor[0], sent.get("strokes", []), viewed.slide)
+        return after_strokes(viewed.tumor_of(sent.get("model")), sent.get("strokes", []), viewed.slide)
 
     def preview(self, slide_id: str) -> dict[str, Any]:
         tumor = self.drawing(viewed := self.viewed(slide_id))

@@ -11,17 +11,17 @@ from monai_apps.cohort.manifest import Case
 from monai_apps.digests import digest
 from monai_apps.errors import SlideError
 from monai_apps.files import Receipt
-from monai_apps.reports.corrections import Corrections, outline_of
+from monai_apps.reports.corrections import Corrections
 from monai_apps.reports.evidence import tumor_in
 from monai_apps.reports.page import SlidePage, overview_in
 from monai_apps.reports.picture import data_uri
+from monai_apps.reports.prediction import uses_tumor
 from monai_apps.slides.outlines import read_tumor
 from monai_apps.slides.reader import open_slide
 from monai_apps.slides.slide import Slide
 from monai_apps.slides.tissue import read_overview
 from monai_apps.viewer.batch import ViewedBatch
 from monai_apps.viewer.pixels import SQUARE_PX, coarsest_zoom
-from monai_apps.viewer.redrawing import uses_tumor
 
 
 @dataclass
@@ -62,6 +62,10 @@ class ViewedSlide:
             return shape, "outlined" if case is self.given else "drawn by a person"
         return tumor_in(list(self.page.rows), self.page.evidence)
 
+    def tumor_of(self, model: object) -> shapely.Geometry:
+        """What a drawing starts from, while this model's map is shown."""
+        return self.page.own_tumors.get(str(model), self.tumor[0]) if self.case is self.given else self.tumor[0]
+
     @property
     def version(self) -> str:
         """Of the tumour, so that strokes on a page that is out of date are refused."""
@@ -74,21 +78,24 @@ class ViewedSlide:
         measured = Receipt(folder / ".nuclei.json").read(None) or {}
         return folder / "nuclei.geojson" if measured.get("scan", "") == self.given.scan else None
 
-    def html(self, token: str) -> str:
+    def html(self, token: str, scoring: bool) -> str:
         page, folder, names = self.page, self.batch.folder, self.batch.slide_ids
         page.tumor = self.tumor
+        if drawn := self.case is not self.given:
+            page.own_tumors = {}
         page.overview = overview_in(folder.report(self.slide_id)) or data_uri(read_overview(self.slide).pixels, "jpeg")
         answers = [answer for answer in folder.answers(self.slide_id).values() if uses_tumor(answer.row)]
         place = names.index(self.slide_id) if self.slide_id in names else None
         live: dict[str, Any] = {
             "token": token,
+            "scoring": scoring,
             "version": self.version,
             "square": SQUARE_PX,
             "coarsest": coarsest_zoom(self.slide),
             "nuclei": self.nuclei is not None,
             "scores": bool(answers),
-            "drawn": (drawn := self.case is not self.given),
-            "stale": any(one.outline != outline_of(self.case) for one in answers if drawn or one.source.get("drawn")),
+            "drawn": drawn,
+            "stale": self.batch.is_stale(self.slide_id, self.case, drawn),
             "previous": names[place - 1] if place else None,
             "next": names[place + 1] if place is not None and place + 1 < len(names) else None,
         }

@@ -1,11 +1,14 @@
+from pathlib import Path
+
 import pytest
 import timm
 import torch
+import yaml
 from monai.bundle import ConfigParser, verify_net_in_out
 
 from monai_apps.stored.config import needed_by, recipe, recipe_file, shipped
+from monai_apps.stored.overlays import config_files
 from monai_apps.training.experiment_plan import read_plan
-from monai_apps.training.launch import config_files
 
 MODELS = ["tumornet", "bap1", "braf"]
 
@@ -107,3 +110,10 @@ def test_every_overlay_and_member_takes_a_step_with_its_weights_at_its_tile_size
     part("optimizer").step()
     assert not torch.equal([*network.parameters()][-1], before)
     assert network.eval()(part("preprocessing")(tiles)).shape == (2, 2)
+
+
+@pytest.mark.parametrize("name", ["tumornet", "bap1", "braf"])
+def test_validation_is_never_in_float16(name):
+    """The averaged Inception v3 overflows it in its first steps, and a short training would seem to have diverged."""
+    config = yaml.safe_load(Path(config_files(name, [])[0]).read_bytes())
+    assert config["validate"]["evaluator"]["amp"] is False

@@ -61,7 +61,7 @@ def test_the_report_holds_the_call_in_the_sources_study(results):
         assert (result.StudyInstanceUID, result.PatientName) == (source.StudyInstanceUID, "Tëst^Slide")
         assert kind == "sr" or result.FrameOfReferenceUID == source.FrameOfReferenceUID
     good, blank = (
-        hd.sr.srread(results / f"{name}/braf_sr.dcm").content.get_image_measurement_groups()[0]
+        hd.sr.srread(results / f"{name}/braf_sr.dcm").content.get_planar_roi_measurement_groups()[0]
         for name in ("good", "blank")
     )
     assert [one.value for one in good.get_measurements()] == [rows.probability.iloc[-1], rows.tumor_mm2.iloc[-1]]
@@ -69,6 +69,20 @@ def test_the_report_holds_the_call_in_the_sources_study(results):
     assert ([one.value.meaning for one in blank.get_qualitative_evaluations()], blank.get_measurements()) == (
         ["no_call"],
         [],
+    )
+
+
+def test_the_report_has_what_slim_asks_for(results):
+    source, tiles = pydicom.dcmread(results / "in/good/level-9.dcm"), pd.read_csv(results / "good/braf_tiles.csv")
+    reports = {name: hd.sr.srread(results / f"{name}/braf_sr.dcm").content for name in ("good", "blank")}
+    (subject,) = reports["good"].get_subject_contexts()
+    assert subject.subject_class.meaning == "Specimen"
+    assert subject.subject_class_specific_context.specimen_uid == source.SpecimenDescriptionSequence[0].SpecimenUID
+    region, _ = (report.get_planar_roi_measurement_groups()[0].roi for report in reports.values())
+    assert (region.ValueType, region.frame_of_reference_uid) == ("SCOORD3D", source.FrameOfReferenceUID)
+    top, bottom = tiles.y.min() - 0.5, (tiles.y + tiles.height).max() - 0.5
+    assert [region.value[:, 0].max(), region.value[:, 0].min()] == pytest.approx(
+        ORIGIN_MM[0] - 0.0005 * np.array([top, bottom]), abs=1e-4
     )
 
 

@@ -16,7 +16,7 @@ from monai_apps.deploy.package import image_commands, stage
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the Deploy SDK is for Linux")
 CHECKOUT = Path(__file__).parents[2]
-NOBODY = 65534
+NOBODY = 54321  # It has no account.
 
 
 @pytest.fixture(scope="module")
@@ -59,16 +59,11 @@ def test_the_real_packager_accepts_it(package, tmp_path, monkeypatch):
         result.succeeded = True
         return result
 
-    images = {"base-images": {"dgpu": "base"}, "build-images": {"dgpu": {}, "igpu": {}, "cpu": {}}}
-    (tmp_path / "artifacts.json").write_text(
-        json.dumps({"4.2.0": {"holoscan": {"wheel-version": "4.2.0", "debian-version": "4.2.0", **images}}})
-    )
-    first, second = image_commands(package, "melapath:1.0")
+    first, second = image_commands(package, "registry.example:5000/pathology/melapath:1.0")
+    monkeypatch.setattr("requests.get", None)
     monkeypatch.setattr(BuilderBase, "_build_internal", keep_context)
     monkeypatch.setattr("logging.config.dictConfig", lambda _: None)
-    monkeypatch.setattr(
-        sys, "argv", [*first, "--source", str(tmp_path / "artifacts.json"), "--build-cache", str(tmp_path)]
-    )
+    monkeypatch.setattr(sys, "argv", [*first, "--build-cache", str(tmp_path)])
     main()
     context = tmp_path / "context"
     app, pkg = (json.loads((context / f"map/{name}.json").read_text()) for name in ("app", "pkg"))
@@ -112,15 +107,15 @@ def test_the_app_runs_alone_offline_and_equals_predict(melapath, package, skin, 
     # Holoscan finishes its own install at Python's first start, which must be by the environment's owner.
     subprocess.run([package / "env/bin/python", "-c", "pass"], check=True)
     slides, out = package / "in", package / "out"
-    for folder in (slides, out, package / "home"):
+    for folder in (slides, out):
         folder.mkdir()
         os.chown(folder, NOBODY, NOBODY)
     shutil.copy(skin, slides / "good.svs")
     write_slide(slides / "blank.svs", glass(600, 600))
     (slides / "corrupt.svs").write_bytes(skin.read_bytes()[:5000])
     hide = "".join(f"mount -t tmpfs none {shlex.quote(str(folder))} && " for folder in (CHECKOUT, braf.parent))
-    run = f"setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups env/bin/python app -i in -o out -m models"
-    environment = {"PATH": "/usr/bin:/bin", "HOME": str(package / "home"), "OMP_NUM_THREADS": "1"}
+    run = f"setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups sh app/entrypoint.sh -i in -o out -m models"
+    environment = {"PATH": f"{package}/env/bin:/usr/bin:/bin", "HOME": "/", "OMP_NUM_THREADS": "1"}
     assert (
         subprocess.run(["unshare", "-nm", "sh", "-c", hide + run], cwd=package, env=environment, check=False).returncode
         == 1

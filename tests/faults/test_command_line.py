@@ -3,9 +3,11 @@
 import runpy
 import subprocess
 import sys
+import time
 
 import pytest
 
+from monai_apps import progress
 from monai_apps.errors import explain
 from monai_apps.inference.bundle import Parts
 from monai_apps.training import driver
@@ -80,3 +82,23 @@ def test_a_mistyped_key_gets_one_line_with_the_nearest_real_one(command, tiny, t
 
 def test_classes_stay_as_typed(typed):
     assert typed("--output_dir", "a", "--classes", "01,1e3,None")["classes"] == ["01", "1e3", "None"]
+
+
+def test_melapath_train_refuses_a_mistyped_key_before_torch_is_imported(tmp_path):
+    script = "import sys; sys.modules['torch'] = None; from monai_apps.cli.main import main; main()"
+    (tmp_path / "cohort.csv").touch()
+    words = ["train", "braf", "--manifest", tmp_path / "cohort.csv", "--out", tmp_path / "out", "--set", "epocs=3"]
+    result = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1) and "did you mean epochs?" in result.stderr
+
+
+def test_a_long_step_is_not_silent_but_waiting_is(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "LONGEST_SILENCE", 0.1)
+    with progress.never_silent():
+        for _ in progress.track([0], 1, "Counting"):
+            time.sleep(0.5)
+        assert "Counting: 0 of 1" in capsys.readouterr().err
+        with progress.doing():
+            capsys.readouterr()
+            time.sleep(0.3)
+            assert not capsys.readouterr().err

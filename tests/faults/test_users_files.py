@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 
 from builders import feature, rectangle, snapshot, tissue, write_qupath, write_slide
-from monai_apps.deploy.status import write_status
 from monai_apps.errors import UserError
 from monai_apps.files import write_text
 from monai_apps.inference.batch import Batch
 from monai_apps.ownership import claim, discard
+from monai_apps.status import write_status
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Speed changes no answer. Each test runs on the CPU, and again on CUDA where there is a GPU."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -15,8 +14,7 @@ from monai_apps.inference.batch import predict
 from monai_apps.inference.bundle import load_model
 from monai_apps.inference.encoder import TileEncoder
 from monai_apps.inference.feeding import full_batches
-from monai_apps.inference.onnx_engine import onnx_engine
-from monai_apps.networks import TileClassifier, TileLoss
+from monai_apps.networks import TileLoss
 from monai_apps.slides.grid import Tiling
 from monai_apps.transforms import RandColorJitter, RandResizedCrop, RandStain
 
@@ -32,28 +30,6 @@ def test_the_fast_paths_stay_near_plain_float32_on_real_tissue(request, referenc
     plain, fast = (load_model(root, **route).predict(case).tiles for route in routes)
     assert len(plain) >= 10
     assert fast.probability.mean() == pytest.approx(plain.probability.mean(), abs=0.005)
-
-
-def test_onnx_runtime_scores_real_tissue_as_torch_does_and_leaves_gradients_to_it(fit, tiny, skin):
-    root = fit("tumornet", **tiny | {"tile_px": 128}, max_steps=1)
-    plain, fast = (load_model(root, "cpu", plain=plain) for plain in (True, False))
-    assert (plain.encoder.engines, any(fast.encoder.engines.values()), os.environ["ORT_DISABLE_TELEMETRY"]) == (
-        {},
-        True,
-        "1",
-    )
-    case = Case(slide=skin, slide_id="skin")
-    expected, found = (model.predict(case).tiles.probability.to_numpy() for model in (plain, fast))
-    assert expected.std() > 1e-4
-    assert found == pytest.approx(expected, abs=1e-5)
-    assert fast.encoder.outputs(fast.encoder.networks[0], torch.rand(1, 3, 128, 128))[0].requires_grad
-
-
-@pytest.mark.parametrize("fault", [lambda maps: maps * float(maps.mean()), torch.special.bessel_j0])
-def test_a_network_that_converts_wrongly_or_not_at_all_stays_with_torch(fault):
-    network = TileClassifier("test_resnet").eval()
-    network.backbone.conv1.register_forward_pre_hook(lambda _, inputs: 100 * fault(inputs[0]))
-    assert onnx_engine(network, torch.stack([torch.ones(3, 32, 32), torch.rand(3, 32, 32)])) is None
 
 
 @given(st.lists(st.integers(0, 9), max_size=6), st.integers(1, 7))

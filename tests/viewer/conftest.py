@@ -23,7 +23,12 @@ def browser():
 def page(browser):
     """It fails the test on any error, dialog, or request to elsewhere."""
     page, trouble = browser.new_page(viewport={"width": 1280, "height": 800}, reduced_motion="reduce"), []
-    page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
+    page.on(
+        "dialog",
+        lambda dialog: (
+            dialog.accept() if "Withdraw" in dialog.message else (trouble.append(dialog.message), dialog.dismiss())
+        ),
+    )
     page.on("pageerror", lambda error: trouble.append(error))
     page.on("console", lambda message: "409" in message.text or trouble.append(message.text))
 

@@ -25,6 +25,7 @@ from monai_apps.cohort.manifest import Case, read_manifest
 from monai_apps.inference.batch import predict
 from monai_apps.inference.bundle import load_model
 from monai_apps.slides.outlines import read_tumor
+from monai_apps.viewer.batch import ViewedBatch
 
 SIZE, CORNER = (100_096, 80_128), np.array([90_112, 70_144])
 NUCLEUS, RADIUS = CORNER + np.array([1500, 150]), 10
@@ -55,7 +56,7 @@ def scored(tmp_path_factory, pixels, braf):
     """A folder with a slide of 100,096 px, and its results. One nucleus lies alone, and one tile is inked."""
     folder, patch = tmp_path_factory.mktemp("full"), Image.new("RGB", (1792, 896), GLASS)
     patch.paste(Image.fromarray(pixels))
-    (draw := ImageDraw.Draw(patch)).rectangle((1408, 0, 1663, 255), (235, 170, 205))
+    (draw := ImageDraw.Draw(patch)).rectangle((1408, 0, 1791, 511), (235, 170, 205))
     draw.circle((NUCLEUS - CORNER - 0.5).tolist(), RADIUS - 0.5, (70, 40, 130))
     draw.rectangle((512, 384, 639, 511), (20, 130, 70))
     case = Case(slide=write_full_size(folder / "a.svs", np.asarray(patch)), slide_id="a", patient="P1")
@@ -241,6 +242,7 @@ def test_a_model_that_has_moved_costs_no_drawing(serve, small, braf):
     results = small / "results"
     (results / ".models.json").unlink()
     assert "saved, but was not scored" in Client(address := serve(results)).draw(rectangle(0, 0, 300, 300))[1]
+    assert "not yet scored in it" in requests.get(address).text
     assert Client(address).live["stale"] and (results / "a/tumor.1.geojson").is_file()
     assert Client(address := serve(results, bundles=[braf])).draw(rectangle(0, 0, 400, 300)) == (200, "")
     assert not Client(address).live["stale"]
@@ -283,6 +285,53 @@ def test_the_round_trip_through_qupath_keeps_its_origin_and_the_first_answer(ser
     # A new outline in the manifest is newer than the drawing.
     other = write_qupath(tmp_path / "b.geojson", *exported)
     assert predict([replace(case, annotation=other)], [model], results).tiles[0] == first
+
+
+def test_the_manifest_of_corrections_follows_later_predictions(serve, small, braf, cohort, tmp_path_factory):
+    results, model, square = small / "results", load_model(braf), rectangle(256, 256, 896, 640)
+    outline = write_qupath(small / "a.geojson", feature(rectangle(256, 256, 640, 640)))
+    case = Case(slide=small / "a.svs", slide_id="a", patient="P2", annotation=outline)
+    assert predict([case], [model], results).tiles[0] == 9
+    assert Client(serve(results)).draw(square) == (200, "")
+    outline.rename(hidden := small / "hidden")
+    assert predict([replace(case, patient="P3")], [model], results).tiles[0] == 15
+    assert [one.patient for one in read_manifest(results / "corrections.csv")] == ["P3"]
+    hidden.rename(outline)
+
+    predict(read_manifest(results / "corrections.csv"), [model], results)
+    assert Client(serve(results)).draw(rectangle(256, 256, 384, 640), cut=True) == (200, "")
+    assert (braf_row(results).tiles, ViewedBatch(results, []).case("a").annotation) == (12, outline)
+
+    results = shutil.move(results, tmp_path_factory.mktemp("deeper") / "still")
+    predict([case], [model], results)
+    assert read_manifest(results / "corrections.csv")[0].slide.samefile(case.slide)
+    newer = write_qupath(small / "b.geojson", feature(rectangle(256, 256, 768, 640)))
+    predict([replace(case, annotation=newer)], [model], results)
+    assert not (results / "corrections.csv").exists()
+    assert predict([case], [model], results).tiles[0] == 9
+    write_qupath(outline, feature(square))
+    assert Client(serve(results)).live["stale"]
+
+
+def test_models_in_different_tumours_each_show_their_own(page, serve, small, braf, bap1):
+    results, outline = small / "results", write_qupath(small / "a.geojson", feature(rectangle(256, 256, 896, 640)))
+    predict([case := Case(slide=small / "a.svs", slide_id="a", annotation=outline)], [load_model(braf)], results)
+    found = predict([replace(case, annotation=None)], [load_model(bap1)], results).tiles[0]
+    page.goto(f"{serve(results)}/a/report.html")
+    assert "different outlines" in page.inner_text(".words")
+    for layer, words in (("braf", "outlined, for BRAF"), ("bap1", "found by TumorNet, for BAP1")):
+        page.select_option("#layer", f"{layer}/probability")
+        assert page.inner_text("#tumor-from") == f"Tumour, {words}"
+    page.click("#add")
+    for corner in on_screen(page, *rectangle(500, 400, 700, 600)):
+        page.mouse.click(*corner)
+    page.click("#save")
+    expect(page.locator("#status")).to_have_text("Saved.", timeout=60_000)
+    assert pd.read_csv(results / "predictions.csv").set_index("model").tiles.bap1 == pytest.approx(found, abs=2)
+
+    other = write_qupath(small / "b.geojson", feature(rectangle(256, 256, 768, 640)))
+    predict([replace(case, annotation=other)], [load_model(braf)], results)
+    assert "Not scored in the new tumour" in (results / "a/report.html").read_text()
 
 
 def test_the_command_listens_on_loopback_without_torch_and_stops(small, melapath):

@@ -74,4 +74,3 @@ train#trainer#amp: false
 validate#dataset: {_target_: monai_apps.training.HeadDataset, slides: "@val_slides", head: "@network", most: "@tiles_per_slide"}
 validate#dataloader: {_target_: torch.utils.data.DataLoader, dataset: "@validate#dataset", batch_size: "@step_size", collate_fn: "@padded"}
 validate#evaluator#prepare_batch: $monai.engines.default_prepare_batch
-validate#evaluator#amp: false

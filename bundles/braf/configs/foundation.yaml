@@ -77,4 +77,3 @@ validate#dataset: {_target_: monai_apps.training.HeadDataset, slides: "@val_slid
 validate#dataloader: {_target_: torch.utils.data.DataLoader, dataset: "@validate#dataset", batch_size: "@step_size", collate_fn: "@padded"}
 validate#evaluator#network: "@network"
 validate#evaluator#prepare_batch: $monai.engines.default_prepare_batch
-validate#evaluator#amp: false

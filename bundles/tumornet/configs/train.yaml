@@ -183,7 +183,7 @@ validate:
   evaluator:
     _target_: SupervisedEvaluator
     device: "@device"
-    amp: "@amp"
+    amp: false  # in its first steps, an averaged network's activations can overflow float16
     val_data_loader: "@validate#dataloader"
     prepare_batch: {_target_: monai_apps.transforms.PrepareOnDevice, transform: "@preprocessing"}
     network: $@average.module

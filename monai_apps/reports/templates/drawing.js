@@ -3,13 +3,14 @@ const HOW = "Drag round the area, or click its corners and press Enter. Space se
 const DRAG_PX = 6;
 const viewer = byId("viewer");
 const strokes = [];
-let [tool, corners, pressed, busy] = [null, [], null, false];
+let [tool, corners, pressed, busy, model] = [null, [], null, false, null];
+isRedrawn = () => strokes.length > 0;
 const trace = L.polyline([], { color: COLOURS.mark, weight: 2, dashArray: "6 4", interactive: false }).addTo(map);
 const say = (words) => (byId("status").textContent = words);
 
 async function ask(address, body) {
   const headers = { "Content-Type": "application/json", "X-Melapath-Token": live.token };
-  const sent = body && { method: "POST", headers, body: JSON.stringify({ version: live.version, ...body }) };
+  const sent = body && { method: "POST", headers, body: JSON.stringify({ version: live.version, model, ...body }) };
   const response = await fetch(address, sent).catch(() => null);
   if (!response) throw new Error("The viewer has stopped. Start it again, and reload this page.");
   if (response.status === 403) throw new Error("The viewer has been started again. Reload this page.");
@@ -22,7 +23,7 @@ function showTools() {
   for (const name of ["add", "cut"]) byId(name).setAttribute("aria-pressed", tool === name);
   for (const button of document.querySelectorAll("#drawing button, #again")) button.disabled = busy;
   byId("undo").disabled = busy || !(strokes.length || corners.length);
-  byId("save").disabled = busy || !strokes.length;
+  byId("save").disabled = busy || !(strokes.length || corners.length > 2);
   byId("sight").hidden = !tool;
   viewer.classList.toggle("drawing", Boolean(tool));
   for (const handler of [map.dragging, map.doubleClickZoom]) tool ? handler.disable() : handler.enable();
@@ -46,6 +47,7 @@ function finish() {
   const points = corners.map(({ lng, lat }) => [lng, lat].map((value) => Math.round(10 * value) / 10));
   corners = [];
   if (points.length < 3) return showTools();
+  if (!strokes.length) model = shownLayer()?.model.name;
   strokes.push({ cut: tool === "cut", points });
   preview();
 }
@@ -79,6 +81,8 @@ viewer.addEventListener("pointerdown", (event) => {
 viewer.addEventListener("pointermove", (event) => {
   if (!pressed) return;
   pressed.dragged ||= Math.hypot(event.clientX - pressed.x, event.clientY - pressed.y) > DRAG_PX;
+  // One corner before a drag was a stray click.
+  if (pressed.dragged && pressed.from === 1) [corners, pressed.from] = [corners.slice(1), 0];
   if (pressed.dragged) corners.push(map.mouseEventToLatLng(event));
   trace.setLatLngs(corners);
 });
@@ -112,10 +116,14 @@ async function send(body) {
     showTools();
     return say(error.message);
   }
-  strokes.length = 0;
+  [strokes.length, corners] = [0, []];
+  reloadWhenScored(body.restore ? "The drawing is withdrawn." : "Saved.");
+}
+
+async function reloadWhenScored(words) {
   const trouble = await untilScored().catch((error) => error.message);
   // The telling tiles will be others.
-  history.replaceState({ ...history.state, tile: null, said: trouble ?? "Saved." }, "");
+  history.replaceState({ ...history.state, tile: null, said: trouble ?? words }, "");
   location.reload();
 }
 
@@ -129,7 +137,12 @@ byId("save").addEventListener("click", () => {
   send({ strokes });
 });
 byId("again")?.addEventListener("click", () => send({ strokes }));
-byId("restore")?.addEventListener("click", () => send({ restore: true }));
-addEventListener("beforeunload", (event) => strokes.length && event.preventDefault());
+byId("restore")?.addEventListener("click", () => confirm("Withdraw the drawing? Its file is kept.") && send({ restore: true }));
+addEventListener("beforeunload", (event) => (strokes.length || corners.length > 1) && event.preventDefault());
 say(state.said ?? "");
 show({ said: null });
+if (live.scoring) {
+  busy = true;
+  showTools();
+  reloadWhenScored("Saved.");
+}

@@ -48,6 +48,7 @@ const heat = new Painted({
 const crosses = new Painted({ pane: "marks", paint: (frame) => leftOut().forEach((tiles) => paintLeftOut(tiles, frame)) });
 const outline = L.polygon(slide.tumor, { color: COLOURS.tumor, weight: 3, fill: false, interactive: false, className: "tumor", smoothFactor: 0.5 });
 const optional = { tumor: [outline, byId("show-tumor")], leftOut: [crosses, byId("show-left-out")] };
+let isRedrawn = () => false;
 const marked = L.layerGroup().addTo(map);
 
 function remember() {
@@ -61,6 +62,11 @@ function show(change = {}) {
   byId("fade").value = state.fade;
   byId("legend").replaceWith(legendOf(shownLayer()));
   byId("refused").hidden = !shownLayer()?.model.refused;
+  if (!isRedrawn()) {
+    const { tumor, tumorFrom } = tumorOf(shownLayer()?.model);
+    outline.setLatLngs(tumor);
+    byId("tumor-from").textContent = tumorFrom ? `Tumour, ${tumorFrom}` : "Tumour";
+  }
   map.getPane("heat").style.opacity = state.fade / 100;
   for (const [name, [layer, box]] of Object.entries(optional)) {
     box.checked = state[name];
@@ -132,6 +138,9 @@ if (!live) {
   });
 }
 
+// The legend takes its room first.
+byId("legend").replaceWith(legendOf(shownLayer()));
+map.invalidateSize({ pan: false });
 fitWhole(false);
 if (state.view) map.setView(...state.view, { animate: false });
 map.on("moveend", remember);

@@ -14,7 +14,8 @@ function printedFigure(layer) {
   context.globalAlpha = 1;
   if (layer?.model.leftOut) paintLeftOut(layer.model.leftOut, frame);
   Object.assign(context, { strokeStyle: COLOURS.tumor, lineWidth: 3, font: "26px sans-serif" });
-  for (const ring of slide.tumor) context.stroke(new Path2D(`M${ring.map(([y, x]) => `${x * scale} ${y * scale}`).join("L")}z`));
+  const { tumor, tumorFrom } = tumorOf(layer?.model);
+  for (const ring of tumor) context.stroke(new Path2D(`M${ring.map(([y, x]) => `${x * scale} ${y * scale}`).join("L")}z`));
   const [length, words] = scaleBar(scale, 140);
   context.fillRect(0, size.height + 22, length, 8);
   context.fillText(words, length + 10, size.height + 35);
@@ -22,7 +23,7 @@ function printedFigure(layer) {
   const legend = legendOf(layer);
   legend.removeAttribute("id");
   caption.append(layer ? legend : "The slide.", layer?.model.refused ? " These scores gave no call." : "");
-  caption.append(slide.tumor.length ? ` Green: the tumour, ${slide.tumorFrom}.` : "", layer?.model.leftOut ? " Orange: tiles left out." : "");
+  caption.append(tumor.length ? ` Green: the tumour, ${tumorFrom}.` : "", layer?.model.leftOut ? " Orange: tiles left out." : "");
   figure.append(frame.canvas, caption);
   return figure;
 }

@@ -3,6 +3,8 @@ const byId = (id) => document.getElementById(id);
 const { slide, live } = JSON.parse(byId("data").textContent);
 const [slideWidth, slideHeight] = slide.size;
 const layers = slide.models.flatMap((model) => model.layers.map((layer) => ({ ...layer, model })));
+// Models may have been scored in different tumours.
+const tumorOf = (model) => (model?.tumor ? model : slide);
 const COLOURS = { tumor: "#00a86b", leftOut: "#e65a00", nuclei: "#00e5ff", mark: "#ff1744" };
 
 function tileAt(tiles, x, y) {
