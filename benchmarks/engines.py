@@ -7,16 +7,19 @@ import numpy as np
 import tifffile
 import torch
 import torchvision
+from scipy.special import expit
 
-from common import Out, new_app, reference
+from common import Out, new_app, print_table, reference
+from monai_apps.cohort.manifest import Case
+from monai_apps.inference import cpu_engine
 from monai_apps.inference.bundle import load_model
 from monai_apps.inference.devices import default_device
 from monai_apps.inference.feeding import on_threads
-from monai_apps.inference.onnx_engine import onnx_engine
 from monai_apps.networks.folding import fold_batch_norm
 from monai_apps.parallel import cores, map_ahead
 from monai_apps.slides.decoders import CuCimDecoder
-from props import PATCH, TILE, tissue_patch, untrained_bundle, write_large_slide
+from monai_apps.slides.selection import select_tiles
+from props import PATCH, TILE, kather_tiles, tissue_patch, untrained_bundle, write_large_slide
 
 app = new_app()
 DEVICE = default_device()
@@ -64,8 +67,32 @@ def networks(out: Out) -> None:
     entrants = {"eager, one batch at a time": lambda: in_turn(inference(network))}
     if not GPU:
         entrants["eager, a batch for each core"] = lambda: threaded(inference(network))
-        entrants["ONNX Runtime"] = lambda: threaded(onnx_engine(network, tiles))
+        for precision in (torch.float32, torch.bfloat16):
+            entrants[f"OpenVINO, {precision}"] = lambda precision=precision: threaded(
+                cpu_engine.compiled(cpu_engine.converted(network, tiles), precision)
+            )
     race(entrants | {"torch.compile": compiled}, batches * len(tiles), 5)
+
+
+@app.command()
+def accuracy(out: Out, backbone: str = "inception_v3") -> None:
+    """How far the default path moves a slide: as it is, and if the network's bias made it a close case."""
+    root, rows = untrained_bundle("tumornet", out / "probe", probe=True, backbone=backbone), []
+    plain, fast = load_model(root, "cpu", plain=True), load_model(root)
+    print(f"{fast.encoder.path}; the check at loading gave {fast.encoder.shift:.4f}")
+    for kind in range(1, 7):
+        tiles = kather_tiles(kind, 112, skip=40)
+        tiles = np.vstack([tiles, tiles[:, ::-1]]).reshape(14, 16, 299, 299, 3).swapaxes(1, 2).reshape(14 * 299, -1, 3)
+        about = {"description": "Aperio Image Library\n|MPP = 0.5", "metadata": None}
+        tifffile.imwrite(slide := out / f"{kind}.svs", tiles, tile=(256, 256), **about)
+        listed = select_tiles(Case(slide=slide, slide_id="").survey(), plain.tiling, [])
+        true, found = (model.encoder.encode(listed).logits[:, 0].diff()[:, 0].numpy() for model in (plain, fast))
+        moved, close = (expit(found - centre) - expit(true - centre) for centre in (0, np.median(true)))
+        figures = {"slide": moved.mean(), "as a close case": close.mean(), "worst tile": np.abs(moved).max()}
+        rows.append(
+            {"tissue": kind, "tiles": len(true)} | {f"{name}, in 1/1000": 1e3 * own for name, own in figures.items()}
+        )
+    print_table(rows)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""Large slides made of real tissue, and bundles with untrained weights: speed does not depend on what they say."""
+"""Large slides made of real tissue, and bundles that need no training."""
 
 from pathlib import Path
 
@@ -6,12 +6,16 @@ import imagecodecs
 import numpy as np
 import openslide
 import tifffile
+import timm
 import torch
 from PIL import Image
+from sklearn.linear_model import LogisticRegression
 
+from common import reference
 from monai_apps.cohort.labels import BUILT_IN
 from monai_apps.inference.bundle import Parts, load_model
 from monai_apps.inference.saving import write_configs, write_metadata
+from monai_apps.networks import TileClassifier
 from monai_apps.networks.export import members_of
 from monai_apps.networks.familiarity import Familiarity, looks_of
 from monai_apps.networks.pretrained import save_tensors
@@ -72,7 +76,25 @@ def write_large_slide(
     return path
 
 
-def untrained_bundle(model: str, root: Path, **settings: object) -> Path:
+def kather_tiles(kind: int, count: int, skip: int = 0) -> np.ndarray:
+    """Each is four of the 150 px pictures of one kind of tissue, from 1 to 8, cut to 299 px."""
+    files = sorted(reference("kather2016").glob(f"0{kind}_*/*"))[4 * skip : 4 * (skip + count)]
+    pictures = np.array([np.asarray(Image.open(file).convert("RGB")) for file in files])
+    return pictures.reshape(-1, 2, 2, 150, 150, 3).swapaxes(2, 3).reshape(-1, 300, 300, 3)[:, :299, :299]
+
+
+def fit_probe(network: TileClassifier) -> None:
+    """ImageNet's weights, and a last layer that finds Kather's tumour. Random weights do not bear bfloat16."""
+    weights = timm.create_model(network.name, pretrained=True, num_classes=2).state_dict()
+    network.eval().backbone.load_state_dict(weights, strict=False)
+    tiles = torch.from_numpy(np.vstack([kather_tiles(kind, 40 if kind == 1 else 8) for kind in range(1, 7)]))
+    features = torch.cat([network(part.permute(0, 3, 1, 2) / 255, True)[:, 2:] for part in tiles.split(8)])
+    probe, last = LogisticRegression(max_iter=500).fit(features, np.arange(80) < 40), network.backbone.get_classifier()
+    last.weight[:] = torch.tensor(np.vstack([0 * probe.coef_, probe.coef_]))
+    last.bias[:] = torch.tensor([0, probe.intercept_[0]])
+
+
+def untrained_bundle(model: str, root: Path, probe: bool = False, **settings: object) -> Path:
     """The paper's network and tiles; for BAP1, one fold."""
     source, folds, target = recipe(model, "inference.yaml") | settings, [0] * (model == "bap1"), BUILT_IN[model]
     names = ("tiling", "tile_steps", "tile_transform", "network_def", "head_def", "preprocessing", "inferer")
@@ -85,6 +107,8 @@ def untrained_bundle(model: str, root: Path, **settings: object) -> Path:
         for module in network.modules():
             module.momentum = None
         members_of(network)[0](torch.rand(4, 3, tiling.tile_px, tiling.tile_px))
+        if probe:
+            fit_probe(members_of(network)[0])
     save_tensors(network.state_dict(), root / "models/model.pt")
     if folds:
         save_tensors(parts["head_def"].state_dict(), root / "models/head.pt")

@@ -34,7 +34,7 @@ def cut(pixels: np.ndarray, side: int) -> np.ndarray:
 
 
 def verdicts(tiles: np.ndarray | list[np.ndarray], mpp: float) -> np.ndarray:
-    return np.array([judge(tile.astype(np.uint8), mpp, ANY_FOCUS) for tile in tiles])
+    return np.array(judge((tile.astype(np.uint8) for tile in tiles), mpp, ANY_FOCUS))
 
 
 @app.command()

@@ -37,10 +37,13 @@ def never_silent() -> Iterator[None]:
     done, start = threading.Event(), time.monotonic()
 
     def watch() -> None:
+        waited = start
         while not done.wait(min(1, LONGEST_SILENCE / 10)):
             step, now = (steps[-1:] or [["Working"]])[0], time.monotonic()
-            if step and now - max(last_said, start) > LONGEST_SILENCE and os.environ.get("RANK", "0") == "0":
-                say(f"{': '.join(step)} ({(now - start) / 60:.1f} minutes since the start)")
+            if not step:
+                waited = now
+            elif now - max(last_said, waited) > LONGEST_SILENCE and os.environ.get("RANK", "0") == "0":
+                say(f"{': '.join(step)} (after {(now - start) / 60:.1f} minutes)")
 
     threading.Thread(target=watch, daemon=True).start()
     try:

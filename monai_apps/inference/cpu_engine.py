@@ -7,7 +7,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 Engine = Callable[[torch.Tensor], torch.Tensor]
@@ -38,19 +40,19 @@ def has_bfloat16() -> bool:
 
 
 @torch.no_grad()
-def converted(network: nn.Module, tile: torch.Tensor) -> Any:
-    """None for a network that does not convert. `tile` is a batch of one."""
+def converted(network: nn.Module, tiles: torch.Tensor) -> Any:
+    """None for a network that does not convert. It will take batches the size of `tiles`."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            traced = torch.jit.trace(network, tile.contiguous(), check_trace=False, strict=False)
-            return openvino().convert_model(traced, example_input=tile.contiguous(), input=list(tile.shape))
+            traced = torch.jit.trace(network, tiles.contiguous(), check_trace=False, strict=False)
+            return openvino().convert_model(traced, example_input=tiles.contiguous(), input=list(tiles.shape))
     except Exception:  # The tracer's errors and OpenVINO's share no other base.
         return None
 
 
 def compiled(model: Any, precision: torch.dtype) -> Engine:
-    """Each thread that calls it gets one core, and takes one tile at a time, which is no slower than a batch."""
-    threads, own = torch.get_num_threads(), threading.local()
+    """Each thread that calls it gets one core."""
+    threads, own, size = torch.get_num_threads(), threading.local(), model.input(0).shape[0]
     settings = {
         "NUM_STREAMS": threads,
         "INFERENCE_NUM_THREADS": threads,
@@ -63,11 +65,10 @@ def compiled(model: Any, precision: torch.dtype) -> Engine:
     def run(tiles: torch.Tensor) -> torch.Tensor:
         if not hasattr(own, "request"):
             own.request = network.create_infer_request()
-        return torch.cat(
-            [
-                torch.from_numpy(own.request.infer([tile[None].contiguous().numpy()], share_inputs=True)[0])
-                for tile in tiles
-            ]
-        )
+        parts = [
+            F.pad(part, (0, 0) * 3 + (0, size - len(part))) if len(part) < size else part for part in tiles.split(size)
+        ]
+        outputs = [own.request.infer([part.contiguous().numpy()], share_inputs=True)[0] for part in parts]
+        return torch.from_numpy(np.concatenate(outputs)[: len(tiles)])
 
     return run

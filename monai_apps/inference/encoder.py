@@ -1,19 +1,20 @@
 """Tile networks on a device: a slide's tiles in, logits and features out."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from monai.inferers import Inferer, SimpleInferer
 from monai.utils import convert_to_tensor
 from torch import nn
 
 from monai_apps.errors import UserError
+from monai_apps.inference.bag import Bag, corrected_by_halves
 from monai_apps.inference.cpu_engine import Engine
 from monai_apps.inference.devices import usable
 from monai_apps.inference.feeding import on_threads, over_tiles
@@ -40,32 +41,10 @@ from monai_apps.transforms.stain import restain
 # For each core. Larger batches leave the caches, and smaller ones spend their time on the weights.
 CPU_BATCH_PIXELS = 4 * 299**2
 GPU_BYTES_PER_PIXEL = 2000
-MAX_BATCH = 256
+MAX_BATCH, ENGINE_BATCH = 256, 4
 SAMPLED_TILES, ALL_EXACT_TILES = 32, 128
-
-
-@dataclass(frozen=True)
-class Bag:
-    """One slide's encoded tiles, on the CPU. `logits` and `features` are (tiles, networks, width), which may be 0."""
-
-    cells: np.ndarray
-    logits: torch.Tensor
-    features: torch.Tensor
-    looks: torch.Tensor
-    remark: str = ""
-    left_out: pd.DataFrame | None = None
-
-    @classmethod
-    def joined(cls, parts: Sequence["Bag"]) -> "Bag":
-        """Row by row."""
-        if not parts:
-            return cls(np.empty((0, 2), int), torch.empty(0, 1, 0), torch.empty(0, 1, 0), torch.empty(0, 0))
-        cells, logits, features, looks, *_ = zip(*(vars(part).values() for part in parts), strict=True)
-        whole = cls(np.concatenate(cells), torch.cat(logits), torch.cat(features), torch.cat(looks))
-        return whole.rows(np.lexsort(whole.cells.T))
-
-    def rows(self, chosen: np.ndarray) -> "Bag":
-        return Bag(self.cells[chosen], self.logits[chosen], self.features[chosen], self.looks[chosen])
+# The worst of four halves is about 1.5 standard errors, so the tolerance is then 2.5 of them.
+SAMPLE_MARGIN = 0.6
 
 
 def own_shift(reference: Bag, trial: Bag) -> float:
@@ -79,7 +58,8 @@ def own_shift(reference: Bag, trial: Bag) -> float:
 
 def fitting_batch(device: torch.device, tile_px: int) -> int:
     pixels = torch.cuda.mem_get_info(device)[0] / GPU_BYTES_PER_PIXEL if device.type == "cuda" else CPU_BATCH_PIXELS
-    return max(1, min(MAX_BATCH, int(pixels / tile_px**2)))
+    fitting = max(1, min(MAX_BATCH, int(pixels / tile_px**2)))
+    return fitting - fitting % ENGINE_BATCH or fitting
 
 
 class TileEncoder:
@@ -128,22 +108,29 @@ class TileEncoder:
         for network in self.networks:
             network.to(path.device)
         if path.openvino and path.precision not in self.engines:
-            self.engines = engines_for(
-                {one: self.wanted_of(one) for one in self.networks}, self.example[:1], path.precision
-            )
+            tiles = self.example[[0] * min(ENGINE_BATCH, self.batch_size)]
+            self.engines = engines_for({one: self.wanted_of(one) for one in self.networks}, tiles, path.precision)
 
     def try_next_path(self) -> None:
         self.take(self.paths.pop(0))
         if self.path.openvino and not self.engines:
             self.take(self.paths[-1])
             self.paths = []
-        self.trial = self.on_built_in_tiles() if self.paths else None
+        self.trials = [self.on_built_in_tiles()] if self.paths else []
+        if self.path.precision == torch.bfloat16:
+            self.trials = corrected_by_halves(self.trials[0], self.on_built_in_tiles(exact=True))
+
+    def worst_shift(self, reference: Bag, trials: Sequence[Bag]) -> float:
+        side = math.isqrt(len(reference.cells) - 1) + 1
+        cells = cells_of(np.ones((side, side)))[: len(reference.cells)]  # A head is given them as neighbours.
+        reference, *trials = (replace(bag, cells=cells) for bag in (reference, *trials))
+        return max(self.shift_of(reference, trial) if trial.is_finite else 1 for trial in trials)
 
     def require(self, shift_of: Callable[[Bag, Bag], float]) -> None:
         """Go on to slower paths until one agrees with float32 on the CPU. `shift_of` takes that bag first."""
-        while self.reference and self.trial:
-            finite = self.trial.logits.isfinite().all() and self.trial.features.isfinite().all()
-            self.shift = shift_of(self.reference, self.trial) if finite else 1
+        self.shift_of = shift_of
+        while self.reference and self.trials:
+            self.shift = self.worst_shift(self.reference, self.trials)
             if self.shift <= TOLERANCE:
                 return
             self.rejected.append(f"{self.path}, which moves a close case by {self.shift:.3f} ({TOLERANCE} is allowed)")
@@ -151,19 +138,19 @@ class TileEncoder:
             say(f"This model runs in {self.path}, and not in {self.rejected[-1]}")
         self.shift = 0
 
-    def on_built_in_tiles(self) -> Bag:
+    def on_built_in_tiles(self, exact: bool = False) -> Bag:
         tiles = built_in_tiles(self.tiling)
         cells, parts = cells_of(np.ones((4, len(tiles) // 4))), np.array_split(np.arange(len(tiles)), 4)
 
         def encode(part: np.ndarray) -> Bag:
-            return self.encode_batch(cells[part], tiles[part].to(self.device), retry=False)
+            return self.encode_batch(cells[part], tiles[part].to(self.device), exact, retry=False)
 
         return Bag.joined(on_threads(encode, parts, self.device))
 
     def only(self, place: int) -> "TileEncoder":
         """For one fold. Folds share a frozen encoder."""
         alone = copy.copy(self)
-        alone.networks = [self.networks[place % len(self.networks)]]
+        alone.networks, alone.shift_of = [self.networks[place % len(self.networks)]], own_shift
         return alone
 
     def prepare(self, pixels: torch.Tensor) -> torch.Tensor:
@@ -199,9 +186,9 @@ class TileEncoder:
                 inputs, precision = self.prepare(pixels), torch.float32 if exact else self.path.precision
                 outputs = [self.outputs(network, inputs, precision) for network in self.networks]
                 logits, features = (torch.stack(own, dim=1).float().cpu() for own in zip(*outputs, strict=True))
-                if retry and precision != torch.float32 and not (logits.isfinite().all() and features.isfinite().all()):
-                    return self.encode_batch(cells, pixels, exact=True)
-                return Bag(cells, logits, features, looks_of(pixels).cpu())
+                bag = Bag(cells, logits, features, looks_of(pixels).cpu())
+                overflowed = retry and precision != torch.float32 and not bag.is_finite
+                return self.encode_batch(cells, pixels, exact=True) if overflowed else bag
             except torch.OutOfMemoryError:
                 if len(pixels) == 1:
                     raise
@@ -210,26 +197,28 @@ class TileEncoder:
         parts = [np.s_[start : start + self.batch_size] for start in range(0, len(pixels), self.batch_size)]
         return Bag.joined([self.encode_batch(cells[part], pixels[part], exact, retry) for part in parts])
 
-    def encode(self, tiles: Tiles, exact: bool = False) -> Bag:
-        """bfloat16 moves a slide's tiles all one way, so a sample is scored in float32 too, and the rest moved back."""
-        reader, rough = TileReader.of(tiles.survey, self.tiling), self.path.precision == torch.bfloat16
-        exact = exact or (rough and len(tiles.cells) <= ALL_EXACT_TILES)
-        sample = np.random.default_rng(0).permutation(tiles.cells)[: SAMPLED_TILES if rough and not exact else 0]
-        sampled, errors = set(map(tuple, sample.tolist())), []
+    def read(self, tiles: Tiles, exact: bool) -> Bag:
+        reader = TileReader.of(tiles.survey, self.tiling)
 
         def encode(cells: np.ndarray, pixels: torch.Tensor) -> Bag:
-            bag = self.encode_batch(cells, pixels := restain(pixels, tiles.stain), exact)
-            if own := [place for place, cell in enumerate(cells.tolist()) if tuple(cell) in sampled]:
-                true = self.encode_batch(cells[own], pixels[own], exact=True)
-                errors.append(
-                    replace(true, logits=true.logits - bag.logits[own], features=true.features - bag.features[own])
-                )
-            return bag
+            return self.encode_batch(cells, restain(pixels, tiles.stain), exact)
 
         bag = Bag.joined(over_tiles(encode, reader, tiles.cells, self.device, lambda: self.batch_size))
-        if sampled:
-            if len((error := Bag.joined(errors)).cells) < SAMPLED_TILES // 2:  # Most were not fit to score.
-                return TileEncoder.encode(self, tiles, exact=True)
-            bag.logits.add_(error.logits.mean(0))
-            bag.features.add_(error.features.mean(0))
         return replace(bag, remark=reader.remark, left_out=reader.left_out)
+
+    def encode(self, tiles: Tiles) -> Bag:
+        """bfloat16 moves a slide's tiles all one way, so a sample is scored in float32 too, and the rest moved back.
+
+        The sample grows until its halves agree on how far.
+        """
+        if self.path.precision != torch.bfloat16 or len(tiles.cells) <= ALL_EXACT_TILES:
+            return self.read(tiles, exact=self.path.precision == torch.bfloat16)
+        bag, size = self.read(tiles, exact=False), SAMPLED_TILES
+        order = np.random.default_rng(0).permutation(len(bag.cells))
+        while size <= len(order) // 2:
+            rough = bag.rows(np.sort(order[:size]))
+            true = self.read(replace(tiles, cells=rough.cells), exact=True)
+            if self.worst_shift(true, corrected_by_halves(rough, true)) <= SAMPLE_MARGIN * TOLERANCE:
+                return bag.correct(rough.less(true))
+            size *= 3
+        return self.read(tiles, exact=True)

@@ -13,7 +13,7 @@ import shapely
 import torch
 
 from monai_apps.errors import SlideError
-from monai_apps.inference.encoder import Bag
+from monai_apps.inference.bag import Bag
 from monai_apps.inference.feature_files import FeatureFile
 from monai_apps.inference.region import TumorRegion
 from monai_apps.networks.foundation import FrozenEncoder

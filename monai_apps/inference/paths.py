@@ -47,12 +47,12 @@ def paths_for(device: torch.device, tile_px: int, converts: bool) -> list[Path]:
 
 
 def engines_for(
-    networks: Mapping[nn.Module, nn.Module], tile: torch.Tensor, precision: torch.dtype
+    networks: Mapping[nn.Module, nn.Module], tiles: torch.Tensor, precision: torch.dtype
 ) -> dict[torch.dtype, dict[nn.Module, Engine]]:
     """In `precision` and in float32. Empty if a network does not convert. `networks` gives what each is run as."""
     engines: dict[torch.dtype, dict[nn.Module, Engine]] = {precision: {}, torch.float32: {}}
     for network, whole in networks.items():
-        if (model := converted(whole, tile)) is None:
+        if (model := converted(whole, tiles)) is None:
             return {}
         for own, by_network in engines.items():
             by_network[network] = compiled(model, own)

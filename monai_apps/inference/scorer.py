@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from monai_apps.errors import SlideError
+from monai_apps.inference.bag import Bag
 from monai_apps.inference.devices import usable
-from monai_apps.inference.encoder import Bag
 from monai_apps.networks.export import members_of
 from monai_apps.networks.familiarity import Familiarities
 from monai_apps.networks.pretrained import Weights

@@ -29,6 +29,8 @@ T = TypeVar("T")
 TIMEOUT_SECONDS = 120.0
 OUTBOX_BYTES = 64 * 2**20
 HELPER_SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+# Or glibc gives each block back to the system, and having it zeroed again takes a third as long as decoding.
+HELPER_SETTINGS |= {"MALLOC_MMAP_THRESHOLD_": str(OUTBOX_BYTES), "MALLOC_TRIM_THRESHOLD_": str(2 * OUTBOX_BYTES)}
 outbox: np.ndarray | None = None
 """In a helper, memory that it shares with its parent. Pixels cross it faster than they do a socket."""
 

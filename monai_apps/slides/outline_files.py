@@ -35,7 +35,7 @@ UNREAD = {
 SAME_SCALE = 0.03
 
 
-def read_outlines(path: Path, slide: Slide | None = None) -> Drawing:
+def read_outlines(path: Path, slide: Slide | None = None, join: bool = True) -> Drawing:
     """In level-0 pixels of `slide`, with lines joined where they close."""
     suffix = path.suffix.lower()
     try:
@@ -46,7 +46,7 @@ def read_outlines(path: Path, slide: Slide | None = None) -> Drawing:
             assert slide
             return read_mask_apart(path, slide)
         drawing = parsed(path, unpacked(path))
-        drawing = replace(drawing, outlines=joined(drawing.outlines))
+        drawing = replace(drawing, outlines=joined(drawing.outlines)) if join else drawing
     except DefusedXmlException as error:
         raise SlideError(f"{path.name} declares XML entities, which are not expanded; {EXPORT_AGAIN}") from error
     except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, NotImplementedError) as error:

@@ -11,7 +11,8 @@ import safetensors.torch
 import torch
 
 from monai_apps.digests import digest
-from monai_apps.inference.encoder import Bag, TileEncoder
+from monai_apps.inference.bag import Bag
+from monai_apps.inference.encoder import TileEncoder
 from monai_apps.inference.feature_files import READING
 from monai_apps.ownership import replacing
 from monai_apps.slides.selection import Tiles
@@ -57,7 +58,7 @@ class CachedEncoder(TileEncoder):
             partial.write_bytes(safetensors.torch.save(tensors, {"remark": new.remark}))
         return path
 
-    def encode(self, tiles: Tiles, exact: bool = False) -> Bag:
+    def encode(self, tiles: Tiles) -> Bag:
         return read_bag(self.file_of(tiles))
 
 

@@ -13,7 +13,8 @@ from torch.utils.data import default_collate
 
 from monai_apps.errors import SlideError, UserError
 from monai_apps.inference import ranks
-from monai_apps.inference.encoder import Bag, TileEncoder
+from monai_apps.inference.bag import Bag
+from monai_apps.inference.encoder import TileEncoder
 from monai_apps.inference.feature_files import FeatureFile
 from monai_apps.inference.feeding import on_threads
 from monai_apps.inference.imported import ImportedFeatures

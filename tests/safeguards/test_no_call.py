@@ -29,7 +29,7 @@ def real_tiles(reference):
 
 
 def verdicts(tiles):
-    return pd.Series([judge(tile, 0.495, Tiling(max_background=1)) for tile in tiles])
+    return pd.Series(judge(tiles, 0.495, Tiling(max_background=1)))
 
 
 def test_real_tiles_pass_and_their_blurred_copies_do_not(real_tiles):

@@ -93,7 +93,7 @@ def kather(reference):
 
 
 def inked(tiles, mpp=0.495):
-    return np.array([judge(tile.astype(np.uint8), mpp, TILING) == INK for tile in tiles])
+    return np.array(judge((tile.astype(np.uint8) for tile in tiles), mpp, TILING)) == INK
 
 
 def test_red_pen_over_tumour_is_left_out_and_blood_and_melanin_are_not(kather):

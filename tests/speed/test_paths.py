@@ -38,12 +38,14 @@ def test_openvino_cannot_report_its_use(converting):
 
 
 def with_error(monkeypatch, errors):
-    """Engines whose first logit is wrong by as much as `errors` says for their precision."""
+    """Engines whose first logit is wrong by what `errors` gives for their precision and a tile's mean."""
     compiled = paths.compiled
 
     def wrong(model, precision):
         engine = compiled(model, torch.float32)
-        return lambda tiles: engine(tiles) + torch.tensor([errors.get(precision, 0), 0])
+        return lambda tiles: (
+            engine(tiles) + errors.get(precision, lambda mean: 0)(tiles.mean((1, 2, 3))[:, None]) * torch.tensor([1, 0])
+        )
 
     monkeypatch.setattr(paths, "compiled", wrong)
     monkeypatch.setattr(paths, "has_bfloat16", lambda: True)
@@ -52,8 +54,9 @@ def with_error(monkeypatch, errors):
 @pytest.mark.parametrize(
     ("errors", "used"),
     [
-        ({torch.bfloat16: 0.03}, "float32 under OpenVINO"),
-        ({torch.bfloat16: torch.nan, torch.float32: 0.03}, "float32 under torch"),
+        ({torch.bfloat16: lambda mean: 0.3 * (1e3 * mean).sin()}, "float32 under OpenVINO"),
+        ({torch.bfloat16: lambda mean: torch.nan}, "float32 under OpenVINO"),
+        ({torch.bfloat16: lambda mean: 0, torch.float32: lambda mean: 0.03}, "float32 under torch"),
     ],
 )
 def test_a_path_that_disagrees_is_not_used_and_the_run_says_so(converting, monkeypatch, capsys, errors, used):
@@ -64,9 +67,17 @@ def test_a_path_that_disagrees_is_not_used_and_the_run_says_so(converting, monke
 
 
 def test_what_bfloat16_adds_to_every_tile_is_taken_off_again(converting, skin, monkeypatch):
-    with_error(monkeypatch, {torch.bfloat16: 0.015})
+    with_error(monkeypatch, {torch.bfloat16: lambda mean: 0.1})
     plain, fast = (load_model(converting, "cpu", plain=plain) for plain in (True, False))
-    assert fast.encoder.shift == pytest.approx(0.015 / 4, rel=0.05)
+    assert fast.encoder.path.precision == torch.bfloat16
+    expected, found = (model.predict(Case(slide=skin, slide_id="skin")).tiles.probability for model in (plain, fast))
+    assert found.to_numpy() == pytest.approx(expected.to_numpy(), abs=1e-4)
+
+
+def test_a_slide_on_which_bfloat16_is_erratic_is_scored_in_float32(converting, skin, monkeypatch):
+    with_error(monkeypatch, errors := {})
+    plain, fast = (load_model(converting, "cpu", plain=plain) for plain in (True, False))
+    errors[torch.bfloat16] = lambda mean: (1e3 * mean).sin()
     expected, found = (model.predict(Case(slide=skin, slide_id="skin")).tiles.probability for model in (plain, fast))
     assert found.to_numpy() == pytest.approx(expected.to_numpy(), abs=1e-4)
 
