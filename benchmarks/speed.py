@@ -23,27 +23,36 @@ from monai.bundle import ConfigParser
 from monai.data import DataLoader, PatchWSIDataset
 from monai.transforms import Compose, Resized, ScaleIntensityRanged
 from PIL import Image
+from transformers import AutoModel
 
 from common import Out, new_app, peak_gb, print_table, reference
 from monai_apps.cohort.manifest import Case
 from monai_apps.demo.cohort import write_outline
+from monai_apps.inference import paths
 from monai_apps.inference.batch import predict
 from monai_apps.inference.bundle import load_model
 from monai_apps.inference.devices import default_device
+from monai_apps.inference.encoder import TileEncoder
 from monai_apps.inference.feeding import on_threads
 from monai_apps.inference.model import SlideModel
+from monai_apps.networks.foundation import load_encoder
+from monai_apps.nuclei.objects import Paper
 from monai_apps.nuclei.segment import KINDS, MPP, Segmentation
 from monai_apps.nuclei.shapes import Shapes
 from monai_apps.nuclei.slide import TILING, measure_slide
 from monai_apps.parallel import cores, map_ahead
+from monai_apps.slides.grid import Tiling
+from monai_apps.slides.selection import select_tiles
 from monai_apps.slides.tiles import TileReader
 from monai_apps.stored.overlays import config_files
+from monai_apps.transforms import ToUnitRange
 from props import PATCH, tissue_patch, untrained_bundle, write_large_slide
 
 app = new_app()
 DEVICE = default_device()
 GPU = DEVICE.type == "cuda"
-GPU_COHORT = 6
+GPU_COHORT, ROUNDS = 6, 3
+DINO = "facebook/dinov2-small"
 
 
 def rate(work: Callable[[], int]) -> float:
@@ -132,8 +141,12 @@ def openslide_tile_by_tile(case: Case, tiles: pd.DataFrame) -> float:
 
 
 def prediction(name: str, case: Case, out: Path) -> dict[str, float]:
-    root = untrained_bundle(name, out / name)
-    model = load_model(root)
+    root = untrained_bundle(name, out / name, probe=name == "tumornet")
+    print((model := load_model(root)).encoder.path)
+    return pd.DataFrame(prediction_once(name, case, model, out) for _ in range(1 if GPU else ROUNDS)).median().to_dict()
+
+
+def prediction_once(name: str, case: Case, model: SlideModel, out: Path) -> dict[str, float]:
     figures = {"network alone": network_alone(model)}
     if GPU:  # The first slide also starts the decoders and pins their memory.
         figures["melapath, first slide"] = rate(lambda: slide_to_result(case, model, out / "results"))
@@ -141,7 +154,7 @@ def prediction(name: str, case: Case, out: Path) -> dict[str, float]:
     figures["melapath"] = rate(lambda: slide_to_result(case, model, out / "results", GPU_COHORT if GPU else 1))
     tiles = pd.read_csv(out / "results" / "0" / f"{name}_tiles.csv")
     reader, cells = TileReader(case.survey().slide, model.tiling), tiles[["col", "row"]].to_numpy()
-    figures["stock MONAI"] = stock_monai(case, root, tiles, 224 if name == "bap1" else 299)
+    figures["stock MONAI"] = stock_monai(case, model.root, tiles, 224 if name == "bap1" else 299)
     figures["JPEG decoding alone"] = jpeg_alone(reader, cells)
     ceiling = min(figures["network alone"], figures["JPEG decoding alone"])
     return figures | {
@@ -167,8 +180,56 @@ def reading(case: Case) -> dict[str, float]:
         }
         for _ in range(3 if GPU else 9)
     )
+    rounds["ratio: with checks / JPEG"] = rounds["reader with tile checks"] / rounds["JPEG decoding alone"]
     rounds["ratio: reader / OpenSlide"] = rounds["reader alone"] / rounds["OpenSlide tile by tile"]
     return rounds.median().to_dict()
+
+
+def features(case: Case, out: Path) -> dict[str, float]:
+    """The encoder of `melapath features`, from the slide to its bag, against transformers' model in a plain loop."""
+    tiling, plain = Tiling(112, 224), AutoModel.from_pretrained(DINO).to(DEVICE).eval()
+    encoder = TileEncoder(load_encoder(DINO, 224), tiling, DEVICE, ToUnitRange())
+    print(encoder.path)
+    slide, corners = openslide.OpenSlide(case.slide), [(x, y) for y in range(0, 2688, 224) for x in range(0, 3584, 224)]
+
+    @torch.inference_mode()
+    def loop() -> int:
+        for batch in np.split(np.array(corners), len(corners) // 16):
+            tiles = np.array([slide.read_region(corner, 0, (224, 224)).convert("RGB") for corner in batch.tolist()])
+            plain((torch.from_numpy(tiles).to(DEVICE).permute(0, 3, 1, 2) / 255 - 0.45) / 0.225).pooler_output.cpu()
+        return len(corners)
+
+    def ours() -> int:
+        return len(encoder.encode(select_tiles(case.survey(), tiling, [])).cells)
+
+    rounds = pd.DataFrame({"melapath": rate(ours), "plain loop": rate(loop)} for _ in range(ROUNDS))
+    return rounds.assign(ratio=rounds.melapath / rounds["plain loop"]).median().to_dict()
+
+
+def watching(out: Path) -> dict[str, float]:
+    """Seconds for the skin slide, with Inception v3 and the default wait for a file to be still."""
+    skin, root = reference("slides/CMU-1-Small-Region.svs"), untrained_bundle("tumornet", out / "tumornet", probe=True)
+    shutil.rmtree(folder := out / "watching", ignore_errors=True)
+    (folder / "in").mkdir(parents=True)
+    command = [Path(sys.executable).with_name("melapath"), "predict", "--model", root, "--out"]
+
+    def until(file: Path, words: str = "") -> int:
+        while not (file.is_file() and words in file.read_text()):
+            time.sleep(0.05)
+        return 1
+
+    def cold(number: int) -> float:
+        return 1 / rate(lambda: subprocess.run([*command, folder / str(number), skin], check=True) and 1)
+
+    def arriving(number: int) -> float:
+        os.truncate(shutil.copy(skin, folder / f"in/s{number}.svs"), skin.stat().st_size + number)
+        return 1 / rate(lambda: until(folder / "out/predictions.csv", f"s{number},"))
+
+    with subprocess.Popen([*command, folder / "out", folder / "in", "--watch"]) as service:
+        until(folder / "out/status.json")
+        rounds = pd.DataFrame({"cold predict": cold(n), "under --watch": arriving(n)} for n in range(ROUNDS))
+        service.terminate()
+    return rounds.assign(ratio=rounds["under --watch"] / rounds["cold predict"]).median().to_dict()
 
 
 def training(case: Case, out: Path) -> dict[str, float]:
@@ -216,19 +277,27 @@ def pathomics(case: Case, out: Path) -> dict[str, float]:
     reader = TileReader(survey.slide, TILING)
     cells = survey.tissue_cells(reader.grid)[: 80 * cores()]
     return figures | {
-        "nuclei and cells, slide to files": rate(lambda: len(measure_slide(reader, cells, None, 1.3, out)[1]))
+        "nuclei and cells, slide to files": rate(lambda: len(measure_slide(reader, cells, None, Paper(), out)[1]))
     }
 
 
 @app.command()
-def main(out: Out, only: str = "tumornet,bap1,resampled,reading,narrow,training,pathomics") -> None:
+def main(
+    out: Out,
+    only: str = "tumornet,bap1,resampled,features,watching,reading,narrow,training,pathomics",
+    bfloat16: bool = True,
+) -> None:
     """Figures are tiles a second, unless their name says otherwise."""
+    if not bfloat16:
+        paths.has_bfloat16 = lambda: False
     print(f"{cores()} cores, {torch.cuda.get_device_name() if GPU else 'no GPU'}")
     at_20x, at_40x = build_case(out, 0.5, 15 if GPU else 3), build_case(out, 0.25, 30 if GPU else 8)
     parts = {
         "tumornet": lambda: prediction("tumornet", at_20x, out),
         "bap1": lambda: prediction("bap1", at_40x, out),
         "resampled": lambda: prediction("tumornet", build_case(out, 0.2527, 15 if GPU else 4), out),
+        "features": lambda: features(at_20x, out),
+        "watching": lambda: watching(out),
         "reading": lambda: reading(build_case(out / "wide", 0.5, 15)),
         "narrow": lambda: reading(build_case(out / "narrow", 0.5, 3)),
         "training": lambda: training(at_20x, out),

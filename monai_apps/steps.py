@@ -8,7 +8,8 @@ from monai_apps.inference.imported import ImportedFeatures
 from monai_apps.inference.model import SlidePredictor, TumorFinder
 from monai_apps.inference.region import TumorRegion
 from monai_apps.inference.scorer import TileScorer
-from monai_apps.inference.workflow import Metrics, SlideDataset, SlideEvaluator, start
+from monai_apps.inference.segmenter import NucleusFinder, PaddedInferer
+from monai_apps.inference.workflow import Metrics, NucleiEvaluator, SlideDataset, SlideEvaluator, start
 from monai_apps.reports.writers import WriteDicom, WriteGeoJSON, WriteHeatMaps, WriteTileTable
 from monai_apps.slides.grid import Tiling
 from monai_apps.slides.normalization import NormalizeStain
@@ -19,6 +20,9 @@ __all__ = [
     "MeanOfTiles",
     "Metrics",
     "NormalizeStain",
+    "NucleiEvaluator",
+    "NucleusFinder",
+    "PaddedInferer",
     "SlideDataset",
     "SlideEvaluator",
     "SlidePredictor",

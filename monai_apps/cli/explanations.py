@@ -5,7 +5,17 @@ from typing import Annotated
 
 import typer
 
-from monai_apps.cli.options import Device, Inputs, Models, Mpp, Out, TumorLabel, trained_folders
+from monai_apps.cli.options import (
+    Device,
+    Inputs,
+    Models,
+    Mpp,
+    Out,
+    Segmenter,
+    TumorLabel,
+    chosen_segmenter,
+    trained_folders,
+)
 
 
 def explain(
@@ -15,6 +25,7 @@ def explain(
     tiles: Annotated[int, typer.Option(min=1, help="How many of each slide's highest tiles, and of its lowest.")] = 3,
     steps: Annotated[int, typer.Option(min=2, help="Steps from the baseline to the tile.")] = 25,
     samples: Annotated[int, typer.Option(min=1, help="Noisy copies to average; 1 adds no noise.")] = 4,
+    segmenter: Segmenter = None,
     mpp: Mpp = None,
     tumor_label: TumorLabel = None,
     device: Device = None,
@@ -29,7 +40,7 @@ def explain(
     from monai_apps.inference.model import sharing_tumornet
 
     models = sharing_tumornet([load_model(folder) for folder in folders])
-    raise typer.Exit(Explainer(models, out, tiles, steps, samples).run(cases))
+    raise typer.Exit(Explainer(models, chosen_segmenter(segmenter), out, tiles, steps, samples).run(cases))
 
 
 def nuclei(
@@ -41,14 +52,17 @@ def nuclei(
     external: Annotated[
         Path | None, typer.Option(help="The manifest of a second cohort to test the models on.")
     ] = None,
-    otsu_factor: Annotated[float, typer.Option(min=0.1, max=3, help="Lower finds paler nuclei.")] = 1.3,
+    segmenter: Segmenter = None,
+    otsu_factor: Annotated[
+        float | None, typer.Option(min=0.1, max=3, help="For the paper's recipe: 1.3; lower finds paler nuclei.")
+    ] = None,
     mpp: Mpp = None,
     tumor_label: TumorLabel = None,
     device: Device = None,
 ) -> None:
     """Segment and measure nuclei; for a labelled cohort, test the features and fit models on them."""
     from monai_apps.cohort.inputs import gather_cases
-    from monai_apps.explain.pathomics import Pathomics
+    from monai_apps.inference.pathomics import Pathomics
 
     own, others = (
         gather_cases(paths, labelled=True, mpp=mpp, tumor_label=tumor_label, skip=out)
@@ -59,7 +73,10 @@ def nuclei(
         from monai_apps.inference.bundle import load_model
 
         tumornet = load_model(folder)
-    raise typer.Exit(Pathomics(out, tumornet, otsu_factor).run(own, others))
+    imported = segmenter is None and otsu_factor is None and any(case.nuclei for case in (*own, *others))
+    raise typer.Exit(
+        Pathomics(out, tumornet, None if imported else chosen_segmenter(segmenter, otsu_factor)).run(own, others)
+    )
 
 
 def register(

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -43,6 +43,13 @@ By = Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Also give 
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU, if one works.", callback=choose_device)
 ]
+Segmenter = Annotated[
+    str | None,
+    typer.Option(
+        metavar="paper|MODEL",
+        help="What finds nuclei: the paper's recipe, or a trained nuclei bundle. By default the shipped one.",
+    ),
+]
 MODEL_HELP = "A trained bundle's folder, or models:/NAME@ALIAS."
 Model = Annotated[str, typer.Option("--model", metavar="MODEL", help=MODEL_HELP)]
 Models = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=f"{MODEL_HELP} Repeats.")]
@@ -50,10 +57,26 @@ Models = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=f"{M
 
 def trained_folders(models: list[str]) -> list[Path]:
     """A wrong folder is refused here, before torch is imported."""
-    from monai_apps.stored.trained import read_trained
+    from monai_apps.stored.trained import read_trained, refuse_segmenter
     from monai_apps.tracking.registry import model_folder
 
     folders = [model_folder(model) for model in models]
     for folder in folders:
-        read_trained(folder)
+        refuse_segmenter(folder, read_trained(folder))
     return folders
+
+
+def chosen_segmenter(name: str | None, otsu_factor: float | None = None) -> Any:
+    """An Otsu factor asks for the paper's recipe."""
+    from monai_apps.nuclei.objects import PAPER, Paper
+    from monai_apps.stored.trained import segmenter_folder
+
+    if name == PAPER or (name is None and otsu_factor):
+        return Paper(otsu_factor) if otsu_factor else Paper()
+    if otsu_factor:
+        raise UserError("--otsu-factor is for --segmenter paper; leave it out")
+    folder = segmenter_folder(name)
+
+    from monai_apps.inference.bundle import load_segmenter
+
+    return load_segmenter(folder)

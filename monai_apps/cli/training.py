@@ -12,10 +12,13 @@ from monai_apps.cli.options import (
     Mpp,
     Out,
     Overlays,
+    Segmenter,
     Settings,
     TumorLabel,
+    chosen_segmenter,
     trained_folders,
 )
+from monai_apps.errors import UserError
 
 
 def demo(out: Out = Path("melapath-demo")) -> None:
@@ -26,7 +29,9 @@ def demo(out: Out = Path("melapath-demo")) -> None:
 
 
 def train(
-    bundle: Annotated[str, typer.Argument(metavar="BUNDLE", help="tumornet, bap1, braf, or a bundle's folder.")],
+    bundle: Annotated[
+        str, typer.Argument(metavar="BUNDLE", help="tumornet, bap1, braf, nuclei, or a bundle's folder.")
+    ],
     manifest: Manifest,
     out: Out,
     overlay: Overlays = None,
@@ -71,6 +76,7 @@ def fuse(
     out: Out,
     columns: Annotated[str, typer.Option(help="Columns of the manifest, separated by commas.")] = "",
     nuclear_features: Annotated[str, typer.Option(help="Such as area_um2,eccentricity.")] = "",
+    segmenter: Segmenter = None,
     independent: Annotated[
         bool, typer.Option("--independent", help="A model with no eval/splits.csv saw none of these patients.")
     ] = False,
@@ -90,4 +96,8 @@ def fuse(
     clinical, nuclear = (
         [name.strip() for name in names.split(",") if name.strip()] for names in (columns, nuclear_features)
     )
-    raise typer.Exit(fuse(folder, cases, clinical, nuclear, out, independent))
+    if segmenter and not nuclear:
+        raise UserError("--segmenter is for --nuclear-features; add those, or leave it out")
+    raise typer.Exit(
+        fuse(folder, cases, clinical, nuclear, chosen_segmenter(segmenter if nuclear else "paper"), out, independent)
+    )

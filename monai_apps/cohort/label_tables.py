@@ -8,13 +8,13 @@ import pandas as pd
 
 from monai_apps.cohort.columns import column_name, meant_by
 from monai_apps.cohort.labels import BIOMARKERS, MISSING, TAKEN_NAMES, name_for
-from monai_apps.cohort.manifest import IHC_FILES, KNOWN_COLUMNS, TCGA_PATIENT, locate
+from monai_apps.cohort.manifest import FURTHER_FILES, KNOWN_COLUMNS, TCGA_PATIENT, locate
 from monai_apps.cohort.tables import NoHeader, read_table
 from monai_apps.errors import UserError, some
 
 ANY_OTHER = "*"
 SLIDE_KEYS = ("slide", "slide_id", "filename", "file_name", "file")
-FILE_COLUMNS = ("annotation", "features", *IHC_FILES)
+FILE_COLUMNS = ("annotation", "features", *FURTHER_FILES)
 
 
 @dataclass(frozen=True)

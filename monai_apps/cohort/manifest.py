@@ -19,7 +19,7 @@ from monai_apps.slides.reader import open_slide, scan_digest
 from monai_apps.slides.slide import file_stamps
 from monai_apps.slides.survey import Survey
 
-IHC_FILES = ("ihc_slide", "ihc_annotation")
+FURTHER_FILES = ("ihc_slide", "ihc_annotation", "nuclei")
 SOURCES = ("slide", "features")
 KNOWN_COLUMNS = (
     *SOURCES,
@@ -31,7 +31,7 @@ KNOWN_COLUMNS = (
     "split",
     "site",
     *BIOMARKERS,
-    *IHC_FILES,
+    *FURTHER_FILES,
 )
 TCGA_PATIENT = re.compile(r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}(?![0-9A-Z])", re.IGNORECASE)
 # An id names a folder among the batch's own files.
@@ -62,6 +62,7 @@ class Case:
     site: str = ""
     ihc_slide: Path | None = None
     ihc_annotation: Path | None = None
+    nuclei: Path | None = None
     labels: dict[str, str] = field(default_factory=dict)
     covariates: dict[str, str] = field(default_factory=dict)
     row: int | None = None
@@ -156,7 +157,11 @@ def has_scale(slide: Path, scene: int | None, version: object) -> bool:
 
 def inputs_of(cases: Iterable[Case]) -> list[Path]:
     """What a command on these slides must leave as it is. Results may lie beside a DICOM series, in its folder."""
-    named = (file for case in cases for file in (case.manifest, *case.files, case.ihc_slide, case.ihc_annotation))
+    named = (
+        file
+        for case in cases
+        for file in (case.manifest, *case.files, *(getattr(case, name) for name in FURTHER_FILES))
+    )
     return [file for file in dict.fromkeys(named) if file and os.path.isfile(file)]  # noqa: PTH113 (never raises)
 
 
@@ -253,6 +258,7 @@ def parse_row(number: int, cells: dict[str, str], folder: Path, targets: dict[st
         annotation=optional_file("annotation"),
         ihc_slide=optional_file("ihc_slide"),
         ihc_annotation=optional_file("ihc_annotation"),
+        nuclei=optional_file("nuclei"),
         mpp=mpp,
         scene=int(scene) if scene else None,
         split=parsed.pop("split", ""),

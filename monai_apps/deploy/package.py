@@ -23,6 +23,7 @@ from monai_apps.stored.config import shipped
 from monai_apps.stored.sharing import copy_shareable
 from monai_apps.stored.trained import (
     INFERENCE_CONFIG,
+    SEGMENTER_FOLDER,
     TRAINING_CONFIG,
     TUMORNET_FOLDER,
     bundle_parts,
@@ -33,7 +34,7 @@ from monai_apps.version import code_version
 
 PACKAGE = Path(__file__).parents[1]
 STAGED = PACKAGE / "deploy/staged"
-NOT_NEEDED = ("staged", "bundles", "mlflow", "training", "study", "demo", "explain", "viewer", "cli")
+NOT_NEEDED = ("staged", "bundles", "models", "mlflow", "training", "study", "demo", "explain", "viewer", "cli")
 CHECKSUMS = "SHA256SUMS"
 PACKAGE_FILES = ("app/**", "models/**", "final/**", CHECKSUMS)
 TAG = re.compile(r"(?P<name>([a-z0-9.-]+:\d+/)?[a-z0-9]+([._/-][a-z0-9]+)*):(?P<version>\w[\w.-]*)", re.ASCII)
@@ -73,7 +74,9 @@ def stage(bundles: Sequence[Path], out: Path) -> None:
         discard_matching(out, [pattern.replace("**", "**/*") for pattern in PACKAGE_FILES])
         write_app(out / "app", requirements)
         records = [
-            f"{folder}{name}" for folder in ("", f"{TUMORNET_FOLDER}/") for name in (TRAINING_CONFIG, "docs/train.yaml")
+            f"{folder}{name}"
+            for folder in ("", f"{TUMORNET_FOLDER}/", f"{SEGMENTER_FOLDER}/")
+            for name in (TRAINING_CONFIG, "docs/train.yaml")
         ]
         for root, one in trained.items():
             copy_shareable(root, out / "models" / one.model, leave_out=tuple(records))

@@ -1,7 +1,7 @@
 """`melapath explain`: smoothed integrated gradients for each slide's highest- and lowest-scoring tiles."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from PIL import Image
 
 from monai_apps.cohort.manifest import Case, inputs_of
 from monai_apps.errors import NoCall, SlideError
-from monai_apps.inference.encoder import Bag
+from monai_apps.inference.bag import Bag
 from monai_apps.inference.model import SlideModel
-from monai_apps.nuclei.segment import KINDS, MPP, Segmentation
+from monai_apps.nuclei.objects import Segmenter, Window
+from monai_apps.nuclei.segment import KINDS
 from monai_apps.ownership import claim, discard_matching, in_folders
 from monai_apps.progress import say, track
 from monai_apps.reports.prediction import in_words
@@ -29,7 +30,7 @@ from monai_apps.transforms.stain import restain
 BASELINES = {"white": 255.0, "black": 0.0}
 NOISE = 0.15 * 255
 SHARES = [f"{kind}_{what}" for kind in KINDS for what in ("attribution", "area", "control")]
-COLUMNS = ["slide_id", "model", "end", "col", "row", "probability", "baseline", *SHARES]
+COLUMNS = ["slide_id", "model", "end", "col", "row", "probability", "baseline", *SHARES, "segmenter"]
 SLIDE_COLUMNS = ["slide_id", "model", "status", "reason", "note", "scan"]
 LogOdds = Callable[[torch.Tensor], torch.Tensor]
 
@@ -89,6 +90,7 @@ def shares(attribution: np.ndarray, distance: np.ndarray, masks: dict[str, np.nd
 @dataclass
 class Explainer:
     models: Sequence[SlideModel]
+    segmenter: Segmenter
     out: Path
     tiles: int
     steps: int
@@ -159,7 +161,7 @@ class Explainer:
             pixels = restain(torch.from_numpy(reader.read(cells)).permute(0, 3, 1, 2), scored.tiles.stain)[0]
             forward, masks, maps = (
                 log_odds_of(model, scored.bag, cells[0], prediction.shown),
-                object_masks(reader, cells),
+                object_masks(reader, cells, self.segmenter),
                 {},
             )
             # Gradients take about four times the memory of a prediction.
@@ -171,15 +173,16 @@ class Explainer:
                 place = {key: getattr(tile, key) for key in ("end", "col", "row", "probability")}
                 share = shares(maps[name], (pixels.float() - level).abs().sum(0).numpy(), masks)
                 rows.append({"slide_id": case.slide_id, "model": model.name, "baseline": name} | place | share)
+                rows[-1]["segmenter"] = self.segmenter.name
             label = f"{tile.end}: {tile.probability:.2f}\ncol {tile.col}, row {tile.row}"
             explained.append(Explained(label, pixels.permute(1, 2, 0).numpy(), maps))
         write_sheet(sheet, f"{case.slide_id}, {model.name}: {in_words(prediction.row())}", model.note, explained)
         return rows
 
 
-def object_masks(reader: TileReader, cells: np.ndarray) -> dict[str, np.ndarray]:
+def object_masks(reader: TileReader, cells: np.ndarray, segmenter: Segmenter) -> dict[str, np.ndarray]:
     """Segmented at 0.5 µm per pixel, and brought to the network's size."""
-    side, size = round(reader.tiling.tile_um / MPP), (reader.tiling.tile_px,) * 2
-    segmentation = Segmentation(reader.slide.read(reader.grid.boxes(cells), (side, side))[0])
-    masks = {kind: Image.fromarray(segmentation.objects(kind) > 0) for kind in KINDS}
+    window = replace(Window.around(reader.slide, reader.grid.boxes(cells)[0], segmenter.margin), whole_only=False)
+    size, found = (reader.tiling.tile_px,) * 2, segmenter.finder(window)().labels
+    masks = {kind: Image.fromarray(window.inside(labels) > 0) for kind, labels in found.items()}
     return {kind: np.asarray(mask.resize(size, Image.Resampling.NEAREST)) for kind, mask in masks.items()}

@@ -29,6 +29,7 @@ from monai_apps.stored.trained import (
     read_config,
     read_summary,
     read_trained,
+    refuse_segmenter,
 )
 
 LIBRARIES = ("monai_apps", "monai", "torch", "torchvision", "timm")
@@ -140,7 +141,15 @@ def build(root: Path, trained: Trained, config: Config) -> Parts:
 
 def load_model(root: Path, device: torch.device | str | None = None, trained: Trained | None = None, **ids: Any) -> Any:
     """The `slide_model` of a bundle's own inference.yaml. Training passes `trained` before it has written it."""
-    trained = trained or read_trained(root)
+    refuse_segmenter(root, trained := trained or read_trained(root))
+    return built_model(root, device, trained, ids)
+
+
+def load_segmenter(root: Path, device: torch.device | str | None = None) -> Any:
+    return built_model(root, device, read_trained(root), {})
+
+
+def built_model(root: Path, device: torch.device | str | None, trained: Trained, ids: Config) -> Any:
     with doing(f"Loading {root}"):
         config = read_config(root, trained) | ids | ({"device": usable(device)} if device else {})
         return build(root, trained, config)["slide_model"]

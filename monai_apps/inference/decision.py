@@ -7,6 +7,8 @@ import numpy as np
 
 from monai_apps.cohort.manifest import Case
 from monai_apps.errors import SlideError, UserError
+from monai_apps.nuclei.objects import Segmenter
+from monai_apps.nuclei.slide import sampled_features
 from monai_apps.slides.survey import Survey
 from monai_apps.stats.calibration import Calibration, log_odds
 from monai_apps.stats.class_calibration import Rule
@@ -36,9 +38,11 @@ class Decision:
                 raise UserError("a threshold divides two classes, and this model has more; leave it out")
             self.rule = self.calibration.at(checked_threshold(self.threshold))
 
-    def probabilities(self, score: np.ndarray, case: Case, survey: Survey | None, scores: TileScores) -> np.ndarray:
+    def probabilities(
+        self, score: np.ndarray, case: Case, survey: Survey | None, scores: TileScores, segmenter: Segmenter
+    ) -> np.ndarray:
         if self.fusion:
-            fused = self.fusion.score(fusion_facts(case, survey, scores, score, self.fusion.columns))
+            fused = self.fusion.score(fusion_facts(case, survey, scores, score, self.fusion.columns, segmenter))
             score = np.array([1 - fused, fused])
         return self.rule.probabilities(score)
 
@@ -56,14 +60,14 @@ def unfamiliar(scores: TileScores) -> str:
 
 
 def fusion_facts(
-    case: Case, survey: Survey | None, scores: TileScores, score: np.ndarray, columns: list[str]
+    case: Case, survey: Survey | None, scores: TileScores, score: np.ndarray, columns: list[str], segmenter: Segmenter
 ) -> Mapping[str, object]:
     facts: dict[str, object] = {**case.facts, IMAGE: float(log_odds(score[1]))}
     if any(column.startswith(NUCLEAR_PREFIX) for column in columns):
-        from monai_apps.nuclei.slide import sampled_features  # scikit-image takes a second to import.
-
         if "x" not in scores.places:
             raise SlideError("nuclear features take the slide, and features that say where their tiles lie; give both")
         slide = (survey or case.survey()).slide
-        facts |= {NUCLEAR_PREFIX + name: value for name, value in sampled_features(slide, scores.places).items()}
+        facts |= {
+            NUCLEAR_PREFIX + name: value for name, value in sampled_features(slide, scores.places, segmenter).items()
+        }
     return facts

@@ -1,6 +1,7 @@
 """A slide's tiles, from the reader to a device in full batches."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -31,6 +32,17 @@ def full_batches(blocks: Iterable[Tiles], size: Callable[[], int]) -> Iterator[l
         yield batch
 
 
+@contextmanager
+def one_core_each() -> Iterator[int]:
+    """For threads that start within it. Yields how many cores torch had."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield threads
+    finally:
+        torch.set_num_threads(threads)
+
+
 def on_threads(work: Callable[..., T], batches: Iterable[object], device: torch.device) -> list[T]:
     """On a CPU each core takes whole batches, so that none waits for another within a batch."""
 
@@ -45,12 +57,8 @@ def on_threads(work: Callable[..., T], batches: Iterable[object], device: torch.
         torch.get_num_threads()  # This makes a new thread take up the setting below.
         return work(batch)
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
+    with one_core_each() as threads:
         return list(map_ahead(alone, batches, threads))
-    finally:
-        torch.set_num_threads(threads)
 
 
 def over_tiles(

@@ -13,13 +13,15 @@ import pandas as pd
 from monai_apps.cohort.manifest import Case
 from monai_apps.digests import digest
 from monai_apps.errors import NoCall, SlideError, UserError, remarks, some
-from monai_apps.inference.bundle import Bundle
+from monai_apps.inference.bag import Bag
+from monai_apps.inference.bundle import Bundle, load_segmenter
 from monai_apps.inference.decision import Decision, checked_threshold, unfamiliar
-from monai_apps.inference.encoder import Bag, TileEncoder
+from monai_apps.inference.encoder import TileEncoder
 from monai_apps.inference.imported import ImportedFeatures, Rows
 from monai_apps.inference.paths import probability_shift
 from monai_apps.inference.region import FoundTumor, TumorRegion
 from monai_apps.inference.scorer import TileScorer
+from monai_apps.nuclei.objects import Paper
 from monai_apps.reports.prediction import Prediction
 from monai_apps.reports.results import Writer
 from monai_apps.slides.grid import Tiling
@@ -29,7 +31,7 @@ from monai_apps.slides.tiles import NO_WHOLE_TILE
 from monai_apps.stats.calibration import DECIMALS, Calibration
 from monai_apps.stats.class_calibration import Rule, logs
 from monai_apps.stats.tile_scores import TileScores
-from monai_apps.stored.trained import caution_of
+from monai_apps.stored.trained import SEGMENTER_FOLDER, caution_of
 
 FAMILIAR = "the stain and the scan, and if they are as usual here, train the model on such slides"
 
@@ -227,6 +229,8 @@ class SlidePredictor(SlideModel):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_path()
+        device = self.encoder.device if self.encoder else "cpu"
+        self.segmenter = load_segmenter(self.root / SEGMENTER_FOLDER, device) if self.trained.has_segmenter else Paper()
 
     @property
     def rule(self) -> Rule:
@@ -252,7 +256,7 @@ class SlidePredictor(SlideModel):
                 check = "that its features are by the same encoder" if isinstance(tiles, Rows) else FAMILIAR
                 raise NoCall(f"{reason}; check {check}")
             score = np.round(self.pooling(scores), DECIMALS)
-            probabilities = self.decision.probabilities(score, case, tiles.survey, scores)
+            probabilities = self.decision.probabilities(score, case, tiles.survey, scores, self.segmenter)
         except NoCall as error:
             return answer.without_answer(error)
         return replace(answer, score=score, probabilities=probabilities)

@@ -24,7 +24,12 @@ from monai_apps.stored.config import TRAINED_MARK, Config, as_yaml, needed_by, r
 from monai_apps.stored.sharing import copy_shareable
 from monai_apps.stored.trained import AS_TRAINED, FORMAT_VERSION, METADATA, SUMMARY, TUMORNET_FOLDER, Trained
 
-SUMMED = (AS_TRAINED, "models/[!.]*.pt", SCANS_FILE, f"{TUMORNET_FOLDER}/{METADATA}")
+SUMMED = (
+    AS_TRAINED,
+    "models/[!.]*.pt",
+    SCANS_FILE,
+    *(f"{folder}/{METADATA}" for folder in (TUMORNET_FOLDER, stored.SEGMENTER_FOLDER)),
+)
 
 
 def write_configs(root: Path, bundle: str, config: Config) -> None:
@@ -38,8 +43,9 @@ def write_configs(root: Path, bundle: str, config: Config) -> None:
     write_text(root / AS_TRAINED, json.dumps(config, indent=2) + "\n")
     # Where `monai.bundle.load` looks for the network by default.
     write_text(root / "configs/train.json", json.dumps(needed_by(config, ["network_def"]), indent=2) + "\n")
-    for name in ("evaluate.yaml", "logging.conf"):
-        copy_file(recipe_file(bundle, name), root / "configs" / name)
+    for file in (recipe_file(bundle, name) for name in ("evaluate.yaml", "logging.conf")):
+        if file.is_file():
+            copy_file(file, root / "configs" / file.name)
 
 
 def with_checksums(root: Path, trained: Trained) -> Trained:

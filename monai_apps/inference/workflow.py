@@ -16,6 +16,7 @@ from monai_apps.inference.bundle import Parts, build, expanded
 from monai_apps.inference.evaluate import evaluate
 from monai_apps.inference.handover import Request, output_folder, refuse_ignored
 from monai_apps.inference.model import SlideModel
+from monai_apps.inference.segmenter import NucleusFinder
 from monai_apps.ownership import claim
 from monai_apps.progress import never_silent, say
 from monai_apps.reports.evaluation import evaluation_files
@@ -68,6 +69,23 @@ class SlideEvaluator:
 
     def run(self) -> int:
         return exit_status(predict(self.dataset.data, [self.model], Path(self.output_dir)))
+
+
+@dataclass
+class NucleiEvaluator:
+    """What `melapath nuclei` does."""
+
+    model: NucleusFinder
+    dataset: SlideDataset
+    output_dir: str
+
+    def run(self) -> int:
+        from monai_apps.inference.pathomics import Pathomics  # Its statistics take seconds to import.
+
+        out, slides = Path(self.output_dir), self.dataset
+        return Pathomics(out, None, self.model).run(
+            gather_cases([slides.source], labelled=True, skip=out, **slides.options), []
+        )
 
 
 @dataclass

@@ -10,14 +10,14 @@ from scipy.stats import false_discovery_control
 from monai_apps.cohort.labels import BIOMARKERS
 from monai_apps.cohort.manifest import Case
 from monai_apps.cohort.splits import draw_folds
-from monai_apps.nuclei.slide import ALL_FEATURES, Sums, means
+from monai_apps.nuclei.slide import ALL_FEATURES, LYMPHOCYTE_SHARE, Sums, count_of, means
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS
 from monai_apps.stats.rank_sum import rank_sum
 from monai_apps.stats.small_models import logistic, random_forest
 
 FOLDS = 7
 MODELS: dict[str, Callable[[], Any]] = {"random_forest": random_forest, "logistic": logistic}
-TESTED = [*ALL_FEATURES, "pigment_per_tile_um2"]
+TESTED = [*ALL_FEATURES, "pigment_per_tile_um2", LYMPHOCYTE_SHARE]
 FEATURE_COLUMNS = ["patient", "split", *BIOMARKERS, "objects", "region", "tiles", "count", *TESTED]
 TEST_COLUMNS = [
     *("biomarker", "objects", "region", "feature", "patients_negative", "patients_positive"),
@@ -36,12 +36,13 @@ def patient_features(cases: Sequence[Case], sums: Mapping[str, Sums]) -> pd.Data
     labels: dict[str, dict[str, str]] = {}
     for case in cases:
         labels.setdefault(case.patient_or_slide, {}).update(case.labels | ({"split": case.split} if case.split else {}))
-    totals = pd.DataFrame(parts).groupby(["patient", "objects_of", "region"]).sum().to_dict("index") if parts else {}
+    totals = pd.DataFrame(parts).groupby(["patient", "objects_of", "region"]).sum(min_count=1) if parts else None
     records = [
-        {"patient": patient, "objects": kind, "region": region, "tiles": own["tiles"], "count": own["objects"]}
+        {"patient": patient, "objects": kind, "region": region, "tiles": int(own["tiles"]), "count": count_of(own)}
         | labels[patient]
         | means(own)
-        for (patient, kind, region), own in totals.items()
+        for (patient, kind, region), row in (() if totals is None else totals.iterrows())
+        for own in [row.dropna().to_dict()]
     ]
     return pd.DataFrame(records, columns=FEATURE_COLUMNS)
 
@@ -71,7 +72,7 @@ def cross_validate(features: pd.DataFrame, biomarker: str, model: str) -> pd.Ser
 
     Test and external patients are scored by a model of all the others, who are scored by the fold that held them out.
     """
-    usable = (features.objects == "nuclei") & (features.region == "tumor") & (features["count"] > 0)
+    usable = (features.objects == "nuclei") & (features.region == "tumor") & features.area_um2.notna()
     table = features[usable & features[biomarker].notna()].set_index("patient")
     values, labels = (
         table[ALL_FEATURES].to_numpy(float),

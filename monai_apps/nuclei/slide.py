@@ -3,75 +3,94 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from monai_apps.nuclei.segment import KINDS, MPP, Segmentation
+from monai_apps.nuclei.objects import PAPER, Finder, Objects, Segmenter, Window
+from monai_apps.nuclei.segment import MPP
 from monai_apps.nuclei.shapes import FEATURES, Shapes
 from monai_apps.ownership import replacing
 from monai_apps.parallel import map_ahead
+from monai_apps.slides.decoders import CorruptPixels
 from monai_apps.slides.grid import Tiling, at, boxes_of
 from monai_apps.slides.isolation import isolated
 from monai_apps.slides.slide import Slide
 from monai_apps.slides.tiles import TileReader
 
 TILING = Tiling(299 * MPP, 299)
-TILES_PER_CALL = 8
 SAMPLED_TILES = 48
 PER_TILE = {"objects_per_tile": "objects", "object_area_per_tile_um2": "area_um2"}
 ALL_FEATURES = [*FEATURES, *PER_TILE]
+LYMPHOCYTE_SHARE = "lymphocyte_like_share"
 OBJECT_COLUMNS = ["region", "col", "row", "x", "y", *FEATURES]
 Sums = dict[str, dict[str, dict[str, float]]]
-"""By kind of object, then by region: tiles, objects, pigment_um2, and each feature's sum."""
+"""By kind of object, then by region: the counts of `tile_sums`, and each feature's sum."""
 
 
 @dataclass(frozen=True)
 class Tile:
-    pixels: np.ndarray
     cell: tuple[int, int]
-    box: np.ndarray
     region: str
+    corner: np.ndarray
+    box: np.ndarray
+    """These two are its window's."""
 
 
-def tile_sums(segmentation: Segmentation, features: dict[str, np.ndarray]) -> dict[str, float]:
-    counts = {"tiles": 1, "objects": len(features["area_um2"])}
-    pigment = {"pigment_um2": np.count_nonzero(segmentation.pigment) * MPP**2}
-    return counts | pigment | {name: float(values.sum()) for name, values in features.items()}
+def tile_sums(objects: Objects, features: dict[str, np.ndarray], box: np.ndarray) -> dict[str, float]:
+    """`objects` and the features' sums leave out the lymphocyte-like nuclei."""
+    like, (left, top, right, bottom) = objects.lymphocyte_like(features), box
+    others = features if like is None else {name: values[~like] for name, values in features.items()}
+    counts = {"tiles": 1, "objects": len(others["area_um2"])}
+    counts |= {} if like is None else {"lymphocytes": int(like.sum()), "brown": objects.brown}
+    pigment = {"pigment_um2": np.count_nonzero(objects.pigment[top:bottom, left:right]) * MPP**2}
+    return counts | pigment | {name: float(values.sum()) for name, values in others.items()}
+
+
+def count_of(sums: dict[str, float]) -> int:
+    return int(sums["objects"] + sums.get("lymphocytes", 0))
 
 
 def means(sums: dict[str, float]) -> dict[str, float]:
-    """The paper's 18 features, and the pigment."""
+    """The paper's 18 features, the pigment, and the share of lymphocyte-like nuclei."""
     per_object = {name: sums[name] / sums["objects"] if sums["objects"] else np.nan for name in FEATURES}
     per_tile = PER_TILE | {"pigment_per_tile_um2": "pigment_um2"}
-    return per_object | {name: sums[total] / sums["tiles"] for name, total in per_tile.items()}
+    share = {LYMPHOCYTE_SHARE: sums.get("lymphocytes", np.nan) / (count_of(sums) or np.nan)}
+    return per_object | {name: sums[total] / sums["tiles"] for name, total in per_tile.items()} | share
 
 
-def measure_tile(tile: Tile, otsu_factor: float, qupath_origin: tuple[int, int]) -> dict[str, tuple[dict, str, str]]:
+def measure_tile(
+    tile: Tile, finder: Finder, scale: float, qupath_origin: tuple[int, int]
+) -> dict[str, tuple[dict, str, str]]:
     """For each kind of object: its sums, its rows of CSV, and its features for GeoJSON."""
-    segmentation, scale = Segmentation(tile.pixels, otsu_factor), (tile.box[2] - tile.box[0]) / TILING.tile_px
-    properties = {"objectType": "detection", "classification": {"name": f"Nucleus: {tile.region}"}}
-    results = {}
-    for kind in KINDS:
-        shapes = Shapes(segmentation.objects(kind))
-        features = shapes.features(MPP)
-        table = np.column_stack([(shapes.centres * scale + tile.box[:2]).round(1), *features.values()]).round(4)
+    objects, results = finder(), {}
+    for kind, labels in objects.labels.items():
+        shapes = Shapes(labels)
+        like = objects.lymphocyte_like(features := shapes.features(MPP))
+        table = np.column_stack([((shapes.centres + tile.corner) * scale).round(1), *features.values()]).round(4)
         start = f"{tile.region},{tile.cell[0]},{tile.cell[1]},"
-        rows = "".join(start + ",".join(map(str, row)) + "\n" for row in table.tolist())
+        ends = ["\n"] * len(table) if like is None else [f",{int(own)}\n" for own in like]
+        rows = "".join(start + ",".join(map(str, row)) + end for row, end in zip(table.tolist(), ends, strict=True))
         outlines = []
-        for ring in shapes.outlines() if kind == "nuclei" else []:
-            coordinates = [(ring * scale + tile.box[:2] - qupath_origin).round(1).tolist()]
+        for number, ring in enumerate(shapes.outlines() if kind == "nuclei" else []):
+            coordinates = [((ring + tile.corner) * scale - qupath_origin).round(1).tolist()]
+            name = "Lymphocyte-like" if like is not None and like[number] else "Nucleus"
+            properties = {"objectType": "detection", "classification": {"name": f"{name}: {tile.region}"}}
             geometry = {"type": "Polygon", "coordinates": coordinates}
             outlines.append(json.dumps({"type": "Feature", "geometry": geometry, "properties": properties}))
-        results[kind] = tile_sums(segmentation, features), rows, ",\n".join(outlines)
+        results[kind] = tile_sums(objects, features, tile.box), rows, ",\n".join(outlines)
     return results
 
 
-def measure_tiles(tiles: list[Tile], otsu_factor: float, qupath_origin: tuple[int, int]) -> list[tuple[str, dict]]:
-    return [(tile.region, measure_tile(tile, otsu_factor, qupath_origin)) for tile in tiles]
+def window_of(slide: Slide, box: np.ndarray, pixels: np.ndarray, margin: int) -> Window:
+    """The tile's own `pixels` serve if it needs no margin, or if that does not decode."""
+    with suppress(CorruptPixels):
+        if margin:
+            return Window.around(slide, box, margin)
+    return Window.of(pixels, tuple(box[:2] * slide.mpp / MPP))
 
 
 def region_of(cover: np.ndarray | None, cells: np.ndarray) -> list[str]:
@@ -82,32 +101,34 @@ def region_of(cover: np.ndarray | None, cells: np.ndarray) -> list[str]:
 
 
 def measure_slide(
-    reader: TileReader, cells: np.ndarray, cover: np.ndarray | None, otsu_factor: float, folder: Path
+    reader: TileReader, cells: np.ndarray, cover: np.ndarray | None, segmenter: Segmenter, folder: Path
 ) -> tuple[Sums, np.ndarray]:
-    """Write nuclei.csv, cells.csv and nuclei.geojson. Also returns the cells that were measured."""
-    measured = [cells[:0]]
+    """Write a table for each kind of object, and nuclei.geojson. Also returns the cells that were measured."""
+    measured, slide, kinds = [cells[:0]], reader.slide, segmenter.kinds
 
-    def groups() -> Iterator[list[Tile]]:
+    def tiles() -> Iterator[tuple[np.ndarray, np.ndarray, str]]:
         for own, pixels in reader.tissue_tiles(cells):
             measured.append(own)
-            parts = zip(pixels, map(tuple, own.tolist()), reader.grid.boxes(own), region_of(cover, own), strict=True)
-            tiles = [Tile(*part) for part in parts]
-            yield from (tiles[start : start + TILES_PER_CALL] for start in range(0, len(tiles), TILES_PER_CALL))
+            yield from zip(own, pixels, region_of(cover, own), strict=True)
 
-    def measure(tiles: list[Tile]) -> list[tuple[str, dict]]:
-        return isolated(measure_tiles, tiles, otsu_factor, reader.slide.bounds_origin)
+    def measure(found: tuple[np.ndarray, np.ndarray, str]) -> tuple[str, dict]:
+        cell, pixels, region = found
+        window = window_of(slide, reader.grid.boxes(cell[None])[0], pixels, segmenter.margin)
+        tile = Tile(tuple(cell.tolist()), region, window.corner, window.box)
+        return region, isolated(measure_tile, tile, segmenter.finder(window), MPP / slide.mpp, slide.bounds_origin)
 
-    sums: dict[str, dict[str, Counter[str]]] = {kind: defaultdict(Counter) for kind in KINDS}
-    with ExitStack() as stack:
+    sums: dict[str, dict[str, Counter[str]]] = {kind: defaultdict(Counter) for kind in kinds}
+    with segmenter.on_threads(), ExitStack() as stack:
         *tables, geojson = (
             stack.enter_context(stack.enter_context(replacing(folder / name)).open("w", encoding="utf-8"))
-            for name in (*(f"{kind}.csv" for kind in KINDS), "nuclei.geojson")
+            for name in (*(f"{kind}.csv" for kind in kinds), "nuclei.geojson")
         )
         for table in tables:
-            table.write(",".join(OBJECT_COLUMNS) + "\n")
-        geojson.write('{"type": "FeatureCollection", "features": [')
+            table.write(",".join(OBJECT_COLUMNS + ["lymphocyte_like"] * (segmenter.name != PAPER)) + "\n")
+        about = json.dumps({"segmenter": segmenter.name})
+        geojson.write(f'{{"type": "FeatureCollection", "metadata": {about}, "features": [')
         separator = "\n"
-        for region, results in (one for group in map_ahead(measure, groups()) for one in group):
+        for region, results in map_ahead(measure, tiles()):
             for table, (kind, (own, rows, outlines)) in zip(tables, results.items(), strict=True):
                 sums[kind][region].update(own)
                 table.write(rows)
@@ -115,15 +136,15 @@ def measure_slide(
                     geojson.write(separator + outlines)
                     separator = ",\n"
         geojson.write("]}\n")
-    return {kind: {region: dict(own) for region, own in sums[kind].items()} for kind in KINDS}, np.vstack(measured)
+    return {kind: {region: dict(own) for region, own in sums[kind].items()} for kind in kinds}, np.vstack(measured)
 
 
-def nuclear_sums(pixels: np.ndarray) -> dict[str, float]:
-    segmentation = Segmentation(pixels)
-    return tile_sums(segmentation, Shapes(segmentation.objects("nuclei")).features(MPP))
+def nuclear_sums(finder: Finder, box: np.ndarray) -> dict[str, float]:
+    objects = finder()
+    return tile_sums(objects, Shapes(objects.labels["nuclei"]).features(MPP), box)
 
 
-def sampled_features(slide: Slide, tiles: pd.DataFrame) -> dict[str, float]:
+def sampled_features(slide: Slide, tiles: pd.DataFrame, segmenter: Segmenter) -> dict[str, float]:
     """The features of the nuclei around the centres of an even sample of a model's tiles."""
     TileReader(slide, TILING)  # Refuses a scan that is too coarse.
     boxes = boxes_of(tiles)[np.linspace(0, len(tiles) - 1, min(SAMPLED_TILES, len(tiles))).astype(int)]
@@ -131,6 +152,8 @@ def sampled_features(slide: Slide, tiles: pd.DataFrame) -> dict[str, float]:
     corners = ((boxes[:, :2] + boxes[:, 2:] - side) / 2).clip(0, np.subtract(slide.size, side).clip(min=0))
 
     def measure(corner: np.ndarray) -> dict[str, float]:
-        return isolated(nuclear_sums, slide.read(np.r_[corner, corner + side][None], (TILING.tile_px,) * 2)[0])
+        window = Window.around(slide, np.r_[corner, corner + side], segmenter.margin)
+        return isolated(nuclear_sums, segmenter.finder(window), window.box)
 
-    return means(pd.DataFrame(map_ahead(measure, corners)).sum().to_dict())
+    with segmenter.on_threads():
+        return means(pd.DataFrame(map_ahead(measure, corners)).sum().to_dict())

@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 import shapely
 
-from monai_apps.cohort.manifest import IHC_FILES, SOURCES, Case
+from monai_apps.cohort.manifest import FURTHER_FILES, SOURCES, Case
 from monai_apps.cohort.tables import read_table
 from monai_apps.digests import digest, file_digest
 from monai_apps.errors import UserError
@@ -29,7 +29,7 @@ CORRECTIONS = "corrections.csv"
 EARLIER = "earlier.csv"
 DRAWN_RECORD = ".tumor.drawn.json"
 # The first two would be another slide's paths from here, and a split would leave nothing to train on.
-NOT_CARRIED = (*SOURCES, *IHC_FILES, "split")
+NOT_CARRIED = (*SOURCES, *FURTHER_FILES, "split")
 
 
 def moved(path: Path, was_out: str, out: Path) -> Path:

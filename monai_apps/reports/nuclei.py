@@ -1,6 +1,7 @@
 """Pictures of the nuclear pipeline: sample tiles with their objects, and box plots by class."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,30 +10,43 @@ from PIL import Image, ImageDraw
 from skimage.segmentation import find_boundaries
 
 from monai_apps.cohort.labels import BIOMARKERS
-from monai_apps.nuclei.segment import KINDS, Segmentation
+from monai_apps.nuclei.objects import PAPER, Objects, Segmenter, Window
+from monai_apps.nuclei.segment import MPP
+from monai_apps.nuclei.shapes import Shapes
+from monai_apps.nuclei.slide import TILING
 from monai_apps.reports.picture import LINE, font, save_png
 from monai_apps.reports.plots import draw_boxes, new_figure, save_figure
 
-OBJECT_EDGE, PIGMENT_EDGE = (255, 235, 0), (0, 220, 255)
+OBJECT_EDGE, LYMPHOCYTE_EDGE, PIGMENT_EDGE = (255, 235, 0), (0, 255, 70), (0, 220, 255)
 PANELS_ACROSS, GAP = 6, 8
 
 
-def write_overlays(path: Path, slide_id: str, samples: Sequence[tuple[str, np.ndarray]], otsu_factor: float) -> None:
-    side = len(samples[0][1])
+def outlined(window: Window, objects: Objects, kind: str) -> np.ndarray:
+    drawn, labels = window.pixels.copy(), objects.labels[kind]
+    like = objects.lymphocyte_like(Shapes(labels).features(MPP))
+    edges = find_boundaries(labels, mode="inner")
+    drawn[edges] = OBJECT_EDGE
+    if like is not None:
+        drawn[edges & np.r_[False, like][labels]] = LYMPHOCYTE_EDGE
+    drawn[find_boundaries(objects.pigment, mode="inner")] = PIGMENT_EDGE
+    return window.inside(drawn)
+
+
+def write_overlays(path: Path, slide_id: str, samples: Sequence[tuple[str, Window]], segmenter: Segmenter) -> None:
+    side, kinds = TILING.tile_px, segmenter.kinds
     page = Image.new(
-        "RGB", (max(len(samples), 3) * (side + GAP) + GAP, len(KINDS) * (side + LINE + GAP) + 2 * LINE), "white"
+        "RGB", (max(len(samples), 3) * (side + GAP) + GAP, len(kinds) * (side + LINE + GAP) + 3 * LINE), "white"
     )
     draw = ImageDraw.Draw(page)
-    draw.text((GAP, GAP), f"{slide_id}: objects (yellow) and pigment (cyan); tiles of 149.5 µm", "black", font())
-    for column, (region, tile) in enumerate(samples):
-        segmentation = Segmentation(tile, otsu_factor)
-        for row, kind in enumerate(KINDS):
-            drawn, objects = tile.copy(), segmentation.objects(kind)
-            drawn[find_boundaries(objects, mode="inner")] = OBJECT_EDGE
-            drawn[find_boundaries(segmentation.pigment, mode="inner")] = PIGMENT_EDGE
-            left, top = GAP + column * (side + GAP), 2 * LINE + row * (side + LINE + GAP)
-            draw.text((left, top), f"{region}: {objects.max()} {kind}", "black", font())
-            page.paste(Image.fromarray(drawn), (left, top + LINE))
+    draw.text((GAP, GAP), f"{slide_id}: tiles of 149.5 µm. Segmenter: {segmenter.name}", "black", font())
+    key = "Yellow: objects. " + "Green: lymphocyte-like. " * (segmenter.name != PAPER) + "Cyan: pigment"
+    draw.text((GAP, GAP + LINE), key, "black", font())
+    for column, (region, window) in enumerate(samples):
+        objects = segmenter.finder(replace(window, whole_only=False))()
+        for row, kind in enumerate(kinds):
+            left, top = GAP + column * (side + GAP), 3 * LINE + row * (side + LINE + GAP)
+            draw.text((left, top), f"{region}: {kind}", "black", font())
+            page.paste(Image.fromarray(outlined(window, objects, kind)), (left, top + LINE))
     save_png(path, page)
 
 

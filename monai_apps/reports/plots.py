@@ -99,11 +99,12 @@ def draw_reliability(axes: Axes, rows: pd.DataFrame, name: str, gaps: str, indep
 
 def draw_curves(panels: Sequence[Axes], curves: pd.DataFrame, name: str) -> None:
     loss, area = panels
-    (line,) = area.plot(curves.epoch, curves.val_auc, marker=".", label=textwrap.fill(name, 30))
+    key = "val_f1" if "val_f1" in curves else "val_auc"
+    (line,) = area.plot(curves.epoch, curves[key], marker=".", label=textwrap.fill(name, 30))
     loss.plot(curves.epoch, curves.train_loss, color=line.get_color(), marker=".")
     loss.plot(curves.epoch, curves.val_loss, color=line.get_color(), marker=".", linestyle="--")
     loss.set(xlabel="Epoch", ylabel="Loss (solid: training, dashed: validation)")
-    area.set(xlabel="Epoch", ylabel="Validation AUC")
+    area.set(xlabel="Epoch", ylabel=f"Validation {key[4:].upper()}")
     for axes in panels:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if name:

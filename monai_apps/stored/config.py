@@ -14,11 +14,13 @@ KINDS = {
     **dict.fromkeys(["tumornet", "pretrained", "study_splits"], PATH),
     **dict.fromkeys(["run_name", "parent_run"], NAME),
     **dict.fromkeys(["device", "amp", "cache_gb"], MACHINE),
-    **dict.fromkeys(["backbone", "target", "classes", "tumor_label"], TEXT),
+    **dict.fromkeys(["backbone", "title", "target", "classes", "tumor_label"], TEXT),
     **dict.fromkeys(["max_steps", "tiles_per_epoch", "val_tiles_per_slide", "patience", "folds"], COUNT),
 }
 """The keys whose default does not say what they are. Any other key needs no entry but its line in the config."""
 FROZEN = (".FrozenEncoder", ".NoEncoder")
+NUCLEI = "nuclei"
+"""The recipe of a segmenter."""
 TRAINED_MARK = "# --- As trained."
 REFERENCE = re.compile(r"@(\w+(?:(?:#|::)\w+)*)")
 
@@ -33,7 +35,7 @@ def is_incidental(key: str) -> bool:
 
 
 def shipped(folder: str) -> Path:
-    """`bundles` or `mlflow`: inside the package in a wheel, beside it in a checkout."""
+    """`bundles`, `models` or `mlflow`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / folder if (package / folder).is_dir() else package.parent / folder
 

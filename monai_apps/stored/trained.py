@@ -18,7 +18,8 @@ from monai_apps.stats.chance import chance_caution
 from monai_apps.stats.class_calibration import ClassCalibration, Rule
 from monai_apps.stats.fusion import Fusion
 from monai_apps.stored import format1
-from monai_apps.stored.config import Config
+from monai_apps.stored.config import NUCLEI, Config, shipped
+from monai_apps.tracking.registry import model_folder
 
 FORMAT_VERSION = 2
 METADATA = "configs/metadata.json"
@@ -28,6 +29,8 @@ AS_TRAINED = "configs/inference.json"
 TRAINING_CONFIG = "configs/train.yaml"
 SUMMARY = "docs/summary.json"
 TUMORNET_FOLDER = "models/tumornet"
+SEGMENTER_FOLDER = "models/segmenter"
+"""In a fused bundle. With none, its nuclei are those of the paper's recipe."""
 WRITTEN_FOLDERS = ("configs", "models", "docs")
 SHAREABLE_FOLDERS = (*WRITTEN_FOLDERS, "scripts")
 """All but `eval`, which names patients. `scripts` holds a user's own steps."""
@@ -69,6 +72,10 @@ class Trained:
         return SYNTHETIC_NOTE if self.synthetic else ""
 
     @property
+    def has_segmenter(self) -> bool:
+        return f"{SEGMENTER_FOLDER}/{METADATA}" in self.checksums
+
+    @property
     def identity(self) -> str:
         own = digest(asdict(self) | {"formerly": {}})
         return self.formerly.get(own, own)
@@ -84,8 +91,8 @@ class Trained:
         for name, checksum in self.checksums.items():
             if not (root / name).is_file() or file_digest(root / name) != checksum:
                 raise UserError(f"{root / name}: missing or damaged; copy the trained bundle again")
-        if self.has_tumornet:
-            read_trained(root / TUMORNET_FOLDER).verify(root / TUMORNET_FOLDER)
+        for folder in [TUMORNET_FOLDER] * self.has_tumornet + [SEGMENTER_FOLDER] * self.has_segmenter:
+            read_trained(root / folder).verify(root / folder)
 
 
 def read_trained(root: Path) -> Trained:
@@ -105,6 +112,19 @@ def read_trained(root: Path) -> Trained:
         raise UserError(f"{root}: not a trained bundle (no {METADATA}); give the output_dir of a training") from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{root / METADATA}: damaged; copy the trained bundle again") from error
+
+
+def refuse_segmenter(root: Path, trained: Trained) -> None:
+    if trained.recipe == NUCLEI:
+        raise UserError(f"{root}: this bundle finds nuclei; give it to melapath nuclei as --segmenter")
+
+
+def segmenter_folder(model: str | None) -> Path:
+    """With None, the shipped one."""
+    root = model_folder(model) if model else shipped("models") / NUCLEI
+    if (recipe := read_trained(root).recipe) != NUCLEI:
+        raise UserError(f"{root}: a {recipe} bundle, which finds no nuclei; give a trained nuclei bundle")
+    return root
 
 
 def read_finished(root: Path) -> Trained:

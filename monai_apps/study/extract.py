@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from monai_apps.cohort.assemble import relative
-from monai_apps.cohort.manifest import IHC_FILES, SOURCES, Case, inputs_of, name_key
+from monai_apps.cohort.manifest import FURTHER_FILES, SOURCES, Case, inputs_of, name_key
 from monai_apps.cohort.tables import read_table
 from monai_apps.digests import digest
 from monai_apps.errors import NoCall, SlideError, UserError, remarks
@@ -138,7 +138,7 @@ class Extractor:
         cohort, embeddings, slides = [], [], []
         for case, result in zip(cases, results, strict=True):
             names = {"slide_id": case.slide_id, "patient": case.patient}
-            paths = {name: file for name in ("slide", "annotation", *IHC_FILES) if (file := getattr(case, name))}
+            paths = {name: file for name in ("slide", "annotation", *FURTHER_FILES) if (file := getattr(case, name))}
             own = names | {name: relative(file, self.out) for name, file in paths.items()}
             own |= {"features": f"{case.slide_id}.h5" * ("embedding" in result)}
             own |= {"mpp": str(case.given_mpp)} if case.given_mpp else {}

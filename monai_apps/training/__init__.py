@@ -10,7 +10,9 @@ from monai_apps.training.feature_cache import CachedEncoder
 from monai_apps.training.features import HeadDataset, commonest_features, padded, slide_features, standardized
 from monai_apps.training.finalize import fit_familiarity
 from monai_apps.training.handlers import ShareBatchNorm, WeightAverage
+from monai_apps.training.pictures import LabelledPictures
+from monai_apps.training.segmenter import start_segmenter
 from monai_apps.training.stage import Stage
 from monai_apps.training.tiles import CohortTiles
 from monai_apps.training.trainer import TileTrainer
-from monai_apps.training.validation import ValidationAUC
+from monai_apps.training.validation import ValidationAUC, ValidationF1

@@ -15,7 +15,9 @@ from monai_apps.errors import UserError, some
 from monai_apps.files import write_csv, write_text
 from monai_apps.inference.bundle import load_model
 from monai_apps.inference.model import SlideModel
-from monai_apps.nuclei.slide import ALL_FEATURES
+from monai_apps.inference.segmenter import NucleusFinder
+from monai_apps.nuclei.objects import PAPER, Segmenter
+from monai_apps.nuclei.slide import ALL_FEATURES, LYMPHOCYTE_SHARE
 from monai_apps.ownership import claim, discard
 from monai_apps.progress import say, track
 from monai_apps.reports.evaluation import Evaluation, write_evaluation
@@ -26,7 +28,8 @@ from monai_apps.stats.comparison import RunResults, paired_tests
 from monai_apps.stats.fusion import IMAGE, NUCLEAR_PREFIX
 from monai_apps.stats.metrics import describe_auc
 from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
-from monai_apps.stored.trained import SUMMARY, bundle_parts, caution_of, read_finished, read_summary
+from monai_apps.stored.sharing import copy_shareable
+from monai_apps.stored.trained import SEGMENTER_FOLDER, SUMMARY, bundle_parts, caution_of, read_finished, read_summary
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
 from monai_apps.training.derived import inherited_settings, refuse_finished, write_derived
 from monai_apps.training.folder import BUNDLE_FILES
@@ -38,10 +41,15 @@ from monai_apps.training.record import record_bundle
 UNFINISHED = ".fusing"
 
 
-def wanted_columns(columns: Sequence[str], nuclear: Sequence[str], cases: Sequence[Case]) -> list[str]:
+def wanted_columns(
+    columns: Sequence[str], nuclear: Sequence[str], cases: Sequence[Case], counts_lymphocytes: bool
+) -> list[str]:
     available = [name for name in cases[0].facts if any(case.facts[name] for case in cases)]
     clinical = list(map(column_name, columns))
-    for names, choices, what in ((clinical, available, "clinical column"), (nuclear, ALL_FEATURES, "nuclear feature")):
+    for names, choices, what in (
+        (clinical, available, "clinical column"),
+        (nuclear, [*ALL_FEATURES, *[LYMPHOCYTE_SHARE] * counts_lymphocytes], "nuclear feature"),
+    ):
         if unknown := [name for name in names if name not in choices]:
             raise UserError(
                 f"no {what} '{unknown[0]}'; choose from {some(choices, 20) or 'none: add one to the manifest'}"
@@ -74,24 +82,36 @@ def roles(model: SlideModel, cases: Sequence[Case], independent: bool) -> list[t
 
 
 def fuse(
-    root: Path, cases: Sequence[Case], columns: Sequence[str], nuclear: Sequence[str], out: Path, independent: bool
+    root: Path,
+    cases: Sequence[Case],
+    columns: Sequence[str],
+    nuclear: Sequence[str],
+    segmenter: Segmenter,
+    out: Path,
+    independent: bool,
 ) -> int:
-    trained, added = read_finished(root), wanted_columns(columns, nuclear, cases)
+    trained, added = read_finished(root), wanted_columns(columns, nuclear, cases, segmenter.name != PAPER)
     if not isinstance(trained.calibration, Calibration) or trained.fusion:
         raise UserError(f"{root}: cannot be fused; give a biomarker of two classes, as its training left it")
     if trained.model.casefold() in added:
         raise UserError(f"{trained.model} is what this model predicts; leave it out of --columns")
     refuse_finished(out, UNFINISHED)
+    if nuclear and any(case.nuclei for case in cases):
+        say(f"The nuclei column is not used: a fused model finds its own nuclei, with {segmenter.name}")
     model = load_model(root)
     work = roles(model, cases, independent)
     check_columns([case for case, _ in work], model.target, added)
     inputs = [*inputs_of(cases), *bundle_parts([root])]
     with claim(out, [*BUNDLE_FILES, UNFINISHED], inputs), Run.start(out.resolve().name) as run:
-        slides = [score_slide(case, model.only(fold), added) for case, fold in track(work, len(work), "Scoring")]
-        return write_fused(model, slides, added, out, run)
+        slides = [
+            score_slide(case, model.only(fold), added, segmenter) for case, fold in track(work, len(work), "Scoring")
+        ]
+        return write_fused(model, slides, added, segmenter, out, run)
 
 
-def write_fused(model: SlideModel, slides: Sequence[HeldOut], added: list[str], out: Path, run: Run) -> int:
+def write_fused(
+    model: SlideModel, slides: Sequence[HeldOut], added: list[str], segmenter: Segmenter, out: Path, run: Run
+) -> int:
     error_rate, cases = model.rule.error_rate, [one.case for one in slides]
     fusion, answers = fused(slides, [IMAGE, *added], error_rate)
     # On the same slides, so that the three figures can stand side by side.
@@ -108,10 +128,13 @@ def write_fused(model: SlideModel, slides: Sequence[HeldOut], added: list[str], 
     values = [(column, *pair) for column, weights in fusion.categories.items() for pair in weights.items()]
     write_csv(out / "eval/categories.csv", pd.DataFrame(values, columns=["column", "value", "weight"]))
     changes = {"fusion": fusion.sealed(), "caution": "", "settings_digest": digest(model.identity, added)}
+    if isinstance(segmenter, NucleusFinder):
+        copy_shareable(segmenter.root, out / SEGMENTER_FOLDER)
     trained = write_derived(model, out, cases, answers[0].rule, mlflow_run=run.id, **changes)
     settings = {"model": model.name, "tile_um": trained.tile_um, "tile_px": trained.tile_px}
     settings |= inherited_settings(model)
-    settings |= {"fused_with": ", ".join(added), "image_model": model.trained.identity}
+    nuclear = f" (segmenter: {segmenter.name})" * any(name.startswith(NUCLEAR_PREFIX) for name in added)
+    settings |= {"fused_with": ", ".join(added) + nuclear, "image_model": model.trained.identity}
     write_summary(out / SUMMARY, model.target, settings, splits, figures)
     cells = {"caution": caution_of(trained, read_summary(out)), "version": trained.version}
     for name, own in by_id.items():

@@ -12,6 +12,7 @@ from monai_apps.cohort.splits import draw_folds
 from monai_apps.errors import NoCall, SlideError, UserError, some
 from monai_apps.inference.decision import fusion_facts
 from monai_apps.inference.model import SlideModel
+from monai_apps.nuclei.objects import Segmenter
 from monai_apps.reports.prediction import Prediction
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS, fit_calibration
 from monai_apps.stats.fusion import IMAGE, NUCLEAR_PREFIX, Design, Fusion, known
@@ -29,11 +30,11 @@ class HeldOut:
     facts: dict[str, object]
 
 
-def score_slide(case: Case, model: SlideModel, columns: list[str]) -> HeldOut:
+def score_slide(case: Case, model: SlideModel, columns: list[str], segmenter: Segmenter) -> HeldOut:
     image, facts = model.predict(case), {}
     if image.scores and image.score is not None:
         try:
-            everything = fusion_facts(case, None, image.scores, image.score, columns)
+            everything = fusion_facts(case, None, image.scores, image.score, columns, segmenter)
             facts = {name: everything[name] for name in (IMAGE, *columns)}
         except SlideError as error:
             image = image.without_answer(error)

@@ -68,10 +68,11 @@ class Curves:
             self.show(engine, f"step {len(engine.losses)} of {engine.state.epoch_length}")
 
     def record(self, engine: Engine) -> None:
+        key = "val_f1" if "val_f1" in self.validator.state.metrics else "val_auc"
         values = {
             "train_loss": sum(ranks.from_all(engine.state.metrics["train_loss"])) / ranks.count(),
             "val_loss": self.validator.state.metrics["val_loss"],
-            "val_auc": self.validator.state.metrics["val_auc"],
+            key: self.validator.state.metrics[key],
             "learning_rate": self.learning_rate,
         }
         epoch = engine.state.epoch
@@ -82,7 +83,7 @@ class Curves:
             self.run.log(metrics={prefix + key: value for key, value in values.items()}, step=epoch)
         is_last = epoch == engine.state.max_epochs or engine.should_terminate
         if is_last or time.monotonic() - self.last_line > SECONDS_BETWEEN_EPOCHS:
-            self.show(engine, f"loss {values['train_loss']:.3f}, validation AUC {values['val_auc']:.3f}")
+            self.show(engine, f"loss {values['train_loss']:.3f}, validation {key[4:].upper()} {values[key]:.3f}")
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self.rows}

@@ -15,7 +15,18 @@ from monai_apps.stored.sharing import without_paths
 from monai_apps.training.defaults import with_defaults
 from monai_apps.training.tiles import CohortTiles
 
-STEPS = ("recipe", "tiles", "stages", "encoder", "head_def", "familiarity", "calibration", "run_name", "parent_run")
+STEPS = (
+    "recipe",
+    "tiles",
+    "stages",
+    "encoder",
+    "head_def",
+    "familiarity",
+    "calibration",
+    "run_name",
+    "parent_run",
+    "title",
+)
 SHARED_BY_FOLDS = ("cohort", "cache", "finder", "tiles")
 
 
@@ -42,7 +53,7 @@ class Settings:
             defaults = recipe(request.config["recipe"], "foundation.yaml") | defaults
         config = with_defaults({key: value for key, value in request.as_meant(defaults).items() if key != "_meta_"})
         refuse_unused(config, request.options(defaults))
-        if config["pretrained"] == "@tumornet" and not config["tumornet"]:
+        if config["pretrained"] == "@tumornet" and not config.get("tumornet"):
             raise UserError("no tumornet is given; add --tumornet")
         return cls(config, request.folder.parent / "scripts")
 
@@ -108,5 +119,5 @@ class Settings:
 
 
 def refuse_unused(config: Config, options: Iterable[str]) -> None:
-    what = f"this training of {config['recipe']}" + " on the manifest's features" * (config["encoder"] is None)
+    what = f"this training of {config['recipe']}" + " on the manifest's features" * (config.get("encoder", ...) is None)
     refuse_ignored(config, used_by(config), options, what)

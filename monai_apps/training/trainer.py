@@ -46,8 +46,9 @@ class TileTrainer(SupervisedTrainer):
         self.losses = []
         seed = int(np.random.SeedSequence([self.seed, self.state.epoch, ranks.rank()]).generate_state(1)[0])
         torch.manual_seed(seed)
-        if isinstance(transform := getattr(self.prepare_batch, "transform", None), Compose):
-            transform.set_random_state(seed)
+        for number, owner in enumerate([self.prepare_batch, getattr(self.data_loader, "dataset", None)]):
+            if isinstance(transform := getattr(owner, "transform", None), Compose):
+                transform.set_random_state(seed ^ number)
         if hasattr(batches := getattr(self.data_loader, "batch_sampler", None), "set_epoch"):
             batches.set_epoch(self.state.epoch)  # type: ignore[union-attr]
 

@@ -5,13 +5,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from ignite.engine import Engine, Events
 from ignite.metrics import Metric
 
 from monai_apps.errors import UserError
 from monai_apps.inference import ranks
 from monai_apps.networks.loss import OFF_TUMOR
+from monai_apps.nuclei.matching import f1_of, match
+from monai_apps.nuclei.objects import split_nuclei
 from monai_apps.stats.auc import mean_auc, nearest_corner_threshold
+
+DIVERGED = "the network's validation scores are not finite: training diverged; lower --learning_rate"
 
 
 class ValidationAUC(Metric):
@@ -40,7 +45,7 @@ class ValidationAUC(Metric):
         tiles = pd.concat(ranks.from_all(pd.concat(self.batches)))
         labels, logs = tiles.pop("label"), tiles.to_numpy()
         if not np.isfinite(logs).all():
-            raise UserError("the network's validation scores are not finite: training diverged; lower --learning_rate")
+            raise UserError(DIVERGED)
         units = np.exp(tiles).assign(label=labels)
         units = units.groupby(level=0).mean() if self.level == "slide" else units
         truth, probabilities = units.pop("label").to_numpy(), units.to_numpy()
@@ -55,8 +60,34 @@ class ValidationAUC(Metric):
         engine.state.metrics.update(self.by_products)
 
 
+class ValidationF1(Metric):
+    """That of whole nuclei. Also sets `val_loss`."""
+
+    def reset(self) -> None:
+        self.counts, self.losses = np.zeros(3), []  # type: ignore[var-annotated]
+
+    def iteration_completed(self, engine: Engine) -> None:
+        state: Any = engine.state
+        self.update((state.output["pred"], state.output["label"], state.batch["nuclei"]))
+
+    def update(self, output: tuple[torch.Tensor, ...]) -> None:
+        logits, classes, nuclei = (part.cpu() for part in output)
+        if not logits.isfinite().all():
+            raise UserError(DIVERGED)
+        self.losses.append(float(F.cross_entropy(logits, classes, ignore_index=-1)))
+        for maps, truth in zip(logits.softmax(1).numpy(), nuclei.numpy(), strict=True):
+            self.counts += [*match(truth, split_nuclei(maps)).values()]
+
+    def compute(self) -> float:
+        return float(f1_of(self.counts))
+
+    def completed(self, engine: Engine, name: str) -> None:
+        super().completed(engine, name)
+        engine.state.metrics["val_loss"] = float(np.mean(self.losses))
+
+
 class KeepBest:
-    """Keeps the validator's weights of the best AUC, ties going to the lower loss. `patience` ends a run early."""
+    """Keeps the validator's weights of the best metric, ties going to the lower loss. `patience` ends it early."""
 
     def __init__(self, validator: Any, patience: int | None = None, last: bool = False) -> None:
         self.validator, self.last = validator, last
@@ -85,4 +116,4 @@ class KeepBest:
 
 
 def merit(metrics: dict[str, float]) -> tuple[float, float]:
-    return round(metrics["val_auc"], 9), -metrics["val_loss"]
+    return round(metrics.get("val_auc", metrics.get("val_f1", 0)), 9), -metrics["val_loss"]

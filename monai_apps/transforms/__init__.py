@@ -3,6 +3,7 @@
 from monai_apps.transforms.augment import RandColorJitter, RandCrop, RandFlip, RandQuarterTurn, RandResizedCrop
 from monai_apps.transforms.batches import CenterCrop, PrepareOnDevice, ToUnitRange
 from monai_apps.transforms.cache import TileCache
+from monai_apps.transforms.nuclei import ToInsideAndEdged
 from monai_apps.transforms.stain import RandStain
 from monai_apps.transforms.wsi import ListTilesd, LoadTiled, WSITileDataset, without_random
 
@@ -18,6 +19,7 @@ __all__ = [
     "RandResizedCrop",
     "RandStain",
     "TileCache",
+    "ToInsideAndEdged",
     "ToUnitRange",
     "WSITileDataset",
     "without_random",

@@ -12,12 +12,14 @@ from scipy.ndimage import binary_dilation
 from monai_apps.cohort.labels import BIOMARKERS
 from monai_apps.cohort.manifest import Case, inputs_of
 from monai_apps.cohort.seen import refuse_copies, refuse_shared
-from monai_apps.digests import digest
-from monai_apps.errors import NoCall, SlideError, UserError, remarks
+from monai_apps.digests import digest, stamp
+from monai_apps.errors import NoCall, SlideError, UserError, remarks, some
 from monai_apps.files import Receipt, write_csv
 from monai_apps.nuclei.cohort import FEATURE_COLUMNS, FOLDS, MODELS, cross_validate, feature_tests, patient_features
+from monai_apps.nuclei.drawn import IMPORTED, Detections
+from monai_apps.nuclei.objects import PAPER, Segmenter
 from monai_apps.nuclei.segment import KINDS
-from monai_apps.nuclei.slide import TILING, measure_slide, region_of
+from monai_apps.nuclei.slide import TILING, count_of, measure_slide, region_of, window_of
 from monai_apps.ownership import claim, discard, discard_matching, in_folders
 from monai_apps.progress import say, track
 from monai_apps.reports.evaluation import evaluation_files, write_evaluation
@@ -37,7 +39,19 @@ if TYPE_CHECKING:
 
 OVERLAYS = {"tumor": 4, "other": 2, "border": 1, "tissue": 6}
 SLIDE_FILES = (*(f"{kind}.csv" for kind in KINDS), "nuclei.geojson", "overlays.png")
-SLIDE_COLUMNS = ["slide_id", "patient", "status", "reason", "tumor_from", "tiles", "tumor_tiles", *KINDS, "otsu_factor"]
+METHOD = ("otsu_factor", "segmenter")
+SLIDE_COLUMNS = [
+    "slide_id",
+    "patient",
+    "status",
+    "reason",
+    "tumor_from",
+    "tiles",
+    "tumor_tiles",
+    *KINDS,
+    "lymphocyte_like",
+    *METHOD,
+]
 RECEIPT = ".nuclei.json"
 # These are about one run's cohort, so none outlives that run.
 ANALYSIS = (
@@ -54,9 +68,24 @@ Result = dict[str, Any]
 class Pathomics:
     out: Path
     tumornet: "TumorFinder | None"
-    otsu_factor: float
+    segmenter: Segmenter | None
+    """With None, the nuclei are those of the manifest's column."""
+
+    @property
+    def method(self) -> dict[str, Any]:
+        name = self.segmenter.name if self.segmenter else IMPORTED
+        return {"otsu_factor": getattr(self.segmenter, "otsu_factor", None), "segmenter": name}
+
+    def is_own(self, result: Result) -> bool:
+        """Results that name no segmenter are the paper's."""
+        return self.method.items() <= ({"segmenter": PAPER} | result).items()
 
     def run(self, cases: Sequence[Case], external: Sequence[Case]) -> int:
+        if not self.segmenter and (without := [case.slide_id for case in (*cases, *external) if not case.nuclei]):
+            raise UserError(
+                f"no nuclei file for {some(without)}, and two segmenters' nuclei cannot be compared; "
+                "give every slide one, or choose a --segmenter for all"
+            )
         if self.tumornet and not self.tumornet.target.outlined:
             raise UserError(f"{self.tumornet.root}: a {self.tumornet.name} bundle; give --model a trained TumorNet")
         if external:
@@ -75,7 +104,7 @@ class Pathomics:
         with claim(self.out, writes, inputs_of([*cases, *external])):
             listed, all_features, earlier = self.without_outdated([*cases, *external])
             results = [self.slide_result(case, self.out / own) for case, own in track(folders, len(folders), "Nuclei")]
-            slides = pd.DataFrame(results, columns=SLIDE_COLUMNS).assign(otsu_factor=self.otsu_factor).convert_dtypes()
+            slides = pd.DataFrame(results, columns=SLIDE_COLUMNS).assign(**self.method).convert_dtypes()
             listed.write(slides)
             everyone = [
                 replace(case, slide_id=str(n), patient=case.patient_or_slide)
@@ -83,9 +112,9 @@ class Pathomics:
             ]
             sums = [own.get("sums", {}) for own in (*results, *(result for _, result in earlier))]
             features = patient_features(everyone, {str(n): own for n, own in enumerate(sums)})
-            all_features.write(features.assign(otsu_factor=self.otsu_factor))
+            all_features.write(features.assign(**self.method))
             counts = ", ".join(f"{count} {status}" for status, count in slides.status.value_counts().items())
-            say(f"{counts}; {slides.nuclei.sum()} nuclei: {self.out / 'features.csv'}")
+            say(f"{counts}; {slides.nuclei.sum()} nuclei ({self.method['segmenter']}): {self.out / 'features.csv'}")
             note = "synthetic slides" * any(result.get("synthetic", False) for result in results)
             self.analyse(everyone[: len(slides)], slides.status.tolist(), features, note)
         return int((slides.status == SlideError.status).any())
@@ -94,7 +123,9 @@ class Pathomics:
         """Both tables less what this run changes, and the earlier slides of its patients, which are pooled with it."""
         discard_matching(self.out, ANALYSIS)
         listed = SlideTable(self.out / "slides.csv", SLIDE_COLUMNS)
-        features = SlideTable(self.out / "features.csv", [*FEATURE_COLUMNS, "otsu_factor"])
+        features = SlideTable(self.out / "features.csv", [*FEATURE_COLUMNS, *METHOD])
+        for table in (listed, features):
+            table.rows["segmenter"] = table.rows.segmenter.astype(object).fillna(PAPER)
         before = [Case(slide=Path(), slide_id=row.slide_id, patient=row.patient) for row in listed.rows.itertuples()]
         again = {case.slide_id for case in cases}
         patients = {case.patient_or_slide for case in (*cases, *before) if case.slide_id in again}
@@ -102,14 +133,16 @@ class Pathomics:
         features.withdraw(features.rows.patient.isin(patients))
         others = [case for case in before if case.patient in patients and case.slide_id not in again]
         earlier = [(case, Receipt(self.out / case.slide_id / RECEIPT).read(None) or {}) for case in others]
-        return listed, features, [(case, own) for case, own in earlier if own.get("otsu_factor") == self.otsu_factor]
+        return listed, features, [(case, own) for case, own in earlier if self.is_own(own)]
 
     def slide_result(self, case: Case, folder: Path) -> Result:
         finder = self.tumornet.identity if self.tumornet and not case.annotation else None
-        inputs = digest(case.fingerprint(), finder, self.otsu_factor, code_version())
+        method = self.segmenter.identity if self.segmenter else stamp(Path(str(case.nuclei)))
+        inputs = digest(case.fingerprint(), finder, method, code_version())
         receipt, files = Receipt(folder / RECEIPT), [folder / name for name in SLIDE_FILES]
-        source = {"slide": str(case.slide.resolve()), "otsu_factor": self.otsu_factor}
-        if not case.slide.exists() and source.items() <= (result := receipt.read(None) or {}).items():
+        source = {"slide": str(case.slide.resolve()), **self.method}
+        result = {} if case.slide.exists() else receipt.read(None) or {}
+        if result.get("slide") == source["slide"] and self.is_own(result):
             say(f"{case.slide_id}: {case.slide} is no longer there; its earlier result stays")
         elif (result := receipt.read(inputs)) is None:
             discard([receipt.path, *files] if case.slide.exists() else [])
@@ -138,20 +171,29 @@ class Pathomics:
         reader = TileReader.of(survey, TILING)
         survey.require_scorable(TILING)
         cover, tumor_from, remark = self.tumor_cover(survey, reader)
-        sums, cells = measure_slide(reader, survey.tissue_cells(reader.grid), cover, self.otsu_factor, folder)
+        segmenter, cells = self.segmenter, survey.tissue_cells(reader.grid)
+        if segmenter is None:
+            segmenter = Detections(Path(str(case.nuclei)), survey)
+            bare = len(cells) - len(cells := segmenter.covered(cells, reader.grid.step))
+            remark = remarks(remark, segmenter.remark, f"{bare} tiles hold no detection, and are left out" * bool(bare))
+        sums, cells = measure_slide(reader, cells, cover, segmenter, folder)
         if not len(cells):
             raise NoCall(NO_WHOLE_TILE)
         regions, shuffled = np.array(region_of(cover, cells)), np.random.default_rng(0).permutation(len(cells))
         chosen = [n for region, count in OVERLAYS.items() for n in shuffled[regions[shuffled] == region][:count]]
-        samples = [(regions[n], reader.read(cells[n : n + 1])[0]) for n in chosen]
-        write_overlays(folder / "overlays.png", case.slide_id, samples, self.otsu_factor)
+        boxes = reader.grid.boxes(cells)
+        windows = [window_of(survey.slide, boxes[n], reader.read(cells[[n]])[0], segmenter.margin) for n in chosen]
+        write_overlays(folder / "overlays.png", case.slide_id, [*zip(regions[chosen], windows, strict=True)], segmenter)
+        total = pd.DataFrame(sums["nuclei"].values()).sum()
+        brown = f"{total.brown:.0f} brown objects were taken for pigment" if total.get("brown") else ""
         return {
             "status": "ok",
-            "reason": remarks(remark, reader.remark, survey.slide.remark),
+            "reason": remarks(remark, brown, reader.remark, survey.slide.remark),
             "tumor_from": tumor_from,
             "tiles": len(cells),
             "tumor_tiles": int((regions == "tumor").sum()) if tumor_from else None,
-            **{kind: sum(own["objects"] for own in sums[kind].values()) for kind in KINDS},
+            **{kind: sum(map(count_of, own.values())) for kind, own in sums.items()},
+            "lymphocyte_like": int(total.lymphocytes) if "lymphocytes" in total else None,
             "sums": sums,
             "scan": case.scan,
             "synthetic": survey.slide.synthetic,
@@ -187,9 +229,7 @@ class Pathomics:
         run = Run.start(f"{scores.model} nuclei {model}")
         cohort = digest(sorted((case.patient, case.split, case.labels[scores.model]) for case, _ in labelled))
         settings = {"model": scores.model, "backbone": f"nuclei {model}", "folds": FOLDS, "cohort_digest": cohort}
-        run.log(
-            params=settings | {"otsu_factor": self.otsu_factor}, tags={"model": scores.model}, metrics=figures.flat()
-        )
+        run.log(params=settings | self.method, tags={"model": scores.model}, metrics=figures.flat())
         for file in (*figures.files, folder / PAIRED_SCORES, *shared):
             run.upload(file, RESULTS_ARTIFACT)
         run.end()
