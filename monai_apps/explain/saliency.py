@@ -1,4 +1,4 @@
-"""`melapath explain`: smoothed integrated gradients for each slide's highest- and lowest-scoring tiles."""
+"""`melapath explain`: evidence and smoothed integrated gradients for each slide's highest- and lowest-scoring tiles."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,13 +13,14 @@ from PIL import Image
 
 from monai_apps.cohort.manifest import Case, inputs_of
 from monai_apps.errors import NoCall, SlideError
+from monai_apps.explain.leaning import leaning
 from monai_apps.inference.bag import Bag
 from monai_apps.inference.model import SlideModel
 from monai_apps.nuclei.objects import Segmenter, Window
 from monai_apps.nuclei.segment import KINDS
 from monai_apps.ownership import claim, discard_matching, in_folders
 from monai_apps.progress import say, track
-from monai_apps.reports.prediction import in_words
+from monai_apps.reports.prediction import called_in, in_words
 from monai_apps.reports.saliency import Explained, write_sheet
 from monai_apps.reports.slide_table import SlideTable
 from monai_apps.slides.selection import Tiles
@@ -155,7 +156,7 @@ class Explainer:
         highest = min(self.tiles, -(-len(ranked) // 2))
         ends = pd.concat([ranked[:highest].assign(end="highest"), ranked[highest:][-self.tiles :].assign(end="lowest")])
         reader, rows, explained = TileReader(survey.slide, model.reader.tiling), [], []
-        device = model.reader.device
+        device, called = model.reader.device, called_in(prediction.row())
         for tile in track(ends.itertuples(), len(ends), f"{case.slide_id}, tiles"):
             cells = np.array([[tile.col, tile.row]])
             pixels = restain(torch.from_numpy(reader.read(cells)).permute(0, 3, 1, 2), scored.tiles.stain)[0]
@@ -175,8 +176,9 @@ class Explainer:
                 rows.append({"slide_id": case.slide_id, "model": model.name, "baseline": name} | place | share)
                 rows[-1]["segmenter"] = self.segmenter.name
             label = f"{tile.end}: {tile.probability:.2f}\ncol {tile.col}, row {tile.row}"
-            explained.append(Explained(label, pixels.permute(1, 2, 0).numpy(), maps))
-        write_sheet(sheet, f"{case.slide_id}, {model.name}: {in_words(prediction.row())}", model.note, explained)
+            explained.append(Explained(label, pixels.permute(1, 2, 0).numpy(), leaning(model, pixels, called), maps))
+        title = f"{case.slide_id}, {model.name}: {in_words(prediction.row())}"
+        write_sheet(sheet, title, model.note, model.target.phrase(called), reader.tiling.tile_um, explained)
         return rows
 
 

@@ -20,7 +20,9 @@ MAX_DOUBT = 0.3
 """A nucleus' mean probability of being background."""
 DENSITY = -np.log(np.arange(1, 257, dtype=np.float32) / 256)
 # Melanin takes at least as much blue as red, and nearly as much as green. Neither stain comes close.
-BROWN = 0.9
+BROWN, PIGMENT_DENSITY = 0.9, 0.8
+# Blood takes less red than this share of its green.
+BLOOD = 0.4
 LYMPHOCYTE_UM2, LYMPHOCYTE_ECCENTRICITY, LYMPHOCYTE_DENSITY = (8, 40), 0.85, 0.8
 """The last is in red light, above that of the palest quarter of the window, since stains differ."""
 
@@ -119,20 +121,29 @@ def split_nuclei(maps: np.ndarray) -> np.ndarray:
     return fill_objects(keeping(labels, (areas >= MIN_AREA_UM2 / MPP**2) & (doubt <= MAX_DOUBT * areas)))
 
 
+def is_brown(red: np.ndarray, green: np.ndarray, blue: np.ndarray) -> np.ndarray:
+    """In optical density. Blood passes too, and is no nucleus either."""
+    return (blue >= BROWN * green) & (blue >= red)
+
+
+def pigment_in(density: np.ndarray) -> np.ndarray:
+    """The paper's threshold also takes any dark H&E for pigment."""
+    red, green, blue = density
+    return ndimage.binary_opening(is_brown(red, green, blue) & (blue > PIGMENT_DENSITY) & (red > BLOOD * green))
+
+
 def screened(window: Window, label: Callable[[], np.ndarray]) -> Objects:
-    labels = label()
+    labels, density = label(), DENSITY[np.moveaxis(window.pixels, -1, 0)]
     y, x = np.nonzero(labels)
     areas = np.bincount(owners := labels[y, x], minlength=1)
     red, green, blue, across, down = (
-        np.bincount(owners, values, len(areas)) / areas.clip(1)
-        for values in (*DENSITY[window.pixels[y, x]].T, x + 0.5, y + 0.5)
+        np.bincount(owners, values, len(areas)) / areas.clip(1) for values in (*density[:, y, x], x + 0.5, y + 0.5)
     )
     kept, (left, top, right, bottom) = areas >= MIN_AREA_UM2 / MPP**2, window.box
     if window.whole_only:
         kept &= (left <= across) & (across < right) & (top <= down) & (down < bottom)
         kept[edge_values(labels)] = False
-    brown = kept & (blue >= BROWN * green) & (blue >= red)
+    brown = kept & is_brown(red, green, blue)
     kept &= ~brown
-    pigment = Segmentation(window.pixels).pigment
-    dark = red - np.quantile(DENSITY[window.pixels[::2, ::2, 0]], 0.25) >= LYMPHOCYTE_DENSITY
-    return Objects({"nuclei": keeping(labels, kept)}, pigment, dark[kept], int(brown.sum()))
+    dark = red - np.quantile(density[0, ::2, ::2], 0.25) >= LYMPHOCYTE_DENSITY
+    return Objects({"nuclei": keeping(labels, kept)}, pigment_in(density), dark[kept], int(brown.sum()))

@@ -16,6 +16,8 @@ from monai_apps.slides.survey import Survey
 # Safe for colour-blind readers, and nowhere the pink or purple of H&E.
 COLOUR_MAP = "cividis"
 OPACITY = 185
+# Evidence for a call and against it.
+FOR, AGAINST = "#ff7a00", "#0066ff"
 
 
 def colours(probabilities: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from monai_apps.files import write_text
 from monai_apps.reports.evidence import Evidence, map_of, rings_of, telling_tiles, tumor_in
 from monai_apps.reports.heatmap import colours
 from monai_apps.reports.picture import data_uri
-from monai_apps.reports.prediction import Row, uses_tumor
+from monai_apps.reports.prediction import Row, called_in, uses_tumor
 from monai_apps.reports.templating import render
 from monai_apps.reports.wording import SPLITS, cards_of, why_areas_differ
 from monai_apps.slides.slide import Slide
@@ -77,7 +77,10 @@ class SlidePage:
         return known if any((shape ^ first).area > SAME_TUMOR * first.area for shape in known.values()) else {}
 
     def model_data(self, row: Row) -> dict[str, Any]:
-        data = map_of(row, self.evidence[row["model"]]) | {"name": row["model"]}
+        data = map_of(row, self.evidence[row["model"]]) | {
+            "name": row["model"],
+            "called": target_of(row).phrase(called_in(row)),
+        }
         if row["model"] in self.own_tumors:
             tumor, source = tumor_in([row], self.evidence)
             data |= {"tumor": rings_of(tumor), "tumorFrom": f"{source}, for {data['title']}"}

@@ -132,3 +132,9 @@ def in_words(row: Row) -> str:
 def uses_tumor(row: Row) -> bool:
     """Whether another outline would change it."""
     return not target_of(row).outlined and row["tumor_from"] != TISSUE
+
+
+def called_in(row: Row) -> int:
+    """The class that was called or, with no call, the one whose probability is shown."""
+    classes = target_of(row).classes
+    return classes.index(row["call"]) if row["call"] in classes else shown_in(row)

@@ -97,7 +97,7 @@ class Redrawing:
         where = f"{roots[0]} no longer holds" if roots else "these results do not say where to find"
         raise UserError(
             f"{where} the {target_of(row).title} model {row['model_version']} as it was run; start the viewer again "
-            f"with --model FOLDER, or give {self.batch.out / CORRECTIONS} to melapath predict"
+            f"with --model FOLDER"
         )
 
     def load(self, root: Path) -> Any:

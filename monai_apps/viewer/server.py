@@ -23,6 +23,7 @@ from monai_apps.reports.page import REPORT, text_of
 from monai_apps.reports.templating import render
 from monai_apps.slides.slide import Slide
 from monai_apps.viewer.batch import ViewedBatch
+from monai_apps.viewer.leaning import leaning_png
 from monai_apps.viewer.nuclei import nuclei_in
 from monai_apps.viewer.pixels import SQUARE_PX, require_square, square
 from monai_apps.viewer.redrawing import Redrawing, after_strokes
@@ -59,6 +60,7 @@ class Viewer:
         app.get(f"/<slide_id>/{REPORT}")(self.page)
         app.get("/<slide_id>/pixels/<int(signed=True):zoom>/<int:col>/<int:row>")(self.pixels)
         app.get("/<slide_id>/nuclei/<int(signed=True):zoom>/<int:col>/<int:row>")(self.nuclei)
+        app.get("/<slide_id>/evidence/<model>/<int:x>/<int:y>")(self.evidence)
         app.get("/<slide_id>/scoring")(self.scoring)
         app.post("/<slide_id>/preview")(self.preview)
         app.post("/<slide_id>/tumor")(self.change)
@@ -117,6 +119,15 @@ class Viewer:
             abort(404)
         box = np.array([col, row, col + 1, row + 1]) * SQUARE_PX * 2**-zoom
         return nuclei_in(path, box, slide.bounds_origin, slide.mpp)
+
+    def evidence(self, slide_id: str, model: str, x: int, y: int) -> Response:
+        if (answer := self.batch.folder.answers(slide_id).get(model)) is None:
+            abort(404)
+
+        def make() -> bytes:
+            return leaning_png(self.viewed(slide_id), answer.row, self.redrawing.model_of(answer.row), x, y)
+
+        return Response(self.scorer.submit(make).result(), mimetype="image/png")
 
     def drawing(self, viewed: ViewedSlide) -> Any:
         """The tumour after the strokes that were sent."""

@@ -13,6 +13,7 @@ from monai_apps.errors import SlideError
 from monai_apps.files import Receipt
 from monai_apps.reports.corrections import Corrections
 from monai_apps.reports.evidence import tumor_in
+from monai_apps.reports.heatmap import AGAINST, FOR
 from monai_apps.reports.page import SlidePage, overview_in
 from monai_apps.reports.picture import data_uri
 from monai_apps.reports.prediction import uses_tumor
@@ -88,6 +89,7 @@ class ViewedSlide:
         place = names.index(self.slide_id) if self.slide_id in names else None
         live: dict[str, Any] = {
             "token": token,
+            "leaning": [AGAINST, FOR],
             "scoring": scoring,
             "version": self.version,
             "square": SQUARE_PX,

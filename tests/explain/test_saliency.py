@@ -5,8 +5,11 @@ import torch
 from scipy.special import logit
 from scipy.stats import spearmanr
 
+from monai_apps.cohort.manifest import read_manifest
+from monai_apps.explain.leaning import leaning
 from monai_apps.explain.saliency import BASELINES, attribute, log_odds_of, shares
 from monai_apps.inference.bundle import load_model
+from monai_apps.reports.saliency import leaning_colours
 from monai_apps.slides.tiles import TileReader
 from monai_apps.transforms.stain import restain
 
@@ -39,6 +42,45 @@ def test_random_weights_give_another_map(braf, case):
         parameter.data = parameter.data.flatten()[torch.randperm(parameter.numel())].view(parameter.shape)
     assert np.array_equal(trained, again)
     assert abs(spearmanr(trained.ravel(), attribute(forward, tile, 255, 12, 2, 12).ravel()).statistic) < 0.3
+
+
+@pytest.mark.parametrize("name", ["tumornet", "bap1"])
+def test_evidence_points_the_planted_way_and_vanishes_with_random_weights(request, cohort, case, name):
+    """The left half is tumour with crowded nuclei. The right is other tissue or, for BAP1, a tumour without them."""
+    model = load_model(request.getfixturevalue(name), plain=True)
+    other = next(
+        one for one in read_manifest(cohort)[16:] if one.labels["bap1"] == "retained" and one.site == case.site
+    )
+    scored = [model.score(one.survey()) for one in (case, other)]
+    ends = [
+        own.scores.cells[own.scores.probabilities[:, 1].argsort()[[rank]]]
+        for own, rank in zip(scored, (-3, 2), strict=True)
+    ]
+    left, right = (
+        torch.from_numpy(TileReader(own.tiles.survey.slide, model.tiling).read(cells)[0]).permute(2, 0, 1)
+        for own, cells in zip(scored, ends, strict=True)
+    )
+    half = left.shape[-1] // 2
+    tile = torch.cat([left[..., :half], right[..., half:]], -1)
+    found, mirrored = leaning(model, tile, 1), leaning(model, tile.flip(-1), 1)
+    assert min(found[:, : half // 2].mean(), mirrored[:, -half // 2 :].mean()) > 0.5
+    assert max(found[:, -half // 2 :].mean(), mirrored[:, : half // 2].mean()) < -0.5
+    assert name == "tumornet" or leaning(model, tile, 0) == pytest.approx(-found, abs=1e-4)
+    red, _, blue, opacity = np.moveaxis(leaning_colours(found), -1, 0)
+    assert ((red > blue) == (found > 0)).all() and opacity.max() > 0.25
+
+    torch.manual_seed(0)
+    for module in (one for network in model.encoder.networks for one in network.modules()):
+        getattr(module, "reset_parameters", lambda: None)()
+    assert np.ptp(leaning(model, tile, 1)) < 0.02 * np.ptp(found)
+
+
+def test_a_frozen_encoders_evidence_is_its_heads_score(frozen):
+    model, tile = load_model(frozen), torch.tensor([200, 120, 180], dtype=torch.uint8)[:, None, None].expand(3, 28, 28)
+    bag = model.encoder.encode_batch(np.zeros((1, 2), int), tile[None])
+    with torch.no_grad():
+        logits = [head.tile_outputs(torch.zeros(1, 2), bag.features[:, 0])[0].diff() for head in model.scorer.heads]
+    assert leaning(model, tile, 1) == pytest.approx(np.mean(logits), abs=1e-3)
 
 
 def test_a_network_that_looks_only_at_nuclei_has_all_its_attribution_there():

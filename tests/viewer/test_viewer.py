@@ -187,6 +187,19 @@ def test_history_keeps_the_selector_the_view_and_the_marked_tile(page, serve, fo
         assert np.abs(colours_at(page, *around) - beside).max() < 25
 
 
+def test_a_telling_tile_shows_its_evidence_in_the_colour_of_the_call(page, serve, small):
+    page.goto(f"{serve(small / 'results')}/a/report.html")
+    (tile := page.locator("[data-box]").first).click()
+    page.check("#show-evidence")
+    expect(page.locator("#evidence")).to_contain_text("orange for, BRAF mutant: 1%", timeout=60_000)
+    centre = np.array(tile.get_attribute("data-box").split(), float).reshape(2, 2).mean(0)
+    page.wait_for_timeout(500)
+    coloured = colours_at(page, centre)[0]
+    page.uncheck("#show-evidence")
+    red, _, blue = coloured - colours_at(page, centre)[0]
+    assert red > 0 > blue + 20 and page.locator("#evidence").is_hidden()
+
+
 class Client:
     """Does what the page does."""
 

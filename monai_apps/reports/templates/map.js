@@ -80,6 +80,7 @@ function show(change = {}) {
     if (!live) L.imageOverlay(tellingTiles[state.tile].firstChild.src, bounds, { pane: "pixels", className: "large" }).addTo(marked);
     L.rectangle(bounds, { color: COLOURS.mark, weight: 4, fill: false, interactive: false, className: "mark" }).addTo(marked);
   }
+  map.fire("shown");
   map.invalidateSize({ pan: false });
   remember();
 }
