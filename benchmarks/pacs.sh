@@ -12,7 +12,7 @@ cat >orthanc.json <<END
  "DicomModalities": {"melapath": ["MELAPATH", "127.0.0.1", 11112]}}
 END
 Orthanc orthanc.json 2>orthanc.log &
-storescp +xa +B -aet MELAPATH --output-directory slides --sort-on-study-uid study 11112 &
+storescp +xa +B -aet MELAPATH --output-directory slides 11112 &
 melapath predict slides --model "$model" --out results --watch &
 pacs=(-aet MELAPATH -aec PACS 127.0.0.1 4242)
 until echoscu -q "${pacs[@]}"; do sleep 1; done

@@ -61,13 +61,15 @@ def gather_cases(
     return cases
 
 
-def scans_in(folder: Path, skip: Path | None, quiet: bool = False) -> list[Case]:
+def scans_in(folder: Path, skip: Path | None, watched: bool = False) -> list[Case]:
     """A mask is no slide, and is named. What may be one gets a row."""
     slides, root = dict(slides_in(folder, skip)), folder.resolve()
+    if watched:  # Its series are many, though only one may have come.
+        slides |= {file: default_id(file) for file in slides if file.parent == root and is_dicom(file)}
     pictures = [file for file in slides if is_named_as_picture(file, root)]
     if len(pictures) == len(slides):
         raise NoSlides(f"{folder}: by their names, only masks or thumbnails; if they are slides, name the files")
-    if pictures and not quiet:
+    if pictures and not watched:
         names = some([file.name for file in pictures])
         say(f"{folder}: passed over as masks or thumbnails, by their names: {names}. To use one, name the file")
     scans = sorted(slides.keys() - pictures)

@@ -185,6 +185,8 @@ class Pathomics:
         windows = [window_of(survey.slide, boxes[n], reader.read(cells[[n]])[0], segmenter.margin) for n in chosen]
         write_overlays(folder / "overlays.png", case.slide_id, [*zip(regions[chosen], windows, strict=True)], segmenter)
         total = pd.DataFrame(sums["nuclei"].values()).sum()
+        whole = reader.grid.cols * reader.grid.rows * reader.grid.step**2 / np.prod(survey.slide.size)
+        remark = remarks(remark, f"whole tiles cover only {whole:.0%} of the picture" if whole < 0.8 else "")
         brown = f"{total.brown:.0f} brown objects were taken for pigment" if total.get("brown") else ""
         return {
             "status": "ok",

@@ -26,7 +26,7 @@ KINDS = ["tumornet", "braf", "bap1", "three_classes", "frozen", "upgraded_folds"
 PUBLIC = {
     steps: "Decision ImportedFeatures MeanOfTiles Metrics NormalizeStain SlideDataset SlideEvaluator SlidePredictor "
     "TileEncoder TileScorer Tiling TumorFinder TumorRegion WriteDicom WriteGeoJSON WriteHeatMaps WriteTileTable "
-    "default_device open_bundle start",
+    "default_device open_bundle start NucleiEvaluator NucleusFinder PaddedInferer",
     networks: "AttentionPool Folds FrozenEncoder NoEncoder RegionUNet TileClassifier slide_head",
     transforms: "CenterCrop ToUnitRange without_random",
 }
@@ -80,7 +80,8 @@ def test_monais_tools_take_a_bundle_on_features(on_features, bags, tmp_path):
 def test_a_stored_bundle_names_only_public_classes(bundle):
     public = {f"{module.__name__}.{name}" for module, names in PUBLIC.items() for name in names.split()}
     assert all(hasattr(module, name) for module, names in PUBLIC.items() for name in names.split())
-    assert targets_in(file for file in bundle.rglob("configs/*") if file.name != "train.yaml") <= public
+    files = (file for root in (bundle, shipped("models")) for file in root.rglob("configs/*"))
+    assert targets_in(file for file in files if file.name != "train.yaml") <= public
 
 
 def test_the_recipes_name_only_what_their_packages_export():

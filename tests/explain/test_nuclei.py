@@ -8,7 +8,8 @@ from PIL import Image, ImageDraw
 
 from builders import write_slide
 from monai_apps.cohort.manifest import Case
-from monai_apps.explain import pathomics
+from monai_apps.inference import pathomics
+from monai_apps.nuclei.objects import Paper
 from monai_apps.nuclei.segment import KINDS, Segmentation
 from monai_apps.nuclei.shapes import FEATURES, Shapes
 from monai_apps.nuclei.slide import sampled_features
@@ -45,7 +46,7 @@ def test_features_match_cellprofiler_4(reference, kind):
 
 def test_the_commands_outlines_hold_cellprofilers_pixels(melapath, reference, tmp_path):
     folder, matched, theirs = reference / "reference/cellprofiler", 0, 0
-    assert melapath("nuclei", folder / "tiles", "--mpp", 0.5, "--out", tmp_path).status == 0
+    assert melapath("nuclei", folder / "tiles", "--mpp", 0.5, "--segmenter", "paper", "--out", tmp_path).status == 0
     for file in (folder / "cp3.1.8/nuclei").iterdir():
         expected, geojson = read(file), tmp_path / file.stem / "nuclei.geojson"
         theirs += int(expected.max())
@@ -71,7 +72,7 @@ def discs(path, mpp):
 @pytest.mark.parametrize("mpp", [0.25, 0.5, 0.62])
 def test_sizes_are_microns_and_places_are_the_slides_on_any_scanner(melapath, tmp_path, mpp):
     slide = discs(tmp_path / "a.svs", mpp)
-    assert melapath("nuclei", slide, "--out", tmp_path).status == 0
+    assert melapath("nuclei", slide, "--segmenter", "paper", "--out", tmp_path).status == 0
     table = pd.read_csv(tmp_path / "a/nuclei.csv")
     assert len(table) == 32
     assert table.major_axis_um.mean() == pytest.approx(10, rel=0.08)
@@ -83,7 +84,7 @@ def test_sizes_are_microns_and_places_are_the_slides_on_any_scanner(melapath, tm
     assert shapely.get_coordinates(shapely.centroid(outlines)) == pytest.approx(table[["x", "y"]].to_numpy(), abs=0.6)
     assert shapely.area(outlines) * mpp**2 == pytest.approx(table.area_um2.to_numpy(), rel=0.04)
     tile = pd.DataFrame({"x": [0], "y": [0], "width": [149.5 / mpp], "height": [149.5 / mpp]})
-    sampled = sampled_features(Case(slide=slide, slide_id="a").survey().slide, tile)
+    sampled = sampled_features(Case(slide=slide, slide_id="a").survey().slide, tile, Paper())
     assert sampled["area_um2"] == pytest.approx(table.area_um2[table.col == 0].mean())
 
 
@@ -104,6 +105,7 @@ def test_the_planted_nuclei_are_found_in_the_tumour_and_not_elsewhere(melapath, 
     assert (tests.p_adjusted["other"][["area_um2", "eccentricity", "minor_axis_um"]] > 0.05).all()
     assert set(pd.read_csv(tmp_path / "slides.csv").tumor_from[14:]) == {"tumornet"}
     client = connect()
-    runs = client.search_runs([client.get_experiment_by_name("melapath").experiment_id], "run_name LIKE 'braf nuclei%'")
+    wanted = "run_name LIKE 'braf nuclei%' AND metrics.external_patient_auc >= 0"
+    runs = client.search_runs([client.get_experiment_by_name("melapath").experiment_id], wanted)
     assert len(runs) == 2
     assert all(min(run.data.metrics[f"{split}_patient_auc"] for split in ("val", "external")) >= 0.9 for run in runs)

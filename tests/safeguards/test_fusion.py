@@ -22,6 +22,10 @@ LABELS, WEIGHTS = np.arange(12) % 2, np.ones(12)
 TABLE = pd.DataFrame({"age": [f"{50 + 9 * (n % 2) + n},5" for n in range(12)], "sex": ["F", "f", "M"] * 4})
 
 
+def test_a_fused_bundle_of_the_release_keeps_the_papers_nuclei():
+    assert load_model(STORED / "braf").segmenter.name == "paper"
+
+
 def test_the_stored_fusion_is_scikit_learns():
     design = Design(TABLE)
     expected = LogisticRegression().fit(design.matrix, LABELS).predict_proba(design.matrix)[:, 1]
