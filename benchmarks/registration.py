@@ -68,6 +68,17 @@ def turned(ihc: Marked, angle: float) -> Marked:
     return np.asarray(result), np.column_stack([moved.real, moved.imag]) + np.divide(result.size, 2)
 
 
+def shuffled(pixels: np.ndarray, inside: np.ndarray, random: np.random.Generator, side: int = 48) -> np.ndarray:
+    """The same texture, in pieces from anywhere `inside`."""
+    places, result = np.argwhere(ndimage.minimum_filter(inside, side + 2, mode="constant")) - side // 2, pixels.copy()
+    for row, col in np.ndindex(len(pixels) // side, pixels.shape[1] // side):
+        y, x = random.choice(places)
+        result[row * side :][:side, col * side :][:, :side] = np.rot90(
+            pixels[y : y + side, x : x + side], random.integers(4)
+        )
+    return result
+
+
 def trials(seed: int) -> Iterator[tuple[str, Marked, Marked, bool]]:
     """A name, the H&E, the IHC, and whether they belong together."""
     random = np.random.default_rng(seed)
@@ -76,21 +87,15 @@ def trials(seed: int) -> Iterator[tuple[str, Marked, Marked, bool]]:
         for how in ("as it is", "faded", "patchy", "torn", "bent", "patchy, torn and bent"):
             yield f"{name}, {how}", he, turned(spoilt(ihc, how, random), random.uniform(0, 360)), True
         half = he[0].shape[1] // 2
-        inside = ndimage.binary_erosion(
-            ndimage.binary_fill_holes(ndimage.uniform_filter(ihc[0].mean(-1), 25) < 215), iterations=25
-        )
+        stained = ndimage.uniform_filter(ihc[0].mean(-1), 25) < np.percentile(ihc[0], 95) - 12
+        inside = ndimage.binary_erosion(ndimage.binary_fill_holes(stained), iterations=15)
         others = {
             "the other organ": (he, stranger),
             "its other half": ((he[0][:, : half - 30], he[1]), (ihc[0][:, half + 30 :], ihc[1])),
             "its other half, from the right": ((he[0][:, half + 30 :], he[1]), (ihc[0][:, : half - 30], ihc[1])),
-            "its outline, with the inside turned round": (
+            "its outline, with the inside shuffled": (
                 he,
-                (
-                    np.where(
-                        inside[..., None], np.roll(ihc[0][::-1, ::-1], random.integers(20, 60, 2), (0, 1)), ihc[0]
-                    ),
-                    ihc[1],
-                ),
+                (np.where(inside[..., None], shuffled(ihc[0], inside, random), ihc[0]), ihc[1]),
             ),
         }
         for how, (fixed, moving) in others.items():

@@ -32,6 +32,7 @@ class Registration:
     ihc_to_he: np.ndarray
     """For (x, y, 1) in level-0 pixels."""
     agreement: float
+    bend_um: float
     checkerboard: Image.Image
 
     def carry(self, shape: shapely.Geometry) -> shapely.Geometry:
@@ -42,7 +43,7 @@ class Registration:
         mirrored = a * d < b * c
         angle = math.degrees(math.atan2(-c - b, d - a) if mirrored else math.atan2(c - b, a + d))
         turn = f"{'mirrored and ' * int(mirrored)}turned {round(angle)}° clockwise"
-        return f"{turn}; {self.agreement:.0%} of the tissue matches"
+        return f"{turn}; {self.agreement:.0%} of the tissue matches, typically to within {self.bend_um:.0f} µm"
 
     def save_checkerboard(self, path: Path) -> None:
         save_png(path, self.checkerboard)
@@ -79,11 +80,12 @@ def working_picture(slide: Slide, overview: Overview, box: np.ndarray, mpp: floa
 
 
 def density(picture: np.ndarray) -> np.ndarray:
-    """0 on glass, and about 1 in tissue, however pale the stain."""
+    """0 on glass, and about 1 in tissue, however pale the stain, and whatever stains strongly in places."""
     grey = picture.mean(-1)
-    glass = np.percentile(grey, 95)
-    dark = (glass - grey).clip(min=0)
-    return (dark / (np.percentile(dark, 90) or 1)).clip(max=1.5)
+    dark = np.log(np.percentile(grey, 95) / grey.clip(1)).clip(min=0)
+    smooth = ndimage.uniform_filter(dark, 5)
+    stained = dark[smooth > np.percentile(smooth, 90) / 5]
+    return (dark / (np.median(stained) if len(stained) else 1)).clip(max=1.3)
 
 
 def register(he: Slide, ihc: Slide) -> Registration:
@@ -100,7 +102,12 @@ def register(he: Slide, ihc: Slide) -> Registration:
     )
     black_squares = (np.indices(fixed.shape[:2]) // CHECKER_PX).sum(0) % 2 == 0
     checkerboard = Image.fromarray(np.where(black_squares[..., None], fixed, warped))
-    return Registration(he_places @ np.linalg.inv(ihc_places @ alignment.matrix), alignment.agreement, checkerboard)
+    return Registration(
+        he_places @ np.linalg.inv(ihc_places @ alignment.matrix),
+        alignment.agreement,
+        alignment.bend * mpp,
+        checkerboard,
+    )
 
 
 def require_on_slide(shape: shapely.Geometry, slide: Slide, annotation: Path) -> None:

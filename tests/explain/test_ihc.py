@@ -7,10 +7,12 @@ from scipy.stats import mannwhitneyu
 from builders import feature, rectangle, region, write_imagescope, write_qupath, write_slide
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.errors import SlideError
+from monai_apps.explain.registration import register
 from monai_apps.files import write_text
 from monai_apps.ownership import claim
 from monai_apps.slides.outline_files import read_outlines
 from monai_apps.slides.outlines import read_stained
+from monai_apps.slides.reader import open_slide
 
 # The H&E picture, the IHC picture, the landmarks' scale, and the median error of the best affine fit.
 PAIRS = {
@@ -54,6 +56,30 @@ def test_sections_of_two_organs_fail_and_leave_no_outlines(melapath, reference, 
     result = melapath("register", *slides, "--annotation", drawn, "--mpp", 5, "--ihc-mpp", 4, "--out", tmp_path)
     assert (result.status, "no alignment found" in result.err) == (1, True)
     assert not (tmp_path / "annotation.geojson").exists()
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+def test_a_pale_patchy_torn_section_is_aligned_and_its_other_half_is_not(reference, tmp_path, pair):
+    he, ihc, scale, best = PAIRS[pair]
+    folder = reference / "registration"
+    targets, marks = (pd.read_csv(folder / f"{name}.csv")[["X", "Y"]].to_numpy()[:69] * scale for name in (he, ihc))
+    fixed, moving = (Image.open(folder / f"{name}.jpg") for name in (he, ihc))
+    rows, cols = np.indices(moving.size[::-1]) / moving.width
+    strength = (0.4 + 0.25 * np.sin(9 * rows) * np.sin(7 * cols)) * (cols + rows < 1)
+    spoilt = 245 * (np.asarray(moving).clip(1) / 245) ** strength[..., None]
+    image, marks = turned(Image.fromarray(spoilt.astype(np.uint8)), marks, 90, False)
+    halves = (
+        fixed.crop((0, 0, fixed.width // 2 - 30, fixed.height)),
+        moving.crop((moving.width // 2 + 30, 0, *moving.size)),
+    )
+    slides = [
+        open_slide(write_slide(tmp_path / f"{n}.svs", np.asarray(one), 5))
+        for n, one in enumerate([fixed, image, *halves])
+    ]
+    carried = np.column_stack([marks, np.ones(69)]) @ register(*slides[:2]).ihc_to_he[:2].T
+    assert np.median(np.linalg.norm(carried - targets, axis=1)) <= 1.5 * best
+    with pytest.raises(SlideError, match="no alignment found"):
+        register(*slides[2:])
 
 
 def test_the_stained_area_is_never_guessed(tmp_path):
