@@ -16,8 +16,8 @@ from monai_apps.slides.resample import Request, read_boxes
 
 # A level that is this little too coarse still serves: downsamples of 64.08 and pixels of 0.2527 µm are usual.
 LEVEL_TOLERANCE = 1.02
-# The side of a block in stored pixels: 46 MB, and few stored tiles cut by its edge.
-BLOCK_PX = 3900
+# The side of a block in stored pixels: 33 MB, and few stored tiles cut by its edge.
+BLOCK_PX = 3300
 
 
 @dataclass(frozen=True, kw_only=True)

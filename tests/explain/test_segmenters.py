@@ -213,7 +213,10 @@ def test_starting_weights_bring_their_licence_and_their_patients(own, tmp_path):
         )
 
 
-def test_a_fused_bundle_keeps_the_segmenter_that_it_was_fitted_with(melapath, untaught, own, edited, case, tmp_path):
+def test_a_fused_bundle_keeps_the_segmenter_that_it_was_fitted_with(
+    melapath, untaught, own, edited, case, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("monai_apps.nuclei.slide.SAMPLED_TILES", 2)
     manifest, mine = edited(lambda table: table[4:]), shutil.copytree(own, tmp_path / "mine")
     words = ["--model", untaught, "--manifest", manifest, "--nuclear-features", "area_um2", "--segmenter", mine]
     fused = tmp_path / "fused"
