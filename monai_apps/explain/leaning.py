@@ -18,7 +18,7 @@ from monai_apps.slides.survey import Survey
 
 # Smaller parts are mostly seams.
 PARTS_ACROSS, PLACES = 3, 7
-NEIGHBOURS = cells_of(np.ones((4, 4))).tolist()
+NEIGHBOURS = cells_of(np.ones((4, 4)))
 
 
 @torch.no_grad()

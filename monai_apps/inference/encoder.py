@@ -214,11 +214,12 @@ class TileEncoder:
         if self.path.precision != torch.bfloat16 or len(tiles.cells) <= ALL_EXACT_TILES:
             return self.read(tiles, exact=self.path.precision == torch.bfloat16)
         bag, size = self.read(tiles, exact=False), SAMPLED_TILES
-        order = np.random.default_rng(0).permutation(len(bag.cells))
-        while size <= len(order) // 2:
-            rough = bag.rows(np.sort(order[:size]))
-            true = self.read(replace(tiles, cells=rough.cells), exact=True)
+        order, true = np.random.default_rng(0).permutation(len(bag.cells)), bag.rows(np.arange(0))
+        while True:
+            new = self.read(replace(tiles, cells=bag.cells[order[len(true.cells) : size]]), exact=True)
+            rough, true = bag.rows(np.sort(order[:size])), Bag.joined([true, new])
+            if size >= len(order):
+                return replace(true, remark=bag.remark, left_out=bag.left_out)
             if self.worst_shift(true, corrected_by_halves(rough, true)) <= SAMPLE_MARGIN * TOLERANCE:
                 return bag.correct(rough.less(true))
-            size *= 3
-        return self.read(tiles, exact=True)
+            size *= 2

@@ -113,7 +113,7 @@ def boxes_of(tiles: pd.DataFrame) -> np.ndarray:
 
 
 def cells_of(mask: np.ndarray) -> np.ndarray:
-    return np.argwhere(mask)[:, ::-1]
+    return np.argwhere(mask)[:, ::-1].copy()
 
 
 def at(values: np.ndarray, cells: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from monai_apps.slides.tissue import MAX_UNREADABLE_SHARE
 
 # One corrupt stored tile touches up to four of ours, however small the slide.
 ALWAYS_TOLERATED = 4
+SCATTERED = 6
 NO_WHOLE_TILE = "no tissue that fills a tile; scan a larger piece, or test the case in the usual way"
 TileSink = Callable[[np.ndarray, np.ndarray], None]
 
@@ -50,7 +51,12 @@ class TileReader:
         )
         block = cells[:, 1] // down * self.grid.cols + cells[:, 0] // across
         order = np.argsort(block, kind="stable")
-        return np.split(cells[order], np.flatnonzero(np.diff(block[order])) + 1) if len(cells) else []
+        blocks = np.split(cells[order], np.flatnonzero(np.diff(block[order])) + 1) if len(cells) else []
+        return [part for own in blocks for part in (own[:, None] if self.are_scattered(own) else [own])]
+
+    def are_scattered(self, cells: np.ndarray) -> bool:
+        """Then most of a block round them would be decoded in vain."""
+        return not self.slide.in_strips and bool(np.prod(np.ptp(cells, axis=0) + 1) > SCATTERED * len(cells))
 
     def tissue_tiles(self, cells: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield (cells, pixels) for those of `cells` that decode and are fit to score, in a fixed order."""

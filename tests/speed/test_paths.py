@@ -4,9 +4,11 @@ import subprocess
 import sys
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
+from builders import write_slide
 from monai_apps.cohort.manifest import Case
 from monai_apps.errors import UserError
 from monai_apps.inference import devices, paths
@@ -15,6 +17,7 @@ from monai_apps.inference.cpu_engine import has_bfloat16
 from monai_apps.inference.encoder import TileEncoder
 from monai_apps.networks import TileClassifier
 from monai_apps.slides.grid import Tiling
+from monai_apps.slides.selection import select_tiles
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +33,18 @@ def test_openvino_scores_real_tissue_as_torch_does_and_leaves_gradients_to_it(co
     assert len(found) > 128 and expected.std() > 1e-4
     assert found.mean() == pytest.approx(expected.mean(), abs=0.001) and found.corr(expected) > 0.99
     assert fast.encoder.outputs(fast.encoder.networks[0], torch.rand(1, 3, 128, 128))[0].requires_grad
+
+
+def test_folds_under_a_u_net_take_the_fast_path_too(fit, tiny, pixels, tmp_path):
+    root = fit("bap1", tmp_path / "bundle", **tiny | {"tile_px": 128, "tile_um": 96}, folds=2, max_steps=1)
+    plain, fast = (load_model(root, "cpu", plain=plain) for plain in (True, False))
+    assert fast.encoder.path.openvino
+    slide = write_slide(tmp_path / "a.svs", np.tile(pixels[::2, ::2], (4, 3, 1)), 1)
+    tiles = select_tiles(Case(slide=slide, slide_id="a").survey(), fast.tiling, [])
+    bags = [model.encoder.encode(tiles) for model in (plain, fast, fast.only(1))]
+    expected, found = (fast.scorer(bag, tiles.grid.table(bag.cells)).mean() for bag in bags[:2])
+    assert len(tiles.cells) > 128 and found == pytest.approx(expected, abs=0.005)
+    assert bags[2].logits[:, 0].numpy() == pytest.approx(bags[0].logits[:, 1].numpy(), abs=0.05)
 
 
 def test_openvino_cannot_report_its_use(converting):
