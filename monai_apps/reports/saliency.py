@@ -68,7 +68,16 @@ def write_sheet(path: Path, title: str, note: str, finding: str, tile_um: float,
             axes.set(xticks=[], yticks=[])
         ramp = LinearSegmentedColormap.from_list("", [AGAINST, "white", FOR])
         scale = ScalarMappable(Normalize(-FULL_COLOUR, FULL_COLOUR), ramp)
-        bar = figure.colorbar(scale, ax=grid[-1, :2], location="bottom", ticks=logit([*TICKS]), alpha=OPACITY)
+        bar = figure.colorbar(
+            scale,
+            ax=grid,
+            location="bottom",
+            shrink=0.32,
+            anchor=(0, 1),
+            pad=0.1 / len(own),
+            ticks=logit([*TICKS]),
+            alpha=OPACITY,
+        )
         bar.set_ticklabels([*TICKS.values()])
         bar.set_label(f"Blue: against. Orange: for {finding}", parse_math=False)
         sheet = path if number == 1 else path.with_stem(f"{path.stem}_{number}")
