@@ -20,6 +20,10 @@ class UserError(Exception):
     exit_status = 2
 
 
+class NoSlides(UserError):
+    """A folder or a manifest holds none."""
+
+
 class Busy(UserError):
     """Another run holds the folder."""
 

@@ -15,7 +15,7 @@ from monai_apps.cli.options import (
     TumorLabel,
     trained_folders,
 )
-from monai_apps.errors import UserError
+from monai_apps.errors import NoSlides, UserError
 
 
 def predict(
@@ -32,7 +32,7 @@ def predict(
     device: Device = None,
 ) -> None:
     """Find the tumour, make the calls, and write heat maps and reports."""
-    from monai_apps.cohort.inputs import NoSlides, gather_cases
+    from monai_apps.cohort.inputs import gather_cases
 
     if settle is not None and not watch:
         raise UserError("--settle is for --watch; add that, or leave it out")
@@ -47,7 +47,9 @@ def predict(
     if watch:
         from monai_apps.inference.watch import Watcher
 
-        raise typer.Exit(Watcher(batch.Batch(models), inputs, out, settle, mpp=mpp, tumor_label=tumor_label).run())
+        raise typer.Exit(
+            Watcher(batch.Batch(models), lambda: inputs, out, settle, mpp=mpp, tumor_label=tumor_label).run()
+        )
     raise typer.Exit(batch.exit_status(batch.predict(cases, models, out)))
 
 

@@ -3,17 +3,17 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from monai_apps.cohort.inputs import TABLE_SUFFIXES, NoSlides, gather_cases
+from monai_apps.cohort.inputs import TABLE_SUFFIXES, gather_cases
 from monai_apps.cohort.manifest import MAX_ID_BYTES, UNSAFE_ID, Case
 from monai_apps.digests import digest
-from monai_apps.errors import NoCall, SlideError
+from monai_apps.errors import NoCall, NoSlides, SlideError
 from monai_apps.slides.decoders import CorruptPixels, Incomplete
 from monai_apps.slides.dicom import is_dicom, series_of
 from monai_apps.slides.slide import files_of
@@ -89,7 +89,7 @@ class Arrival:
     def is_whole(self, settle: float) -> bool:
         quiet = time.monotonic() - self.since
         if not all(map(os.path.exists, self.files)):
-            return False
+            return bool(self.case.manifest) and quiet > PATIENCE_SECONDS
         if quiet < settle * (DICOM_SETTLES_LONGER if self.case.slide.is_dir() or is_dicom(self.case.slide) else 1):
             return False
         if self.unfinished is None:
@@ -98,20 +98,25 @@ class Arrival:
 
 
 class Arrivals:
-    """`earlier` gives the slide's file and its scan for each id that has results, so that ids outlast a restart."""
+    """`earlier` gives the slide's file, and its scan unless it failed, for each id that has results."""
 
     def __init__(
-        self, sources: Sequence[Path], out: Path, earlier: Mapping[str, tuple[str, str | None]], **options: object
+        self,
+        sources: Callable[[], Sequence[Path]],
+        out: Path,
+        earlier: Mapping[str, tuple[str, str | None]],
+        **options: object,
     ) -> None:
         self.sources, self.out, self.options = sources, out.resolve(), options
         self.listing: object = None
         self.known: dict[Key, Arrival] = {}
         self.ids = {key_of(Path(slide)): name for name, (slide, _) in earlier.items() if slide}
-        self.scans = {name.casefold(): scan for name, (_, scan) in earlier.items()}
+        self.scans: dict[str, str | None] = {name.casefold(): scan for name, (_, scan) in earlier.items() if scan}
+        """Of the ids that have an answer, which no other scan may replace."""
 
     def look(self) -> None:
         """Raises `UserError` for a manifest that cannot be read, and leaves the slides as they were."""
-        if (listing := [list(states_in(source, self.out)) for source in self.sources]) != self.listing:
+        if (listing := [list(states_in(source, self.out)) for source in self.sources()]) != self.listing:
             self.known = dict(self.listed())
             self.listing = listing
         for arrival in self.known.values():
@@ -119,7 +124,7 @@ class Arrivals:
 
     def listed(self) -> Iterator[tuple[Key, Arrival]]:
         in_folder: dict[Path, dict[Key, list[Path]]] = {}
-        for source in self.sources:
+        for source in self.sources():
             with suppress(NoSlides):
                 for case in gather_cases([source], skip=self.out, watched=True, **self.options):  # type: ignore[arg-type]
                     key = ("row", case.slide_id) if source.suffix.lower() in TABLE_SUFFIXES else key_of(case.slide)
@@ -142,13 +147,15 @@ class Arrivals:
         """A manifest's ids are its own. In a folder, no other slide's id is ever taken."""
         if case.manifest:
             return case
-        if key not in self.ids:
+
+        def is_free(name: str) -> bool:
+            in_use = {self.ids[own].casefold() for own in self.known if own in self.ids and own != key}
+            return self.scans.get(name.casefold(), case.scan) == case.scan and name.casefold() not in in_use
+
+        if key not in self.ids or self.scans.get(self.ids[key].casefold(), case.scan) != case.scan:
             plain = case.slide_id.encode()[: MAX_ID_BYTES - 9].decode(errors="ignore")
-            other = f"{UNSAFE_ID.sub('_', plain)}-{digest(str(key))[:6]}"
-            free = not UNSAFE_ID.search(plain) and self.scans.get(plain.casefold(), case.scan) == case.scan
-            in_use = plain.casefold() in {self.ids[own].casefold() for own in self.known if own in self.ids}
-            self.ids[key] = plain if free and not in_use else other
-        self.scans[self.ids[key].casefold()] = case.scan
+            other = f"{UNSAFE_ID.sub('_', plain)}-{digest(str(key), case.scan)[:6]}"
+            self.ids[key] = plain if not UNSAFE_ID.search(plain) and is_free(plain) else other
         return replace(case, slide_id=self.ids[key])
 
     def whole(self, settle: float) -> list[tuple[Arrival, Case]]:

@@ -1,5 +1,6 @@
 """INPUT of a command: a manifest, slide files or folders."""
 
+import errno
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from monai_apps.cohort.companions import is_named_as_picture, is_own_picture, pictures_of_scans, stain_words
 from monai_apps.cohort.manifest import Case, default_id, identity_problems, patient_from_name, read_manifest
-from monai_apps.errors import UserError, listed, some
+from monai_apps.errors import NoSlides, UserError, listed, some
 from monai_apps.progress import say
 from monai_apps.slides.containers import UNREAD
 from monai_apps.slides.dicom import is_dicom, is_dicom_image, series_in
@@ -20,10 +21,6 @@ SLIDE_SUFFIXES = {
     # These do not open, but a row that says so is better than a slide passed over in silence.
     *UNREAD,
 }
-
-
-class NoSlides(UserError):
-    """A folder holds none."""
 
 
 def gather_cases(
@@ -61,6 +58,19 @@ def gather_cases(
     return cases
 
 
+def as_text(name: str) -> str:
+    return name.encode(errors="replace").decode()
+
+
+def is_loop(file: Path) -> bool:
+    """A link that leads back to itself."""
+    try:
+        file.stat()
+    except OSError as error:
+        return error.errno == errno.ELOOP
+    return False
+
+
 def scans_in(folder: Path, skip: Path | None, watched: bool = False) -> list[Case]:
     """A mask is no slide, and is named. What may be one gets a row."""
     slides, root = dict(slides_in(folder, skip)), folder.resolve()
@@ -78,6 +88,8 @@ def scans_in(folder: Path, skip: Path | None, watched: bool = False) -> list[Cas
     reasons = {
         file: f"{doubt}; to score it, name the file itself, or list it in a manifest" for file, doubt in doubts.items()
     }
+    for file in (file for file in scans if as_text(str(file)) != str(file)):
+        slides[file], reasons[file] = as_text(slides[file]), "its path is not UTF-8 text; give it another name"
     return [Case(slide=file, slide_id=slides[file], set_aside=reasons.get(file, "")) for file in scans]
 
 
@@ -90,6 +102,7 @@ def slides_in(folder: Path, skip: Path | None = None) -> list[tuple[Path, str]]:
         for file in sorted(folder.rglob("*"))
         if (is_dicom_image(file) if is_dicom(file) else file.suffix.lower() in SLIDE_SUFFIXES | FEATURE_SUFFIXES)
         and not file.is_dir()
+        and not is_loop(file)
         and not any(part.startswith(".") for part in file.relative_to(folder).parts)
         and not (skip and file.is_relative_to(skip))
         and not is_own_picture(file)

@@ -12,7 +12,7 @@ from pathlib import Path
 from monai_apps.cohort.labels import BIOMARKERS, SPLIT, Target, column_of
 from monai_apps.cohort.tables import MAX_ROWS, as_number, read_table
 from monai_apps.digests import digest, stamp
-from monai_apps.errors import NoCall, SlideError, UserError, listed, some
+from monai_apps.errors import NoCall, NoSlides, SlideError, UserError, listed, some
 from monai_apps.progress import say
 from monai_apps.slides.dicom import is_dicom
 from monai_apps.slides.reader import open_slide, scan_digest
@@ -212,8 +212,10 @@ def read_manifest(
         if cells.get("slide") or case.features:
             cases.append(replace(case, fallback_mpp=mpp, tumor_label=tumor_label, manifest=path))
     problems += identity_problems(cases) + patient_conflicts(cases)
-    if problems or not cases:
-        raise UserError(f"{path}: {listed(problems or ['no slides; add one row for each'])}")
+    if problems:
+        raise UserError(f"{path}: {listed(problems)}")
+    if not cases:
+        raise NoSlides(f"{path}: no slides; add one row for each")
     if labelled and 0 < len(nameless := [case.where for case in cases if not case.patient]) < len(cases):
         say(f"{path}: no patient in {some(nameless)}, as where cells were merged; each is taken for one of its own")
     return cases

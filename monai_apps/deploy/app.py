@@ -116,7 +116,7 @@ def watch(source: Path, out: Path, models: Path, mpp: float | None, settle: floa
     if not source.exists():
         raise UserError(f"{source}: no such file or folder; check the path")
     batch = Batch([load_model(folder) for folder in bundles_in(models)])
-    return Watcher(batch, inputs_in(source), out, settle, mpp=mpp).run()
+    return Watcher(batch, lambda: inputs_in(source), out, settle, mpp=mpp).run()
 
 
 def serve(source: Path, out: Path, models: Path, mpp: float | None, sdk_options: list[str]) -> int:

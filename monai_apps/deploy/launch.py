@@ -68,6 +68,7 @@ def main() -> int:
         print(message, file=sys.stderr)
         with suppress(OSError, UserError):
             if not options.doctor and not isinstance(error, Busy):
-                scoring = read_status(options.output).get("scoring", [])
-                write_status(options.output, "failed", exit_status, message, scoring=scoring)
+                last = read_status(options.output)
+                kept = {key: last[key] for key in ("scoring", "suspects", "given_up") if key in last}
+                write_status(options.output, "failed", exit_status, message, **kept)
         return exit_status

@@ -246,6 +246,8 @@ class SlidePredictor(SlideModel):
             area = self.area_mm2(len(scores))
         notes += ["its outlines are not used, since this model scores all tissue"] * bool(on_tissue and case.annotation)
         answer = replace(answer, tumor_mm2=None if on_tissue else area, tumor_from=tiles.source, reason=remarks(*notes))
+        if self.trained.has_segmenter:
+            answer = replace(answer, reason=remarks(answer.reason, f"nuclei by the segmenter {self.segmenter.name}"))
         what = TISSUE if on_tissue else "tumour"
         step = "use a larger section" if on_tissue else "outline any tumour that was missed, or use another block"
         few = remarks(f"too little {what}: {len(scores)} {what} tiles, and a call takes {least}", answer.reason, step)

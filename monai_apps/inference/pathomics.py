@@ -94,6 +94,9 @@ class Pathomics:
             refuse_copies(cases)
             connect()  # Now, and not after hours of measuring.
         external = [replace(case, split="external") for case in external]
+        cases = self.without_archived(given := cases)
+        if not cases:
+            return 1
         folders = [(case, case.slide_id) for case in cases] + [(case, f"external/{case.slide_id}") for case in external]
         writes = [
             "slides.csv",
@@ -117,7 +120,16 @@ class Pathomics:
             say(f"{counts}; {slides.nuclei.sum()} nuclei ({self.method['segmenter']}): {self.out / 'features.csv'}")
             note = "synthetic slides" * any(result.get("synthetic", False) for result in results)
             self.analyse(everyone[: len(slides)], slides.status.tolist(), features, note)
-        return int((slides.status == SlideError.status).any())
+        return int((slides.status == SlideError.status).any() or len(cases) < len(given))
+
+    def without_archived(self, cases: Sequence[Case]) -> list[Case]:
+        """A slide whose file is gone keeps what another segmenter made of it."""
+        others = [one for one in cases if not self.is_own(Receipt(self.out / one.slide_id / RECEIPT).read(None) or {})]
+        kept = (
+            SlideTable(self.out / "slides.csv", SLIDE_COLUMNS).without_archived(others) if self.out.is_dir() else others
+        )
+        gone = {case.slide_id for case in others} - {case.slide_id for case in kept}
+        return [case for case in cases if case.slide_id not in gone]
 
     def without_outdated(self, cases: Sequence[Case]) -> tuple[SlideTable, SlideTable, list[tuple[Case, Result]]]:
         """Both tables less what this run changes, and the earlier slides of its patients, which are pooled with it."""

@@ -2,6 +2,7 @@
 
 import gzip
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,18 +13,20 @@ from typing import Any
 import ijson
 import numpy as np
 import shapely
+from scipy.spatial import KDTree
 from skimage.draw import polygon
 
 from monai_apps.errors import SlideError, remarks
 from monai_apps.nuclei.objects import Finder, Segmenter, Window, screened
 from monai_apps.nuclei.segment import MPP
 from monai_apps.slides.outline_files import only_member, read_outlines
-from monai_apps.slides.outline_formats import MAX_COORDINATE, Kind
+from monai_apps.slides.outline_formats import MAX_COORDINATE, Kind, enclosed
 from monai_apps.slides.slide import Slide
 from monai_apps.slides.survey import Survey
 
 IMPORTED = "imported"
 WIDEST_UM = 60
+SAME_UM = 1.5
 MAX_NUCLEI = 5_000_000
 MIN_SHARE_ON_TISSUE = 0.5
 EXPORT = "in QuPath, use File > Export objects as GeoJSON"
@@ -31,11 +34,24 @@ EXPORT = "in QuPath, use File > Export objects as GeoJSON"
 
 @dataclass(frozen=True)
 class Drawn:
-    """Rings of (x, y) in level-0 pixels. `regions` are the outlines that are too wide for a nucleus."""
+    """In level-0 pixels. A nucleus is a ring of (x, y), and `regions` are the outlines that are too wide for one."""
 
     nuclei: list[np.ndarray]
-    regions: list[np.ndarray]
+    regions: list[shapely.Geometry]
     remark: str
+
+
+@dataclass
+class WithoutNaN:
+    """Older versions of QuPath wrote a bare NaN, which is no JSON."""
+
+    file: Any
+
+    def read(self, size: int) -> bytes:
+        text = self.file.read(size)
+        while text.endswith((b"N", b"Na")) and (more := self.file.read(1)):
+            text += more
+        return bytes(text.replace(b"NaN", b"null"))
 
 
 def features_in(path: Path) -> Iterator[Any]:
@@ -49,39 +65,40 @@ def features_in(path: Path) -> Iterator[Any]:
             file = stack.enter_context((gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb"))
         start = file.read(1024)
         file.seek(len(start) - len(start := start.lstrip(b"\xef\xbb\xbf \t\r\n")))
-        yield from ijson.items(file, "item" if start.startswith(b"[") else "features.item", use_float=True)
+        yield from ijson.items(WithoutNaN(file), "item" if start.startswith(b"[") else "features.item", use_float=True)
 
 
-def geojson_rings(path: Path) -> Iterator[np.ndarray | None]:
-    """None for an object that outlines no nucleus, such as a point, or a cell with none."""
+def geojson_rings(path: Path) -> Iterator[list[np.ndarray]]:
+    """Each outline and its holes. Empty for what outlines no nucleus, such as a point, or a cell with none."""
     for feature in features_in(path):
         properties = feature.get("properties") or {}
         kind = str(properties.get("objectType") or properties.get("object_type") or feature.get("id")).lower()
         geometry = feature.get("nucleusGeometry") or ({} if "cell" in kind else feature.get("geometry", feature))
         if "tile" in kind or not (geometry or {}).get("type", "").endswith("Polygon"):
-            yield None
+            yield []
             continue
         parts = [geometry["coordinates"]] if geometry["type"] == "Polygon" else geometry["coordinates"]
-        rings = [np.array(part[0], np.float32)[:, :2] for part in parts]
-        if not all((np.abs(ring) < MAX_COORDINATE).all() for ring in rings):
+        pieces = [[np.array(ring, np.float32)[:, :2] for ring in part] for part in parts]
+        if not all((np.abs(ring) < MAX_COORDINATE).all() for piece in pieces for ring in piece):
             raise ValueError("a coordinate is not a position on a slide")
-        yield max(rings, key=lambda ring: np.ptp(ring, axis=0).prod())
+        yield from pieces
 
 
-def rings_in(path: Path, slide: Slide) -> Iterator[np.ndarray | None]:
-    if path.suffix.lower() in (".xml", ".annotations"):
+def rings_in(path: Path, slide: Slide) -> Iterator[list[np.ndarray]]:
+    if {".xml", ".annotations"} & {suffix.lower() for suffix in path.suffixes[-2:]}:
         for outline in read_outlines(path, slide, join=False).outlines:
             shape = max(shapely.get_parts(outline.shape), key=lambda part: part.length)
-            yield None if outline.kind is Kind.MARK or outline.negative else shapely.get_coordinates(shape)
+            yield [] if outline.kind is Kind.MARK or outline.negative else [shapely.get_coordinates(shape)]
         return
     try:
-        for ring in geojson_rings(path):
-            yield None if ring is None else ring + np.array(slide.bounds_origin, np.float32)
+        for rings in geojson_rings(path):
+            yield [ring + np.array(slide.bounds_origin, np.float32) for ring in rings]
     except FileNotFoundError as error:
         raise SlideError(f"{path}: no such file; check the path, which is relative to the manifest") from error
     except (
         ijson.JSONError,
         zipfile.BadZipFile,
+        zlib.error,
         OSError,
         EOFError,
         ValueError,
@@ -95,18 +112,26 @@ def rings_in(path: Path, slide: Slide) -> Iterator[np.ndarray | None]:
 
 def read_drawn(path: Path, slide: Slide) -> Drawn:
     nuclei: list[np.ndarray] = []
-    regions: list[np.ndarray] = []
+    regions: list[shapely.Geometry] = []
     others = 0
-    for ring in rings_in(path, slide):
-        if ring is None or len(ring) < 3:
+    for rings in rings_in(path, slide):
+        if not rings or len(rings[0]) < 3:
             others += 1
+        elif np.ptp(rings[0], axis=0).max() * slide.mpp <= WIDEST_UM:
+            nuclei.append(rings[0])
         else:
-            (nuclei if np.ptp(ring, axis=0).max() * slide.mpp <= WIDEST_UM else regions).append(ring)
+            regions.append(enclosed(rings[0]) - shapely.union_all([*map(enclosed, rings[1:])]))
         if len(nuclei) + len(regions) + others > MAX_NUCLEI:
             raise SlideError(f"{path.name} holds over {MAX_NUCLEI:,} objects; export those of the tumour alone")
     if not nuclei:
         raise SlideError(f"{path.name} outlines nothing of a nucleus' size, up to {WIDEST_UM} µm; {EXPORT}")
-    return Drawn(nuclei, regions, f"{others} objects in {path.name} outline no nucleus" * bool(others))
+    # Alike in both corners of their boxes. A search for all pairs would choke on a heap of copies.
+    boxes = np.array([[*ring.min(0), *ring.max(0)] for ring in nuclei]) * slide.mpp
+    apart, nearest = KDTree(boxes).query(boxes, 4, p=np.inf, distance_upper_bound=SAME_UM)
+    twins = set(np.flatnonzero((np.isfinite(apart) & (nearest < np.arange(len(boxes))[:, None])).any(1)).tolist())
+    counts = {"outline no nucleus": others, "repeat another, and are passed over": len(twins)}
+    remark = remarks(*(f"{count} objects in {path.name} {words}" for words, count in counts.items() if count))
+    return Drawn([ring for number, ring in enumerate(nuclei) if number not in twins], regions, remark)
 
 
 def rasterised(rings: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import imagecodecs
 import numpy as np
 import shapely
 import tifffile
+from PIL import Image
 from skimage.measure import label
 
 from monai_apps.cohort.manifest import Case
 from monai_apps.errors import SlideError
 from monai_apps.nuclei.drawn import Drawn, rasterised, read_drawn
-from monai_apps.nuclei.objects import Window
+from monai_apps.nuclei.objects import MIN_AREA_UM2, Window
 from monai_apps.nuclei.segment import MPP
 from monai_apps.slides.grid import Grid, Tiling
 from monai_apps.slides.reader import open_slide
@@ -21,10 +21,11 @@ from monai_apps.slides.slide import Slide
 
 UNLABELLED = -1
 LONGEST_UM = 1100
-READERS: dict[str, Any] = {".png": lambda path: imagecodecs.png_decode(path.read_bytes()), ".npy": np.load}
+READERS: dict[str, Any] = {".png": lambda path: np.array(Image.open(path)), ".npy": np.load}
 READERS |= dict.fromkeys([".tif", ".tiff"], tifffile.imread)
-# With so few values, a mask says what is a nucleus, and not which.
-MAX_CLASSES = 16
+# With more pieces than this for each number, the numbers do not tell nuclei apart.
+MAX_PIECES = 1.5
+MIN_NUCLEI_IN_AREA = 3
 AREAS = f"outline each area, up to {LONGEST_UM} µm wide, in which every nucleus is drawn"
 
 
@@ -49,9 +50,15 @@ def read_labels(path: Path, slide: Slide) -> tuple[np.ndarray, str]:
         )
     values, numbers = np.unique(np.r_[0, labels.ravel()], return_inverse=True)
     labels = numbers[1:].reshape(labels.shape).astype(np.int32)
-    if len(values) <= MAX_CLASSES and (pieces := label(labels, connectivity=1)).max() > 2 * len(values):
-        return pieces.astype(np.int32), f"{path.name} does not number its nuclei, so those that touch count as one"
-    return labels, ""
+    if not labels.any():
+        return labels, f"{path.name} labels no nucleus, so all its picture is learnt as background"
+    if (pieces := label(labels)).max() <= MAX_PIECES * (len(values) - 1):
+        return labels, ""
+    if np.median(np.bincount(pieces.ravel())[1:]) * slide.mpp**2 < MIN_AREA_UM2 / 2:
+        raise SlideError(
+            f"{path.name} is mostly specks, as after JPEG or smoothing; export the labels again, as they are"
+        )
+    return pieces.astype(np.int32), f"{path.name} repeats its numbers, so each connected piece is taken for one nucleus"
 
 
 def picture_in(slide: Slide, box: np.ndarray) -> np.ndarray:
@@ -63,8 +70,14 @@ def picture_in(slide: Slide, box: np.ndarray) -> np.ndarray:
 def areas_of(case: Case, slide: Slide, drawn: Drawn) -> list[Picture]:
     """With no outline round them, the nuclei are all those of the picture."""
     whole, pictures = shapely.box(0, 0, *slide.size), []
-    area = shapely.union_all([shapely.make_valid(shapely.Polygon(ring)) for ring in drawn.regions] or [whole]) & whole
     centres = np.array([ring.mean(0) for ring in drawn.nuclei])
+    least = min(MIN_NUCLEI_IN_AREA, len(centres))
+    area = (
+        shapely.union_all(
+            [one for one in drawn.regions if shapely.contains_xy(one, *centres.T).sum() >= least] or [whole]
+        )
+        & whole
+    )
     for part in shapely.get_parts(area):
         if not part.area or not shapely.contains_xy(part, *centres.T).any():
             continue

@@ -114,7 +114,10 @@ class ResultsFolder:
     def answers(self, slide_id: str) -> dict[str, Answer]:
         if not (record := self.out / slide_id / RECORD).is_file():
             return {row["model"]: Answer(row) for row in self.listed.get(slide_id, [])}
-        answers = [Answer(**answer) for answer in json.loads(record.read_bytes())]
+        try:
+            answers = [Answer(**answer) for answer in json.loads(record.read_bytes())]
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{record} is damaged; delete that slide's folder, and score it again") from error
         return {answer.row["model"]: answer for answer in answers if answer.row["slide_id"] == slide_id}
 
     def record(self, slide_id: str, answers: Mapping[str, Answer]) -> None:

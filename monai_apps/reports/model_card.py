@@ -14,7 +14,7 @@ from monai_apps.reports.templating import render
 from monai_apps.slides.selection import TISSUE
 from monai_apps.stats.metrics import describe_auc, describe_gaps
 
-INHERITED = ("head", "max_steps", "region", "features")
+INHERITED = ("head", "max_steps", "region", "features", "fused_with")
 """The settings that a summary keeps for the card of a fused or calibrated bundle."""
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from monai_apps.cohort.manifest import Case, name_key
 from monai_apps.cohort.seen import FITTED_SPLITS, SPLITS_FILE, Seen, read_splits
 from monai_apps.errors import UserError, some
-from monai_apps.stored.trained import Trained, read_trained
+from monai_apps.stored.trained import Trained, read_trained, refuse_segmenter
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Donor:
 
 
 def read_donor(root: Path, independent: bool) -> Donor:
-    trained = read_trained(root)
+    refuse_segmenter(root, trained := read_trained(root))
     trained.verify(root)
     if not (root / SPLITS_FILE).is_file():
         if not independent:

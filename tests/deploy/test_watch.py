@@ -1,10 +1,12 @@
 """Slides that arrive while the models stay loaded."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
 import time
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -13,6 +15,7 @@ from builders import write_slide
 from dicom_builder import write_dicom_slide
 from monai_apps.cohort import arrivals
 from monai_apps.cohort.inputs import gather_cases
+from monai_apps.inference import watch
 from monai_apps.inference.batch import Batch, predict
 from monai_apps.inference.bundle import load_model
 from monai_apps.inference.watch import Watcher
@@ -31,7 +34,7 @@ def inbox(tmp_path):
 
 @pytest.fixture
 def watcher(model, inbox):
-    return Watcher(Batch([model]), [inbox], inbox.parent / "out", 0)
+    return Watcher(Batch([model]), lambda: [inbox], inbox.parent / "out", 0)
 
 
 def rows_after_looking(watcher):
@@ -83,7 +86,9 @@ def test_a_file_that_stays_cut_short_fails_in_the_end_and_is_scored_once_mended(
     assert status_of(watcher.out)["failed"] == 0
 
 
-def test_a_series_waits_for_its_finest_level_and_keeps_its_name_among_others(watcher, inbox, pixels, tmp_path):
+def test_a_series_waits_for_its_finest_level_and_keeps_its_name_among_others(
+    watcher, inbox, pixels, tmp_path, monkeypatch
+):
     write_dicom_slide(tmp_path / "first", pixels, 0.5)
     write_dicom_slide(tmp_path / "second", pixels[::-1], 0.5)
     levels = {
@@ -97,6 +102,9 @@ def test_a_series_waits_for_its_finest_level_and_keeps_its_name_among_others(wat
     for number, file in enumerate(levels["second"]):
         shutil.copy(file, inbox / f"a{number}")
     assert (status, rows_after_looking(watcher).status.tolist()) == ("ok", ["ok", "ok"])
+    monkeypatch.setattr(arrivals, "PATIENCE_SECONDS", 0)
+    (inbox / "m8").unlink()
+    assert rows_after_looking(watcher).status.tolist() == ["ok", "ok"]
     assert (watcher.out / name / "braf_sr.dcm").read_bytes() == report
 
 
@@ -107,8 +115,41 @@ def test_a_later_slide_of_the_same_name_replaces_nothing_even_after_a_restart(wa
     write_slide(inbox / "tuesday/1.svs", pixels[:512])
     rows = rows_after_looking(watcher)
     assert len(rows) == 2 and rows.loc["1"].equals(first)
-    again = Watcher(Batch([model]), [inbox], watcher.out, 0)
+    again = Watcher(Batch([model]), lambda: [inbox], watcher.out, 0)
     assert not again.step() and rows_after_looking(again).equals(rows)
+    for count, own in enumerate([again, None], 3):
+        write_slide(inbox / "1.svs", pixels[: 200 * count])
+        rows = rows_after_looking(own or Watcher(Batch([model]), lambda: [inbox], watcher.out, 0))
+        assert len(rows) == count and rows.loc["1"].equals(first)
+
+
+def test_odd_files_and_an_edited_table_hold_up_nothing_for_good(watcher, inbox, pixels, monkeypatch):
+    write_slide(inbox / "a.svs", pixels).rename(inbox / os.fsdecode(b"M\xfcller.svs"))
+    (inbox / "loop.svs").symlink_to("loop.svs")
+    write_slide(inbox / "b.svs", pixels[:512])
+    assert rows_after_looking(watcher).status.to_dict() == {"M?ller": "no_call", "b": "ok"}
+    monkeypatch.setattr(watch, "RETRY_SECONDS", 0.5)
+    (table := watcher.out / "patients.csv").write_text("my own notes")
+    write_slide(inbox / "c.svs", pixels[:600])
+    assert "c" not in rows_after_looking(watcher).index and status_of(watcher.out)["failed"] == 1
+    table.unlink()
+    time.sleep(0.6)
+    assert rows_after_looking(watcher).status["c"] == "ok" and status_of(watcher.out)["failed"] == 0
+
+
+def test_a_slide_that_ends_the_service_twice_is_given_up(model, inbox, pixels, monkeypatch):
+    for name, height in (("bad", 512), ("good", 600)):
+        write_slide(inbox / f"{name}.svs", pixels[:height])
+    scoring = Batch.predict
+    monkeypatch.setattr(
+        Batch, "predict", lambda self, work: scoring(self, work) if work.case.slide_id == "good" else 1 / 0
+    )
+    start = partial(Watcher, Batch([model]), lambda: [inbox], inbox.parent / "out", 0)
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            rows_after_looking(start())
+    assert rows_after_looking(start()).status.to_dict() == {"good": "ok"}
+    assert [one["slide_id"] for one in status_of(inbox.parent / "out")["failures"]] == ["bad"]
 
 
 def test_the_command_goes_on_after_a_kill_and_stops_on_sigterm(inbox, braf, cohort):

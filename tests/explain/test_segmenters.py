@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from monai.bundle import run, verify_net_in_out
 from PIL import Image, ImageDraw, ImageFilter
 
-from builders import feature, rectangle, region, write_imagescope, write_leica, write_qupath, write_slide
+from builders import feature, rectangle, region, snapshot, write_imagescope, write_leica, write_qupath, write_slide
 from monai_apps.cohort.manifest import Case
 from monai_apps.errors import SlideError, UserError
 from monai_apps.inference.bundle import load_model, load_segmenter
@@ -105,7 +105,8 @@ def test_detections_from_qupath_are_measured_where_they_lie(melapath, tmp_path):
         feature(ring(x, y, 16), kind="cell") | {"nucleusGeometry": feature(ring(x, y, 8))["geometry"]}
         for x, y in centres
     ]
-    text = json.dumps([*cells, feature(rectangle(0, 0, 299, 600))])
+    again = [feature(ring(x + 1, y, 8), kind="detection") | {"measurements": [np.nan]} for x, y in centres]
+    text = json.dumps([*cells, *again, feature(rectangle(0, 0, 299, 600))])
     (tmp_path / "a.geojson.gz").write_bytes(gzip.compress(b"\xef\xbb\xbf" + text.encode()))
     (manifest := tmp_path / "m.csv").write_text("slide;Nuclei\na.scn;a.geojson.gz\n")
     assert melapath("nuclei", manifest, "--out", tmp_path / "out").status == 0
@@ -145,6 +146,33 @@ def test_label_images_and_both_kinds_of_outline_give_the_same_nuclei(tmp_path):
     first, *others = (pictures_of(labelled(tmp_path, "a", kind))[0].labels for kind in ("png", "xml", "geojson"))
     for labels in others:
         assert match(first, labels)["matched"] == 25 and ((first > 0) != (labels > 0)).mean() < 0.005
+
+
+def test_labels_as_people_save_them_give_the_same_nuclei_or_a_message(tmp_path):
+    truth = pictures_of(case := labelled(tmp_path, "a", "png"))[0].labels
+    Image.fromarray(np.where(truth, truth % 7 + 1, 0).astype(np.uint8)).convert("P").save(case.nuclei)
+    assert match(truth, pictures_of(case)[0].labels) == {"labelled": 25, "found": 25, "matched": 25}
+    Image.fromarray((255 * (truth > 0)).astype(np.uint8)).save(tmp_path / "lossy.jpg")
+    Image.open(tmp_path / "lossy.jpg").save(case.nuclei)
+    with pytest.raises(SlideError, match="JPEG"):
+        pictures_of(case)
+    features = json.loads((case := labelled(tmp_path, "a", "geojson")).nuclei.read_text())["features"]
+    merged = features[0] | {
+        "geometry": {"type": "MultiPolygon", "coordinates": [one["geometry"]["coordinates"] for one in features]}
+    }
+    write_qupath(case.nuclei, merged, feature(rectangle(0, 0, 150, 3)))
+    assert match(truth, pictures_of(case)[0].labels)["matched"] == 25
+    write_qupath(case.nuclei, merged, feature(rectangle(0, 0, 200, 200), rectangle(40, 40, 80, 80)))
+    assert (pictures_of(case)[0].labels == -1).sum() == 40 * 40
+
+
+def test_an_archived_slide_keeps_what_another_segmenter_found(melapath, tmp_path):
+    slide = write_slide(tmp_path / "a.svs", drawn((300, 300), [(*one, 10, NUCLEUS) for one in grid(47)]))
+    (tmp_path / "m.csv").write_text("slide\na.svs\n")
+    melapath("nuclei", tmp_path / "m.csv", "--segmenter", "paper", "--out", tmp_path / "out")
+    before, _ = snapshot(tmp_path / "out"), slide.unlink()
+    assert melapath("nuclei", tmp_path / "m.csv", "--out", tmp_path / "out").status == 1
+    assert snapshot(tmp_path / "out") == before
 
 
 def test_on_a_slide_only_an_outlined_area_is_taken_for_labelled(tmp_path):
