@@ -33,6 +33,8 @@ TRAINING = {"folds": 2, "epochs": 1, "region_epochs": 2}
 SCRIPT = """
 import json, sys
 from monai_apps.cli.main import app
+from monai_apps.deploy.requirements import UNPINNED
+UNPINNED.add("openvino-telemetry")  # It reads today's dependencies.
 for name, words in json.loads(sys.argv[1]).items():
     assert not app([name, *words, "--out", name], standalone_mode=False), name
 from monai_apps.training.launch import train
