@@ -28,7 +28,7 @@ class RunResults:
 
     @classmethod
     def read(cls, name: str, folder: Path) -> "RunResults":
-        if (folder / "metrics.csv").is_file() and "f1" in pd.read_csv(folder / "metrics.csv", nrows=0):
+        if (folder / "metrics.csv").is_file() and "auc" not in pd.read_csv(folder / "metrics.csv", nrows=0):
             raise UserError(f"{name}: a segmenter, which has no AUC to rank; compare val_object_f1 in MLflow")
         if not (folder / "metrics.csv").is_file() or not (folder / PAIRED_SCORES).is_file():
             raise UserError(f"{name}: no results; give a finished training's output_dir, or its run in MLflow")

@@ -225,6 +225,7 @@ def test_a_lab_trains_tracks_publishes_and_uses_its_own(melapath, own, tmp_path)
     for words in (["predict", slide, "--model", own], ["nuclei", slide, "--segmenter", own, "--otsu-factor", 1]):
         result = melapath(*words, "--out", tmp_path / "refused")
         assert result.status == 2 and "--segmenter" in result.err
+    assert "a segmenter" in melapath("compare", own, "own nuclei", "--out", tmp_path / "refused").err
 
 
 def test_starting_weights_bring_their_licence_and_their_patients(own, tmp_path):
