@@ -58,7 +58,7 @@ def test_its_name_and_classes_stand_in_every_result_beside_a_model_of_two(
     )
     measured = json.loads((folder / "Driver_gene.geojson").read_text())["features"][0]["properties"]["measurements"]
     assert list(measured.values()) == tiles[COLUMNS].iloc[0].tolist()
-    (group,) = hd.sr.srread(folder / "Driver_gene_sr.dcm").content.get_image_measurement_groups()
+    (group,) = hd.sr.srread(folder / "Driver_gene_sr.dcm").content.get_planar_roi_measurement_groups()
     assert [one.value for one in group.get_measurements()][:3] == rows[COLUMNS].iloc[0].tolist()
     assert [one.value.meaning for one in group.get_qualitative_evaluations()] == ["ok", "GNAQ"]
     said = melapath(
