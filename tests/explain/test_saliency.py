@@ -44,6 +44,14 @@ def test_random_weights_give_another_map(braf, case):
     assert abs(spearmanr(trained.ravel(), attribute(forward, tile, 255, 12, 2, 12).ravel()).statistic) < 0.3
 
 
+def half_tiles(model, case):
+    """The bluest, which have the most nuclei, come last. A tile's score would not do: one half may earn it alone."""
+    scored = model.score(case.survey())
+    tiles = torch.from_numpy(TileReader(scored.tiles.survey.slide, model.tiling).read(scored.scores.cells))
+    halves = tiles.permute(0, 3, 1, 2)[..., : model.tiling.tile_px // 2]
+    return halves[(halves[:, 2].float() - halves[:, 0]).mean((1, 2)).argsort()]
+
+
 @pytest.mark.parametrize("name", ["tumornet", "bap1"])
 def test_evidence_points_the_planted_way_and_vanishes_with_random_weights(request, cohort, case, name):
     """The left half is tumour with crowded nuclei. The right is other tissue or, for BAP1, a tumour without them."""
@@ -51,28 +59,24 @@ def test_evidence_points_the_planted_way_and_vanishes_with_random_weights(reques
     other = next(
         one for one in read_manifest(cohort)[16:] if one.labels["bap1"] == "retained" and one.site == case.site
     )
-    scored = [model.score(one.survey()) for one in (case, other)]
-    ends = [
-        own.scores.cells[own.scores.probabilities[:, 1].argsort()[[rank]]]
-        for own, rank in zip(scored, (-3, 2), strict=True)
-    ]
-    left, right = (
-        torch.from_numpy(TileReader(own.tiles.survey.slide, model.tiling).read(cells)[0]).permute(2, 0, 1)
-        for own, cells in zip(scored, ends, strict=True)
-    )
-    half = left.shape[-1] // 2
-    tile = torch.cat([left[..., :half], right[..., half:]], -1)
-    found, mirrored = leaning(model, tile, 1), leaning(model, tile.flip(-1), 1)
+    half = model.tiling.tile_px // 2
+    tiles = torch.cat([half_tiles(model, case)[-6:], half_tiles(model, other)[:6]], -1)
+
+    def mean_map(tiles, finding=1):
+        """A third of so small a tile holds about one nucleus, so a single tile may not show how crowded they are."""
+        return np.mean([leaning(model, tile, finding) for tile in tiles], 0)
+
+    found, mirrored = mean_map(tiles), mean_map(tiles.flip(-1))
     assert min(found[:, : half // 2].mean(), mirrored[:, -half // 2 :].mean()) > 0.5
     assert max(found[:, -half // 2 :].mean(), mirrored[:, : half // 2].mean()) < -0.5
-    assert name == "tumornet" or leaning(model, tile, 0) == pytest.approx(-found, abs=1e-4)
+    assert name == "tumornet" or mean_map(tiles, 0) == pytest.approx(-found, abs=1e-4)
     red, _, blue, opacity = np.moveaxis(leaning_colours(found), -1, 0)
     assert ((red > blue) == (found > 0)).all() and opacity.max() > 0.25
 
     torch.manual_seed(0)
     for module in (one for network in model.encoder.networks for one in network.modules()):
         getattr(module, "reset_parameters", lambda: None)()
-    assert np.ptp(leaning(model, tile, 1)) < 0.02 * np.ptp(found)
+    assert np.ptp(mean_map(tiles)) < 0.02 * np.ptp(found)
 
 
 def test_a_frozen_encoders_evidence_is_its_heads_score(frozen):
