@@ -1,5 +1,6 @@
 """report.html and index.html, opened as files in a browser."""
 
+import re
 import shutil
 import subprocess
 from datetime import date
@@ -17,7 +18,7 @@ from monai_apps.reports.evidence import telling_groups
 from monai_apps.reports.heatmap import colours
 from monai_apps.reports.index import index_page
 from monai_apps.reports.results import read_rows
-from monai_apps.reports.wording import LOOK, cause_and_step
+from monai_apps.reports.wording import LOOK, cause_and_step, why_areas_differ
 
 HOSTILE = "<img src=x onerror=alert(1)> & \"é' #1 {{7}} <!--<script>"
 
@@ -136,9 +137,19 @@ def test_the_words_are_a_pathologist_s(page, results):
     text = page.inner_text("body")
     assert "Too few patients were available to know how often this model is wrong" in text
     assert page.locator(".answer.unproven").count() == 2 and "The AUC is how often" in text
-    assert "tumour areas differ" in text and not any(word in text for word in ("val:", "by tile", "the rule", "split"))
+    assert ("tumour areas differ" in text) == (len(set(re.findall(r"([\d.]+) mm² of tumour", text))) > 1)
+    assert not any(word in text for word in ("val:", "by tile", "the rule", "split"))
     for row in read_rows(results / "predictions.csv"):
         assert row["status"] == "ok" or cause_and_step(row["reason"])[1] != LOOK
+
+
+def test_two_areas_of_tumour_on_one_page_get_their_reason(results):
+    rows = [row for row in read_rows(results / "predictions.csv") if row["status"] == "ok"][:2]
+
+    def said(*areas):
+        return why_areas_differ([row | {"tumor_mm2": area} for row, area in zip(rows, areas, strict=True)], False)
+
+    assert "whole tiles of its own size" in said(0.16, 0.14) and not said(0.161, 0.159)
 
 
 def test_a_tile_is_headed_by_the_side_that_its_score_is_on(results):
