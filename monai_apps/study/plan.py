@@ -39,8 +39,8 @@ class Recipe:
         return settings_of(self.bundle, self.overlays, {**self.keys, **more})
 
 
-ATTENTION = Recipe("braf", ["foundation"], {"folds": 3})
-"""The default, whatever the target: three heads, so that every training patient also calibrates."""
+ATTENTION = Recipe("braf", ["foundation", "ensemble"])
+"""The default, whatever the target."""
 
 
 @dataclass(frozen=True)
@@ -165,4 +165,4 @@ def recipe_for(
     if bundle:
         return Recipe(bundle, overlays, keys)
     own = [name for name in overlays if name not in ATTENTION.overlays]
-    return Recipe(ATTENTION.bundle, [*ATTENTION.overlays, *own], {**ATTENTION.keys, **keys})
+    return Recipe(ATTENTION.bundle, [*ATTENTION.overlays, *own], keys)

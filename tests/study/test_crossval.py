@@ -15,7 +15,9 @@ from feature_builder import bag, feature_cohort, grid, write_npy, write_trident
 from monai_apps.inference import feature_files
 from monai_apps.stats.metrics import overall, read_metrics
 from monai_apps.study import crossval
+from monai_apps.study.plan import recipe_for
 from monai_apps.tracking.client import connect
+from monai_apps.training.launch import merged_config
 
 SMALL = {"tile_um": 64, "tile_px": 32}
 NRAS = ["--target", "nras", "--classes", "wildtype,mutant"]
@@ -214,6 +216,12 @@ def test_tumornet_itself_is_cross_validated(melapath, tiny, tmp_path):
 def test_a_mistake_is_refused_before_any_work(melapath, bags, tmp_path, words, message):
     done = melapath("crossval", bags, *words, "--out", tmp_path / "out")
     assert (done.status, message in done.err, (tmp_path / "out").exists()) == (2, True, False), done.err
+
+
+def test_an_overlay_of_ones_own_changes_the_default_recipe(tmp_path):
+    (tmp_path / "mine.yaml").write_text("folds: 4\n")
+    recipes = [recipe_for("braf", None, None, own, {}) for own in ([], [str(tmp_path / "mine.yaml")])]
+    assert [merged_config(one.bundle, one.overlays, one.keys)["folds"] for one in recipes] == [3, 4]
 
 
 def test_a_missing_file_is_refused_before_any_fold(melapath, bags, tmp_path):
