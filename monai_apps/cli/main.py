@@ -3,12 +3,25 @@
 import io
 import sys
 import warnings
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from monai_apps.cli import bundles, cohorts, evaluation, explanations, prediction, studies, training
-from monai_apps.errors import explain
+from monai_apps.errors import UserError, explain
 from monai_apps.progress import never_silent
+
+
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """A bundle's messages name its keys as MONAI's command takes them, so users try that here too."""
+        options = {name for one in self.get_params(ctx) for name in (*one.opts, *one.secondary_opts)}
+        for name in (word.partition("=")[0] for word in args if word.startswith("--") and "--set" in options):
+            if name not in ("--", *options):
+                raise UserError(f"no such option: {name}; see --help, or give a bundle's key as --set {name[2:]}=VALUE")
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     help="Find melanoma on H&E slides, and predict BAP1 loss, BRAF mutation or your own label. For research use.",
@@ -24,7 +37,7 @@ for command in (
     *(explanations.explain, explanations.nuclei, explanations.register, explanations.overlap),
     *(bundles.upgrade, bundles.publish, bundles.package, bundles.doctor),
 ):
-    app.command(short_help=command.__doc__)(command)  # Or the list of commands cuts each one short.
+    app.command(cls=Command, short_help=command.__doc__)(command)  # Or the list of commands cuts each one short.
 
 
 def main() -> None:

@@ -92,6 +92,12 @@ def test_melapath_train_refuses_a_mistyped_key_before_torch_is_imported(tmp_path
     assert (result.returncode, result.stderr.count("\n")) == (2, 1) and "did you mean epochs?" in result.stderr
 
 
+@pytest.mark.parametrize("words", [["train", "braf"], ["crossval", "m.csv"], ["experiment", "bap1"]])
+def test_a_key_that_is_typed_as_an_option_is_shown_its_place(melapath, words):
+    said = melapath(*words, "--region", "tissue")
+    assert (said.status, "--set region=VALUE" in said.err) == (2, True)
+
+
 def test_a_long_step_is_not_silent_but_waiting_is(monkeypatch, capsys):
     monkeypatch.setattr(progress, "LONGEST_SILENCE", 0.1)
     with progress.never_silent():
