@@ -89,6 +89,7 @@ def test_a_telling_tile_opens_large_at_scan_resolution_with_its_model_s_map(page
 def test_history_keeps_the_selector_and_the_map_together(page, results):
     page.goto((results / "index.html").as_uri())
     page.get_by_role("link", name=HOSTILE).click()
+    page.wait_for_url("**/report.html")  # Until it has loaded, its script would undo the choice.
     page.select_option("#layer", "tumornet/probability")
     for there, back in ((page.go_back, page.go_forward), (page.reload, lambda: None)):
         there(), back()
