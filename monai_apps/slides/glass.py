@@ -52,7 +52,7 @@ class Glass:
 def around(values: np.ndarray, reach: int = 1) -> np.ndarray:
     """The greatest among each pixel's neighbours."""
     for _ in range(reach):
-        edged = np.pad(values, [(1, 1), (1, 1), (0, 0)][: values.ndim], "edge")
+        edged = np.pad(values, 1, "edge")
         rows = np.maximum(np.maximum(edged[:-2], edged[1:-1]), edged[2:])
         values = np.maximum(np.maximum(rows[:, :-2], rows[:, 1:-1]), rows[:, 2:])
     return values
@@ -60,12 +60,14 @@ def around(values: np.ndarray, reach: int = 1) -> np.ndarray:
 
 def even_colours(small: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
     """The colours of the large even areas, each with its area."""
-    left = (around(small) + around(-small)).max(-1) <= FLAT
+    planes = np.moveaxis(small, -1, 0).copy()  # NumPy is slow along a last axis of three.
+    left = np.all([around(plane) + around(-plane) <= FLAT for plane in planes], 0)
     found: list[tuple[np.ndarray, np.ndarray]] = []
     while left.mean() >= MIN_SHARE and len(found) < MAX_COLOURS:
-        bins = (small[left] // ALIKE) @ (1024, 32, 1)
-        colour = np.median(small[left][bins == np.bincount(bins).argmax()], 0)
-        area = left & (np.abs(small - colour) <= ALIKE).all(-1)
+        even = small[left]
+        bins = (even // ALIKE) @ (1024, 32, 1)
+        colour = np.median(even[bins == np.bincount(bins).argmax()], 0)
+        area = left & (np.abs(planes - colour[:, None, None].astype(np.float32)) <= ALIKE).all(0)
         if area.mean() < MIN_SHARE:
             break
         found.append((np.median(small[area], 0), area))
@@ -79,7 +81,7 @@ def edge_share(area: np.ndarray) -> float:
 
 def scanned_part(small: np.ndarray) -> tuple[slice, ...]:
     """Within any margin of pure white, and clear of its edge."""
-    places = np.nonzero(small.min(-1) < 254)
+    places = np.nonzero(np.any([plane < 254 for plane in np.moveaxis(small, -1, 0)], 0))
     inside = len(places[0]) and min(map(np.ptp, places)) > 8
     return tuple(slice(own.min() + 3, own.max() - 2) for own in places) if inside else np.s_[:, :]
 
