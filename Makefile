@@ -18,7 +18,7 @@ demo: $(UV)
 	$(BIN)/melapath demo --out melapath-demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadscope --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 2 --dist loadscope --no-loadscope-reorder --tb=native
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -27,6 +28,10 @@ def pytest_collection_modifyitems(items):
     """While one worker trains the shared bundles for the first module, the other takes the modules that need none."""
     waiting = {item.path for item in items if {"tumornet", "braf", "bap1", "three_classes"} & set(item.fixturenames)}
     items.sort(key=lambda item: (item.path.name != "test_predict.py", item.path in waiting))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks all of torch and MONAI again.
 
 
 @pytest.fixture(scope="session")
@@ -78,6 +83,12 @@ def melapath(monkeypatch, capsys):
         return SimpleNamespace(status=stop.value.code, out=out, err=err)
 
     return run
+
+
+@pytest.fixture
+def small_pictures(monkeypatch):
+    """For tests that draw hundreds of heat maps, and look at none."""
+    monkeypatch.setattr("monai_apps.reports.picture.LONG_SIDE_PX", 400)
 
 
 @pytest.fixture(scope="session")

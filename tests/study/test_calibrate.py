@@ -13,6 +13,8 @@ from feature_builder import feature_cohort
 from monai_apps.stats.calibration import as_screen, fit_calibration, log_odds
 from monai_apps.stored.trained import read_trained
 
+pytestmark = pytest.mark.usefixtures("small_pictures")
+
 CLASSES = ("wildtype", "mutant")
 
 

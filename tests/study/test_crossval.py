@@ -19,6 +19,8 @@ from monai_apps.study.plan import recipe_for
 from monai_apps.tracking.client import connect
 from monai_apps.training.launch import merged_config
 
+pytestmark = pytest.mark.usefixtures("small_pictures")
+
 SMALL = {"tile_um": 64, "tile_px": 32}
 NRAS = ["--target", "nras", "--classes", "wildtype,mutant"]
 SHORT = ["--folds", 2, "--set", "folds=2", "--set", "epochs=3"]

@@ -13,6 +13,8 @@ from builders import glass, write_slide
 from dicom_builder import write_dicom_slide
 from monai_apps.inference.encoder import TileEncoder
 
+pytestmark = pytest.mark.usefixtures("small_pictures")
+
 TABLES = [("cohort.csv", "braf"), ("embeddings.csv", "feature_511")]
 BACKBONE = "resnet18.tv_in1k"
 KEYS = [word for key in (f"backbone={BACKBONE}", "tile_um=64", "tile_px=32") for word in ("--set", key)]
