@@ -48,7 +48,10 @@ def test_a_study_needs_no_outlines_and_encodes_each_tile_once(melapath, unoutlin
     assert melapath("package", "--model", out / "model", "--out", tmp_path / "package", "--no-image").status == 0
     write_dicom_slide(tmp_path / "in/one", pixels, 0.5)
     done = melapath("predict", tmp_path / "in", "--model", tmp_path / "package/models/braf", "--out", tmp_path / "new")
-    assert "of all tissue" in done.err and "all tissue" in (tmp_path / "new/one/report.html").read_text()
+    page = (tmp_path / "new/one/report.html").read_text()
+    assert "of all tissue" in done.err and "all tissue" in page
+    # The model for use has learnt from all of the study's patients.
+    assert "On the 24 who were left out" in page and "had not learnt from" not in page
     # Stroma must not reach an archive as a neoplasm.
     assert sorted(file.name for file in tmp_path.glob("new/one/*.dcm")) == ["braf_map.dcm", "braf_sr.dcm"]
     report = (tmp_path / "new/one/braf_sr.dcm").read_text("latin-1")
