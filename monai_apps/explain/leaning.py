@@ -15,10 +15,22 @@ from monai_apps.inference.region import TumorRegion
 from monai_apps.slides.grid import cells_of
 from monai_apps.slides.selection import Tiles, select_tiles
 from monai_apps.slides.survey import Survey
+from monai_apps.slides.tiles import TileReader
+from monai_apps.transforms.stain import restain
 
 # Smaller parts are mostly seams.
 PARTS_ACROSS, PLACES = 3, 7
 NEIGHBOURS = cells_of(np.ones((4, 4)))
+
+
+def against_rest(logits: torch.Tensor, finding: int) -> torch.Tensor:
+    """The log odds of one class, from logits whose last axis is the classes."""
+    others = [number for number in range(logits.shape[-1]) if number != finding]
+    return logits[..., finding] - logits[..., others].logsumexp(-1)
+
+
+def tile_as_seen(reader: TileReader, cell: np.ndarray, stain: np.ndarray | None) -> torch.Tensor:
+    return restain(torch.from_numpy(reader.read(cell[None])).permute(0, 3, 1, 2), stain)[0]
 
 
 @torch.no_grad()
@@ -34,9 +46,8 @@ def log_odds(model: SlideModel, tiles: torch.Tensor, finding: int) -> np.ndarray
             for own in bag.features[:, 0]
         ]
         logits = torch.stack(by_heads).cpu()
-    others = [number for number in range(logits.shape[2]) if number != finding]
     zero = logit(model.threshold) if isinstance(model, TumorFinder) else 0
-    return (logits[..., finding] - logits[..., others].logsumexp(-1)).mean(1).numpy() - zero
+    return against_rest(logits, finding).mean(1).numpy() - zero
 
 
 def leaning(model: SlideModel, tile: torch.Tensor, finding: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from PIL import Image
 
 from monai_apps.cohort.manifest import Case, inputs_of
 from monai_apps.errors import NoCall, SlideError
-from monai_apps.explain.leaning import leaning
+from monai_apps.explain.leaning import against_rest, leaning, tile_as_seen
 from monai_apps.inference.bag import Bag
 from monai_apps.inference.model import SlideModel
 from monai_apps.nuclei.objects import Segmenter, Window
@@ -26,7 +26,6 @@ from monai_apps.reports.slide_table import SlideTable
 from monai_apps.slides.selection import Tiles
 from monai_apps.slides.tiles import TileReader
 from monai_apps.stored.trained import bundle_parts
-from monai_apps.transforms.stain import restain
 
 BASELINES = {"white": 255.0, "black": 0.0}
 NOISE = 0.15 * 255
@@ -53,8 +52,7 @@ def log_odds_of(model: SlideModel, bag: Bag, cell: np.ndarray, finding: int = 1)
             for own in [number % len(outputs)]
         ]
         logits = torch.stack(by_heads or [logits for logits, _ in outputs])
-        others = [number for number in range(logits.shape[2]) if number != finding]
-        return (logits[..., finding] - logits[..., others].logsumexp(-1)).mean(0)
+        return against_rest(logits, finding).mean(0)
 
     return forward
 
@@ -159,7 +157,7 @@ class Explainer:
         device, called = model.reader.device, called_in(prediction.row())
         for tile in track(ends.itertuples(), len(ends), f"{case.slide_id}, tiles"):
             cells = np.array([[tile.col, tile.row]])
-            pixels = restain(torch.from_numpy(reader.read(cells)).permute(0, 3, 1, 2), scored.tiles.stain)[0]
+            pixels = tile_as_seen(reader, cells[0], scored.tiles.stain)
             forward, masks, maps = (
                 log_odds_of(model, scored.bag, cells[0], prediction.shown),
                 object_masks(reader, cells, self.segmenter),

@@ -14,11 +14,8 @@ from monai_apps.viewer.slides import ViewedSlide
 
 def leaning_png(viewed: ViewedSlide, row: Row, model: Any, x: int, y: int) -> bytes:
     """Of the tile that holds this point."""
-    import torch  # Looking needs no torch.
-
-    from monai_apps.explain.leaning import leaning, stain_of
+    from monai_apps.explain.leaning import leaning, stain_of, tile_as_seen  # Looking needs no torch.
     from monai_apps.reports.saliency import leaning_colours
-    from monai_apps.transforms.stain import restain
 
     tiles = viewed.page.evidence[row["model"]].tiles
     if model.takes_features(viewed.case):
@@ -31,7 +28,7 @@ def leaning_png(viewed: ViewedSlide, row: Row, model: Any, x: int, y: int) -> by
         stain = stain_of(model, viewed.case.survey(), cells)
     except NoCall as error:
         raise SlideError(str(error)) from error
-    pixels = torch.from_numpy(TileReader(viewed.slide, model.reader.tiling).read(cells[holds][:1])).permute(0, 3, 1, 2)
-    colours = leaning_colours(leaning(model, restain(pixels, stain)[0], called_in(row)))
+    pixels = tile_as_seen(TileReader(viewed.slide, model.reader.tiling), cells[holds][0], stain)
+    colours = leaning_colours(leaning(model, pixels, called_in(row)))
     Image.fromarray((255 * colours).astype(np.uint8)).save(file := io.BytesIO(), "png")
     return file.getvalue()
