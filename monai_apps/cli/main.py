@@ -17,9 +17,10 @@ class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """A bundle's messages name its keys as MONAI's command takes them, so users try that here too."""
         options = {name for one in self.get_params(ctx) for name in (*one.opts, *one.secondary_opts)}
-        for name in (word.partition("=")[0] for word in args if word.startswith("--") and "--set" in options):
-            if name not in ("--", *options):
-                raise UserError(f"no such option: {name}; see --help, or give a bundle's key as --set {name[2:]}=VALUE")
+        typed = (word.partition("=")[0] for word in args if word.startswith("--"))
+        name = next((name for name in typed if name not in ("--", *options)), None)
+        if name and "--set" in options:
+            raise UserError(f"no such option: {name}; see --help, or give a bundle's key as --set {name[2:]}=VALUE")
         return super().parse_args(ctx, args)
 
 
