@@ -1,0 +1,108 @@
+# Predict with a trained tumornet bundle. This writes the same files as `melapath predict`.
+#
+#   python -m monai.bundle run inference --config_file runs/tumornet/configs/inference.yaml \
+#       --manifest new_slides.csv --output_dir results
+
+manifest: null          # a manifest or one slide
+dataset_dir: null       # with no manifest, a folder of slides
+output_dir: null
+mpp: null               # µm per pixel, for slides with no usable scale
+tumor_label: null       # the name of the outlines that are tumour, if it is not "tumor"
+bundle_root: null       # the trained bundle; by default this file's
+threshold: $@bundle.trained.threshold  # from which a tile is tumour
+plain: false            # true is float32 with no fast path
+
+# --- The workflow. `melapath predict`, Python and the packaged app run these same steps.
+
+device: {_target_: monai_apps.steps.default_device}
+bundle: {_target_: monai_apps.steps.open_bundle, root: "@bundle_root"}
+inference: [{_target_: monai_apps.steps.start, run: evaluator}]
+run: "%inference"
+
+dataset:
+  _target_: monai_apps.steps.SlideDataset
+  manifest: "@manifest"
+  dataset_dir: "@dataset_dir"
+  mpp: "@mpp"
+  tumor_label: "@tumor_label"
+  skip: "@output_dir"
+evaluator: {_target_: monai_apps.steps.SlideEvaluator, model: "@slide_model", dataset: "@dataset", output_dir: "@output_dir"}
+
+# Each slide goes through these, from top to bottom.
+slide_model:
+  _target_: monai_apps.steps.TumorFinder
+  bundle: "@bundle"
+  tiling: "@tiling"            # list the tiles of tissue
+  tile_steps: "@tile_steps"    # estimate their stain
+  encoder: "@encoder"          # pixels to logits and features
+  scorer: "@scorer"            # any head, to each tile's probabilities
+  threshold: "@threshold"      # to the tumour
+  writers: "@writers"
+
+network: $@bundle.load(@network_def, 'model')
+encoder:
+  _target_: monai_apps.steps.TileEncoder
+  tiling: "@tiling"
+  tile_transform: "@tile_transform"
+  preprocessing: "@preprocessing"
+  network: "@network"
+  inferer: "@inferer"
+  with_features: $@head_def is not None
+  device: "@device"
+  plain: "@plain"
+scorer:
+  _target_: monai_apps.steps.TileScorer
+  head: $@bundle.load(@head_def, 'head')
+  folds: $@bundle.trained.folds
+  familiarity: $@bundle.weights('familiarity')
+  device: "@device"
+writers:
+- _target_: monai_apps.steps.WriteTileTable
+- _target_: monai_apps.steps.WriteHeatMaps
+- _target_: monai_apps.steps.WriteGeoJSON
+- _target_: monai_apps.steps.WriteDicom
+
+# --- As trained. In a trained bundle, what follows is what its training used.
+
+backbone: resnet10t
+tile_um: 64
+tile_px: 32
+max_background: 0.5
+min_focus: 0.2
+stain_normalization: false
+tiling:
+  _target_: monai_apps.steps.Tiling
+  tile_um: '@tile_um'
+  tile_px: '@tile_px'
+  max_background: '@max_background'
+  min_focus: '@min_focus'
+tile_steps:
+- _target_: monai_apps.steps.NormalizeStain
+  _disabled_: $not @stain_normalization
+outputs: 2
+network_def:
+  _target_: monai_apps.networks.TileClassifier
+  backbone: '@backbone'
+  num_classes: '@outputs'
+  auxiliary_head: $@tile_px >= 299
+  drop_rate: 0.2
+  channels:
+  - 8
+  - 8
+  - 8
+  - 8
+  stem_width: 8
+  stem_type: deep
+head_def: null
+preprocessing:
+  _target_: Compose
+  transforms:
+  - _target_: monai_apps.transforms.ToUnitRange
+tile_transform: '@validate_dataset_transform'
+inferer: '@validate_inferer'
+validate_dataset_transform:
+  _target_: monai_apps.transforms.without_random
+  transform: '@train_dataset_transform'
+train_dataset_transform: null
+validate_inferer:
+  _target_: SimpleInferer
