@@ -28,7 +28,7 @@ lint: install
 
 gpu: install
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: no GPU here')"
-	$(BIN)/pytest tests/speed tests/bundles
+	$(BIN)/pytest tests/runtime tests/bundle tests/pipeline tests/training
 	$(BIN)/python benchmarks/speed.py --out runs/speed
 	$(BIN)/python benchmarks/engines.py networks --out runs/speed
 	$(UV) pip install --python $(BIN)/python "nvidia-nvjpeg==13.*"

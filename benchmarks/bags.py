@@ -12,7 +12,7 @@ import pandas as pd
 from common import Out, new_app, print_table, reference
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.cohort.site_splits import deal_sites
-from monai_apps.stats.metrics import describe_auc, overall, read_metrics
+from monai_apps.evaluation.metrics import describe_auc, overall, read_metrics
 
 app = new_app()
 SEEDS = (0, 1, 2)

@@ -10,15 +10,15 @@ import torchvision
 from scipy.special import expit
 
 from common import Out, new_app, print_table, reference
+from monai_apps.base.parallel import cores, map_ahead
+from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.manifest import Case
-from monai_apps.inference import cpu_engine
-from monai_apps.inference.bundle import load_model
-from monai_apps.inference.devices import default_device
-from monai_apps.inference.feeding import on_threads
 from monai_apps.networks.folding import fold_batch_norm
-from monai_apps.parallel import cores, map_ahead
-from monai_apps.slides.decoders import CuCimDecoder
-from monai_apps.slides.selection import select_tiles
+from monai_apps.runtime import openvino_engine as cpu_engine
+from monai_apps.runtime.devices import default_device
+from monai_apps.runtime.feeding import on_threads
+from monai_apps.slides.formats.decoders import CuCimDecoder
+from monai_apps.tiling.selection import select_tiles
 from props import PATCH, TILE, kather_tiles, tissue_patch, untrained_bundle, write_large_slide
 
 app = new_app()

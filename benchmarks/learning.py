@@ -9,12 +9,12 @@ from pathlib import Path
 import pandas as pd
 
 from common import Out, new_app, quick
+from monai_apps.bundle.loading import load_model
+from monai_apps.bundle.overlays import config_files
 from monai_apps.cohort.inputs import gather_cases
 from monai_apps.demo.cohort import generate_cohort
-from monai_apps.inference.batch import predict
-from monai_apps.inference.bundle import load_model
-from monai_apps.stats.metrics import describe_auc, describe_gaps, read_metrics
-from monai_apps.stored.overlays import config_files
+from monai_apps.evaluation.metrics import describe_auc, describe_gaps, read_metrics
+from monai_apps.pipeline.batch import predict
 
 app = new_app()
 

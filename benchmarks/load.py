@@ -9,13 +9,13 @@ import pandas as pd
 import psutil
 
 from common import Out, new_app, peak_gb, print_table, reference
+from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.manifest import Case, read_manifest
 from monai_apps.cohort.splits import with_splits
 from monai_apps.demo.cohort import write_slide
+from monai_apps.evaluation.review import Questions
 from monai_apps.explain.pathomics import Pathomics
-from monai_apps.inference.batch import predict
-from monai_apps.inference.bundle import load_model
-from monai_apps.stats.review import Questions
+from monai_apps.pipeline.batch import predict
 from monai_apps.study.crossval import Study
 from monai_apps.study.plan import Plan, Recipe, recipe_for
 from props import tissue_patch, untrained_bundle, write_large_slide

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw
 
 from common import Out, new_app, print_table, quick
+from monai_apps.bundle.config import recipe
+from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.manifest import Case, read_manifest
-from monai_apps.inference.bundle import load_model
-from monai_apps.slides.grid import at, boxes_of, cover_of_boxes
-from monai_apps.slides.stain import PIGMENT
 from monai_apps.stats.auc import auc
-from monai_apps.stored.config import recipe
+from monai_apps.tiling.grid import at, boxes_of, cover_of_boxes
+from monai_apps.tiling.stain import PIGMENT
 from monai_apps.transforms.augment import PerTile
 from safeguards import Change, changed
 

@@ -11,20 +11,20 @@ import torch
 from PIL import Image
 
 from common import Out, new_app, print_table, reference
+from monai_apps.bundle.config import shipped
+from monai_apps.bundle.loading import load_segmenter
+from monai_apps.bundle.sharing import copy_shareable
+from monai_apps.bundle.trained import segmenter_folder
 from monai_apps.cohort.manifest import Case, read_manifest
 from monai_apps.cohort.splits import shuffled
-from monai_apps.inference.bundle import load_segmenter
 from monai_apps.nuclei.labelled import pictures_of
 from monai_apps.nuclei.matching import match, pooled
 from monai_apps.nuclei.objects import Paper, Window
+from monai_apps.nuclei.pictures import outlined
 from monai_apps.nuclei.segment import MPP
 from monai_apps.nuclei.shapes import Shapes
 from monai_apps.nuclei.slide import Tile, measure_tile
-from monai_apps.reports.nuclei import outlined
 from monai_apps.slides.reader import open_slide
-from monai_apps.stored.config import shipped
-from monai_apps.stored.sharing import copy_shareable
-from monai_apps.stored.trained import segmenter_folder
 
 app = new_app()
 

@@ -12,17 +12,17 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 
 from common import reference
-from monai_apps.cohort.labels import BUILT_IN
-from monai_apps.inference.bundle import Parts, load_model
-from monai_apps.inference.saving import write_configs, write_metadata
+from monai_apps.bundle.config import recipe, trained_config
+from monai_apps.bundle.loading import Parts, load_model
+from monai_apps.bundle.saving import write_configs, write_metadata
+from monai_apps.bundle.trained import Trained
 from monai_apps.networks import TileClassifier
 from monai_apps.networks.export import members_of
 from monai_apps.networks.familiarity import Familiarity, looks_of
 from monai_apps.networks.pretrained import save_tensors
-from monai_apps.slides.quality import background_fraction
 from monai_apps.stats.calibration import Calibration
-from monai_apps.stored.config import recipe, trained_config
-from monai_apps.stored.trained import Trained
+from monai_apps.tasks.task import BUILT_IN
+from monai_apps.tiling.quality import background_fraction
 
 TILE = 240
 PATCH = 16 * TILE

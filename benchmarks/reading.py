@@ -8,12 +8,12 @@ import tifffile
 from PIL import Image
 
 from common import Out, new_app, peak_gb, print_table, reference
-from monai_apps.slides.grid import Tiling
-from monai_apps.slides.quality import GOOD, INK, judge
 from monai_apps.slides.reader import open_slide
-from monai_apps.slides.stain import PIGMENT
-from monai_apps.slides.survey import Survey
-from monai_apps.slides.tiles import TileReader, list_tiles
+from monai_apps.tiling.grid import Tiling
+from monai_apps.tiling.quality import GOOD, INK, judge
+from monai_apps.tiling.reader import TileReader, list_tiles
+from monai_apps.tiling.stain import PIGMENT
+from monai_apps.tiling.survey import Survey
 
 app = new_app()
 ANY_FOCUS = Tiling(min_focus=0)

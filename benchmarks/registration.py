@@ -9,7 +9,7 @@ from PIL import Image
 from scipy import ndimage
 
 from common import Out, new_app, print_table, reference
-from monai_apps.errors import SlideError
+from monai_apps.base.errors import SlideError
 from monai_apps.explain.registration import register
 from monai_apps.slides.reader import open_slide
 

@@ -11,14 +11,14 @@ from PIL import Image, ImageFilter
 from scipy.special import expit
 
 from common import Out, new_app, print_table, quick, reference
+from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.manifest import Case, read_manifest
 from monai_apps.demo.cohort import generate_cohort, write_slide
-from monai_apps.inference.bundle import load_model
-from monai_apps.slides.grid import boxes_of, cover_of_boxes
-from monai_apps.slides.stain import STANDARD_STAINS
+from monai_apps.evaluation.site_check import check_sites
 from monai_apps.stats.auc import auc
 from monai_apps.stats.calibration import fit_calibration
-from monai_apps.stats.site_check import check_sites
+from monai_apps.tiling.grid import boxes_of, cover_of_boxes
+from monai_apps.tiling.stain import STANDARD_STAINS
 
 app = new_app()
 Change = Callable[[Image.Image], Image.Image]

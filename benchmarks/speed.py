@@ -26,25 +26,25 @@ from PIL import Image
 from transformers import AutoModel
 
 from common import Out, new_app, peak_gb, print_table, reference
+from monai_apps.base.parallel import cores, map_ahead
+from monai_apps.bundle.loading import load_model
+from monai_apps.bundle.overlays import config_files
 from monai_apps.cohort.manifest import Case
 from monai_apps.demo.cohort import write_outline
-from monai_apps.inference import paths
-from monai_apps.inference.batch import predict
-from monai_apps.inference.bundle import load_model
-from monai_apps.inference.devices import default_device
-from monai_apps.inference.encoder import TileEncoder
-from monai_apps.inference.feeding import on_threads
-from monai_apps.inference.model import SlideModel
 from monai_apps.networks.foundation import load_encoder
 from monai_apps.nuclei.objects import Paper
 from monai_apps.nuclei.segment import KINDS, MPP, Segmentation
 from monai_apps.nuclei.shapes import Shapes
 from monai_apps.nuclei.slide import TILING, measure_slide
-from monai_apps.parallel import cores, map_ahead
-from monai_apps.slides.grid import Tiling
-from monai_apps.slides.selection import select_tiles
-from monai_apps.slides.tiles import TileReader
-from monai_apps.stored.overlays import config_files
+from monai_apps.pipeline.batch import predict
+from monai_apps.pipeline.model import SlideModel
+from monai_apps.runtime import engines as paths
+from monai_apps.runtime.devices import default_device
+from monai_apps.runtime.encoder import TileEncoder
+from monai_apps.runtime.feeding import on_threads
+from monai_apps.tiling.grid import Tiling
+from monai_apps.tiling.reader import TileReader
+from monai_apps.tiling.selection import select_tiles
 from monai_apps.transforms import ToUnitRange
 from props import PATCH, tissue_patch, untrained_bundle, write_large_slide
 

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from monai_apps.errors import UserError
+from monai_apps.base.errors import UserError
 
 if TYPE_CHECKING:
-    from monai_apps.inference.api import Model, Name
+    from monai_apps.pipeline.api import Model, Name
 
 __all__ = ["UserError", "load"]
 
@@ -18,6 +18,6 @@ if Path("/sys/kernel/mm/transparent_hugepage").exists():
 
 def load(model: "Name", *more: "Name", device: str | None = None) -> "Model":
     """A trained bundle's folder, or models:/NAME@ALIAS. Several predict together, as in `melapath predict`."""
-    from monai_apps.inference.api import Model  # torch takes seconds, and most commands need none.
+    from monai_apps.pipeline.api import Model  # torch takes seconds, and most commands need none.
 
     return Model([model, *more], device)

@@ -1,18 +1,18 @@
 """The components that a trained bundle's configs name, with those of `networks` and `transforms`. They stay."""
 
-from monai_apps.inference.bundle import open_bundle
-from monai_apps.inference.decision import Decision, MeanOfTiles
-from monai_apps.inference.devices import default_device
-from monai_apps.inference.encoder import TileEncoder
-from monai_apps.inference.imported import ImportedFeatures
-from monai_apps.inference.model import SlidePredictor, TumorFinder
-from monai_apps.inference.region import TumorRegion
-from monai_apps.inference.scorer import TileScorer
-from monai_apps.inference.segmenter import NucleusFinder, PaddedInferer
-from monai_apps.inference.workflow import Metrics, NucleiEvaluator, SlideDataset, SlideEvaluator, start
-from monai_apps.reports.writers import WriteDicom, WriteGeoJSON, WriteHeatMaps, WriteTileTable
-from monai_apps.slides.grid import Tiling
-from monai_apps.slides.normalization import NormalizeStain
+from monai_apps.bundle.loading import open_bundle
+from monai_apps.features.imported import ImportedFeatures
+from monai_apps.nuclei.network_segmenter import NucleusFinder, PaddedInferer
+from monai_apps.pipeline.decision import Decision, MeanOfTiles
+from monai_apps.pipeline.model import SlidePredictor, TumorFinder
+from monai_apps.pipeline.region import TumorRegion
+from monai_apps.pipeline.scorer import TileScorer
+from monai_apps.pipeline.workflow import Metrics, NucleiEvaluator, SlideDataset, SlideEvaluator, start
+from monai_apps.reports.slide.writers import WriteDicom, WriteGeoJSON, WriteHeatMaps, WriteTileTable
+from monai_apps.runtime.devices import default_device
+from monai_apps.runtime.encoder import TileEncoder
+from monai_apps.tiling.grid import Tiling
+from monai_apps.tiling.normalization import NormalizeStain
 
 __all__ = [
     "Decision",

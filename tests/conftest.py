@@ -178,7 +178,7 @@ def skin(reference):
 @pytest.fixture(scope="session")
 def command():
     """The words of `python -m monai.bundle run training`."""
-    from monai_apps.stored.overlays import config_files
+    from monai_apps.bundle.overlays import config_files
 
     def words(model, overlays, **settings):
         options = [word for key, value in settings.items() for word in (f"--{key}", str(value))]

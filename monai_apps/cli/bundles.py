@@ -11,7 +11,7 @@ def upgrade(model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HEL
     """Write an older trained bundle in today's format, so that its own inference.yaml runs."""
     (folder,) = trained_folders([model])
 
-    from monai_apps.inference.saving import upgrade
+    from monai_apps.bundle.saving import upgrade
 
     print(upgrade(folder, out))
 
@@ -22,7 +22,7 @@ def publish(
     name: Annotated[str | None, typer.Option(help="The name in the registry. Default: its target.")] = None,
 ) -> None:
     """Register a trained bundle in MLflow, without its eval folder."""
-    from monai_apps.stored.sharing import publish_bundle
+    from monai_apps.bundle.sharing import publish_bundle
     from monai_apps.tracking.registry import model_folder
 
     print(publish_bundle(model_folder(model), name, alias))
@@ -47,6 +47,6 @@ def doctor(
     """Say what this machine can read and run, and with a model, check its answers and its speed."""
     folders = trained_folders(model or [])
 
-    from monai_apps.inference.doctor import examine
+    from monai_apps.deploy.doctor import examine
 
     raise typer.Exit(examine(folders))

@@ -43,8 +43,8 @@ def tiles(
 ) -> None:
     """Check a cohort: list each slide's tiles, and draw them with its outlines."""
     from monai_apps.cohort.inputs import gather_cases
-    from monai_apps.reports.cohort_check import check_cohort
-    from monai_apps.slides.grid import Tiling
+    from monai_apps.reports.cohort.tile_check import check_cohort
+    from monai_apps.tiling.grid import Tiling
 
     tiling = Tiling(tile_um, tile_px, max_background)
     cases = gather_cases(inputs, labelled=True, mpp=mpp, tumor_label=tumor_label, skip=out)

@@ -24,7 +24,7 @@ def evaluate(
     tumor_label: TumorLabel = None,
 ) -> None:
     """Judge predictions against a manifest's labels, with intervals that resample patients."""
-    from monai_apps.inference.evaluate import evaluate
+    from monai_apps.study.evaluate import evaluate
 
     folders, reading = trained_folders(model or []), {"mpp": mpp, "tumor_label": tumor_label}
     print(evaluate(predictions, manifest, folders, out, independent, time, event, by or [], **reading))

@@ -35,9 +35,9 @@ def explain(
 
     cases, folders = gather_cases(inputs, mpp=mpp, tumor_label=tumor_label, skip=out), trained_folders(model)
 
+    from monai_apps.bundle.loading import load_model
     from monai_apps.explain.saliency import Explainer
-    from monai_apps.inference.bundle import load_model
-    from monai_apps.inference.model import sharing_tumornet
+    from monai_apps.pipeline.model import sharing_tumornet
 
     models = sharing_tumornet([load_model(folder) for folder in folders])
     raise typer.Exit(Explainer(models, chosen_segmenter(segmenter), out, tiles, steps, samples).run(cases))
@@ -62,7 +62,7 @@ def nuclei(
 ) -> None:
     """Segment and measure nuclei; for a labelled cohort, test the features and fit models on them."""
     from monai_apps.cohort.inputs import gather_cases
-    from monai_apps.inference.pathomics import Pathomics
+    from monai_apps.nuclei.pathomics import Pathomics
 
     own, others = (
         gather_cases(paths, labelled=True, mpp=mpp, tumor_label=tumor_label, skip=out)
@@ -70,7 +70,7 @@ def nuclei(
     )
     tumornet = None
     for folder in trained_folders([model] if model else []):
-        from monai_apps.inference.bundle import load_model
+        from monai_apps.bundle.loading import load_model
 
         tumornet = load_model(folder)
     imported = segmenter is None and otsu_factor is None and any(case.nuclei for case in (*own, *others))
@@ -108,9 +108,9 @@ def overlap(
 
     cases, folders = read_manifest(manifest, labelled=False, mpp=mpp, tumor_label=tumor_label), trained_folders(model)
 
+    from monai_apps.bundle.loading import load_model
     from monai_apps.explain.overlap import compare_cohort
-    from monai_apps.inference.bundle import load_model
-    from monai_apps.inference.model import sharing_tumornet
+    from monai_apps.pipeline.model import sharing_tumornet
 
     raise typer.Exit(
         compare_cohort(cases, sharing_tumornet([load_model(folder) for folder in folders]), stain_label, out)

@@ -8,9 +8,9 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
+from monai_apps.base.errors import UserError, explain
+from monai_apps.base.progress import never_silent
 from monai_apps.cli import bundles, cohorts, evaluation, explanations, prediction, studies, training
-from monai_apps.errors import UserError, explain
-from monai_apps.progress import never_silent
 
 
 class Command(TyperCommand):

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from monai_apps.errors import UserError
-from monai_apps.ownership import require_folder
-from monai_apps.parallel import DEVICE_SETTING
+from monai_apps.base.errors import UserError
+from monai_apps.base.parallel import DEVICE_SETTING
+from monai_apps.output.ownership import require_folder
 
 
 def usable_folder(out: Path) -> Path:
@@ -57,7 +57,7 @@ Models = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=f"{M
 
 def trained_folders(models: list[str]) -> list[Path]:
     """A wrong folder is refused here, before torch is imported."""
-    from monai_apps.stored.trained import read_trained, refuse_segmenter
+    from monai_apps.bundle.trained import read_trained, refuse_segmenter
     from monai_apps.tracking.registry import model_folder
 
     folders = [model_folder(model) for model in models]
@@ -68,8 +68,8 @@ def trained_folders(models: list[str]) -> list[Path]:
 
 def chosen_segmenter(name: str | None, otsu_factor: float | None = None) -> Any:
     """An Otsu factor asks for the paper's recipe."""
+    from monai_apps.bundle.trained import segmenter_folder
     from monai_apps.nuclei.objects import PAPER, Paper
-    from monai_apps.stored.trained import segmenter_folder
 
     if name == PAPER or (name is None and otsu_factor):
         return Paper(otsu_factor) if otsu_factor else Paper()
@@ -77,6 +77,6 @@ def chosen_segmenter(name: str | None, otsu_factor: float | None = None) -> Any:
         raise UserError("--otsu-factor is for --segmenter paper; leave it out")
     folder = segmenter_folder(name)
 
-    from monai_apps.inference.bundle import load_segmenter
+    from monai_apps.bundle.loading import load_segmenter
 
     return load_segmenter(folder)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from monai_apps.base.errors import NoSlides, UserError
 from monai_apps.cli.options import (
     Device,
     Inputs,
@@ -15,7 +16,6 @@ from monai_apps.cli.options import (
     TumorLabel,
     trained_folders,
 )
-from monai_apps.errors import NoSlides, UserError
 
 
 def predict(
@@ -40,12 +40,12 @@ def predict(
     with suppress(NoSlides) if watch else nullcontext():
         cases = gather_cases(inputs, mpp=mpp, tumor_label=tumor_label, skip=out, watched=watch)
 
-    from monai_apps.inference import batch
-    from monai_apps.inference.bundle import load_model
+    from monai_apps.bundle.loading import load_model
+    from monai_apps.pipeline import batch
 
     models = [load_model(folder) for folder in folders]
     if watch:
-        from monai_apps.inference.watch import Watcher
+        from monai_apps.pipeline.watch import Watcher
 
         raise typer.Exit(
             Watcher(batch.Batch(models), lambda: inputs, out, settle, mpp=mpp, tumor_label=tumor_label).run()
@@ -72,9 +72,9 @@ def view(
     device: Device = None,
 ) -> None:
     """Show the slides at full resolution in a browser, to check the calls and correct the tumour."""
+    from monai_apps.base.parallel import stopped_by_signals
+    from monai_apps.base.progress import doing, say
     from monai_apps.cohort.inputs import gather_cases
-    from monai_apps.parallel import stopped_by_signals
-    from monai_apps.progress import doing, say
     from monai_apps.viewer.batch import ViewedBatch
     from monai_apps.viewer.server import Viewer, listen
 

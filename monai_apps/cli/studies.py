@@ -38,11 +38,11 @@ def features(
 ) -> None:
     """Encode every tile of tissue, into files that TRIDENT, CLAM and STAMP read too."""
     from monai_apps.cohort.inputs import gather_cases
-    from monai_apps.slides.grid import Tiling
+    from monai_apps.tiling.grid import Tiling
 
     cases, tiling = gather_cases(inputs, mpp=mpp, skip=out), Tiling(tile_um, tile_px)
 
-    from monai_apps.study.extract import Extractor
+    from monai_apps.features.extract import Extractor
 
     raise typer.Exit(Extractor(backbone, pretrained, tiling, layout.casefold(), out).run(cases))
 
@@ -70,8 +70,8 @@ def crossval(
     device: Device = None,
 ) -> None:
     """A whole study: score every patient out of fold, write study.html, and train a model for use."""
-    from monai_apps.stats.review import Questions
-    from monai_apps.stored.overlays import parse_settings
+    from monai_apps.bundle.overlays import parse_settings
+    from monai_apps.evaluation.review import Questions
     from monai_apps.study.crossval import Study
     from monai_apps.study.plan import SET_BY_THE_STUDY, Plan, Recipe, recipe_for
 
@@ -94,8 +94,8 @@ def calibrate(
     device: Device = None,
 ) -> None:
     """Fit a trained bundle's decision to another hospital's patients, with no training."""
+    from monai_apps.bundle.trained import read_trained
     from monai_apps.cohort.manifest import read_manifest
-    from monai_apps.stored.trained import read_trained
 
     (folder,) = trained_folders([model])
     cases = read_manifest(manifest, targets=[read_trained(folder).target], mpp=mpp, tumor_label=tumor_label)

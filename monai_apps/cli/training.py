@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from monai_apps.base.errors import UserError
 from monai_apps.cli.options import (
     Device,
     Manifest,
@@ -18,7 +19,6 @@ from monai_apps.cli.options import (
     chosen_segmenter,
     trained_folders,
 )
-from monai_apps.errors import UserError
 
 
 def demo(out: Out = Path("melapath-demo")) -> None:
@@ -39,7 +39,7 @@ def train(
     device: Device = None,
 ) -> None:
     """Train a bundle, as python -m monai.bundle run training does."""
-    from monai_apps.stored.overlays import parse_settings, refuse_unknown
+    from monai_apps.bundle.overlays import parse_settings, refuse_unknown
 
     refuse_unknown(bundle, overlay or [], settings := parse_settings(setting or [], ["manifest", "output_dir"]))
 
@@ -61,9 +61,9 @@ def experiment(
     device: Device = None,
 ) -> None:
     """Run one of the papers' experiments: its trainings, tables and figures."""
-    from monai_apps.stored.overlays import parse_settings
-    from monai_apps.training.experiment import Sweep
-    from monai_apps.training.experiment_plan import SET_BY_THE_SWEEP, read_plan
+    from monai_apps.bundle.overlays import parse_settings
+    from monai_apps.experiments.plan import SET_BY_THE_SWEEP, read_plan
+    from monai_apps.experiments.sweep import Sweep
 
     about_slides = {key: value for key, value in {"mpp": mpp, "tumor_label": tumor_label}.items() if value is not None}
     plan = read_plan(name, overlay or [], parse_settings(setting or [], SET_BY_THE_SWEEP) | about_slides)
@@ -85,13 +85,13 @@ def fuse(
     device: Device = None,
 ) -> None:
     """Make a trained bundle that adds clinical data and nuclear features to the image score."""
+    from monai_apps.bundle.trained import read_trained
     from monai_apps.cohort.manifest import read_manifest
-    from monai_apps.stored.trained import read_trained
 
     (folder,) = trained_folders([model])
     cases = read_manifest(manifest, targets=[read_trained(folder).target], mpp=mpp, tumor_label=tumor_label)
 
-    from monai_apps.training.fuse import fuse
+    from monai_apps.study.fuse import fuse
 
     clinical, nuclear = (
         [name.strip() for name in names.split(",") if name.strip()] for names in (columns, nuclear_features)

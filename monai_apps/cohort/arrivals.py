@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
+from monai_apps.base.digests import digest
+from monai_apps.base.errors import NoCall, NoSlides, SlideError
 from monai_apps.cohort.inputs import TABLE_SUFFIXES, gather_cases
 from monai_apps.cohort.manifest import MAX_ID_BYTES, UNSAFE_ID, Case
-from monai_apps.digests import digest
-from monai_apps.errors import NoCall, NoSlides, SlideError
-from monai_apps.slides.decoders import CorruptPixels, Incomplete
-from monai_apps.slides.dicom import is_dicom, series_of
+from monai_apps.slides.formats.decoders import CorruptPixels, Incomplete
+from monai_apps.slides.formats.dicom import is_dicom, series_of
 from monai_apps.slides.slide import files_of
 
 # Levels of a series are sent one after another, with pauses.

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pandas as pd
 
+from monai_apps.base.errors import UserError, some
 from monai_apps.cohort.companions import is_named_as_picture, is_set_aside, pictures_of_scans, stain_words
 from monai_apps.cohort.inputs import FEATURE_SUFFIXES, SLIDE_SUFFIXES, slides_in
 from monai_apps.cohort.label_tables import FILE_COLUMNS, Labels
-from monai_apps.cohort.labels import BIOMARKERS
 from monai_apps.cohort.manifest import TCGA_PATIENT, patient_from_name
-from monai_apps.errors import UserError, some
-from monai_apps.files import write_csv
-from monai_apps.ownership import claim
+from monai_apps.output.files import write_csv
+from monai_apps.output.ownership import claim
+from monai_apps.tasks.task import BIOMARKERS
 
 TCGA_SAMPLE = re.compile(
     TCGA_PATIENT.pattern + r"-(?P<type>\d\d)[A-Z]?(-\d\d[A-Z]?-(?P<slide>DX|TS|BS|MS))?", re.IGNORECASE

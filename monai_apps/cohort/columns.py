@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from monai_apps.errors import UserError
-from monai_apps.progress import say
+from monai_apps.base.errors import UserError
+from monai_apps.base.progress import say
 
 IDENTIFIER = "(id|identifier|no|nr|num|number|code|barcode)"
 FILE = "(file|filename|path|filepath|xml|json|geojson)"
@@ -26,10 +26,6 @@ SPELLINGS = {
 }
 # A shorter name is a slip away from real words: site from size, and slide from side.
 TYPOS_FROM_LETTERS, TYPO_LIKENESS = 7, 0.87
-
-
-def column_name(header: str) -> str:
-    return re.sub(r"\s+", "_", header.strip().casefold())
 
 
 def letters_of(name: str) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from monai_apps.release_files import written_by_release
+from monai_apps.output.release_files import written_by_release
 
 PNG_MARK = {"Software": "melapath"}
 PLAIN_SUFFIXES = {".png", ".jpg", ".jpeg"}

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from monai_apps.base.errors import NoSlides, UserError, listed, some
+from monai_apps.base.progress import say
 from monai_apps.cohort.companions import is_named_as_picture, is_own_picture, pictures_of_scans, stain_words
 from monai_apps.cohort.manifest import Case, default_id, identity_problems, patient_from_name, read_manifest
-from monai_apps.errors import NoSlides, UserError, listed, some
-from monai_apps.progress import say
-from monai_apps.slides.containers import UNREAD
-from monai_apps.slides.dicom import is_dicom, is_dicom_image, series_in
+from monai_apps.slides.formats.containers import UNREAD
+from monai_apps.slides.formats.dicom import is_dicom, is_dicom_image, series_in
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xlsm"}
 FEATURE_SUFFIXES = {".h5", ".hdf5", ".pt", ".pth", ".npy"}

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from monai_apps.cohort.columns import column_name, meant_by
-from monai_apps.cohort.labels import BIOMARKERS, MISSING, TAKEN_NAMES, name_for
+from monai_apps.base.cells import MISSING, column_name
+from monai_apps.base.errors import UserError, some
+from monai_apps.cohort.columns import meant_by
 from monai_apps.cohort.manifest import FURTHER_FILES, KNOWN_COLUMNS, TCGA_PATIENT, locate
 from monai_apps.cohort.tables import NoHeader, read_table
-from monai_apps.errors import UserError, some
+from monai_apps.tasks.task import BIOMARKERS, TAKEN_NAMES, name_for
 
 ANY_OTHER = "*"
 SLIDE_KEYS = ("slide", "slide_id", "filename", "file_name", "file")

@@ -9,15 +9,16 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 
-from monai_apps.cohort.labels import BIOMARKERS, SPLIT, Target, column_of
-from monai_apps.cohort.tables import MAX_ROWS, as_number, read_table
-from monai_apps.digests import digest, stamp
-from monai_apps.errors import NoCall, NoSlides, SlideError, UserError, listed, some
-from monai_apps.progress import say
-from monai_apps.slides.dicom import is_dicom
+from monai_apps.base.cells import as_number
+from monai_apps.base.digests import digest, stamp
+from monai_apps.base.errors import NoCall, NoSlides, SlideError, UserError, listed, some
+from monai_apps.base.progress import say
+from monai_apps.cohort.tables import MAX_ROWS, read_table
+from monai_apps.slides.formats.dicom import is_dicom
 from monai_apps.slides.reader import open_slide, scan_digest
 from monai_apps.slides.slide import file_stamps
-from monai_apps.slides.survey import Survey
+from monai_apps.tasks.task import BIOMARKERS, SPLIT, Target, column_of
+from monai_apps.tiling.survey import Survey
 
 FURTHER_FILES = ("ihc_slide", "ihc_annotation", "nuclei")
 SOURCES = ("slide", "features")

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from monai_apps.cohort.columns import column_name
-from monai_apps.cohort.labels import MISSING, class_key, column_of, plain
+from monai_apps.base.cells import MISSING, as_number, column_name
+from monai_apps.base.errors import UserError, listed, some
 from monai_apps.cohort.manifest import Case
-from monai_apps.cohort.tables import as_number
-from monai_apps.errors import UserError, listed, some
+from monai_apps.tasks.task import class_key, column_of, plain
 
 EVENTS = {
     1: r"(1:?)? ?(1|yes|y|event|dead|deceased|died|progress(ed|ion)|recurr(ed|ence)|relapsed?)",

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pandas as pd
 
+from monai_apps.base.errors import UserError, listed
 from monai_apps.cohort.manifest import Case, name_key
 from monai_apps.cohort.tables import read_table
-from monai_apps.errors import UserError, listed
 
 SPLITS_FILE = "eval/splits.csv"
 SCANS_FILE = "models/seen.json"

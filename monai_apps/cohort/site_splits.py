@@ -5,9 +5,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from monai_apps.base.errors import UserError, some
 from monai_apps.cohort.manifest import Case
 from monai_apps.cohort.splits import SHARES, deal, shuffled, strata_of
-from monai_apps.errors import UserError, some
 
 Part = TypeVar("Part", bound=Hashable)
 DRAWS = 500

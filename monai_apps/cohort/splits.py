@@ -6,8 +6,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from monai_apps.cohort.labels import BIOMARKERS
 from monai_apps.cohort.manifest import Case
+from monai_apps.tasks.task import BIOMARKERS
 
 SHARES = {"train": 0.7, "val": 0.15, "test": 0.15}
 Part = TypeVar("Part", bound=Hashable)

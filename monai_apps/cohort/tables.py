@@ -2,7 +2,6 @@
 
 import csv
 import io
-import math
 import re
 import zipfile
 from collections import Counter
@@ -13,11 +12,12 @@ from pathlib import Path
 import pandas as pd
 from ftfy import guess_bytes
 
-from monai_apps.cohort.columns import column_name, meant_by, with_meant_columns
+from monai_apps.base.cells import column_name
+from monai_apps.base.errors import UserError, some
+from monai_apps.base.progress import say
+from monai_apps.cohort.columns import meant_by, with_meant_columns
 from monai_apps.cohort.workbooks import MERGED_ACROSS, sheets
-from monai_apps.errors import UserError, some
-from monai_apps.files import unescape
-from monai_apps.progress import say
+from monai_apps.output.files import unescape
 
 MAX_ROWS = 100_000
 MAX_FILE_MB = 100
@@ -132,16 +132,3 @@ def total_rows(records: dict[int, list[str]]) -> list[int]:
             else:  # In this column it is a value, as of a total resection.
                 values.add((place, word.casefold()))
     return [number for number, start in found.items() if start not in values]
-
-
-def parse_number(cell: str) -> float:
-    """For scales and probabilities, which never have a thousands separator: a comma is a decimal sign."""
-    return float(cell.replace(",", "."))
-
-
-def as_number(cell: str) -> float:
-    """NaN for a cell that holds no finite number."""
-    try:
-        return value if math.isfinite(value := parse_number(cell)) else math.nan
-    except ValueError:
-        return math.nan

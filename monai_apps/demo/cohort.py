@@ -11,13 +11,13 @@ import shapely
 import tifffile
 from PIL import Image
 
-from monai_apps.cohort.labels import BAP1, BRAF
-from monai_apps.files import write_csv, write_text
-from monai_apps.ownership import replacing
-from monai_apps.parallel import map_ahead
-from monai_apps.progress import track
+from monai_apps.base.parallel import map_ahead
+from monai_apps.base.progress import track
+from monai_apps.output.files import write_csv, write_text
+from monai_apps.output.ownership import replacing
 from monai_apps.slides.reader import SYNTHETIC_MARK
-from monai_apps.slides.synthetic import Look, Section
+from monai_apps.synthetic.section import Look, Section
+from monai_apps.tasks.task import BAP1, BRAF
 
 DEMO_PATIENTS = {"train": 16, "val": 8, "test": 12}
 DEMO_SIZE_UM = (2560, 1920)

@@ -10,9 +10,9 @@ import shapely
 import tifffile
 from PIL import Image, ImageDraw
 
-from monai_apps.ownership import replacing
+from monai_apps.output.ownership import replacing
 from monai_apps.slides.reader import SYNTHETIC_MARK
-from monai_apps.slides.synthetic import GLASS, Look, Section, blob
+from monai_apps.synthetic.section import GLASS, Look, Section, blob
 
 MPP, SIZE_UM = 0.46, (24_000, 16_000)
 TILE_PX, SQUARE_PX = 256, 4096

@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from monai_apps.base.progress import say
+from monai_apps.bundle.config import recipe
+from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.manifest import Case, read_manifest
 from monai_apps.demo.cohort import generate_cohort
 from monai_apps.demo.large import write_large_slide
-from monai_apps.inference.batch import exit_status, predict
-from monai_apps.inference.bundle import load_model
-from monai_apps.ownership import claim
-from monai_apps.progress import say
-from monai_apps.stored.config import recipe
+from monai_apps.output.ownership import claim
+from monai_apps.pipeline.batch import exit_status, predict
 from monai_apps.training.launch import train
 
 # The tiles are the papers' size on the glass; fewer pixels for each is what makes the demo quick.

@@ -8,17 +8,17 @@ from typing import Any
 from monai.deploy.conditions import CountCondition
 from monai.deploy.core import Application, Fragment, Operator, OperatorSpec
 
+from monai_apps.base.errors import UserError
+from monai_apps.base.progress import say
+from monai_apps.bundle.loading import load_model
+from monai_apps.bundle.trained import METADATA
 from monai_apps.cohort.inputs import TABLE_SUFFIXES, gather_cases
-from monai_apps.cohort.labels import BUILT_IN
 from monai_apps.cohort.manifest import Case
-from monai_apps.errors import UserError
-from monai_apps.inference.batch import Batch, Work
-from monai_apps.inference.bundle import load_model
-from monai_apps.inference.watch import Watcher, failures_in
-from monai_apps.progress import say
-from monai_apps.reports.prediction import Row
-from monai_apps.status import write_status
-from monai_apps.stored.trained import METADATA
+from monai_apps.output.status import write_status
+from monai_apps.pipeline.batch import Batch, Work
+from monai_apps.pipeline.watch import Watcher, failures_in
+from monai_apps.results.prediction import Row
+from monai_apps.tasks.task import BUILT_IN
 
 
 class SlideLoaderOperator(Operator):

@@ -8,10 +8,10 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from monai_apps.errors import Busy, UserError, explain
-from monai_apps.parallel import DEVICE_SETTING
-from monai_apps.progress import never_silent
-from monai_apps.status import read_status, write_status
+from monai_apps.base.errors import Busy, UserError, explain
+from monai_apps.base.parallel import DEVICE_SETTING
+from monai_apps.base.progress import never_silent
+from monai_apps.output.status import read_status, write_status
 
 # What Holoscan asks for; with less it can crash.
 STACK_BYTES = 32 * 2**20
@@ -55,7 +55,7 @@ def main() -> int:
             from monai_apps.deploy import app
 
             if options.doctor:
-                from monai_apps.inference.doctor import examine
+                from monai_apps.deploy.doctor import examine
 
                 return examine(app.bundles_in(options.model))
             if options.watch:

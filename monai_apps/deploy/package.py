@@ -12,16 +12,13 @@ from pathlib import Path
 
 import yaml
 
-from monai_apps.deploy.requirements import pinned_requirements
-from monai_apps.digests import file_digest
-from monai_apps.errors import UserError
-from monai_apps.files import copy_file, write_text
-from monai_apps.ownership import claim, discard_matching
-from monai_apps.progress import say
-from monai_apps.slides.selection import TISSUE
-from monai_apps.stored.config import shipped
-from monai_apps.stored.sharing import copy_shareable
-from monai_apps.stored.trained import (
+from monai_apps.base.digests import file_digest
+from monai_apps.base.errors import UserError
+from monai_apps.base.progress import say
+from monai_apps.base.version import code_version
+from monai_apps.bundle.config import shipped
+from monai_apps.bundle.sharing import copy_shareable
+from monai_apps.bundle.trained import (
     INFERENCE_CONFIG,
     SEGMENTER_FOLDER,
     TRAINING_CONFIG,
@@ -30,7 +27,10 @@ from monai_apps.stored.trained import (
     read_config,
     read_finished,
 )
-from monai_apps.version import code_version
+from monai_apps.deploy.requirements import pinned_requirements
+from monai_apps.output.files import copy_file, write_text
+from monai_apps.output.ownership import claim, discard_matching
+from monai_apps.tiling.selection import TISSUE
 
 PACKAGE = Path(__file__).parents[1]
 STAGED = PACKAGE / "deploy/staged"

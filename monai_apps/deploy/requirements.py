@@ -5,7 +5,7 @@ from importlib.metadata import PackageNotFoundError, distribution
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from monai_apps.errors import UserError
+from monai_apps.base.errors import UserError
 
 # Prediction never imports these.
 TRAINING_ONLY = {"captum", "mlflow", "scikit-learn", "statsmodels", "fire", "flask"}

@@ -1,1 +1,1 @@
-"""Why a model answers as it does: saliency, nuclear morphometry, and agreement with IHC."""
+"""Why a model answers as it does: saliency, and agreement with IHC."""

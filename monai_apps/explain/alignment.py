@@ -10,7 +10,7 @@ import shapely
 from scipy import fft, ndimage
 from scipy.spatial.distance import cdist
 
-from monai_apps.errors import SlideError
+from monai_apps.base.errors import SlideError
 
 ANGLE_STEP = 4
 CANDIDATES = 5

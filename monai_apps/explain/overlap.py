@@ -8,21 +8,21 @@ import pandas as pd
 import shapely
 from scipy.stats import false_discovery_control
 
+from monai_apps.base.errors import NoCall, SlideError, UserError, remarks
+from monai_apps.base.progress import say, track
+from monai_apps.bundle.trained import bundle_parts
 from monai_apps.cohort.manifest import Case, inputs_of
-from monai_apps.errors import NoCall, SlideError, UserError, remarks
 from monai_apps.explain.registration import open_named, register, require_on_slide
-from monai_apps.files import write_csv
-from monai_apps.inference.model import SlideModel
-from monai_apps.ownership import claim, discard, discard_matching, in_folders
-from monai_apps.progress import say, track
-from monai_apps.reports.heatmap import write_heatmap
+from monai_apps.outlines.regions import read_stained
+from monai_apps.output.files import write_csv
+from monai_apps.output.ownership import claim, discard, discard_matching, in_folders
+from monai_apps.pipeline.model import SlideModel
 from monai_apps.reports.plots import draw_boxes, new_figure, save_figure
-from monai_apps.reports.slide_table import SlideTable
-from monai_apps.slides.grid import boxes_of, cover_of_boxes
-from monai_apps.slides.outlines import read_stained
+from monai_apps.reports.slide.heatmap import write_heatmap
+from monai_apps.results.slide_table import SlideTable
 from monai_apps.slides.slide import Slide
 from monai_apps.stats.rank_sum import rank_sum
-from monai_apps.stored.trained import bundle_parts
+from monai_apps.tiling.grid import boxes_of, cover_of_boxes
 
 COLUMNS = [
     *("slide_id", "model", "status", "reason", "call", "tiles_inside", "tiles_outside", "mean_inside", "mean_outside"),

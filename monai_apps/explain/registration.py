@@ -10,17 +10,17 @@ import shapely
 from PIL import Image
 from scipy import ndimage
 
-from monai_apps.errors import SlideError, remarks
+from monai_apps.base.errors import SlideError, remarks
 from monai_apps.explain.alignment import align, shift, warp
-from monai_apps.files import write_text
-from monai_apps.ownership import claim, discard_matching
+from monai_apps.outlines.files import read_outlines
+from monai_apps.outlines.formats import Kind
+from monai_apps.outlines.regions import drawn_in, less_negatives, passed_over_in
+from monai_apps.output.files import write_text
+from monai_apps.output.ownership import claim, discard_matching
 from monai_apps.reports.picture import save_png
-from monai_apps.slides.outline_files import read_outlines
-from monai_apps.slides.outline_formats import Kind
-from monai_apps.slides.outlines import drawn_in, less_negatives, passed_over_in
 from monai_apps.slides.reader import open_slide
 from monai_apps.slides.slide import Slide
-from monai_apps.slides.tissue import Overview, read_overview
+from monai_apps.tiling.tissue import Overview, read_overview
 
 WORKING_PX = 640
 CHECKER_PX = 80

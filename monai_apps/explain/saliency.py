@@ -11,21 +11,21 @@ import torch
 from captum.attr import IntegratedGradients, NoiseTunnel
 from PIL import Image
 
+from monai_apps.base.errors import NoCall, SlideError
+from monai_apps.base.progress import say, track
+from monai_apps.bundle.trained import bundle_parts
 from monai_apps.cohort.manifest import Case, inputs_of
-from monai_apps.errors import NoCall, SlideError
-from monai_apps.explain.leaning import against_rest, leaning, tile_as_seen
-from monai_apps.inference.bag import Bag
-from monai_apps.inference.model import SlideModel
+from monai_apps.explain.evidence import against_rest, leaning, tile_as_seen
+from monai_apps.explain.saliency_sheet import Explained, write_sheet
 from monai_apps.nuclei.objects import Segmenter, Window
 from monai_apps.nuclei.segment import KINDS
-from monai_apps.ownership import claim, discard_matching, in_folders
-from monai_apps.progress import say, track
-from monai_apps.reports.prediction import called_in, in_words
-from monai_apps.reports.saliency import Explained, write_sheet
-from monai_apps.reports.slide_table import SlideTable
-from monai_apps.slides.selection import Tiles
-from monai_apps.slides.tiles import TileReader
-from monai_apps.stored.trained import bundle_parts
+from monai_apps.output.ownership import claim, discard_matching, in_folders
+from monai_apps.pipeline.model import SlideModel
+from monai_apps.results.prediction import called_in, in_words
+from monai_apps.results.slide_table import SlideTable
+from monai_apps.runtime.bag import Bag
+from monai_apps.tiling.reader import TileReader
+from monai_apps.tiling.selection import Tiles
 
 BASELINES = {"white": 255.0, "black": 0.0}
 NOISE = 0.15 * 255

@@ -7,7 +7,7 @@ import timm
 import torch
 from torch import nn
 
-from monai_apps.errors import UserError
+from monai_apps.base.errors import UserError
 from monai_apps.networks.export import Traced
 
 

@@ -11,7 +11,7 @@ import timm
 import torch
 from torch import nn
 
-from monai_apps.errors import UserError, require_extra
+from monai_apps.base.errors import UserError, require_extra
 from monai_apps.networks.export import Traced
 
 SWIGLU = {"mlp_layer": "SwiGLUPacked", "act_layer": "silu"}

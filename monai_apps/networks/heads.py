@@ -11,7 +11,7 @@ from monai.networks.nets import UNet
 from scipy import ndimage
 from torch import nn
 
-from monai_apps.errors import SlideError, UserError
+from monai_apps.base.errors import SlideError, UserError
 from monai_apps.networks.loss import OFF_TUMOR
 
 

@@ -11,9 +11,9 @@ import timm
 import torch
 from torch import nn
 
-from monai_apps.errors import UserError
+from monai_apps.base.errors import UserError
 from monai_apps.networks.classifier import TileClassifier
-from monai_apps.ownership import replacing
+from monai_apps.output.ownership import replacing
 from monai_apps.tracking.registry import model_folder
 
 Weights = dict[str, torch.Tensor]

@@ -1,1 +1,1 @@
-"""The BRAF paper's CellProfiler pipeline: segmentation, shape features, and their statistics."""
+"""Finding nuclei, measuring their shapes, and testing the measurements in a cohort."""

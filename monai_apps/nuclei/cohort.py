@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 from scipy.stats import false_discovery_control
 
-from monai_apps.cohort.labels import BIOMARKERS
 from monai_apps.cohort.manifest import Case
 from monai_apps.cohort.splits import draw_folds
 from monai_apps.nuclei.slide import ALL_FEATURES, LYMPHOCYTE_SHARE, Sums, count_of, means
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS
 from monai_apps.stats.rank_sum import rank_sum
 from monai_apps.stats.small_models import logistic, random_forest
+from monai_apps.tasks.task import BIOMARKERS
 
 FOLDS = 7
 MODELS: dict[str, Callable[[], Any]] = {"random_forest": random_forest, "logistic": logistic}

@@ -16,13 +16,13 @@ import shapely
 from scipy.spatial import KDTree
 from skimage.draw import polygon
 
-from monai_apps.errors import SlideError, remarks
+from monai_apps.base.errors import SlideError, remarks
 from monai_apps.nuclei.objects import Finder, Segmenter, Window, screened
 from monai_apps.nuclei.segment import MPP
-from monai_apps.slides.outline_files import only_member, read_outlines
-from monai_apps.slides.outline_formats import MAX_COORDINATE, Kind, enclosed
+from monai_apps.outlines.files import only_member, read_outlines
+from monai_apps.outlines.formats import MAX_COORDINATE, Kind, enclosed
 from monai_apps.slides.slide import Slide
-from monai_apps.slides.survey import Survey
+from monai_apps.tiling.survey import Survey
 
 IMPORTED = "imported"
 WIDEST_UM = 60

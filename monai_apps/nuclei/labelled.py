@@ -10,14 +10,14 @@ import tifffile
 from PIL import Image
 from skimage.measure import label
 
+from monai_apps.base.errors import SlideError
 from monai_apps.cohort.manifest import Case
-from monai_apps.errors import SlideError
 from monai_apps.nuclei.drawn import Drawn, rasterised, read_drawn
 from monai_apps.nuclei.objects import MIN_AREA_UM2, Window
 from monai_apps.nuclei.segment import MPP
-from monai_apps.slides.grid import Grid, Tiling
 from monai_apps.slides.reader import open_slide
 from monai_apps.slides.slide import Slide
+from monai_apps.tiling.grid import Grid, Tiling
 
 UNLABELLED = -1
 LONGEST_UM = 1100

@@ -8,7 +8,7 @@ from scipy import ndimage
 from skimage.filters import threshold_otsu
 from skimage.segmentation import watershed
 
-from monai_apps.slides.stain import UNMIX
+from monai_apps.tiling.stain import UNMIX
 
 MPP = 0.5
 KINDS = ("nuclei", "cells")

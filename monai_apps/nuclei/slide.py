@@ -10,16 +10,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from monai_apps.base.parallel import map_ahead
 from monai_apps.nuclei.objects import PAPER, Finder, Objects, Segmenter, Window
 from monai_apps.nuclei.segment import MPP
 from monai_apps.nuclei.shapes import FEATURES, Shapes
-from monai_apps.ownership import replacing
-from monai_apps.parallel import map_ahead
-from monai_apps.slides.decoders import CorruptPixels
-from monai_apps.slides.grid import Tiling, at, boxes_of
+from monai_apps.output.ownership import replacing
+from monai_apps.slides.formats.decoders import CorruptPixels
 from monai_apps.slides.isolation import isolated
 from monai_apps.slides.slide import Slide
-from monai_apps.slides.tiles import TileReader
+from monai_apps.tiling.grid import Tiling, at, boxes_of
+from monai_apps.tiling.reader import TileReader
 
 TILING = Tiling(299 * MPP, 299)
 SAMPLED_TILES = 48

@@ -1,1 +1,1 @@
-"""Everything that is written for people and their viewers: tables, heat maps, GeoJSON and plots."""
+"""Pages, pictures and DICOM objects. They show answers and figures, and decide nothing."""

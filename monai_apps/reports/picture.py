@@ -15,9 +15,9 @@ from PIL import Image, ImageDraw, ImageFont
 from PIL.PngImagePlugin import PngInfo
 
 from monai_apps.cohort.companions import PNG_MARK
-from monai_apps.ownership import replacing
-from monai_apps.slides.outlines import Region
-from monai_apps.slides.survey import Survey
+from monai_apps.outlines.regions import Region
+from monai_apps.output.ownership import replacing
+from monai_apps.tiling.survey import Survey
 
 LONG_SIDE_PX = 1200
 MIN_WIDTH_PX = 760

@@ -13,11 +13,11 @@ from matplotlib.ticker import MaxNLocator
 from scipy.special import betaincinv
 
 from monai_apps.cohort.companions import PNG_MARK
-from monai_apps.ownership import replacing
+from monai_apps.evaluation.metrics import describe_auc, describe_gaps
+from monai_apps.evaluation.scores import LEVELS, Scores
+from monai_apps.output.ownership import replacing
 from monai_apps.stats.auc import roc_curve
 from monai_apps.stats.bootstrap import roc_band
-from monai_apps.stats.metrics import describe_auc, describe_gaps
-from monai_apps.stats.scores import LEVELS, Scores
 
 
 def new_figure(rows: int, columns: int, size: tuple[float, float] = (4.4, 4.6)) -> tuple[Figure, np.ndarray]:

@@ -1,1 +1,1 @@
-"""Pixels and geometry: readers, the tile grid, tissue and outlines."""
+"""From a slide's file to its pixels and its scale."""

@@ -22,8 +22,8 @@ from typing import IO, Any, TypeVar
 
 import numpy as np
 
-from monai_apps.errors import SlideError
-from monai_apps.parallel import cores
+from monai_apps.base.errors import SlideError
+from monai_apps.base.parallel import cores
 
 T = TypeVar("T")
 TIMEOUT_SECONDS = 120.0

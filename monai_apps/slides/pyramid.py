@@ -8,11 +8,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image, ImageFilter
 
-from monai_apps.errors import SlideError
-from monai_apps.parallel import map_ahead
-from monai_apps.slides.decoders import CorruptPixels
+from monai_apps.base.errors import SlideError
+from monai_apps.base.parallel import map_ahead
+from monai_apps.slides.formats.decoders import CorruptPixels
 from monai_apps.slides.slide import Slide
-from monai_apps.slides.tissue import Overview, read_overview
+from monai_apps.tiling.tissue import Overview, read_overview
 
 TISSUE_SPOTS, GLASS_SPOTS, FOCUS_SPOTS = 5, 16, 24
 # In pixels of the coarser level: the square that is compared, and how far apart the two may lie.

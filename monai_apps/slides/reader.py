@@ -4,10 +4,10 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from monai_apps.digests import digest, sampled_digest, stamp
-from monai_apps.errors import SlideError, remarks
-from monai_apps.slides.containers import read_header
-from monai_apps.slides.dicom import dicom_files, is_dicom, series_in, series_of
+from monai_apps.base.digests import digest, sampled_digest, stamp
+from monai_apps.base.errors import SlideError, remarks
+from monai_apps.slides.formats.containers import read_header
+from monai_apps.slides.formats.dicom import dicom_files, is_dicom, series_in, series_of
 from monai_apps.slides.isolation import isolated
 from monai_apps.slides.pyramid import sharpest
 from monai_apps.slides.scale import resolve_mpp

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from monai_apps.slides.containers import open_decoder
+from monai_apps.slides.formats.containers import open_decoder
 from monai_apps.slides.isolation import result_pixels
 
 BICUBIC_REACH = 2

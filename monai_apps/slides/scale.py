@@ -2,8 +2,8 @@
 
 import math
 
-from monai_apps.errors import SlideError
-from monai_apps.slides.header import StatedScale
+from monai_apps.base.errors import SlideError
+from monai_apps.slides.formats.header import StatedScale
 
 OVERRIDE = "give the true µm per pixel in a manifest's mpp column"
 FIX = f"{OVERRIDE}, or with --mpp, which serves only slides with no usable scale"

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_apps.digests import digest, stamp
-from monai_apps.errors import remarks
-from monai_apps.slides.dicom import dicom_files, files_of_series, is_dicom
-from monai_apps.slides.header import Level, Size
+from monai_apps.base.digests import digest, stamp
+from monai_apps.base.errors import remarks
+from monai_apps.slides.formats.dicom import dicom_files, files_of_series, is_dicom
+from monai_apps.slides.formats.header import Level, Size
 from monai_apps.slides.isolation import isolated
 from monai_apps.slides.resample import Request, read_boxes
 

@@ -1,1 +1,1 @@
-"""AUC, intervals and tests, with the patient as the unit."""
+"""Plain statistics on arrays and tables. Nothing here knows of slides or models."""

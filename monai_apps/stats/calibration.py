@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.optimize import brentq, minimize
 from scipy.special import betaincinv, expit, log_ndtr, logit, logsumexp
 
-from monai_apps.cohort.labels import CALL_THRESHOLD, Target
+from monai_apps.tasks.task import CALL_THRESHOLD, Target
 
 DECIMALS = 6
 MIN_PATIENTS_PER_CLASS = 3

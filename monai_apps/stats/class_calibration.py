@@ -9,7 +9,6 @@ import pandas as pd
 from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 
-from monai_apps.cohort.labels import CALL_THRESHOLD, Target
 from monai_apps.stats.calibration import (
     DECIMALS,
     LOG_SLOPE_LIMITS,
@@ -21,6 +20,7 @@ from monai_apps.stats.calibration import (
     promise,
     slide_weights,
 )
+from monai_apps.tasks.task import CALL_THRESHOLD, Target
 
 BAND_COLUMNS = ("indeterminate_from", "indeterminate_to")
 

@@ -10,10 +10,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from monai_apps.cohort.labels import MISSING
-from monai_apps.cohort.tables import parse_number
-from monai_apps.digests import digest
-from monai_apps.errors import NoCall, UserError, some
+from monai_apps.base.cells import MISSING, parse_number
+from monai_apps.base.digests import digest
+from monai_apps.base.errors import NoCall, UserError, some
 
 IMAGE = "image score"
 """As log odds. No manifest column has a space in its name, so this and the next cannot clash with one."""

@@ -1,1 +1,1 @@
-"""A whole study: features, cross-validation, and calibration at a second hospital."""
+"""Work on a whole labelled cohort: cross-validation, evaluation, fusion and calibration."""

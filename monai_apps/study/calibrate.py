@@ -6,28 +6,28 @@ from pathlib import Path
 
 import pandas as pd
 
-from monai_apps.cohort.labels import Target
+from monai_apps.base.digests import digest
+from monai_apps.base.errors import UserError, some
+from monai_apps.base.progress import say
+from monai_apps.bundle.loading import load_model
+from monai_apps.bundle.trained import SUMMARY, bundle_parts, caution_of, read_finished, read_summary
 from monai_apps.cohort.manifest import Case, inputs_of, require_patients
 from monai_apps.cohort.seen import FITTED_SPLITS, SPLITS_FILE, Seen, refuse_copies
-from monai_apps.digests import digest
-from monai_apps.errors import UserError, some
-from monai_apps.files import write_csv, write_text
-from monai_apps.inference.bundle import load_model
-from monai_apps.inference.model import SlidePredictor
-from monai_apps.ownership import claim, discard
-from monai_apps.progress import say
-from monai_apps.reports.evaluation import write_evaluation
-from monai_apps.reports.model_card import write_summary
-from monai_apps.reports.prediction import Prediction
+from monai_apps.evaluation.pairing import PAIRED_SCORES, nameless_scores
+from monai_apps.evaluation.scores import LEVELS
+from monai_apps.output.files import write_csv, write_text
+from monai_apps.output.ownership import claim, discard
+from monai_apps.pipeline.model import SlidePredictor
+from monai_apps.reports.cohort.evaluation import write_evaluation
+from monai_apps.reports.cohort.model_card import write_summary
+from monai_apps.results.prediction import Prediction
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS, Calibration, as_screen
 from monai_apps.stats.class_calibration import Rule, fit_rule, plain_rule
-from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
-from monai_apps.stats.scores import LEVELS
-from monai_apps.stored.trained import SUMMARY, bundle_parts, caution_of, read_finished, read_summary
+from monai_apps.study.derived import inherited_settings, refuse_finished, write_derived
+from monai_apps.study.fuse import splits_table
+from monai_apps.tasks.task import Target
 from monai_apps.tracking.runs import Run
-from monai_apps.training.derived import inherited_settings, refuse_finished, write_derived
 from monai_apps.training.folder import BUNDLE_FILES
-from monai_apps.training.fuse import splits_table
 from monai_apps.training.held_out import as_in_a_hospital, as_scores, labelled_scores, predict_all, write_answers
 from monai_apps.training.record import closing_words, record_bundle
 

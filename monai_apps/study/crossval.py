@@ -9,26 +9,32 @@ from typing import Any
 
 import pandas as pd
 
+from monai_apps.base.errors import UserError
+from monai_apps.base.progress import say
+from monai_apps.bundle.loading import with_scripts
+from monai_apps.bundle.trained import WRITTEN_FOLDERS, bundle_parts, read_trained
 from monai_apps.cohort.manifest import Case, inputs_of
 from monai_apps.cohort.seen import CROSSVAL, SEEN_SPLITS
-from monai_apps.errors import UserError
-from monai_apps.files import Receipt, write_csv, write_text
-from monai_apps.inference import ranks
-from monai_apps.inference.batch import Batch
-from monai_apps.inference.bundle import with_scripts
-from monai_apps.ownership import claim, discard_matching
-from monai_apps.progress import say
-from monai_apps.reports.evaluation import STUDY_RECORD, Evaluation, evaluation_files, flat_metrics, write_evaluation
-from monai_apps.reports.model_card import results_of
-from monai_apps.reports.prediction import Row
-from monai_apps.reports.results import write_tables
-from monai_apps.reports.review import review_files, survival_lines, write_review
-from monai_apps.reports.study import STUDY_PAGE, Design, write_study
-from monai_apps.stats.chance import chance_caution
-from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
-from monai_apps.stats.review import Questions
-from monai_apps.stats.scores import LEVELS
-from monai_apps.stored.trained import WRITTEN_FOLDERS, bundle_parts, read_trained
+from monai_apps.evaluation.chance import chance_caution
+from monai_apps.evaluation.pairing import PAIRED_SCORES, nameless_scores
+from monai_apps.evaluation.review import Questions
+from monai_apps.evaluation.scores import LEVELS
+from monai_apps.output.files import Receipt, write_csv, write_text
+from monai_apps.output.ownership import claim, discard_matching
+from monai_apps.pipeline.batch import Batch
+from monai_apps.reports.cohort.evaluation import (
+    STUDY_RECORD,
+    Evaluation,
+    evaluation_files,
+    flat_metrics,
+    write_evaluation,
+)
+from monai_apps.reports.cohort.model_card import results_of
+from monai_apps.reports.cohort.review import review_files, survival_lines, write_review
+from monai_apps.reports.cohort.study import STUDY_PAGE, Design, write_study
+from monai_apps.results.prediction import Row
+from monai_apps.results.tables import write_tables
+from monai_apps.runtime import ranks
 from monai_apps.study.out_of_fold import pooled_rows, study_scores
 from monai_apps.study.plan import Fold, Plan, Recipe
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run

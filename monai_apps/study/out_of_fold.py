@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from monai_apps.cohort.labels import Target
 from monai_apps.cohort.seen import CROSSVAL
-from monai_apps.reports.prediction import Row, called
-from monai_apps.reports.results import SlideFolder
+from monai_apps.evaluation.scores import Scores, cohort_scores
+from monai_apps.results.prediction import Row, called
+from monai_apps.results.tables import SlideFolder
+from monai_apps.results.tile_scores import TileScores, as_matrix
 from monai_apps.stats.calibration import DECIMALS
 from monai_apps.stats.class_calibration import BAND_COLUMNS, rule_of
-from monai_apps.stats.scores import Scores, cohort_scores
-from monai_apps.stats.tile_scores import TileScores, as_matrix
 from monai_apps.study.plan import Plan
+from monai_apps.tasks.task import Target
 
 ByFold = Mapping[str, Sequence[Row]]
 

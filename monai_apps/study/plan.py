@@ -7,17 +7,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from monai_apps.cohort.labels import TUMOR, Target, name_for
+from monai_apps.base.digests import digest
+from monai_apps.base.errors import UserError, listed
+from monai_apps.bundle.config import is_incidental
+from monai_apps.bundle.loading import Parts
 from monai_apps.cohort.manifest import Case, read_manifest, require_patients
 from monai_apps.cohort.seen import CROSSVAL, refuse_copies
 from monai_apps.cohort.site_splits import deal_sites
 from monai_apps.cohort.splits import deal, draw_folds, strata_of
-from monai_apps.digests import digest
-from monai_apps.errors import UserError, listed
-from monai_apps.inference.bundle import Parts
-from monai_apps.reports.corrections import outline_of
-from monai_apps.slides.selection import TISSUE
-from monai_apps.stored.config import is_incidental
+from monai_apps.results.corrections import outline_of
+from monai_apps.tasks.task import TUMOR, Target, name_for
+from monai_apps.tiling.selection import TISSUE
 from monai_apps.tracking.registry import model_folder
 from monai_apps.training.cohort import missing_files, target_in
 from monai_apps.training.launch import settings_of

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from monai_apps.errors import UserError
-from monai_apps.progress import say
+from monai_apps.base.errors import UserError
+from monai_apps.base.progress import say
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from monai_apps.errors import UserError
-from monai_apps.ownership import claim
-from monai_apps.reports.comparison import COMPARISON_FILES, write_comparison
-from monai_apps.stats.comparison import RunResults
+from monai_apps.base.errors import UserError
+from monai_apps.evaluation.comparison import RunResults
+from monai_apps.output.ownership import claim
+from monai_apps.reports.cohort.comparison import COMPARISON_FILES, write_comparison
 from monai_apps.tracking.client import connect
 from monai_apps.tracking.registry import find_version
 from monai_apps.tracking.runs import RESULTS_ARTIFACT

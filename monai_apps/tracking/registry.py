@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from monai_apps.digests import digest
-from monai_apps.errors import UserError
+from monai_apps.base.digests import digest
+from monai_apps.base.errors import UserError
 from monai_apps.tracking.client import connect, tracking_uri, without_passwords
 from monai_apps.tracking.runs import BUNDLE_ARTIFACT, Run
 

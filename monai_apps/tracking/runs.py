@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from monai_apps.progress import say
+from monai_apps.base.progress import say
+from monai_apps.base.version import code_version
 from monai_apps.tracking.client import connect, experiment_id, without_passwords
-from monai_apps.version import code_version
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -1,16 +1,16 @@
 """From a manifest to a trained bundle, and the papers' experiments. `train.yaml` names these components."""
 # ruff: noqa: F401
 
-from monai_apps.inference.ranks import join as join_ranks
+from monai_apps.features.cache import CachedEncoder
+from monai_apps.nuclei.training_pictures import LabelledPictures
+from monai_apps.runtime.ranks import join as join_ranks
 from monai_apps.stats.class_calibration import fit_rule
 from monai_apps.training.batches import ShuffledBatches, ordered_batches
 from monai_apps.training.cohort import TrainingCohort
 from monai_apps.training.driver import start
-from monai_apps.training.feature_cache import CachedEncoder
 from monai_apps.training.features import HeadDataset, commonest_features, padded, slide_features, standardized
 from monai_apps.training.finalize import fit_familiarity
 from monai_apps.training.handlers import ShareBatchNorm, WeightAverage
-from monai_apps.training.pictures import LabelledPictures
 from monai_apps.training.segmenter import start_segmenter
 from monai_apps.training.stage import Stage
 from monai_apps.training.tiles import CohortTiles

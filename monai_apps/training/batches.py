@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sized
 
 import numpy as np
 
-from monai_apps.errors import UserError
-from monai_apps.inference import ranks
+from monai_apps.base.errors import UserError
+from monai_apps.runtime import ranks
 
 
 class ShuffledBatches:

@@ -7,17 +7,17 @@ from typing import Any
 
 import pandas as pd
 
-from monai_apps.cohort.labels import BUILT_IN, SPLIT, Target, name_for, target_named
+from monai_apps.base.digests import digest, file_digest
+from monai_apps.base.errors import UserError, listed
+from monai_apps.bundle.loading import load_model
+from monai_apps.bundle.trained import bundle_parts
 from monai_apps.cohort.manifest import Case, inputs_of, name_key, read_manifest, values_in
 from monai_apps.cohort.seen import FITTED_SPLITS, refuse_copies, scans_of
 from monai_apps.cohort.site_splits import deal_sites, draw_site_splits, refuse_shared_sites
 from monai_apps.cohort.splits import draw_folds, shuffled, with_splits
 from monai_apps.cohort.tables import read_table
-from monai_apps.digests import digest, file_digest
-from monai_apps.errors import UserError, listed
-from monai_apps.inference.bundle import load_model
-from monai_apps.slides.selection import TISSUE
-from monai_apps.stored.trained import bundle_parts
+from monai_apps.tasks.task import BUILT_IN, SPLIT, Target, name_for, target_named
+from monai_apps.tiling.selection import TISSUE
 from monai_apps.tracking.registry import model_folder
 from monai_apps.training.leaks import read_donor
 

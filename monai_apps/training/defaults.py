@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from monai_apps.base.errors import UserError
+from monai_apps.bundle.config import Config
+from monai_apps.bundle.loading import Parts
 from monai_apps.cohort.manifest import Case, read_manifest
-from monai_apps.errors import UserError
-from monai_apps.inference.bundle import Parts
-from monai_apps.slides.selection import TISSUE
-from monai_apps.stored.config import Config
+from monai_apps.tiling.selection import TISSUE
 
 TUMOR = "tumor"
 

@@ -12,18 +12,18 @@ from typing import Any
 import pandas as pd
 import torch
 
+from monai_apps.base.errors import SlideError, UserError
+from monai_apps.base.progress import doing, never_silent, say
+from monai_apps.bundle.handover import Request, output_folder
+from monai_apps.bundle.loading import Parts
 from monai_apps.cohort.seen import FITTED_SPLITS, SPLITS_FILE
-from monai_apps.errors import SlideError, UserError
-from monai_apps.files import write_csv
-from monai_apps.inference import ranks
-from monai_apps.inference.bundle import Parts
-from monai_apps.inference.devices import usable
-from monai_apps.inference.handover import Request, output_folder
-from monai_apps.inference.model import SlideModel
-from monai_apps.ownership import claim, discard
-from monai_apps.progress import doing, never_silent, say
-from monai_apps.reports.evaluation import Evaluation, flat_metrics
-from monai_apps.reports.prediction import Prediction
+from monai_apps.output.files import write_csv
+from monai_apps.output.ownership import claim, discard
+from monai_apps.pipeline.model import SlideModel
+from monai_apps.reports.cohort.evaluation import Evaluation, flat_metrics
+from monai_apps.results.prediction import Prediction
+from monai_apps.runtime import ranks
+from monai_apps.runtime.devices import usable
 from monai_apps.tracking.runs import Run
 from monai_apps.training.finalize import finalize
 from monai_apps.training.folder import BUNDLE_FILES, Progress, checkpoint_file, close_progress, kept_file, open_progress

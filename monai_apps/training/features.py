@@ -11,14 +11,14 @@ from monai.data import Dataset
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
-from monai_apps.errors import SlideError, UserError
-from monai_apps.inference import ranks
-from monai_apps.inference.bag import Bag
-from monai_apps.inference.encoder import TileEncoder
-from monai_apps.inference.feature_files import FeatureFile
-from monai_apps.inference.feeding import on_threads
-from monai_apps.inference.imported import ImportedFeatures
+from monai_apps.base.errors import SlideError, UserError
+from monai_apps.features.files import FeatureFile
+from monai_apps.features.imported import ImportedFeatures
 from monai_apps.networks.heads import AttentionPool, SlideHead
+from monai_apps.runtime import ranks
+from monai_apps.runtime.bag import Bag
+from monai_apps.runtime.encoder import TileEncoder
+from monai_apps.runtime.feeding import on_threads
 from monai_apps.training.cohort import TrainingCohort
 from monai_apps.training.tiles import CohortTiles, SlideTiles, Stored
 from monai_apps.transforms.batches import to_device

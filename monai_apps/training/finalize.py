@@ -6,28 +6,28 @@ from pathlib import Path
 
 import torch
 
+from monai_apps.base.parallel import map_ahead
+from monai_apps.base.version import code_version
+from monai_apps.bundle.config import Config, as_yaml
+from monai_apps.bundle.loading import Parts, load_model
+from monai_apps.bundle.saving import copy_bundle, with_checksums, write_configs, write_metadata
+from monai_apps.bundle.trained import TRAINING_CONFIG, TUMORNET_FOLDER, Trained
 from monai_apps.cohort.seen import SCANS_FILE
-from monai_apps.files import copy_file, write_text
-from monai_apps.inference import ranks
-from monai_apps.inference.bundle import Parts, load_model
-from monai_apps.inference.model import SlideModel
-from monai_apps.inference.saving import copy_bundle, with_checksums, write_configs, write_metadata
 from monai_apps.networks.export import joined_weights
 from monai_apps.networks.familiarity import Familiarities, Familiarity, FeatureFamiliarity, looks_of
 from monai_apps.networks.pretrained import read_weights, save_tensors
-from monai_apps.parallel import map_ahead
-from monai_apps.reports.prediction import Prediction
+from monai_apps.output.files import copy_file, write_text
+from monai_apps.pipeline.model import SlideModel
+from monai_apps.results.prediction import Prediction
+from monai_apps.runtime import ranks
 from monai_apps.stats.calibration import DECIMALS, HELD_OUT
 from monai_apps.stats.class_calibration import plain_rule
-from monai_apps.stored.config import Config, as_yaml
-from monai_apps.stored.trained import TRAINING_CONFIG, TUMORNET_FOLDER, Trained
 from monai_apps.training.features import sampled
 from monai_apps.training.folder import Progress, kept_file
 from monai_apps.training.held_out import held_out, labelled_scores, predict_all
 from monai_apps.training.settings import Settings
 from monai_apps.training.tiles import CohortTiles, SlideTiles
 from monai_apps.transforms.stain import RandStain
-from monai_apps.version import code_version
 
 SAMPLED_TILES, MAX_PER_SLIDE = 4000, 32
 

@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from monai_apps.errors import UserError
-from monai_apps.files import write_text
-from monai_apps.ownership import PARTIAL_PREFIX, Output, discard_matching
-from monai_apps.stored.trained import METADATA, WRITTEN_FOLDERS, read_trained
+from monai_apps.base.errors import UserError
+from monai_apps.bundle.trained import METADATA, WRITTEN_FOLDERS, read_trained
+from monai_apps.output.files import write_text
+from monai_apps.output.ownership import PARTIAL_PREFIX, Output, discard_matching
 
 CHECKPOINTS = "checkpoints"
 PROGRESS = f"{CHECKPOINTS}/progress.json"

@@ -8,8 +8,8 @@ from ignite.engine import Engine, Events
 from timm.utils import ModelEmaV3
 from torch import nn
 
-from monai_apps.inference import ranks
-from monai_apps.progress import SECONDS_BETWEEN_LINES, say
+from monai_apps.base.progress import SECONDS_BETWEEN_LINES, say
+from monai_apps.runtime import ranks
 from monai_apps.tracking.runs import Run
 
 SECONDS_BETWEEN_EPOCHS = 5

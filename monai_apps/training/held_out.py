@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from monai_apps.cohort.labels import Target
+from monai_apps.base.errors import SlideError
+from monai_apps.base.progress import track
+from monai_apps.bundle.trained import SUMMARY, caution_of, read_summary
 from monai_apps.cohort.manifest import Case
 from monai_apps.cohort.seen import Seen
-from monai_apps.errors import SlideError
-from monai_apps.files import write_csv
-from monai_apps.inference import ranks
-from monai_apps.inference.model import SlideModel
-from monai_apps.progress import track
-from monai_apps.reports.evaluation import Evaluation, write_evaluation
-from monai_apps.reports.model_card import write_summary
-from monai_apps.reports.prediction import Prediction
-from monai_apps.reports.results import SlideFolder, write_tables
-from monai_apps.reports.writers import WriteDicom
-from monai_apps.stats.pairing import PAIRED_SCORES, nameless_scores
-from monai_apps.stats.scores import LEVELS, Scores, cohort_scores
-from monai_apps.stored.trained import SUMMARY, caution_of, read_summary
+from monai_apps.evaluation.pairing import PAIRED_SCORES, nameless_scores
+from monai_apps.evaluation.scores import LEVELS, Scores, cohort_scores
+from monai_apps.output.files import write_csv
+from monai_apps.pipeline.model import SlideModel
+from monai_apps.reports.cohort.evaluation import Evaluation, write_evaluation
+from monai_apps.reports.cohort.model_card import write_summary
+from monai_apps.reports.slide.writers import WriteDicom
+from monai_apps.results.prediction import Prediction
+from monai_apps.results.tables import SlideFolder, write_tables
+from monai_apps.runtime import ranks
+from monai_apps.tasks.task import Target
 from monai_apps.training.tiles import CohortTiles
 
 BY_OUTLINES = "outlines"

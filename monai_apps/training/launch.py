@@ -9,11 +9,11 @@ from typing import Any
 import yaml
 from monai.bundle import ConfigParser, run
 
-from monai_apps.errors import UserError, unwrapped
-from monai_apps.inference.bundle import expanded
-from monai_apps.inference.handover import Request, class_names, literal
-from monai_apps.stored.config import Config, is_text
-from monai_apps.stored.overlays import config_files
+from monai_apps.base.errors import UserError, unwrapped
+from monai_apps.bundle.config import Config, is_text
+from monai_apps.bundle.handover import Request, class_names, literal
+from monai_apps.bundle.loading import expanded
+from monai_apps.bundle.overlays import config_files
 from monai_apps.training.settings import Settings, refuse_unused
 
 

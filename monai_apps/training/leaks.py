@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from monai_apps.base.errors import UserError, some
+from monai_apps.bundle.trained import Trained, read_trained, refuse_segmenter
 from monai_apps.cohort.manifest import Case, name_key
 from monai_apps.cohort.seen import FITTED_SPLITS, SPLITS_FILE, Seen, read_splits
-from monai_apps.errors import UserError, some
-from monai_apps.stored.trained import Trained, read_trained, refuse_segmenter
 
 
 @dataclass(frozen=True)

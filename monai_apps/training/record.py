@@ -7,14 +7,14 @@ from typing import Any
 
 import pandas as pd
 
-from monai_apps.files import write_csv
-from monai_apps.reports.evaluation import Evaluation
-from monai_apps.reports.model_card import write_model_card
+from monai_apps.bundle.sharing import shareable_files
+from monai_apps.bundle.trained import caution_of, read_summary, read_trained
+from monai_apps.evaluation.metrics import as_written
+from monai_apps.evaluation.pairing import PAIRED_SCORES
+from monai_apps.output.files import write_csv
+from monai_apps.reports.cohort.evaluation import Evaluation
+from monai_apps.reports.cohort.model_card import write_model_card
 from monai_apps.reports.plots import plot_learning_curves
-from monai_apps.stats.metrics import as_written
-from monai_apps.stats.pairing import PAIRED_SCORES
-from monai_apps.stored.sharing import shareable_files
-from monai_apps.stored.trained import caution_of, read_summary, read_trained
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
 from monai_apps.training.folder import Progress
 

@@ -9,30 +9,30 @@ from typing import Any
 import pandas as pd
 import torch
 
+from monai_apps.base.digests import digest
+from monai_apps.base.errors import UserError
+from monai_apps.base.progress import doing, never_silent, say
+from monai_apps.base.version import code_version
+from monai_apps.bundle import trained as stored
+from monai_apps.bundle.config import NUCLEI, as_yaml, is_incidental, recipe_file, trained_config
+from monai_apps.bundle.handover import Request, output_folder
+from monai_apps.bundle.loading import Parts, load_segmenter
+from monai_apps.bundle.saving import with_checksums, write_configs
+from monai_apps.bundle.sharing import shareable_files
 from monai_apps.cohort.seen import SCANS_FILE, SPLITS_FILE, Seen, scans_of
-from monai_apps.digests import digest
-from monai_apps.errors import UserError
-from monai_apps.files import copy_file, write_csv, write_text
-from monai_apps.inference import ranks
-from monai_apps.inference.bundle import Parts, load_segmenter
-from monai_apps.inference.devices import usable
-from monai_apps.inference.handover import Request, output_folder
-from monai_apps.inference.saving import with_checksums, write_configs
 from monai_apps.nuclei.matching import match, pooled
 from monai_apps.nuclei.objects import Window
 from monai_apps.nuclei.slide import TILING
-from monai_apps.ownership import claim
-from monai_apps.progress import doing, never_silent, say
+from monai_apps.nuclei.training_pictures import LabelledPictures
+from monai_apps.output.files import copy_file, write_csv, write_text
+from monai_apps.output.ownership import claim
 from monai_apps.reports.templating import render
-from monai_apps.stored import trained as stored
-from monai_apps.stored.config import NUCLEI, as_yaml, is_incidental, recipe_file, trained_config
-from monai_apps.stored.sharing import shareable_files
+from monai_apps.runtime import ranks
+from monai_apps.runtime.devices import usable
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
 from monai_apps.training.folder import BUNDLE_FILES, Progress, checkpoint_file, close_progress, kept_file, open_progress
-from monai_apps.training.pictures import LabelledPictures
 from monai_apps.training.record import record_curves
 from monai_apps.training.settings import Settings, used_by
-from monai_apps.version import code_version
 
 LICENCE = "docs/LICENCE.md"
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from monai_apps.digests import digest, file_digest
-from monai_apps.errors import UserError
-from monai_apps.inference.bundle import Parts
-from monai_apps.inference.handover import Request, refuse_ignored
-from monai_apps.stored.config import Config, is_incidental, needed_by, recipe, trained_config
-from monai_apps.stored.sharing import without_paths
+from monai_apps.base.digests import digest, file_digest
+from monai_apps.base.errors import UserError
+from monai_apps.bundle.config import Config, is_incidental, needed_by, recipe, trained_config
+from monai_apps.bundle.handover import Request, refuse_ignored
+from monai_apps.bundle.loading import Parts
+from monai_apps.bundle.sharing import without_paths
 from monai_apps.training.defaults import with_defaults
 from monai_apps.training.tiles import CohortTiles
 

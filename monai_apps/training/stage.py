@@ -11,12 +11,12 @@ from monai.data import list_data_collate
 from monai.inferers import SimpleInferer
 from torch import nn
 
-from monai_apps.errors import UserError
-from monai_apps.inference import ranks
-from monai_apps.inference.bundle import Parts
+from monai_apps.base.errors import UserError
+from monai_apps.base.progress import say
+from monai_apps.bundle.config import Config
+from monai_apps.bundle.loading import Parts
 from monai_apps.networks.pretrained import save_tensors
-from monai_apps.progress import say
-from monai_apps.stored.config import Config
+from monai_apps.runtime import ranks
 from monai_apps.tracking.runs import Run
 from monai_apps.training.handlers import Curves
 from monai_apps.training.tiles import CohortTiles

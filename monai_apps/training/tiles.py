@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from monai_apps.cohort.labels import TUMORNET_COVER
+from monai_apps.base.errors import NoCall, SlideError, UserError, listed
+from monai_apps.base.progress import say, track
 from monai_apps.cohort.manifest import Case
 from monai_apps.cohort.seen import FITTED_SPLITS
-from monai_apps.errors import NoCall, SlideError, UserError, listed
-from monai_apps.inference import ranks
-from monai_apps.inference.feature_files import require_finite
-from monai_apps.inference.imported import ImportedFeatures, Rows
-from monai_apps.progress import say, track
-from monai_apps.slides.grid import Tiling, cover_of_boxes
-from monai_apps.slides.selection import TISSUE, TileStep, select_tiles
+from monai_apps.features.cache import CachedBag, CachedEncoder, read_bag
+from monai_apps.features.files import require_finite
+from monai_apps.features.imported import ImportedFeatures, Rows
+from monai_apps.runtime import ranks
 from monai_apps.slides.slide import Slide
-from monai_apps.slides.survey import Survey
-from monai_apps.slides.tiles import TileReader
+from monai_apps.tasks.task import TUMORNET_COVER
+from monai_apps.tiling.grid import Tiling, cover_of_boxes
+from monai_apps.tiling.reader import TileReader
+from monai_apps.tiling.selection import TISSUE, TileStep, select_tiles
+from monai_apps.tiling.survey import Survey
 from monai_apps.training.cohort import TrainingCohort
-from monai_apps.training.feature_cache import CachedBag, CachedEncoder, read_bag
 from monai_apps.transforms.cache import TileCache
 from monai_apps.transforms.wsi import LoadTiled
 

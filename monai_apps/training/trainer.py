@@ -11,8 +11,8 @@ from monai.engines import IterationEvents, SupervisedTrainer
 from monai.transforms import Compose
 from torch.nn.parallel import DistributedDataParallel
 
-from monai_apps.errors import UserError
-from monai_apps.inference import ranks
+from monai_apps.base.errors import UserError
+from monai_apps.runtime import ranks
 
 # Reading the loss makes the CPU wait for the GPU, so it is not read at every step.
 STEPS_BETWEEN_CHECKS = 20

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from ignite.engine import Engine, Events
 from ignite.metrics import Metric
 
-from monai_apps.errors import UserError
-from monai_apps.inference import ranks
+from monai_apps.base.errors import UserError
 from monai_apps.networks.loss import OFF_TUMOR
 from monai_apps.nuclei.matching import f1_of, match
 from monai_apps.nuclei.objects import split_nuclei
+from monai_apps.runtime import ranks
 from monai_apps.stats.auc import mean_auc, nearest_corner_threshold
 
 DIVERGED = "the network's validation scores are not finite: training diverged; lower --learning_rate"

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from monai_apps.slides.grid import Tiling
 from monai_apps.slides.slide import Slide
+from monai_apps.tiling.grid import Tiling
 
 
 def key_of(slide: Slide, tiling: Tiling) -> tuple[object, ...]:

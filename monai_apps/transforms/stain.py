@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from monai_apps.slides.stain import STANDARD_GLASS, STANDARD_STAINS, density_of
+from monai_apps.tiling.stain import STANDARD_GLASS, STANDARD_STAINS, density_of
 from monai_apps.transforms.augment import PerTile
 
 # Between these densities above the glass, the map fades in. It would magnify a faint cast of the glass tenfold.

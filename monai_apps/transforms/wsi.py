@@ -9,13 +9,13 @@ import torch
 from monai.data import Dataset
 from monai.transforms import Compose, MultiSampleTrait, RandomizableTrait, Transform
 
-from monai_apps.errors import SlideError
-from monai_apps.parallel import map_ahead
-from monai_apps.slides.grid import Tiling
+from monai_apps.base.errors import SlideError
+from monai_apps.base.parallel import map_ahead
 from monai_apps.slides.reader import open_slide
 from monai_apps.slides.slide import Slide
-from monai_apps.slides.survey import Survey
-from monai_apps.slides.tiles import TileReader, list_tiles
+from monai_apps.tiling.grid import Tiling
+from monai_apps.tiling.reader import TileReader, list_tiles
+from monai_apps.tiling.survey import Survey
 from monai_apps.transforms.cache import TileCache
 from monai_apps.transforms.stain import restain
 

@@ -5,14 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from monai_apps.base.digests import stamp
+from monai_apps.base.errors import NoCall, SlideError, UserError
 from monai_apps.cohort.manifest import Case, read_manifest
-from monai_apps.digests import stamp
-from monai_apps.errors import NoCall, SlideError, UserError
-from monai_apps.reports.corrections import drawn_in, moved, outline_of
-from monai_apps.reports.evaluation import STUDY_RECORD
-from monai_apps.reports.folder import TABLES, Answer, ResultsFolder
-from monai_apps.reports.page import shows_slide
-from monai_apps.reports.prediction import uses_tumor
+from monai_apps.reports.cohort.evaluation import STUDY_RECORD
+from monai_apps.reports.slide.page import shows_slide
+from monai_apps.results.corrections import drawn_in, moved, outline_of
+from monai_apps.results.folder import TABLES, Answer, ResultsFolder
+from monai_apps.results.prediction import uses_tumor
 
 FIND = "start the viewer again with --slides FOLDER, naming the folder or the manifest of the slides"
 

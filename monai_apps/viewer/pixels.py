@@ -6,9 +6,9 @@ import itertools
 import numpy as np
 from PIL import Image
 
-from monai_apps.errors import SlideError
+from monai_apps.base.errors import SlideError
 from monai_apps.slides.slide import Slide
-from monai_apps.slides.tissue import OVERVIEW_PX
+from monai_apps.tiling.tissue import OVERVIEW_PX
 
 SQUARE_PX = 512
 # Where the nearest level is finer than this, a square would take too long, and the overview stands in.

@@ -7,16 +7,16 @@ from typing import Any
 
 import shapely
 
-from monai_apps.cohort.labels import target_of
+from monai_apps.base.errors import NoCall, SlideError, UserError
 from monai_apps.cohort.manifest import inputs_of
-from monai_apps.errors import NoCall, SlideError, UserError
-from monai_apps.ownership import claim, discard, in_folders
-from monai_apps.reports.corrections import CORRECTIONS, DRAWN_RECORD, Corrections, as_drawn, moved, write_manifest
-from monai_apps.reports.folder import model_folders
-from monai_apps.reports.prediction import Row, uses_tumor
-from monai_apps.reports.wording import cause_and_step
-from monai_apps.slides.outline_formats import Format, enclosed
+from monai_apps.outlines.formats import Format, enclosed
+from monai_apps.output.ownership import claim, discard, in_folders
+from monai_apps.reports.slide.cards import cause_and_step
+from monai_apps.results.corrections import CORRECTIONS, DRAWN_RECORD, Corrections, as_drawn, moved, write_manifest
+from monai_apps.results.folder import model_folders
+from monai_apps.results.prediction import Row, uses_tumor
 from monai_apps.slides.slide import Slide
+from monai_apps.tasks.task import target_of
 from monai_apps.viewer.batch import ViewedBatch, with_columns
 
 MAX_STROKES = 1000
@@ -74,7 +74,7 @@ class Redrawing:
             except UserError as error:
                 missing.append(error)
         if models:
-            from monai_apps.inference.batch import predict  # Looking needs no torch.
+            from monai_apps.pipeline.batch import predict  # Looking needs no torch.
 
             predict([with_columns(self.batch.case(slide_id))], models, self.batch.out)
         if missing:
@@ -82,7 +82,7 @@ class Redrawing:
 
     def model_of(self, row: Row) -> Any:
         """The very bundle that gave the row, with the TumorNet that it was lent."""
-        from monai_apps.inference.model import sharing_tumornet
+        from monai_apps.pipeline.model import sharing_tumornet
 
         latest = self.batch.latest(row["slide_id"])
         recorded = [Path(root) for root in model_folders(self.batch.out).get(row["model_version"], [])]
@@ -101,7 +101,7 @@ class Redrawing:
         )
 
     def load(self, root: Path) -> Any:
-        from monai_apps.inference.bundle import load_model
+        from monai_apps.bundle.loading import load_model
 
         if root not in self.loaded:
             self.loaded[root] = load_model(root)

@@ -14,17 +14,17 @@ from flask import Flask, Response, abort, request
 from markupsafe import Markup
 from werkzeug.serving import BaseWSGIServer, make_server
 
+from monai_apps.base.errors import SlideError, UserError, explain
 from monai_apps.cohort.manifest import Case
-from monai_apps.errors import SlideError, UserError, explain
-from monai_apps.reports.corrections import as_drawn, drawn_in
-from monai_apps.reports.evidence import rings_of
-from monai_apps.reports.index import index_page
-from monai_apps.reports.page import REPORT, text_of
+from monai_apps.nuclei.lookup import nuclei_in
+from monai_apps.reports.slide.index import index_page
+from monai_apps.reports.slide.page import REPORT, text_of
+from monai_apps.reports.slide.tile_map import rings_of
 from monai_apps.reports.templating import render
+from monai_apps.results.corrections import as_drawn, drawn_in
 from monai_apps.slides.slide import Slide
 from monai_apps.viewer.batch import ViewedBatch
-from monai_apps.viewer.leaning import leaning_png
-from monai_apps.viewer.nuclei import nuclei_in
+from monai_apps.viewer.evidence import leaning_png
 from monai_apps.viewer.pixels import SQUARE_PX, require_square, square
 from monai_apps.viewer.redrawing import Redrawing, after_strokes
 from monai_apps.viewer.slides import ViewedSlide

@@ -7,20 +7,20 @@ from typing import Any
 
 import shapely
 
+from monai_apps.base.digests import digest
+from monai_apps.base.errors import SlideError
 from monai_apps.cohort.manifest import Case
-from monai_apps.digests import digest
-from monai_apps.errors import SlideError
-from monai_apps.files import Receipt
-from monai_apps.reports.corrections import Corrections
-from monai_apps.reports.evidence import tumor_in
-from monai_apps.reports.heatmap import AGAINST, FOR
-from monai_apps.reports.page import SlidePage, overview_in
+from monai_apps.outlines.regions import read_tumor
+from monai_apps.output.files import Receipt
 from monai_apps.reports.picture import data_uri
-from monai_apps.reports.prediction import uses_tumor
-from monai_apps.slides.outlines import read_tumor
+from monai_apps.reports.slide.heatmap import AGAINST, FOR
+from monai_apps.reports.slide.page import SlidePage, overview_in
+from monai_apps.reports.slide.tile_map import tumor_in
+from monai_apps.results.corrections import Corrections
+from monai_apps.results.prediction import uses_tumor
 from monai_apps.slides.reader import open_slide
 from monai_apps.slides.slide import Slide
-from monai_apps.slides.tissue import read_overview
+from monai_apps.tiling.tissue import read_overview
 from monai_apps.viewer.batch import ViewedBatch
 from monai_apps.viewer.pixels import SQUARE_PX, coarsest_zoom
 

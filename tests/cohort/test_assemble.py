@@ -3,7 +3,7 @@ import pytest
 
 from monai_apps.cohort.inputs import gather_cases
 from monai_apps.cohort.manifest import read_manifest
-from monai_apps.files import write_text
+from monai_apps.output.files import write_text
 
 UVM_LABELS = ["--label", "bap1=BAP1", "--map", "NA=retained", "--map", "*=lost"]
 

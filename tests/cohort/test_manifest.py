@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from builders import tissue, write_slide
+from monai_apps.base.errors import UserError
 from monai_apps.cohort.inputs import gather_cases
-from monai_apps.cohort.labels import BAP1, BRAF
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.cohort.tables import read_table
-from monai_apps.errors import UserError
-from monai_apps.files import write_csv
+from monai_apps.output.files import write_csv
+from monai_apps.tasks.task import BAP1, BRAF
 
 CLEAN = "slide,slide_id,patient,mpp,braf\nscans/a.svs,007,Zoë,0.25,mutant\nscans/b.svs,7,NA,0.5,wildtype\n"
 

@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from monai_apps.stored.config import shipped
-from monai_apps.stored.trained import read_trained
+from monai_apps.bundle.config import shipped
+from monai_apps.bundle.trained import read_trained
+from monai_apps.experiments.plan import read_plan
 from monai_apps.tracking.client import connect
-from monai_apps.training.experiment_plan import read_plan
 
 TINY = ["--overlay", "quick", "--set", "tile_px=32", "--set", "tile_um=64", "--set", "max_steps=2"]
 TINY += ["--set", "backbone=test_resnet", "--set", "pretrained=false"]

@@ -5,13 +5,13 @@ from PIL import Image
 from scipy.stats import mannwhitneyu
 
 from builders import feature, rectangle, region, write_imagescope, write_qupath, write_slide
+from monai_apps.base.errors import SlideError
 from monai_apps.cohort.manifest import read_manifest
-from monai_apps.errors import SlideError
 from monai_apps.explain.registration import register
-from monai_apps.files import write_text
-from monai_apps.ownership import claim
-from monai_apps.slides.outline_files import read_outlines
-from monai_apps.slides.outlines import read_stained
+from monai_apps.outlines.files import read_outlines
+from monai_apps.outlines.regions import read_stained
+from monai_apps.output.files import write_text
+from monai_apps.output.ownership import claim
 from monai_apps.slides.reader import open_slide
 
 # The H&E picture, the IHC picture, the landmarks' scale, and the median error of the best affine fit.

@@ -5,12 +5,12 @@ import torch
 from scipy.special import logit
 from scipy.stats import spearmanr
 
+from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.manifest import read_manifest
-from monai_apps.explain.leaning import leaning
+from monai_apps.explain.evidence import leaning
 from monai_apps.explain.saliency import BASELINES, attribute, log_odds_of, shares
-from monai_apps.inference.bundle import load_model
-from monai_apps.reports.saliency import leaning_colours
-from monai_apps.slides.tiles import TileReader
+from monai_apps.explain.saliency_sheet import leaning_colours
+from monai_apps.tiling.reader import TileReader
 from monai_apps.transforms.stain import restain
 
 

@@ -3,7 +3,7 @@ import timm
 import torch
 import torch.nn.functional as F
 
-from monai_apps.errors import UserError
+from monai_apps.base.errors import UserError
 from monai_apps.networks import RegionUNet, TileClassifier, TileLoss, load_pretrained
 from monai_apps.networks.folding import fold_batch_norm
 from monai_apps.networks.heads import lay_out, pick_up

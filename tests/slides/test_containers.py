@@ -15,12 +15,12 @@ from PIL import Image, ImageFilter
 
 from builders import aperio, corrupt, glass, tissue, write_slide
 from dicom_builder import item, write_dicom_slide
+from monai_apps.base.errors import SlideError
 from monai_apps.cohort.inputs import gather_cases
-from monai_apps.errors import SlideError
-from monai_apps.slides.grid import Tiling
 from monai_apps.slides.reader import open_slide
-from monai_apps.slides.survey import Survey
-from monai_apps.slides.tiles import TileReader, list_tiles
+from monai_apps.tiling.grid import Tiling
+from monai_apps.tiling.reader import TileReader, list_tiles
+from monai_apps.tiling.survey import Survey
 
 TAGS = {"resolution": (20_000, 20_000), "resolutionunit": "CENTIMETER"}
 OME = {"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.5}

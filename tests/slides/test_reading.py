@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from builders import aperio, corrupt, glass, tissue, write_leica, write_slide
-from monai_apps.errors import SlideError
+from monai_apps.base.errors import SlideError
 from monai_apps.slides import isolation
-from monai_apps.slides.grid import Tiling, cells_of
 from monai_apps.slides.reader import open_slide
-from monai_apps.slides.survey import Survey
-from monai_apps.slides.tiles import TileReader, list_tiles
+from monai_apps.tiling.grid import Tiling, cells_of
+from monai_apps.tiling.reader import TileReader, list_tiles
+from monai_apps.tiling.survey import Survey
 
 DECODERS = ["openslide", "cucim"]
 

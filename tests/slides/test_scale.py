@@ -3,11 +3,11 @@ import pytest
 from PIL import Image
 
 from builders import aperio, tissue, write_slide
+from monai_apps.base.errors import SlideError
 from monai_apps.cohort.manifest import Case
-from monai_apps.errors import SlideError
-from monai_apps.files import write_text
-from monai_apps.slides.grid import Grid, Tiling
+from monai_apps.output.files import write_text
 from monai_apps.slides.reader import open_slide
+from monai_apps.tiling.grid import Grid, Tiling
 
 PLAIN = {"description": "a plain TIFF"}
 

@@ -6,8 +6,8 @@ import pytest
 from scipy.special import expit
 from scipy.stats import false_discovery_control
 
+from monai_apps.evaluation.metrics import call_metrics
 from monai_apps.stats.auc import auc, delong_interval, paired_delong, placements, roc_curve, variance_of
-from monai_apps.stats.metrics import call_metrics
 from monai_apps.stats.power_law import fit_power_law
 from monai_apps.stats.rank_sum import rank_sum
 from monai_apps.stats.small_models import logistic

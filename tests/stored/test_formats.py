@@ -8,10 +8,10 @@ import pytest
 from monai.bundle import run
 
 from builders import snapshot
+from monai_apps.bundle.loading import load_model
+from monai_apps.bundle.trained import FORMAT_VERSION, TUMORNET_FOLDER, read_trained
 from monai_apps.cohort.manifest import read_manifest
-from monai_apps.inference.batch import predict
-from monai_apps.inference.bundle import load_model
-from monai_apps.stored.trained import FORMAT_VERSION, TUMORNET_FOLDER, read_trained
+from monai_apps.pipeline.batch import predict
 
 RELEASED_FORMATS = [1]
 BUNDLES = {"tumornet": "bap1/models/tumornet", "bap1": "bap1", "braf": "braf"}

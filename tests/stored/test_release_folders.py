@@ -13,7 +13,7 @@ import pytest
 
 from builders import feature, rectangle, snapshot, write_qupath
 from monai_apps.cohort.inputs import gather_cases
-from monai_apps.release_files import written_by_release
+from monai_apps.output.release_files import written_by_release
 from monai_apps.viewer.batch import ViewedBatch
 from monai_apps.viewer.server import Viewer
 

@@ -10,8 +10,8 @@ from scipy.special import expit, ndtr
 
 import monai_apps
 from feature_builder import feature_cohort
+from monai_apps.bundle.trained import read_trained
 from monai_apps.stats.calibration import as_screen, fit_calibration, log_odds
-from monai_apps.stored.trained import read_trained
 
 pytestmark = pytest.mark.usefixtures("small_pictures")
 

@@ -12,8 +12,8 @@ from sklearn.metrics import roc_auc_score
 import monai_apps
 from builders import snapshot
 from feature_builder import bag, feature_cohort, grid, write_npy, write_trident
-from monai_apps.inference import feature_files
-from monai_apps.stats.metrics import overall, read_metrics
+from monai_apps.evaluation.metrics import overall, read_metrics
+from monai_apps.features import files as feature_files
 from monai_apps.study import crossval
 from monai_apps.study.plan import recipe_for
 from monai_apps.tracking.client import connect

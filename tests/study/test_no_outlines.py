@@ -11,7 +11,7 @@ from PIL import Image
 import monai_apps
 from builders import glass, write_slide
 from dicom_builder import write_dicom_slide
-from monai_apps.inference.encoder import TileEncoder
+from monai_apps.runtime.encoder import TileEncoder
 
 pytestmark = pytest.mark.usefixtures("small_pictures")
 

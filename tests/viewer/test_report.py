@@ -11,14 +11,14 @@ import pytest
 
 from builders import glass, write_slide
 from looking import colours_at, on_screen, until, zoom_of
+from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.inputs import gather_cases
-from monai_apps.inference.batch import predict
-from monai_apps.inference.bundle import load_model
-from monai_apps.reports.evidence import telling_groups
-from monai_apps.reports.heatmap import colours
-from monai_apps.reports.index import index_page
-from monai_apps.reports.results import read_rows
-from monai_apps.reports.wording import LOOK, cause_and_step, why_areas_differ
+from monai_apps.pipeline.batch import predict
+from monai_apps.reports.slide.cards import LOOK, cause_and_step, why_areas_differ
+from monai_apps.reports.slide.heatmap import colours
+from monai_apps.reports.slide.index import index_page
+from monai_apps.reports.slide.tile_map import telling_groups
+from monai_apps.results.tables import read_rows
 
 HOSTILE = "<img src=x onerror=alert(1)> & \"é' #1 {{7}} <!--<script>"
 

@@ -21,10 +21,10 @@ from scipy import ndimage
 
 from builders import GLASS, aperio, feature, glass, rectangle, snapshot, write_leica, write_qupath
 from looking import MAP, colours_at, go_to, on_screen, screen, until, zoom_of
+from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.manifest import Case, read_manifest
-from monai_apps.inference.batch import predict
-from monai_apps.inference.bundle import load_model
-from monai_apps.slides.outlines import read_tumor
+from monai_apps.outlines.regions import read_tumor
+from monai_apps.pipeline.batch import predict
 from monai_apps.viewer.batch import ViewedBatch
 
 SIZE, CORNER = (100_096, 80_128), np.array([90_112, 70_144])

@@ -1,0 +1,1 @@
+"""What every package needs: problems, digests, progress and threads."""

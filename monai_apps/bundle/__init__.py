@@ -1,0 +1,1 @@
+"""The trained bundle on disk: its format, its loading and its migrations."""

@@ -1,0 +1,1 @@
+"""Figures from answers and labels, with the patient as the unit."""

@@ -1,0 +1,1 @@
+"""The papers' experiments: sweeps of trainings, with their tables and figures."""

@@ -1,1 +1,0 @@
-"""The trained bundle's format, and slide + trained bundles -> result."""

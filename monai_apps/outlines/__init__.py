@@ -1,0 +1,1 @@
+"""Regions that were drawn on a slide."""

@@ -1,0 +1,1 @@
+"""Owning an output folder, and writing its files safely."""

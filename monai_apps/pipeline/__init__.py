@@ -1,0 +1,1 @@
+"""The steps of `inference.yaml`, and the runner that takes slides through them."""

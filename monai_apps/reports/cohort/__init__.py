@@ -1,0 +1,1 @@
+"""What is written about a cohort: its figures, its study page and the model card."""

@@ -1,0 +1,1 @@
+"""What is written about one slide, and the batch's list of slides."""

@@ -1,0 +1,1 @@
+"""Running a tile network: devices, engines, ranks and the self-check."""

@@ -1,0 +1,183 @@
+"""Slides that arrive while the models stay loaded."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from functools import partial
+
+import pandas as pd
+import pytest
+
+from builders import write_slide
+from dicom_builder import write_dicom_slide
+from monai_apps.bundle.loading import load_model
+from monai_apps.cohort import arrivals
+from monai_apps.cohort.inputs import gather_cases
+from monai_apps.pipeline import watch
+from monai_apps.pipeline.batch import Batch, predict
+from monai_apps.pipeline.watch import Watcher
+
+
+@pytest.fixture(scope="module")
+def model(braf):
+    return load_model(braf)
+
+
+@pytest.fixture
+def inbox(tmp_path):
+    (tmp_path / "in").mkdir()
+    return tmp_path / "in"
+
+
+@pytest.fixture
+def watcher(model, inbox):
+    return Watcher(Batch([model]), lambda: [inbox], inbox.parent / "out", 0)
+
+
+def rows_after_looking(watcher):
+    while watcher.step():
+        pass
+    watcher.report()
+    table = watcher.out / "predictions.csv"
+    return (
+        pd.read_csv(table, dtype={"slide_id": str}).set_index("slide_id")
+        if table.is_file()
+        else pd.DataFrame(columns=["status"])
+    )
+
+
+def status_of(out):
+    return json.loads((out / "status.json").read_bytes()) if (out / "status.json").is_file() else {}
+
+
+@pytest.mark.parametrize("filled_in", [False, True])
+def test_a_copy_that_stalls_waits_and_then_gets_the_answer_of_predict(watcher, inbox, skin, model, filled_in):
+    whole = skin.read_bytes()
+    for share in (0, 0.001, 0.3, 0.9):
+        part = whole[: int(share * len(whole))]
+        (inbox / "a.svs").write_bytes(part.ljust(len(whole), b"\0") if filled_in else part)
+        assert rows_after_looking(watcher).empty
+        assert (status_of(watcher.out)["arriving"], status_of(watcher.out)["failed"]) == (["a"], 0)
+    (inbox / "a.svs").write_bytes(whole)
+    found, expected = rows_after_looking(watcher).loc["a"], predict(gather_cases([skin]), [model], None).iloc[0]
+    assert (found.status, found.tiles, status_of(watcher.out)["arriving"]) == (expected.status, expected.tiles, [])
+
+
+def test_a_file_is_left_until_it_has_been_still(watcher, inbox, case):
+    watcher.settle = 0.5
+    shutil.copy(case.slide, inbox / "a.svs")
+    assert not watcher.step()
+    time.sleep(0.6)
+    assert rows_after_looking(watcher).status.tolist() == ["ok"]
+
+
+def test_a_file_that_stays_cut_short_fails_in_the_end_and_is_scored_once_mended(watcher, inbox, case, monkeypatch):
+    (inbox / "a.svs").write_bytes(case.slide.read_bytes()[:9000])
+    shutil.copy(case.slide, inbox / "b.svs")
+    assert rows_after_looking(watcher).status.to_dict() == {"b": "ok"}
+    monkeypatch.setattr(arrivals, "PATIENCE_SECONDS", 0)
+    assert rows_after_looking(watcher).status.to_dict() == {"a": "failed", "b": "ok"}
+    assert [one["slide_id"] for one in status_of(watcher.out)["failures"]] == ["a"]
+    (inbox / "b.svs").replace(inbox / "a.svs")
+    assert rows_after_looking(watcher).status.to_dict() == {"a": "ok", "b": "ok"}
+    assert status_of(watcher.out)["failed"] == 0
+
+
+def test_a_series_waits_for_its_finest_level_and_keeps_its_name_among_others(
+    watcher, inbox, pixels, tmp_path, monkeypatch
+):
+    write_dicom_slide(tmp_path / "first", pixels, 0.5)
+    write_dicom_slide(tmp_path / "second", pixels[::-1], 0.5)
+    levels = {
+        name: sorted((tmp_path / name).iterdir(), key=lambda file: file.stat().st_size) for name in ("first", "second")
+    }
+    for number, file in enumerate(levels["first"]):
+        assert rows_after_looking(watcher).empty
+        shutil.copy(file, inbox / f"m{9 - number}")
+    ((name, status),) = rows_after_looking(watcher).status.items()
+    report = (watcher.out / name / "braf_sr.dcm").read_bytes()
+    for number, file in enumerate(levels["second"]):
+        shutil.copy(file, inbox / f"a{number}")
+    assert (status, rows_after_looking(watcher).status.tolist()) == ("ok", ["ok", "ok"])
+    monkeypatch.setattr(arrivals, "PATIENCE_SECONDS", 0)
+    (inbox / "m8").unlink()
+    assert rows_after_looking(watcher).status.tolist() == ["ok", "ok"]
+    assert (watcher.out / name / "braf_sr.dcm").read_bytes() == report
+
+
+def test_a_later_slide_of_the_same_name_replaces_nothing_even_after_a_restart(watcher, inbox, pixels, model):
+    write_slide(inbox / "1.svs", pixels)
+    first = rows_after_looking(watcher).loc["1"]
+    (inbox / "tuesday").mkdir()
+    write_slide(inbox / "tuesday/1.svs", pixels[:512])
+    rows = rows_after_looking(watcher)
+    assert len(rows) == 2 and rows.loc["1"].equals(first)
+    again = Watcher(Batch([model]), lambda: [inbox], watcher.out, 0)
+    assert not again.step() and rows_after_looking(again).equals(rows)
+    for count, own in enumerate([again, None], 3):
+        write_slide(inbox / "1.svs", pixels[: 200 * count])
+        rows = rows_after_looking(own or Watcher(Batch([model]), lambda: [inbox], watcher.out, 0))
+        assert len(rows) == count and rows.loc["1"].equals(first)
+
+
+def test_odd_files_and_an_edited_table_hold_up_nothing_for_good(watcher, inbox, pixels, monkeypatch):
+    write_slide(inbox / "a.svs", pixels).rename(inbox / os.fsdecode(b"M\xfcller.svs"))
+    (inbox / "loop.svs").symlink_to("loop.svs")
+    write_slide(inbox / "b.svs", pixels[:512])
+    assert rows_after_looking(watcher).status.to_dict() == {"M?ller": "no_call", "b": "ok"}
+    monkeypatch.setattr(watch, "RETRY_SECONDS", 0.5)
+    (table := watcher.out / "patients.csv").write_text("my own notes")
+    write_slide(inbox / "c.svs", pixels[:600])
+    assert "c" not in rows_after_looking(watcher).index and status_of(watcher.out)["failed"] == 1
+    table.unlink()
+    time.sleep(0.6)
+    assert rows_after_looking(watcher).status["c"] == "ok" and status_of(watcher.out)["failed"] == 0
+
+
+def test_a_slide_that_ends_the_service_twice_is_given_up(model, inbox, pixels, monkeypatch):
+    for name, height in (("bad", 512), ("good", 600)):
+        write_slide(inbox / f"{name}.svs", pixels[:height])
+    scoring = Batch.predict
+    monkeypatch.setattr(
+        Batch, "predict", lambda self, work: scoring(self, work) if work.case.slide_id == "good" else 1 / 0
+    )
+    start = partial(Watcher, Batch([model]), lambda: [inbox], inbox.parent / "out", 0)
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            rows_after_looking(start())
+    assert rows_after_looking(start()).status.to_dict() == {"good": "ok"}
+    assert [one["slide_id"] for one in status_of(inbox.parent / "out")["failures"]] == ["bad"]
+
+
+def test_the_command_goes_on_after_a_kill_and_stops_on_sigterm(inbox, braf, cohort):
+    out, slides = inbox.parent / "out", sorted(cohort.parent.rglob("*.svs"))[:6]
+    words = ["melapath", "predict", inbox, "--model", braf, "--out", out, "--watch", "--settle", "0.1"]
+
+    def until(condition):
+        deadline = time.monotonic() + 120
+        while not condition(status := status_of(out)):
+            assert time.monotonic() < deadline and process.poll() is None
+            time.sleep(0.02)
+        return status
+
+    for number, slide in enumerate(slides):
+        shutil.copy(slide, inbox / f"{number}.svs")
+    with subprocess.Popen(words) as process:
+        try:
+            assert until(lambda status: status.get("scoring") and status["rows"])["status"] == "running"
+        finally:
+            process.kill()
+    done = {file: file.stat().st_mtime_ns for file in out.glob("[0-3]/report.html")}
+    with subprocess.Popen(words) as process:
+        try:
+            beat = until(lambda status: sum(status["rows"].values()) == 6 and not status["scoring"])["heartbeat"]
+            until(lambda status: status["heartbeat"] > beat)
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(20) == 0
+        finally:
+            process.kill()
+    assert (status_of(out)["status"], pd.read_csv(out / "predictions.csv").status.tolist()) == ("stopped", ["ok"] * 6)
+    assert len(done) == 4 and all(file.stat().st_mtime_ns == written for file, written in done.items())

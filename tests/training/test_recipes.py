@@ -1,0 +1,119 @@
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import yaml
+from monai.bundle import ConfigParser, verify_net_in_out
+
+from monai_apps.bundle.config import needed_by, recipe, recipe_file, shipped
+from monai_apps.bundle.overlays import config_files
+from monai_apps.experiments.plan import read_plan
+
+MODELS = ["tumornet", "bap1", "braf"]
+
+
+def trained_part(config):
+    return needed_by(config, ["tiling", "network_def", "head_def", "preprocessing"])
+
+
+def parsed(model, *overlays):
+    parser = ConfigParser()
+    parser.read_config(config_files(model, overlays))
+    parser["pretrained"] = False
+    return parser
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_monai_verifies_the_network(model):
+    configs = recipe_file(model, "")
+    files = {"meta_file": str(configs / "metadata.json"), "config_file": str(configs / "inference.yaml")}
+    verify_net_in_out("network_def", device="cpu", **files)
+    assert (configs.parent / "docs/README.md").is_file()
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_standard_ids(model):
+    training, inference = ConfigParser(recipe(model)), recipe(model, "inference.yaml")
+    common = {"bundle_root", "device", "dataset_dir"}
+    assert all(key in training for key in (*common, "train#trainer", "train#dataset", "train#inferer"))
+    assert common | {"dataset", "evaluator", "network_def", "inferer"} <= set(inference)
+    assert trained_part(inference) == trained_part(recipe(model) | {"outputs": 2})
+
+
+@pytest.mark.parametrize(("model", "batch"), [("tumornet", 400), ("braf", 160)])
+def test_the_braf_papers_recipe(model, batch):
+    parser = parsed(model)
+    optimizer = parser.get_parsed_content("optimizer")
+    assert isinstance(optimizer, timm.optim.RMSpropTF)
+    assert [optimizer.defaults[key] for key in ("lr", "alpha", "momentum", "eps")] == [0.1, 0.9, 0.9, 1]
+    assert parser.get_parsed_content("network").auxiliary_head
+    assert (parser["batch_size"], parser["tile_um"], parser["tile_px"]) == (batch, 149.5, 299)
+
+
+def test_the_bap1_papers_recipe():
+    parser = parsed("bap1")
+    assert parser.get_parsed_content("preprocessing")(torch.zeros(1, 3, 256, 256)).shape[-1] == 224
+    assert parser.get_parsed_content("unet#network")(torch.zeros(1, 512, 3, 3)).shape == (1, 2, 3, 3)
+    assert (parser["folds"], parser["tumor_cover"], parser["tile_um"]) == (5, 0.9, 256)
+
+
+@pytest.mark.parametrize("overlay", ["vgg16", "resnet18"])
+def test_pathcnns_networks_are_leaky(overlay):
+    network = parsed("braf", overlay).get_parsed_content("network_def")
+    kinds = {type(module) for module in network.modules()}
+    assert network.name.startswith(overlay)
+    assert torch.nn.LeakyReLU in kinds
+    assert torch.nn.ReLU not in kinds
+
+
+def shipped_trainings():
+    """Every overlay and experiment member, once for each network, starting weights and tile size among them."""
+    wanted = [
+        (f"{model}/{file.stem}", model, [file.stem][: file.stem != "train"], {})
+        for model in MODELS
+        for file in sorted(recipe_file(model, "").glob("*.yaml"))
+        if file.stem not in ("inference", "evaluate")
+    ]
+    for file in sorted((shipped("mlflow") / "experiments").glob("*.yaml")):
+        plan = read_plan(file.stem, [], {})
+        wanted += [(f"{plan.name}/{m.name}", m.model, m.overlays, m.settings) for m in (*plan.tumornets, *plan.members)]
+    distinct = {}
+    for name, model, overlays, settings in wanted:
+        config = ConfigParser.load_config_files(config_files(model, overlays)) | settings
+        shape = {key: config.get(key) for key in ("pretrained", "tile_px", "augmentation", "optimizer", "loss")}
+        distinct.setdefault(repr([trained_part(config | {"tiling": None}), shape]), pytest.param(config, id=name))
+    return list(distinct.values())
+
+
+@pytest.mark.parametrize("config", shipped_trainings())
+def test_every_overlay_and_member_takes_a_step_with_its_weights_at_its_tile_size(config, tmp_path):
+    changes = {"device": "cpu", "loss#balance": [0, 1]}
+    if config["pretrained"] == "@tumornet":
+        torch.save(parsed("tumornet").get_parsed_content("network_def").state_dict(), tmp_path / "tumornet.pt")
+        changes["tumornet"] = str(tmp_path / "tumornet.pt")
+    if frozen := "feature_cache" in config:  # The presets are gated, so an open encoder of the same kind stands in.
+        changes["backbone"] = "facebook/dinov2-small"
+    parser = ConfigParser(config)
+    parser.update(changes)
+    tiles, part = torch.randint(256, (2, 3, config["tile_px"], config["tile_px"])).byte(), parser.get_parsed_content
+    if frozen:
+        features = part("encoder").encode_batch(torch.zeros(2, 2), tiles).features[:, 0]
+        assert part("head_def").tile_outputs(torch.tensor([[0, 0], [1, 0]]), features)[0].isfinite().all()
+        return
+    network = part("network").train()
+    if config["pretrained"] is True:
+        published = timm.create_model(config["backbone"], pretrained=True)
+        assert torch.equal(next(network.parameters()), next(published.parameters()))
+    before = [weights.clone() for weights in network.parameters()][-1]
+    part("loss")(network(part("augmentation")(tiles)), torch.tensor([0, 1])).backward()
+    part("optimizer").step()
+    assert not torch.equal([*network.parameters()][-1], before)
+    assert network.eval()(part("preprocessing")(tiles)).shape == (2, 2)
+
+
+@pytest.mark.parametrize("name", ["tumornet", "bap1", "braf"])
+def test_validation_is_never_in_float16(name):
+    """The averaged Inception v3 overflows it in its first steps, and a short training would seem to have diverged."""
+    config = yaml.safe_load(Path(config_files(name, [])[0]).read_bytes())
+    assert config["validate"]["evaluator"]["amp"] is False
