@@ -12,7 +12,7 @@ from scipy.special import expit
 from common import Out, new_app, print_table, reference
 from monai_apps.base.parallel import cores, map_ahead
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.networks.folding import fold_batch_norm
 from monai_apps.runtime import openvino_engine as cpu_engine
 from monai_apps.runtime.devices import default_device
@@ -85,7 +85,7 @@ def accuracy(out: Out, backbone: str = "inception_v3") -> None:
         tiles = np.vstack([tiles, tiles[:, ::-1]]).reshape(14, 16, 299, 299, 3).swapaxes(1, 2).reshape(14 * 299, -1, 3)
         about = {"description": "Aperio Image Library\n|MPP = 0.5", "metadata": None}
         tifffile.imwrite(slide := out / f"{kind}.svs", tiles, tile=(256, 256), **about)
-        listed = select_tiles(Case(slide=slide, slide_id="").survey(), plain.tiling, [])
+        listed = select_tiles(SlideEntry(slide=slide, slide_id="").survey(), plain.tiling, [])
         true, found = (model.encoder.encode(listed).logits[:, 0].diff()[:, 0].numpy() for model in (plain, fast))
         moved, close = (expit(found - centre) - expit(true - centre) for centre in (0, np.median(true)))
         figures = {"slide": moved.mean(), "as a close case": close.mean(), "worst tile": np.abs(moved).max()}

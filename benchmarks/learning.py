@@ -11,7 +11,7 @@ import pandas as pd
 from common import Out, new_app, quick
 from monai_apps.bundle.loading import load_model
 from monai_apps.bundle.overlays import config_files
-from monai_apps.cohort.inputs import gather_cases
+from monai_apps.cohort.inputs import gather_entries
 from monai_apps.demo.cohort import generate_cohort
 from monai_apps.evaluation.metrics import describe_auc, describe_gaps, read_metrics
 from monai_apps.pipeline.batch import predict
@@ -33,9 +33,9 @@ def real_tissue(cohort: Path, rescanned: Path, out: Out) -> None:
     show(folder, "tile")
     scores = []
     for name, manifest in (("first", cohort), ("second", rescanned)):
-        cases = [case for case in gather_cases([manifest], labelled=True) if case.split == "test"]
-        predict(cases, [load_model(folder)], out / name)
-        tables = {case.slide_id: pd.read_csv(out / name / case.slide_id / "tumornet_tiles.csv") for case in cases}
+        entries = [entry for entry in gather_entries([manifest], labelled=True) if entry.split == "test"]
+        predict(entries, [load_model(folder)], out / name)
+        tables = {entry.slide_id: pd.read_csv(out / name / entry.slide_id / "tumornet_tiles.csv") for entry in entries}
         scores.append(pd.concat(tables).droplevel(1).set_index(["col", "row"], append=True).probability)
     both = pd.concat(scores, axis=1).dropna()
     print(f"Pearson correlation between the resolutions: {both.corr().iloc[0, 1]:.4f}, {len(both)} tiles")

@@ -10,7 +10,7 @@ import psutil
 
 from common import Out, new_app, peak_gb, print_table, reference
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import Case, read_manifest
+from monai_apps.cohort.manifest import SlideEntry, read_manifest
 from monai_apps.cohort.splits import with_splits
 from monai_apps.demo.cohort import write_slide
 from monai_apps.evaluation.review import Questions
@@ -37,9 +37,9 @@ def huge_slide(out: Out) -> None:
     """Inception v3 on a slide of 103,680 px square that has one level, and tissue in its far corners."""
     layout = np.zeros((27, 27), bool)
     layout[0, 0] = layout[-1, -1] = True
-    case = Case(slide=write_large_slide(out / "huge.svs", skin(), layout, 0.5, (1,)), slide_id="huge")
+    entry = SlideEntry(slide=write_large_slide(out / "huge.svs", skin(), layout, 0.5, (1,)), slide_id="huge")
     model, start = load_model(untrained_bundle("tumornet", out / "tumornet")), time.perf_counter()
-    print_table([{"tiles": predict([case], [model], out / "results").tiles.sum()} | state(start)])
+    print_table([{"tiles": predict([entry], [model], out / "results").tiles.sum()} | state(start)])
 
 
 @app.command()
@@ -49,7 +49,7 @@ def many_tiles(out: Out) -> None:
     for patches in (4, 8, 16):
         slide = write_large_slide(out / "large.svs", patch, np.ones((patches, patches), bool), 0.5)
         start = time.perf_counter()
-        tiles = predict([Case(slide=slide, slide_id=str(patches))], [model], out / "results").tiles.sum()
+        tiles = predict([SlideEntry(slide=slide, slide_id=str(patches))], [model], out / "results").tiles.sum()
         rows.append({"tiles": tiles} | state(start))
         slide.unlink()
     print_table(rows)
@@ -61,11 +61,11 @@ def many_slides(out: Out) -> None:
     model, rows = load_model(untrained_bundle("tumornet", out / "tumornet", tile_um=64, **SMALL_NETWORK)), []
     write_slide(out / "first.svs", skin().crop((0, 0, 512, 512)), 0.5)
     for count in (10, 100, 1000):
-        cases = [Case(slide=out / f"{count}-{number}.svs", slide_id=str(number)) for number in range(count)]
-        for case in cases:
-            case.slide.hardlink_to(out / "first.svs")
+        entries = [SlideEntry(slide=out / f"{count}-{number}.svs", slide_id=str(number)) for number in range(count)]
+        for entry in entries:
+            entry.slide.hardlink_to(out / "first.svs")
         start = time.perf_counter()
-        rows.append({"ok": (predict(cases, [model], out / str(count)).status == "ok").sum()} | state(start))
+        rows.append({"ok": (predict(entries, [model], out / str(count)).status == "ok").sum()} | state(start))
     print_table(rows)
 
 
@@ -110,7 +110,7 @@ def nuclei(out: Out) -> None:
     rows, patch = [], skin()
     for shape in ((1, 1), (2, 2)):
         slide, start = write_large_slide(out / "large.svs", patch, np.ones(shape, bool), 0.5), time.perf_counter()
-        Pathomics(out / "results", None, 1.3).run([Case(slide=slide, slide_id="large")], [])
+        Pathomics(out / "results", None, 1.3).run([SlideEntry(slide=slide, slide_id="large")], [])
         rows.append(pd.read_csv(Path(out) / "results/slides.csv")[["tiles", "nuclei"]].iloc[0].to_dict() | state(start))
     print_table(rows)
 

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 from common import Out, new_app, print_table, quick
 from monai_apps.bundle.config import recipe
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import Case, read_manifest
+from monai_apps.cohort.manifest import SlideEntry, read_manifest
 from monai_apps.stats.auc import auc
 from monai_apps.tiling.grid import at, boxes_of, cover_of_boxes
 from monai_apps.tiling.stain import PIGMENT
@@ -43,9 +43,9 @@ class RandMelanin(PerTile):
         return tiles * torch.exp(-density * stained * colour)
 
 
-def pigmented(case: Case, density: float, granular: bool) -> Change:
+def pigmented(entry: SlideEntry, density: float, granular: bool) -> Change:
     """Melanin in the outlined tumour alone: evenly, or in clumps of 2 to 6 µm. Not `RandMelanin`'s drawing."""
-    left, top, right, bottom = map(round, case.survey().tumor.bounds)
+    left, top, right, bottom = map(round, entry.survey().tumor.bounds)
 
     def change(image: Image.Image) -> Image.Image:
         random, amount = np.random.default_rng(0), Image.new("F", (right - left, bottom - top), 0.3 if granular else 1)
@@ -75,17 +75,17 @@ PIGMENTS = {
 @app.command()
 def main(cohort: Path, out: Out, seeds: int = 6, strengths: str = "0,2", split: str = "test") -> None:
     """TumorNet on real tissue whose tumour has been darkened: what it chooses, and whether a call may rest on that."""
-    cases, rows = [case for case in read_manifest(cohort) if case.split == split], []
+    entries, rows = [entry for entry in read_manifest(cohort) if entry.split == split], []
     for seed, strength in itertools.product(range(seeds), map(float, strengths.split(","))):
         steps = recipe("tumornet", "quick.yaml")["augmentation#transforms"]
         steps.insert(-1, {"_target_": "melanin.RandMelanin", "strength": strength})
         settings = {"tile_um": 74.25, "tile_px": 64, "augmentation#transforms": steps, "seed": seed}
         model = load_model(quick("tumornet", cohort, out / f"{strength}-{seed}", **settings))
-        for case, (name, pigment) in itertools.product(cases, PIGMENTS.items()):
-            dark = changed(case, pigmented(case, *pigment), out / f"{case.slide_id}-{name}.svs")
+        for entry, (name, pigment) in itertools.product(entries, PIGMENTS.items()):
+            dark = changed(entry, pigmented(entry, *pigment), out / f"{entry.slide_id}-{name}.svs")
             survey = replace(dark, annotation=None).survey()
             tumor, tiles = model.find(survey), model.predict(dark, survey).tiles
-            truth = cover_of_boxes(case.survey().tumor, boxes_of(tiles)) >= 0.5
+            truth = cover_of_boxes(entry.survey().tumor, boxes_of(tiles)) >= 0.5
             chosen = at(tumor.mask, tiles[["col", "row"]].to_numpy())
             verdict = "no call" if tumor.objection else "remark" if tumor.remark else "silent"
             found = {"tumour found": chosen[truth].mean(), "other taken": chosen[~truth].mean()}

@@ -15,7 +15,7 @@ from monai_apps.bundle.config import shipped
 from monai_apps.bundle.loading import load_segmenter
 from monai_apps.bundle.sharing import copy_shareable
 from monai_apps.bundle.trained import segmenter_folder
-from monai_apps.cohort.manifest import Case, read_manifest
+from monai_apps.cohort.manifest import SlideEntry, read_manifest
 from monai_apps.cohort.splits import shuffled
 from monai_apps.nuclei.labelled import pictures_of
 from monai_apps.nuclei.matching import match, pooled
@@ -52,10 +52,12 @@ def ship(trained: Path) -> None:
     copy_shareable(trained, shipped("models") / "nuclei")
 
 
-def consep() -> list[Case]:
+def consep() -> list[SlideEntry]:
     files = sorted(reference("nuclei/consep").glob("*.jpg"))
     return [
-        Case(slide=one, slide_id="", patient=one.stem[:-4], mpp=0.25, nuclei=one.with_name(f"{one.stem}_labels.png"))
+        SlideEntry(
+            slide=one, slide_id="", patient=one.stem[:-4], mpp=0.25, nuclei=one.with_name(f"{one.stem}_labels.png")
+        )
         for one in files
     ]
 
@@ -66,17 +68,17 @@ def test(out: Out, segmenter: str = "", split: str = "test") -> None:
     manifest(out)
     torch.set_num_threads(1)
     segmenters = {"network": load_segmenter(segmenter_folder(segmenter), "cpu"), "paper": Paper()}
-    cohorts = {f"MoNuSeg {split}": [case for case in read_manifest(out / "monuseg.csv") if case.split == split]}
+    cohorts = {f"MoNuSeg {split}": [entry for entry in read_manifest(out / "monuseg.csv") if entry.split == split]}
     cohorts |= {"CoNSeP": consep()} if split == "test" else {}
     rows = []
-    for cohort, cases in cohorts.items():
-        pictures = [picture for case in cases for picture in pictures_of(case)]
+    for cohort, entries in cohorts.items():
+        pictures = [picture for entry in entries for picture in pictures_of(entry)]
         for name, one in segmenters.items():
             found = (one.finder(Window.of(own.pixels, whole_only=False))().labels["nuclei"] for own in pictures)
-            counts = [{"patient": own.case.patient} | match(own.labels, next(found)) for own in pictures]
+            counts = [{"patient": own.entry.patient} | match(own.labels, next(found)) for own in pictures]
             rows.append({"data": cohort, "segmenter": name} | pooled(pd.DataFrame(counts)))
     print_table(rows)
-    slides = [open_slide(case.slide, 0.25) for case in cohorts[f"MoNuSeg {split}"]]
+    slides = [open_slide(entry.slide, 0.25) for entry in cohorts[f"MoNuSeg {split}"]]
     for name, one in segmenters.items():
         windows = [Window.around(slide, np.array([200, 200, 798, 798]), one.margin) for slide in slides] * 5
         start = time.process_time()

@@ -18,7 +18,7 @@ from monai_apps.bundle.saving import write_configs, write_metadata
 from monai_apps.bundle.trained import Trained
 from monai_apps.networks import TileClassifier
 from monai_apps.networks.export import members_of
-from monai_apps.networks.familiarity import Familiarity, looks_of
+from monai_apps.networks.familiarity import Familiarity, appearance_of
 from monai_apps.networks.pretrained import save_tensors
 from monai_apps.stats.calibration import Calibration
 from monai_apps.tasks.task import BUILT_IN
@@ -112,7 +112,7 @@ def untrained_bundle(model: str, root: Path, probe: bool = False, **settings: ob
     save_tensors(network.state_dict(), root / "models/model.pt")
     if folds:
         save_tensors(parts["head_def"].state_dict(), root / "models/head.pt")
-    wide = 1e3 * torch.randn(200, looks_of(torch.zeros(1, 3, 64, 64)).shape[1])
+    wide = 1e3 * torch.randn(200, appearance_of(torch.zeros(1, 3, 64, 64)).shape[1])
     save_tensors(vars(Familiarity.fit(wide, wide)), root / "models/familiarity.pt")
     trained = Trained(
         recipe=model,

@@ -12,7 +12,7 @@ from scipy.special import expit
 
 from common import Out, new_app, print_table, quick, reference
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import Case, read_manifest
+from monai_apps.cohort.manifest import SlideEntry, read_manifest
 from monai_apps.demo.cohort import generate_cohort, write_slide
 from monai_apps.evaluation.site_check import check_sites
 from monai_apps.stats.auc import auc
@@ -53,13 +53,13 @@ FAULTS: dict[str, Change] = {
 }
 
 
-def changed(case: Case, change: Change, path: Path) -> Case:
+def changed(entry: SlideEntry, change: Change, path: Path) -> SlideEntry:
     if not path.is_file():
-        slide = openslide.OpenSlide(case.slide)
+        slide = openslide.OpenSlide(entry.slide)
         write_slide(
-            path, change(slide.read_region((0, 0), 0, slide.dimensions).convert("RGB")), case.survey().slide.mpp
+            path, change(slide.read_region((0, 0), 0, slide.dimensions).convert("RGB")), entry.survey().slide.mpp
         )
-    return replace(case, slide=path)
+    return replace(entry, slide=path)
 
 
 @app.command()
@@ -67,7 +67,7 @@ def stain(
     cohort: Path, out: Out, seeds: int = 6, only: str = "neither,augmentation,normalisation,both", split: str = "test"
 ) -> None:
     """TumorNet on real tissue, with each remedy, on held-out slides whose stain has been shifted."""
-    tested, rows = [case for case in read_manifest(cohort) if case.split == split], []
+    tested, rows = [entry for entry in read_manifest(cohort) if entry.split == split], []
     remedies = {"neither": (0, False), "augmentation": (0.5, False), "normalisation": (0, True), "both": (0.5, True)}
     for seed in range(seeds):
         for remedy in only.split(","):
@@ -78,9 +78,9 @@ def stain(
             )
             for number, (shift, change) in enumerate(SHIFTS.items()):
                 tables = []
-                for case in tested:
-                    tiles = model.predict(changed(case, change, out / f"{case.slide_id}-{number}.svs")).tiles
-                    tables.append(tiles.assign(label=cover_of_boxes(case.survey().tumor, boxes_of(tiles)) >= 0.5))
+                for entry in tested:
+                    tiles = model.predict(changed(entry, change, out / f"{entry.slide_id}-{number}.svs")).tiles
+                    tables.append(tiles.assign(label=cover_of_boxes(entry.survey().tumor, boxes_of(tiles)) >= 0.5))
                 tiles = pd.concat(tables)
                 right = ((tiles.probability >= model.trained.threshold) == tiles.label).groupby(tiles.label).mean()
                 area = auc(tiles.label.to_numpy(int), tiles.probability.to_numpy())
@@ -92,36 +92,40 @@ def stain(
             )
 
 
-def outcome(case: Case, model: object) -> str:
-    answer = model.predict(case)
+def outcome(entry: SlideEntry, model: object) -> str:
+    answer = model.predict(entry)
     return "call" if answer.status == "ok" else answer.reason.partition(":")[0]
 
 
 @app.command()
 def no_call(cohort: Path, synthetic_model: Path, out: Out) -> None:
     """On real tissue, each patient is held out once. Its labels are made up: only declining is measured."""
-    cases, rows, synthetic = read_manifest(cohort), [], load_model(synthetic_model)
+    entries, rows, synthetic = read_manifest(cohort), [], load_model(synthetic_model)
     out.mkdir(parents=True, exist_ok=True)
-    for turn in range(len(cases) // 2):
-        splits = np.roll(["test"] * 2 + ["val"] * 2 + ["train"] * (len(cases) - 4), 2 * turn)
-        labels = ["wildtype", "mutant"] * (len(cases) // 2)
+    for turn in range(len(entries) // 2):
+        splits = np.roll(["test"] * 2 + ["val"] * 2 + ["train"] * (len(entries) - 4), 2 * turn)
+        labels = ["wildtype", "mutant"] * (len(entries) // 2)
         table = pd.DataFrame(
-            [{"slide": case.slide, "patient": case.patient, "annotation": case.annotation} for case in cases]
+            [{"slide": entry.slide, "patient": entry.patient, "annotation": entry.annotation} for entry in entries]
         )
         table.assign(split=splits, braf=labels).to_csv(out / f"{turn}.csv", index=False)
         model = load_model(
             quick("braf", out / f"{turn}.csv", out / f"braf-{turn}", tile_um=74.25, tile_px=64, max_steps=2)
         )
-        for case in cases[2 * turn : 2 * turn + 2]:
+        for entry in entries[2 * turn : 2 * turn + 2]:
             for number, (fault, change) in enumerate(FAULTS.items()):
-                faulty = changed(case, change, out / f"{case.slide_id}-{number}.svs")
+                faulty = changed(entry, change, out / f"{entry.slide_id}-{number}.svs")
                 rows.append({"model": "real", "slides": f"real, {fault}", "outcome": outcome(faulty, model)})
-            rows.append({"model": "synthetic", "slides": "real, as scanned", "outcome": outcome(case, synthetic)})
-    for case in read_manifest(generate_cohort(out / "cohort", {"test": 30}, (1800, 1300), seed=7)):
+            rows.append({"model": "synthetic", "slides": "real, as scanned", "outcome": outcome(entry, synthetic)})
+    for entry in read_manifest(generate_cohort(out / "cohort", {"test": 30}, (1800, 1300), seed=7)):
         rows.append(
-            {"model": "synthetic", "slides": "synthetic", "outcome": outcome(replace(case, annotation=None), synthetic)}
+            {
+                "model": "synthetic",
+                "slides": "synthetic",
+                "outcome": outcome(replace(entry, annotation=None), synthetic),
+            }
         )
-    fluorescence = Case(slide=reference("slides/test3-TRITC-2-560.ndpi"), slide_id="fluorescence")
+    fluorescence = SlideEntry(slide=reference("slides/test3-TRITC-2-560.ndpi"), slide_id="fluorescence")
     rows.append({"model": "synthetic", "slides": "fluorescence", "outcome": outcome(fluorescence, synthetic)})
     print_table(pd.DataFrame(rows).value_counts(sort=False).reset_index())
 

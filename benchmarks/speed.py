@@ -29,7 +29,7 @@ from common import Out, new_app, peak_gb, print_table, reference
 from monai_apps.base.parallel import cores, map_ahead
 from monai_apps.bundle.loading import load_model
 from monai_apps.bundle.overlays import config_files
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.demo.cohort import write_outline
 from monai_apps.networks.foundation import load_encoder
 from monai_apps.nuclei.objects import Paper
@@ -64,30 +64,30 @@ def rate(work: Callable[[], int]) -> float:
     return count / (time.perf_counter() - start)
 
 
-def build_case(out: Path, mpp: float, patches: int) -> Case:
+def build_entry(out: Path, mpp: float, patches: int) -> SlideEntry:
     """Tissue, with glass down its right side, and an outline around all of it."""
     layout = np.ones((patches, patches), bool)
     layout[:, -max(1, patches // 5) :] = False
     patch = tissue_patch(reference("slides/CMU-1-Small-Region.svs"), mpp)
     slide = write_large_slide(out / f"{round(1e4 * mpp)}.svs", patch, layout, mpp)
     write_outline(slide.with_suffix(".xml"), shapely.box(0, 0, int(layout[0].sum()) * PATCH, patches * PATCH))
-    return Case(slide=slide, slide_id=slide.stem, annotation=slide.with_suffix(".xml"))
+    return SlideEntry(slide=slide, slide_id=slide.stem, annotation=slide.with_suffix(".xml"))
 
 
-def slide_to_result(case: Case, model: SlideModel, out: Path, slides: int = 1) -> int:
+def slide_to_result(entry: SlideEntry, model: SlideModel, out: Path, slides: int = 1) -> int:
     shutil.rmtree(out, ignore_errors=True)
-    cases = [replace(case, slide_id=str(number)) for number in range(slides)]
-    return int(predict(cases, [model], out).tiles.sum())
+    entries = [replace(entry, slide_id=str(number)) for number in range(slides)]
+    return int(predict(entries, [model], out).tiles.sum())
 
 
-def stock_monai(case: Case, root: Path, tiles: pd.DataFrame, size: int) -> float:
+def stock_monai(entry: SlideEntry, root: Path, tiles: pd.DataFrame, size: int) -> float:
     """As MONAI's own pathology bundle does it. It is handed the tissue tiles, and its workers' start is not timed."""
     plain, side = load_model(root, plain=True).encoder.networks[0], int(tiles.width.iloc[0])
     network = copy.deepcopy(plain.backbone).to(memory_format=torch.contiguous_format)
     steps = [*([Resized("image", (size, size))] if side != size else []), ScaleIntensityRanged("image", 0, 255, -1, 1)]
     batch_size, rounds = (64, 10 if side == size else 3) if GPU else (16, 7)
     data = [
-        {"image": str(case.slide), "location": (tile.y, tile.x)}
+        {"image": str(entry.slide), "location": (tile.y, tile.x)}
         for tile in tiles[: batch_size * cores() * rounds].itertuples()
     ]
     dataset = PatchWSIDataset(data, side, 0, Compose(steps), False, False, reader="openslide")
@@ -131,8 +131,8 @@ def jpeg_alone(reader: TileReader, cells: np.ndarray) -> float:
     )
 
 
-def openslide_tile_by_tile(case: Case, tiles: pd.DataFrame) -> float:
-    slide, some = openslide.OpenSlide(case.slide), list(tiles[: 1000 * cores()].itertuples())
+def openslide_tile_by_tile(entry: SlideEntry, tiles: pd.DataFrame) -> float:
+    slide, some = openslide.OpenSlide(entry.slide), list(tiles[: 1000 * cores()].itertuples())
 
     def read(tile: tuple) -> int:
         return np.asarray(slide.read_region((tile.x, tile.y), 0, (tile.width, tile.height)).convert("RGB")).ndim // 3
@@ -140,21 +140,23 @@ def openslide_tile_by_tile(case: Case, tiles: pd.DataFrame) -> float:
     return rate(lambda: sum(map_ahead(read, some)))
 
 
-def prediction(name: str, case: Case, out: Path) -> dict[str, float]:
+def prediction(name: str, entry: SlideEntry, out: Path) -> dict[str, float]:
     root = untrained_bundle(name, out / name, probe=name == "tumornet")
     print((model := load_model(root)).encoder.path)
-    return pd.DataFrame(prediction_once(name, case, model, out) for _ in range(1 if GPU else ROUNDS)).median().to_dict()
+    return (
+        pd.DataFrame(prediction_once(name, entry, model, out) for _ in range(1 if GPU else ROUNDS)).median().to_dict()
+    )
 
 
-def prediction_once(name: str, case: Case, model: SlideModel, out: Path) -> dict[str, float]:
+def prediction_once(name: str, entry: SlideEntry, model: SlideModel, out: Path) -> dict[str, float]:
     figures = {"network alone": network_alone(model)}
     if GPU:  # The first slide also starts the decoders and pins their memory.
-        figures["melapath, first slide"] = rate(lambda: slide_to_result(case, model, out / "results"))
-        figures["melapath, one slide"] = rate(lambda: slide_to_result(case, model, out / "results"))
-    figures["melapath"] = rate(lambda: slide_to_result(case, model, out / "results", GPU_COHORT if GPU else 1))
+        figures["melapath, first slide"] = rate(lambda: slide_to_result(entry, model, out / "results"))
+        figures["melapath, one slide"] = rate(lambda: slide_to_result(entry, model, out / "results"))
+    figures["melapath"] = rate(lambda: slide_to_result(entry, model, out / "results", GPU_COHORT if GPU else 1))
     tiles = pd.read_csv(out / "results" / "0" / f"{name}_tiles.csv")
-    reader, cells = TileReader(case.survey().slide, model.tiling), tiles[["col", "row"]].to_numpy()
-    figures["stock MONAI"] = stock_monai(case, model.root, tiles, 224 if name == "bap1" else 299)
+    reader, cells = TileReader(entry.survey().slide, model.tiling), tiles[["col", "row"]].to_numpy()
+    figures["stock MONAI"] = stock_monai(entry, model.root, tiles, 224 if name == "bap1" else 299)
     figures["JPEG decoding alone"] = jpeg_alone(reader, cells)
     ceiling = min(figures["network alone"], figures["JPEG decoding alone"])
     return figures | {
@@ -164,9 +166,9 @@ def prediction_once(name: str, case: Case, model: SlideModel, out: Path) -> dict
     }
 
 
-def reading(case: Case) -> dict[str, float]:
+def reading(entry: SlideEntry) -> dict[str, float]:
     """Each takes about a second, so they take turns, and the figures are medians."""
-    survey = case.survey()
+    survey = entry.survey()
     reader = TileReader(survey.slide, TILING)
     cells = survey.tissue_cells(reader.grid)
     cells = reader.kept_cells(cells[cells[:, 1] < 15 * cores()])
@@ -176,7 +178,7 @@ def reading(case: Case) -> dict[str, float]:
             "JPEG decoding alone": jpeg_alone(reader, cells),
             "reader alone": rate(lambda: sum(map(len, map_ahead(reader.read, reader.blocks(cells) * repeats)))),
             "reader with tile checks": rate(lambda: sum(len(reader.kept_cells(cells)) for _ in range(repeats))),
-            "OpenSlide tile by tile": openslide_tile_by_tile(case, reader.grid.table(cells)),
+            "OpenSlide tile by tile": openslide_tile_by_tile(entry, reader.grid.table(cells)),
         }
         for _ in range(3 if GPU else 9)
     )
@@ -185,12 +187,15 @@ def reading(case: Case) -> dict[str, float]:
     return rounds.median().to_dict()
 
 
-def features(case: Case, out: Path) -> dict[str, float]:
+def features(entry: SlideEntry, out: Path) -> dict[str, float]:
     """The encoder of `melapath features`, from the slide to its bag, against transformers' model in a plain loop."""
     tiling, plain = Tiling(112, 224), AutoModel.from_pretrained(DINO).to(DEVICE).eval()
     encoder = TileEncoder(load_encoder(DINO, 224), tiling, DEVICE, ToUnitRange())
     print(encoder.path)
-    slide, corners = openslide.OpenSlide(case.slide), [(x, y) for y in range(0, 2688, 224) for x in range(0, 3584, 224)]
+    slide, corners = (
+        openslide.OpenSlide(entry.slide),
+        [(x, y) for y in range(0, 2688, 224) for x in range(0, 3584, 224)],
+    )
 
     @torch.inference_mode()
     def loop() -> int:
@@ -200,7 +205,7 @@ def features(case: Case, out: Path) -> dict[str, float]:
         return len(corners)
 
     def ours() -> int:
-        return len(encoder.encode(select_tiles(case.survey(), tiling, [])).cells)
+        return len(encoder.encode(select_tiles(entry.survey(), tiling, [])).cells)
 
     rounds = pd.DataFrame({"melapath": rate(ours), "plain loop": rate(loop)} for _ in range(ROUNDS))
     return rounds.assign(ratio=rounds.melapath / rounds["plain loop"]).median().to_dict()
@@ -232,13 +237,13 @@ def watching(out: Path) -> dict[str, float]:
     return rounds.assign(ratio=rounds["under --watch"] / rounds["cold predict"]).median().to_dict()
 
 
-def training(case: Case, out: Path) -> dict[str, float]:
+def training(entry: SlideEntry, out: Path) -> dict[str, float]:
     """BRAF's recipe in its second epoch, against the same step on a batch that is already on the device."""
     batch, steps = (160, 40) if GPU else (16, 3)
     rows = [(split, label) for split in ("train", "val") for label in ("wildtype", "mutant")]
     write_outline(out / "part.xml", shapely.box(0, 0, *[299 * (64 if GPU else 6)] * 2))
     for number in range(len(rows)):  # Of different lengths, since copies may not stand under two patients.
-        os.truncate(shutil.copy(case.slide, out / f"{number}.svs"), case.slide.stat().st_size + number)
+        os.truncate(shutil.copy(entry.slide, out / f"{number}.svs"), entry.slide.stat().st_size + number)
     table = pd.DataFrame(rows, columns=["split", "braf"]).assign(patient=range(4), annotation="part.xml")
     table.assign(slide=[f"{number}.svs" for number in range(4)]).to_csv(out / "cohort.csv", index=False)
     shutil.rmtree(out / "training", ignore_errors=True)
@@ -264,7 +269,7 @@ def training(case: Case, out: Path) -> dict[str, float]:
     return figures | {"ratio: training / bare step": figures["training"] / figures["bare training step"]}
 
 
-def pathomics(case: Case, out: Path) -> dict[str, float]:
+def pathomics(entry: SlideEntry, out: Path) -> dict[str, float]:
     """CPU seconds on the tiles that CellProfiler was timed on, and the rate of the whole command."""
     tiles = [np.asarray(Image.open(file)) for file in reference("reference/cellprofiler/tiles").glob("*.png")] * 3
     figures = {}
@@ -273,7 +278,7 @@ def pathomics(case: Case, out: Path) -> dict[str, float]:
         for tile in tiles:
             Shapes(Segmentation(tile).objects(kind)).features(MPP)
         figures[f"{kind}: CPU seconds a tile"] = (time.thread_time() - start) / len(tiles)
-    survey = case.survey()
+    survey = entry.survey()
     reader = TileReader(survey.slide, TILING)
     cells = survey.tissue_cells(reader.grid)[: 80 * cores()]
     return figures | {
@@ -291,15 +296,15 @@ def main(
     if not bfloat16:
         paths.has_bfloat16 = lambda: False
     print(f"{cores()} cores, {torch.cuda.get_device_name() if GPU else 'no GPU'}")
-    at_20x, at_40x = build_case(out, 0.5, 15 if GPU else 3), build_case(out, 0.25, 30 if GPU else 8)
+    at_20x, at_40x = build_entry(out, 0.5, 15 if GPU else 3), build_entry(out, 0.25, 30 if GPU else 8)
     parts = {
         "tumornet": lambda: prediction("tumornet", at_20x, out),
         "bap1": lambda: prediction("bap1", at_40x, out),
-        "resampled": lambda: prediction("tumornet", build_case(out, 0.2527, 15 if GPU else 4), out),
+        "resampled": lambda: prediction("tumornet", build_entry(out, 0.2527, 15 if GPU else 4), out),
         "features": lambda: features(at_20x, out),
         "watching": lambda: watching(out),
-        "reading": lambda: reading(build_case(out / "wide", 0.5, 15)),
-        "narrow": lambda: reading(build_case(out / "narrow", 0.5, 3)),
+        "reading": lambda: reading(build_entry(out / "wide", 0.5, 15)),
+        "narrow": lambda: reading(build_entry(out / "narrow", 0.5, 3)),
         "training": lambda: training(at_20x, out),
         "pathomics": lambda: pathomics(at_20x, out / "nuclei"),
     }

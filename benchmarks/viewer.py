@@ -25,18 +25,18 @@ MPP, PATCHES, FILLED, SIDE = 0.25, 27, 16, 3840
 def write(out: Out) -> None:
     """A 40x slide with 15 mm square of skin in its middle, scored by a tiny network. And the same with no pyramid."""
     from monai_apps.bundle.loading import load_model
-    from monai_apps.cohort.manifest import Case
+    from monai_apps.cohort.manifest import SlideEntry
     from monai_apps.pipeline.batch import predict
     from props import tissue_patch, untrained_bundle, write_large_slide
 
     layout = np.pad(np.ones((FILLED, FILLED), bool), (5, PATCHES - FILLED - 5))
     patch = tissue_patch(reference("slides/CMU-1-Small-Region.svs"), MPP)
-    cases = [
-        Case(slide=write_large_slide(out / f"{name}.svs", patch, layout, MPP, shrinks), slide_id=name)
+    entries = [
+        SlideEntry(slide=write_large_slide(out / f"{name}.svs", patch, layout, MPP, shrinks), slide_id=name)
         for name, shrinks in (("pyramid", (1, 4, 16)), ("flat", (1,)))
     ]
     model = load_model(untrained_bundle("tumornet", out / "tumornet", backbone="resnet18", tile_px=32))
-    predict(cases, [model], out / "results")
+    predict(entries, [model], out / "results")
 
 
 def seconds_for(page: Page, script: str) -> float:

@@ -36,9 +36,12 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session")
 def once(tmp_path_factory):
-    """Fill a folder once for all workers, and return it."""
+    """Fill a folder once for all workers, and return it. MELAPATH_TEST_MODELS keeps the folders between runs."""
     base = tmp_path_factory.getbasetemp()
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    if kept := os.environ.get("MELAPATH_TEST_MODELS"):
+        base = Path(kept).absolute()
+        base.mkdir(parents=True, exist_ok=True)
 
     def make(name, fill):
         with FileLock(base / f"{name}.lock"):

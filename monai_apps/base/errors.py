@@ -1,97 +1,162 @@
-"""The three ways in which work ends without an answer."""
+"""Problems, and the exceptions that carry one when work ends without an answer."""
 
 import errno
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import StrEnum
+from os import PathLike
 from types import ModuleType
+from typing import Self
 
 SHOWN_PROBLEMS = 20
-WRITE_FIXES = {
+WRITE_REMEDIES = {
     **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], "make room and run the same command again"),
     **dict.fromkeys([errno.EACCES, errno.EROFS], "check the permissions, or choose another folder"),
     errno.EEXIST: "move it away, or choose another output folder",
 }
 
 
-class UserError(Exception):
-    """A mistake that the user can mend. The message names the file, the cause and the fix."""
+class Status(StrEnum):
+    """How the work on one slide ended."""
+
+    OK = "ok"
+    NO_CALL = "no_call"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A refusal, a failure or a remark. Its parts stay apart, so that no code has to find them in a sentence."""
+
+    cause: str
+    remedy: str = ""
+    """What the user can do about it, as an instruction."""
+    path: str = ""
+    """The file or the row that it is about, if the cause does not name it."""
+
+    @property
+    def located_cause(self) -> str:
+        return f"{self.path}: {self.cause}" if self.path else self.cause
+
+    def __str__(self) -> str:
+        return remarks(self.located_cause, self.remedy)
+
+
+class ProblemError(Exception):
+    """An exception that carries a `Problem`. Its message reads "path: cause; remedy"."""
+
+    def __init__(self, cause: str, remedy: str = "", path: str | PathLike[str] = "") -> None:
+        super().__init__(cause, remedy, path)  # Pickle rebuilds an exception from these.
+        self.problem = Problem(cause, remedy, str(path))
+
+    def __str__(self) -> str:
+        return str(self.problem)
+
+    @classmethod
+    def of(cls, problem: Problem, path: str | PathLike[str] = "") -> Self:
+        """Return an exception for a problem that was found earlier, with `path` in front of its message."""
+        return cls(problem.located_cause, problem.remedy, path)
+
+
+class UserError(ProblemError):
+    """A mistake that the user can mend."""
 
     exit_status = 2
 
 
 class NoSlides(UserError):
-    """A folder or a manifest holds none."""
+    """A folder or a manifest holds no slides."""
 
 
 class Busy(UserError):
-    """Another run holds the folder."""
+    """Another run is writing into the output folder."""
 
 
 class SlideError(UserError):
-    """One slide is unusable: its status is `failed`."""
+    """One slide cannot be used. The other slides of its batch go on."""
 
     exit_status = 1
-    status = "failed"
+    status = Status.FAILED
 
 
-class NoCall(Exception):
-    """The slide was read, but holds no honest answer."""
+class NoCall(ProblemError):
+    """The slide was read, but no honest answer can be given for it."""
 
-    status = "no_call"
+    status = Status.NO_CALL
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error, and all that it wraps."""
+    """Yield an error, and then every error that it wraps."""
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__
 
 
-def explain(error: BaseException) -> tuple[str, int] | None:
-    """The line and exit status for an error that is no bug of ours, however deeply MONAI has wrapped it."""
+def user_error_in(error: BaseException) -> UserError | None:
+    """Return the user's mistake behind an error, however deeply MONAI has wrapped it. A bug of ours gives None."""
     for cause in causes(error):
         if isinstance(cause, UserError):
-            return f"error: {cause}", cause.exit_status
-        if isinstance(cause, OSError) and cause.errno in WRITE_FIXES:
-            where = f"{cause.filename}: " if cause.filename else ""
-            return f"error: {where}{cause.strerror}; {WRITE_FIXES[cause.errno]}", 2
+            return cause
+        if isinstance(cause, OSError) and cause.errno in WRITE_REMEDIES:
+            return UserError(str(cause.strerror), WRITE_REMEDIES[cause.errno], str(cause.filename or ""))
     return None
+
+
+def explain(error: BaseException) -> tuple[str, int] | None:
+    """Return the line to print and the exit status for a user's mistake. A bug of ours gives None."""
+    mistake = user_error_in(error)
+    return None if mistake is None else (f"error: {mistake}", mistake.exit_status)
 
 
 @contextmanager
 def unwrapped() -> Iterator[None]:
-    """MONAI raises its own error around a component's. A user's mistake comes out as it was raised."""
+    """Raise a user's mistake as it was first raised, without the error that MONAI wraps around a component's."""
     try:
         yield
     except RuntimeError as error:
-        if mistake := next((cause for cause in causes(error) if isinstance(cause, UserError)), None):
-            raise mistake from mistake.__cause__
+        for cause in causes(error):
+            if isinstance(cause, UserError):
+                raise cause from cause.__cause__
         raise
 
 
-def listed(problems: Sequence[str]) -> str:
-    """One problem stays on the message's line; several get a line each."""
+def listed(problems: Sequence[Problem | str]) -> str:
+    """Return several problems as one message, with a line for each. A single problem stays on the first line."""
     if len(problems) == 1:
-        return problems[0]
-    lines = [f"{len(problems)} problems", *problems[:SHOWN_PROBLEMS]]
+        return str(problems[0])
+    lines = [f"{len(problems)} problems", *map(str, problems[:SHOWN_PROBLEMS])]
     if len(problems) > SHOWN_PROBLEMS:
         lines.append(f"and {len(problems) - SHOWN_PROBLEMS} more")
     return "\n  ".join(lines)
 
 
 def some(names: Sequence[str], count: int = 3) -> str:
+    """Return the first few names, and how many more there are."""
     more = f" and {len(names) - count} more" if len(names) > count else ""
     return ", ".join(names[:count]) + more
 
 
-def remarks(*parts: str | None) -> str:
-    """Those that say something, on one line."""
-    return "; ".join(filter(None, parts))
+def remarks(*parts: Problem | str | None) -> str:
+    """Join the parts that are not empty into one line."""
+    return "; ".join(str(part) for part in parts if part)
+
+
+def as_problems(texts: Iterable[str]) -> tuple[Problem, ...]:
+    """Return a problem with no remedy for each remark that is not empty."""
+    return tuple(Problem(text) for text in texts if text)
+
+
+def one_line(error: object, limit: int | None = None) -> str:
+    """Return a library's message on one line, cut to `limit` characters."""
+    return " ".join(str(error).split())[:limit]
 
 
 def require_extra(module: str, extra: str) -> ModuleType:
+    """Import a module that only one of melapath's extras installs."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UserError(f'this needs the {extra} extra; in melapath\'s folder, run pip install ".[{extra}]"') from error
+        remedy = f'in melapath\'s folder, run pip install ".[{extra}]"'
+        raise UserError(f"this needs the {extra} extra", remedy) from error

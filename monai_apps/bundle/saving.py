@@ -55,10 +55,10 @@ def with_checksums(root: Path, trained: Trained) -> Trained:
 
 def write_metadata(root: Path, trained: Trained, model: SlideModel, backbone: str) -> None:
     """This makes the folder a trained bundle. `model` shows what its network takes and gives."""
-    metadata, target = json.loads(recipe_file(trained.recipe, "metadata.json").read_bytes()), trained.target
+    metadata, task = json.loads(recipe_file(trained.recipe, "metadata.json").read_bytes()), trained.task
     shapes, parts = metadata["network_data_format"], [Path(backbone).name]
     image, output = shapes["inputs"]["image"], shapes["outputs"]["pred"]
-    output |= {"num_channels": len(target.classes), "channel_def": dict(enumerate(target.classes))}
+    output |= {"num_channels": len(task.classes), "channel_def": dict(enumerate(task.classes))}
     if model.encoder:
         image["spatial_shape"] = list(model.encoder.example.shape[2:])
     features = {"type": "feature", "format": "embedding", "channel_def": {}}
@@ -71,12 +71,12 @@ def write_metadata(root: Path, trained: Trained, model: SlideModel, backbone: st
         parts[0] = str(model.imported)
     parts += ["an attention head" if isinstance(head, AttentionPool) else "a U-Net" for head in model.scorer.heads[:1]]
     parts += ["a fusion with clinical data"] if trained.fusion else []
-    task = f"{target.title} ({', '.join(target.classes)}) in H&E slides"
+    purpose = f"{task.title} ({', '.join(task.classes)}) in H&E slides"
     tiles = f", on tiles of {trained.tile_um:g} µm" if model.encoder else ""
     metadata |= {
-        "name": f"melapath {target.name}",
-        "task": task,
-        "description": f"{task}{tiles}: {'; then '.join(parts)}. {trained.note}".strip(),
+        "name": f"melapath {task.name}",
+        "task": purpose,
+        "description": f"{purpose}{tiles}: {'; then '.join(parts)}. {trained.note}".strip(),
         "monai_version": monai.__version__,
         "pytorch_version": torch.__version__,
         "numpy_version": np.__version__,

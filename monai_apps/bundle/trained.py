@@ -18,7 +18,7 @@ from monai_apps.slides.formats.decoders import ICC_POLICY
 from monai_apps.stats.calibration import Calibration
 from monai_apps.stats.class_calibration import ClassCalibration, Rule
 from monai_apps.stats.fusion import Fusion
-from monai_apps.tasks.task import Target, target_named
+from monai_apps.tasks.task import Task, task_named
 from monai_apps.tracking.registry import model_folder
 
 FORMAT_VERSION = 2
@@ -64,8 +64,8 @@ class Trained:
     """From the digest of all this to the identity in an earlier format, under which results are stored."""
 
     @property
-    def target(self) -> Target:
-        return target_named(self.model, self.classes)
+    def task(self) -> Task:
+        return task_named(self.model, self.classes)
 
     @property
     def note(self) -> str:
@@ -156,7 +156,7 @@ def read_summary(root: Path) -> dict[str, Any]:
 
 def caution_of(trained: Trained, summary: dict[str, Any]) -> str:
     """What must stand beside each call."""
-    return "" if trained.target.outlined else remarks(chance_caution(summary.get("results", [])), trained.caution)
+    return "" if trained.task.outlined else remarks(chance_caution(summary.get("results", [])), trained.caution)
 
 
 def bundle_parts(roots: Iterable[Path]) -> list[Path]:

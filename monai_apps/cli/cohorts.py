@@ -42,13 +42,13 @@ def tiles(
     tumor_label: TumorLabel = None,
 ) -> None:
     """Check a cohort: list each slide's tiles, and draw them with its outlines."""
-    from monai_apps.cohort.inputs import gather_cases
+    from monai_apps.cohort.inputs import gather_entries
     from monai_apps.reports.cohort.tile_check import check_cohort
     from monai_apps.tiling.grid import Tiling
 
     tiling = Tiling(tile_um, tile_px, max_background)
-    cases = gather_cases(inputs, labelled=True, mpp=mpp, tumor_label=tumor_label, skip=out)
-    table = check_cohort(cases, tiling, out, save)
+    entries = gather_entries(inputs, labelled=True, mpp=mpp, tumor_label=tumor_label, skip=out)
+    table = check_cohort(entries, tiling, out, save)
     counts = ", ".join(f"{count} {status}" for status, count in table.status.value_counts().items())
     print(f"{counts or 'No slide'}; {table.tiles.sum()} tiles: {out / 'slides.csv'}")
-    raise typer.Exit(int((table.status != "failed").sum() < len(cases)))
+    raise typer.Exit(int((table.status != "failed").sum() < len(entries)))

@@ -31,16 +31,16 @@ def explain(
     device: Device = None,
 ) -> None:
     """Draw saliency maps, and measure how much of the attribution falls on nuclei."""
-    from monai_apps.cohort.inputs import gather_cases
+    from monai_apps.cohort.inputs import gather_entries
 
-    cases, folders = gather_cases(inputs, mpp=mpp, tumor_label=tumor_label, skip=out), trained_folders(model)
+    entries, folders = gather_entries(inputs, mpp=mpp, tumor_label=tumor_label, skip=out), trained_folders(model)
 
     from monai_apps.bundle.loading import load_model
     from monai_apps.explain.saliency import Explainer
     from monai_apps.pipeline.model import sharing_tumornet
 
     models = sharing_tumornet([load_model(folder) for folder in folders])
-    raise typer.Exit(Explainer(models, chosen_segmenter(segmenter), out, tiles, steps, samples).run(cases))
+    raise typer.Exit(Explainer(models, chosen_segmenter(segmenter), out, tiles, steps, samples).run(entries))
 
 
 def nuclei(
@@ -61,11 +61,11 @@ def nuclei(
     device: Device = None,
 ) -> None:
     """Segment and measure nuclei; for a labelled cohort, test the features and fit models on them."""
-    from monai_apps.cohort.inputs import gather_cases
+    from monai_apps.cohort.inputs import gather_entries
     from monai_apps.nuclei.pathomics import Pathomics
 
     own, others = (
-        gather_cases(paths, labelled=True, mpp=mpp, tumor_label=tumor_label, skip=out)
+        gather_entries(paths, labelled=True, mpp=mpp, tumor_label=tumor_label, skip=out)
         for paths in (inputs, [external] if external else [])
     )
     tumornet = None
@@ -73,7 +73,7 @@ def nuclei(
         from monai_apps.bundle.loading import load_model
 
         tumornet = load_model(folder)
-    imported = segmenter is None and otsu_factor is None and any(case.nuclei for case in (*own, *others))
+    imported = segmenter is None and otsu_factor is None and any(entry.nuclei for entry in (*own, *others))
     raise typer.Exit(
         Pathomics(out, tumornet, None if imported else chosen_segmenter(segmenter, otsu_factor)).run(own, others)
     )
@@ -106,12 +106,12 @@ def overlap(
     """Compare tile probabilities inside and outside the stained area, on every slide."""
     from monai_apps.cohort.manifest import read_manifest
 
-    cases, folders = read_manifest(manifest, labelled=False, mpp=mpp, tumor_label=tumor_label), trained_folders(model)
+    entries, folders = read_manifest(manifest, labelled=False, mpp=mpp, tumor_label=tumor_label), trained_folders(model)
 
     from monai_apps.bundle.loading import load_model
     from monai_apps.explain.overlap import compare_cohort
     from monai_apps.pipeline.model import sharing_tumornet
 
     raise typer.Exit(
-        compare_cohort(cases, sharing_tumornet([load_model(folder) for folder in folders]), stain_label, out)
+        compare_cohort(entries, sharing_tumornet([load_model(folder) for folder in folders]), stain_label, out)
     )

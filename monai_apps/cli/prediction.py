@@ -32,13 +32,13 @@ def predict(
     device: Device = None,
 ) -> None:
     """Find the tumour, make the calls, and write heat maps and reports."""
-    from monai_apps.cohort.inputs import gather_cases
+    from monai_apps.cohort.inputs import gather_entries
 
     if settle is not None and not watch:
         raise UserError("--settle is for --watch; add that, or leave it out")
-    cases, folders = [], trained_folders(model)
+    entries, folders = [], trained_folders(model)
     with suppress(NoSlides) if watch else nullcontext():
-        cases = gather_cases(inputs, mpp=mpp, tumor_label=tumor_label, skip=out, watched=watch)
+        entries = gather_entries(inputs, mpp=mpp, tumor_label=tumor_label, skip=out, watched=watch)
 
     from monai_apps.bundle.loading import load_model
     from monai_apps.pipeline import batch
@@ -50,7 +50,7 @@ def predict(
         raise typer.Exit(
             Watcher(batch.Batch(models), lambda: inputs, out, settle, mpp=mpp, tumor_label=tumor_label).run()
         )
-    raise typer.Exit(batch.exit_status(batch.predict(cases, models, out)))
+    raise typer.Exit(batch.exit_status(batch.predict(entries, models, out)))
 
 
 def view(
@@ -74,11 +74,11 @@ def view(
     """Show the slides at full resolution in a browser, to check the calls and correct the tumour."""
     from monai_apps.base.parallel import stopped_by_signals
     from monai_apps.base.progress import doing, say
-    from monai_apps.cohort.inputs import gather_cases
+    from monai_apps.cohort.inputs import gather_entries
     from monai_apps.viewer.batch import ViewedBatch
     from monai_apps.viewer.server import Viewer, listen
 
-    batch = ViewedBatch(results, gather_cases([slides], mpp=mpp, skip=results) if slides else [])
+    batch = ViewedBatch(results, gather_entries([slides], mpp=mpp, skip=results) if slides else [])
     server = listen(Viewer(batch, trained_folders(model) if model else [], nuclei), port)
     with stopped_by_signals(), doing():
         say(f"Open http://{server.host}:{server.port}/ in a browser. Ctrl+C stops it.")

@@ -37,14 +37,14 @@ def features(
     device: Device = None,
 ) -> None:
     """Encode every tile of tissue, into files that TRIDENT, CLAM and STAMP read too."""
-    from monai_apps.cohort.inputs import gather_cases
+    from monai_apps.cohort.inputs import gather_entries
     from monai_apps.tiling.grid import Tiling
 
-    cases, tiling = gather_cases(inputs, mpp=mpp, skip=out), Tiling(tile_um, tile_px)
+    entries, tiling = gather_entries(inputs, mpp=mpp, skip=out), Tiling(tile_um, tile_px)
 
     from monai_apps.features.extract import Extractor
 
-    raise typer.Exit(Extractor(backbone, pretrained, tiling, layout.casefold(), out).run(cases))
+    raise typer.Exit(Extractor(backbone, pretrained, tiling, layout.casefold(), out).run(entries))
 
 
 def crossval(
@@ -79,7 +79,7 @@ def crossval(
     keys = parse_settings(setting or [], SET_BY_THE_STUDY) | {key: value for key, value in options.items() if value}
     tumornet = Recipe("tumornet", tumornet_overlay or [], parse_settings(tumornet_set or [], SET_BY_THE_STUDY))
     plan = Plan(manifest, recipe_for(target, classes, bundle, overlay or [], keys), tumornet, folds, repeats, seed)
-    questions = Questions.read(plan.cases, time, event, by or [], makes_calls=not plan.target.outlined)
+    questions = Questions.read(plan.entries, time, event, by or [], makes_calls=not plan.task.outlined)
     raise typer.Exit(Study(plan, out, questions, label_source).run())
 
 
@@ -98,8 +98,8 @@ def calibrate(
     from monai_apps.cohort.manifest import read_manifest
 
     (folder,) = trained_folders([model])
-    cases = read_manifest(manifest, targets=[read_trained(folder).target], mpp=mpp, tumor_label=tumor_label)
+    entries = read_manifest(manifest, tasks=[read_trained(folder).task], mpp=mpp, tumor_label=tumor_label)
 
     from monai_apps.study.calibrate import calibrate
 
-    raise typer.Exit(calibrate(folder, cases, out, sensitivity, independent))
+    raise typer.Exit(calibrate(folder, entries, out, sensitivity, independent))

@@ -89,7 +89,7 @@ def fuse(
     from monai_apps.cohort.manifest import read_manifest
 
     (folder,) = trained_folders([model])
-    cases = read_manifest(manifest, targets=[read_trained(folder).target], mpp=mpp, tumor_label=tumor_label)
+    entries = read_manifest(manifest, tasks=[read_trained(folder).task], mpp=mpp, tumor_label=tumor_label)
 
     from monai_apps.study.fuse import fuse
 
@@ -99,5 +99,5 @@ def fuse(
     if segmenter and not nuclear:
         raise UserError("--segmenter is for --nuclear-features; add those, or leave it out")
     raise typer.Exit(
-        fuse(folder, cases, clinical, nuclear, chosen_segmenter(segmenter if nuclear else "paper"), out, independent)
+        fuse(folder, entries, clinical, nuclear, chosen_segmenter(segmenter if nuclear else "paper"), out, independent)
     )

@@ -12,8 +12,8 @@ import numpy as np
 
 from monai_apps.base.digests import digest
 from monai_apps.base.errors import NoCall, NoSlides, SlideError
-from monai_apps.cohort.inputs import TABLE_SUFFIXES, gather_cases
-from monai_apps.cohort.manifest import MAX_ID_BYTES, UNSAFE_ID, Case
+from monai_apps.cohort.inputs import TABLE_SUFFIXES, gather_entries
+from monai_apps.cohort.manifest import MAX_ID_BYTES, UNSAFE_ID, SlideEntry
 from monai_apps.slides.formats.decoders import CorruptPixels, Incomplete
 from monai_apps.slides.formats.dicom import is_dicom, series_of
 from monai_apps.slides.slide import files_of
@@ -55,14 +55,14 @@ def has_empty_tail(file: Path) -> bool:
         return not stream.read().strip(b"\0")
 
 
-def looks_unfinished(case: Case) -> bool:
+def looks_unfinished(entry: SlideEntry) -> bool:
     """A file that is whole, and wrong, does not wait."""
     try:
-        if case.slide.is_file() and has_empty_tail(case.slide):
+        if entry.slide.is_file() and has_empty_tail(entry.slide):
             return True
-        if not case.has_pixels:
+        if not entry.has_pixels:
             return False
-        slide = case.survey().slide
+        slide = entry.survey().slide
         for number, level in enumerate(slide.levels):
             corner = np.minimum(slide.size, np.multiply(level.size, level.downsample))
             slide.read(np.hstack([corner - level.downsample, corner])[None], (1, 1), number)
@@ -75,7 +75,7 @@ def looks_unfinished(case: Case) -> bool:
 
 @dataclass
 class Arrival:
-    case: Case
+    entry: SlideEntry
     files: list[Path]
     state: object = None
     since: float = field(default_factory=time.monotonic)
@@ -89,11 +89,11 @@ class Arrival:
     def is_whole(self, settle: float) -> bool:
         quiet = time.monotonic() - self.since
         if not all(map(os.path.exists, self.files)):
-            return bool(self.case.manifest) and quiet > PATIENCE_SECONDS
-        if quiet < settle * (DICOM_SETTLES_LONGER if self.case.slide.is_dir() or is_dicom(self.case.slide) else 1):
+            return bool(self.entry.manifest) and quiet > PATIENCE_SECONDS
+        if quiet < settle * (DICOM_SETTLES_LONGER if self.entry.slide.is_dir() or is_dicom(self.entry.slide) else 1):
             return False
         if self.unfinished is None:
-            self.unfinished = looks_unfinished(self.case)
+            self.unfinished = looks_unfinished(self.entry)
         return not self.unfinished or quiet > PATIENCE_SECONDS
 
 
@@ -126,42 +126,42 @@ class Arrivals:
         in_folder: dict[Path, dict[Key, list[Path]]] = {}
         for source in self.sources():
             with suppress(NoSlides):
-                for case in gather_cases([source], skip=self.out, watched=True, **self.options):  # type: ignore[arg-type]
-                    key = ("row", case.slide_id) if source.suffix.lower() in TABLE_SUFFIXES else key_of(case.slide)
-                    if len(key) == 2 and not case.manifest:  # A series. Its folder may hold thousands of others.
-                        if (folder := case.slide.parent) not in in_folder:
+                for entry in gather_entries([source], skip=self.out, watched=True, **self.options):  # type: ignore[arg-type]
+                    key = ("row", entry.slide_id) if source.suffix.lower() in TABLE_SUFFIXES else key_of(entry.slide)
+                    if len(key) == 2 and not entry.manifest:  # A series. Its folder may hold thousands of others.
+                        if (folder := entry.slide.parent) not in in_folder:
                             in_folder[folder] = by_series(folder)
                         own = in_folder[folder][key]
                     else:
-                        own = files_of(case.slide)
-                    files = list(dict.fromkeys([*own, *case.files]))
+                        own = files_of(entry.slide)
+                    files = list(dict.fromkeys([*own, *entry.files]))
                     arrival = self.known.get(key)
                     same = (
                         arrival
-                        and replace(arrival.case, row=None) == replace(case, row=None)
+                        and replace(arrival.entry, row=None) == replace(entry, row=None)
                         and arrival.files == files
                     )
-                    yield key, arrival if arrival and same else Arrival(case, files)
+                    yield key, arrival if arrival and same else Arrival(entry, files)
 
-    def named(self, key: Key, case: Case) -> Case:
+    def named(self, key: Key, entry: SlideEntry) -> SlideEntry:
         """A manifest's ids are its own. In a folder, no other slide's id is ever taken."""
-        if case.manifest:
-            return case
+        if entry.manifest:
+            return entry
 
         def is_free(name: str) -> bool:
             in_use = {self.ids[own].casefold() for own in self.known if own in self.ids and own != key}
-            return self.scans.get(name.casefold(), case.scan) == case.scan and name.casefold() not in in_use
+            return self.scans.get(name.casefold(), entry.scan) == entry.scan and name.casefold() not in in_use
 
-        if key not in self.ids or self.scans.get(self.ids[key].casefold(), case.scan) != case.scan:
-            plain = case.slide_id.encode()[: MAX_ID_BYTES - 9].decode(errors="ignore")
-            other = f"{UNSAFE_ID.sub('_', plain)}-{digest(str(key), case.scan)[:6]}"
+        if key not in self.ids or self.scans.get(self.ids[key].casefold(), entry.scan) != entry.scan:
+            plain = entry.slide_id.encode()[: MAX_ID_BYTES - 9].decode(errors="ignore")
+            other = f"{UNSAFE_ID.sub('_', plain)}-{digest(str(key), entry.scan)[:6]}"
             self.ids[key] = plain if not UNSAFE_ID.search(plain) and is_free(plain) else other
-        return replace(case, slide_id=self.ids[key])
+        return replace(entry, slide_id=self.ids[key])
 
-    def whole(self, settle: float) -> list[tuple[Arrival, Case]]:
+    def whole(self, settle: float) -> list[tuple[Arrival, SlideEntry]]:
         """Those that are ready and not yet taken, the longest waiting first."""
         ready = [(key, one) for key, one in self.known.items() if not one.taken and one.is_whole(settle)]
-        return [(one, self.named(key, one.case)) for key, one in sorted(ready, key=lambda pair: pair[1].since)]
+        return [(one, self.named(key, one.entry)) for key, one in sorted(ready, key=lambda pair: pair[1].since)]
 
 
 def by_series(folder: Path) -> dict[Key, list[Path]]:

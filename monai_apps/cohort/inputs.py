@@ -9,7 +9,7 @@ from pathlib import Path
 from monai_apps.base.errors import NoSlides, UserError, listed, some
 from monai_apps.base.progress import say
 from monai_apps.cohort.companions import is_named_as_picture, is_own_picture, pictures_of_scans, stain_words
-from monai_apps.cohort.manifest import Case, default_id, identity_problems, patient_from_name, read_manifest
+from monai_apps.cohort.manifest import SlideEntry, default_id, identity_problems, patient_from_name, read_manifest
 from monai_apps.slides.formats.containers import UNREAD
 from monai_apps.slides.formats.dicom import is_dicom, is_dicom_image, series_in
 
@@ -23,7 +23,7 @@ SLIDE_SUFFIXES = {
 }
 
 
-def gather_cases(
+def gather_entries(
     inputs: Sequence[Path],
     *,
     labelled: bool = False,
@@ -31,31 +31,31 @@ def gather_cases(
     tumor_label: str | None = None,
     skip: Path | None = None,
     watched: bool = False,
-) -> list[Case]:
+) -> list[SlideEntry]:
     """`skip` is the output folder, whose pictures are not slides even if it lies in an input folder.
 
     A `watched` folder is read again and again, so nothing is said of it, and its ids may clash.
     """
-    cases = []
+    entries = []
     for path in inputs:
         if not path.exists():
             raise UserError(f"{path}: no such file or folder; check the path")
         if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
-            cases += read_manifest(path, labelled=labelled, mpp=mpp, tumor_label=tumor_label)
+            entries += read_manifest(path, labelled=labelled, mpp=mpp, tumor_label=tumor_label)
             continue
-        found = scans_in(path, skip, watched) if path.is_dir() else [Case(slide=path, slide_id=default_id(path))]
-        for case in found:
-            features = case.slide if case.slide.suffix.lower() in FEATURE_SUFFIXES else None
-            cases.append(replace(case, features=features, patient=patient_from_name(case.slide), fallback_mpp=mpp))
+        found = scans_in(path, skip, watched) if path.is_dir() else [SlideEntry(slide=path, slide_id=default_id(path))]
+        for entry in found:
+            features = entry.slide if entry.slide.suffix.lower() in FEATURE_SUFFIXES else None
+            entries.append(replace(entry, features=features, patient=patient_from_name(entry.slide), fallback_mpp=mpp))
     if watched:
-        return cases
-    if problems := identity_problems(cases):
+        return entries
+    if problems := identity_problems(entries):
         raise UserError(listed(problems))
     if mpp is not None:
-        served = sum(case.mpp is None and case.given_mpp is not None for case in cases)
-        if served < len(cases):
-            say(f"--mpp serves {served} of {len(cases)} slides; a manifest's mpp column overrides a file's own scale")
-    return cases
+        served = sum(entry.mpp is None and entry.given_mpp is not None for entry in entries)
+        if served < len(entries):
+            say(f"--mpp serves {served} of {len(entries)} slides; a manifest's mpp column overrides a file's own scale")
+    return entries
 
 
 def as_text(name: str) -> str:
@@ -71,7 +71,7 @@ def is_loop(file: Path) -> bool:
     return False
 
 
-def scans_in(folder: Path, skip: Path | None, watched: bool = False) -> list[Case]:
+def scans_in(folder: Path, skip: Path | None, watched: bool = False) -> list[SlideEntry]:
     """A mask is no slide, and is named. What may be one gets a row."""
     slides, root = dict(slides_in(folder, skip)), folder.resolve()
     if watched:  # Its series are many, though only one may have come.
@@ -90,7 +90,7 @@ def scans_in(folder: Path, skip: Path | None, watched: bool = False) -> list[Cas
     }
     for file in (file for file in scans if as_text(str(file)) != str(file)):
         slides[file], reasons[file] = as_text(slides[file]), "its path is not UTF-8 text; give it another name"
-    return [Case(slide=file, slide_id=slides[file], set_aside=reasons.get(file, "")) for file in scans]
+    return [SlideEntry(slide=file, slide_id=slides[file], set_aside=reasons.get(file, "")) for file in scans]
 
 
 def slides_in(folder: Path, skip: Path | None = None) -> list[tuple[Path, str]]:

@@ -88,13 +88,13 @@ def label_source(label: str | None) -> tuple[str, str] | None:
 
 def mapped_labels(path: Path, cells: pd.Series, biomarker: str, rules: Sequence[str]) -> pd.Series:
     """`NA` means "not altered" in some tables and "not tested" in others, so it is never guessed."""
-    mapping, target = {}, BIOMARKERS.get(biomarker)
+    mapping, task = {}, BIOMARKERS.get(biomarker)
     for rule in rules:
         value, equals, name = rule.rpartition("=")
         try:
             if not equals:
                 raise ValueError("write VALUE=CLASS")
-            mapping[value.strip().casefold()] = (target.parse(name) if target else name.strip()) or ""
+            mapping[value.strip().casefold()] = (task.parse(name) if task else name.strip()) or ""
         except ValueError as error:
             raise UserError(f"--map {rule}: {error}") from error
     if unused := sorted(set(mapping) - {ANY_OTHER, *cells.str.casefold()}):
@@ -105,10 +105,10 @@ def mapped_labels(path: Path, cells: pd.Series, biomarker: str, rules: Sequence[
             return mapping.get(cell.casefold(), "")
         if MISSING.fullmatch(cell.casefold()):
             return None
-        if target is None:  # Its classes are whatever the rules leave.
+        if task is None:  # Its classes are whatever the rules leave.
             return cell if cell.casefold() in map(str.casefold, mapping.values()) else mapping.get(ANY_OTHER, cell)
         try:
-            return target.parse(cell)
+            return task.parse(cell)
         except ValueError:
             return mapping.get(ANY_OTHER)
 

@@ -17,7 +17,7 @@ from monai_apps.cohort.tables import MAX_ROWS, read_table
 from monai_apps.slides.formats.dicom import is_dicom
 from monai_apps.slides.reader import open_slide, scan_digest
 from monai_apps.slides.slide import file_stamps
-from monai_apps.tasks.task import BIOMARKERS, SPLIT, Target, column_of
+from monai_apps.tasks.task import BIOMARKERS, SPLIT, Task, column_of
 from monai_apps.tiling.survey import Survey
 
 FURTHER_FILES = ("ihc_slide", "ihc_annotation", "nuclei")
@@ -43,7 +43,7 @@ NPY_HEADER_BYTES = 128
 
 
 @dataclass(frozen=True, kw_only=True)
-class Case:
+class SlideEntry:
     """One slide, with what is known about it."""
 
     slide: Path
@@ -85,11 +85,11 @@ class Case:
         """The clinical columns, which a fused model may use."""
         return self.covariates | {"site": self.site}
 
-    def has_label(self, target: Target) -> bool:
-        return self.annotation is not None if target.outlined else target.name in self.labels
+    def has_label(self, task: Task) -> bool:
+        return self.annotation is not None if task.outlined else task.name in self.labels
 
-    def label(self, target: Target) -> int:
-        return target.classes.index(self.labels[target.name])
+    def label(self, task: Task) -> int:
+        return task.classes.index(self.labels[task.name])
 
     @property
     def has_pixels(self) -> bool:
@@ -156,19 +156,19 @@ def has_scale(slide: Path, scene: int | None, version: object) -> bool:
         return False
 
 
-def inputs_of(cases: Iterable[Case]) -> list[Path]:
+def inputs_of(entries: Iterable[SlideEntry]) -> list[Path]:
     """What a command on these slides must leave as it is. Results may lie beside a DICOM series, in its folder."""
     named = (
         file
-        for case in cases
-        for file in (case.manifest, *case.files, *(getattr(case, name) for name in FURTHER_FILES))
+        for entry in entries
+        for file in (entry.manifest, *entry.files, *(getattr(entry, name) for name in FURTHER_FILES))
     )
     return [file for file in dict.fromkeys(named) if file and os.path.isfile(file)]  # noqa: PTH113 (never raises)
 
 
-def require_patients(cases: Sequence[Case]) -> None:
-    if nameless := [f"{case.where}: no patient; fill in that column" for case in cases if not case.patient]:
-        raise UserError(f"{cases[0].manifest}: {listed(nameless)}")
+def require_patients(entries: Sequence[SlideEntry]) -> None:
+    if nameless := [f"{entry.where}: no patient; fill in that column" for entry in entries if not entry.patient]:
+        raise UserError(f"{entries[0].manifest}: {listed(nameless)}")
 
 
 def name_key(name: str) -> str:
@@ -191,10 +191,10 @@ def read_manifest(
     path: Path,
     *,
     labelled: bool = True,
-    targets: Iterable[Target] = (),
+    tasks: Iterable[Task] = (),
     mpp: float | None = None,
     tumor_label: str | None = None,
-) -> list[Case]:
+) -> list[SlideEntry]:
     """Read a manifest, or list all that is wrong with it.
 
     `mpp` serves slides with no usable scale. Without `labelled`, labels and splits are not read, so that they cannot
@@ -204,22 +204,22 @@ def read_manifest(
     table = read_table(path, [], SOURCES, [column for column in KNOWN_COLUMNS if column not in unread])
     if "site" in table:  # Or one hospital could be on both sides of a split by site.
         table["site"] = table.site.groupby(table.site.map(name_key)).transform("first")
-    wanted = (BIOMARKERS | {one.name: one for one in (*targets, SPLIT) if not one.outlined}).values()
+    wanted = (BIOMARKERS | {one.name: one for one in (*tasks, SPLIT) if not one.outlined}).values()
     columns = {column: one for one in wanted if labelled and (column := column_of(one.name, list(table)))}
-    cases, problems = [], []
+    entries, problems = [], []
     for number, cells in table.to_dict("index").items():
-        case, wrong = parse_row(number, cells, path.absolute().parent, columns)
+        entry, wrong = parse_row(number, cells, path.absolute().parent, columns)
         problems += [f"row {number}: {problem}" for problem in wrong]
-        if cells.get("slide") or case.features:
-            cases.append(replace(case, fallback_mpp=mpp, tumor_label=tumor_label, manifest=path))
-    problems += identity_problems(cases) + patient_conflicts(cases)
+        if cells.get("slide") or entry.features:
+            entries.append(replace(entry, fallback_mpp=mpp, tumor_label=tumor_label, manifest=path))
+    problems += identity_problems(entries) + patient_conflicts(entries)
     if problems:
         raise UserError(f"{path}: {listed(problems)}")
-    if not cases:
+    if not entries:
         raise NoSlides(f"{path}: no slides; add one row for each")
-    if labelled and 0 < len(nameless := [case.where for case in cases if not case.patient]) < len(cases):
+    if labelled and 0 < len(nameless := [entry.where for entry in entries if not entry.patient]) < len(entries):
         say(f"{path}: no patient in {some(nameless)}, as where cells were merged; each is taken for one of its own")
-    return cases
+    return entries
 
 
 def values_in(path: Path, name: str) -> str:
@@ -231,7 +231,7 @@ def values_in(path: Path, name: str) -> str:
     return some([f"{value} ({count})" for value, count in counts.items()], 20) or "nothing"
 
 
-def parse_row(number: int, cells: dict[str, str], folder: Path, targets: dict[str, Target]) -> tuple[Case, list[str]]:
+def parse_row(number: int, cells: dict[str, str], folder: Path, tasks: dict[str, Task]) -> tuple[SlideEntry, list[str]]:
     def optional_file(column: str) -> Path | None:
         return None if cells.get(column, "") in ("", "NA", "N/A") else locate(cells[column], folder)
 
@@ -239,10 +239,10 @@ def parse_row(number: int, cells: dict[str, str], folder: Path, targets: dict[st
     slide = optional_file("slide") or features or locate(cells.get("slide", ""), folder)
     problems = [] if cells.get("slide") or features else ["no slide is named; fill in the path or remove the row"]
     parsed = {}
-    for column, target in targets.items():
+    for column, task in tasks.items():
         try:
-            if label := target.parse(cells[column]):
-                parsed[target.name] = label
+            if label := task.parse(cells[column]):
+                parsed[task.name] = label
         except ValueError as error:
             problems.append(str(error))
     mpp = None if cells.get("mpp", "").casefold() in BLANKS else as_number(cells["mpp"])
@@ -252,7 +252,7 @@ def parse_row(number: int, cells: dict[str, str], folder: Path, targets: dict[st
     if scene is not None and not (scene >= 1 and scene.is_integer()):
         problems.append(f"scene '{cells['scene']}' is not a whole number from 1; write which scene of the file to read")
         scene = None
-    case = Case(
+    entry = SlideEntry(
         slide=slide,
         features=features,
         slide_id=cells.get("slide_id") or default_id(slide),
@@ -267,54 +267,54 @@ def parse_row(number: int, cells: dict[str, str], folder: Path, targets: dict[st
         split=parsed.pop("split", ""),
         site=unicodedata.normalize("NFC", cells.get("site", "")),
         labels=parsed,
-        covariates={column: cell for column, cell in cells.items() if column not in (*KNOWN_COLUMNS, *targets)},
+        covariates={column: cell for column, cell in cells.items() if column not in (*KNOWN_COLUMNS, *tasks)},
         row=number,
     )
-    return case, problems
+    return entry, problems
 
 
 def locate(cell: str, folder: Path) -> Path:
     return folder / cell.strip('"').replace("\\", "/").replace("\0", "")
 
 
-def identity_problems(cases: Sequence[Case]) -> list[str]:
+def identity_problems(entries: Sequence[SlideEntry]) -> list[str]:
     problems = []
     # Ids that differ only in case would share a folder on Windows and macOS.
-    by_id: dict[str, Case] = {}
-    by_file: dict[tuple[Path, int], Case] = {}
-    by_patient: dict[str, Case] = {}
-    for case in cases:
-        if (namesake := by_patient.setdefault(name_key(case.patient), case)).patient != case.patient:
+    by_id: dict[str, SlideEntry] = {}
+    by_file: dict[tuple[Path, int], SlideEntry] = {}
+    by_patient: dict[str, SlideEntry] = {}
+    for entry in entries:
+        if (namesake := by_patient.setdefault(name_key(entry.patient), entry)).patient != entry.patient:
             problems.append(
-                f"{case.where}: the patient '{case.patient}' is written '{namesake.patient}' in {namesake.where}; "
+                f"{entry.where}: the patient '{entry.patient}' is written '{namesake.patient}' in {namesake.where}; "
                 "spell one patient one way, and give two patients different names"
             )
-        if not case.slide_id or UNSAFE_ID.search(case.slide_id) or len(case.slide_id.encode()) > MAX_ID_BYTES:
-            problems.append(f"{case.where}: the slide_id {case.slide_id!r} cannot name a folder; give another")
-        first = by_id.setdefault(case.slide_id.casefold(), case)
-        twin = by_file.setdefault((case.slide.resolve(), case.scene or 1), case)
-        if first is not case:
+        if not entry.slide_id or UNSAFE_ID.search(entry.slide_id) or len(entry.slide_id.encode()) > MAX_ID_BYTES:
+            problems.append(f"{entry.where}: the slide_id {entry.slide_id!r} cannot name a folder; give another")
+        first = by_id.setdefault(entry.slide_id.casefold(), entry)
+        twin = by_file.setdefault((entry.slide.resolve(), entry.scene or 1), entry)
+        if first is not entry:
             problems.append(
-                f"{case.where}: the slide_id '{case.slide_id}' is also that of {first.where}; "
+                f"{entry.where}: the slide_id '{entry.slide_id}' is also that of {first.where}; "
                 "give each slide its own in a manifest's slide_id column"
             )
-        elif twin.patient != case.patient:
+        elif twin.patient != entry.patient:
             problems.append(
-                f"{case.where}: {case.slide.name} is under patient '{case.patient}' here and '{twin.patient}' "
+                f"{entry.where}: {entry.slide.name} is under patient '{entry.patient}' here and '{twin.patient}' "
                 f"in {twin.where}; correct one"
             )
     return problems
 
 
-def patient_conflicts(cases: Sequence[Case]) -> list[str]:
-    seen: dict[tuple[str, str], dict[str, Case]] = defaultdict(dict)
-    for case in cases:
-        for column, value in (case.labels | {"split": case.split}).items():
-            if case.patient and value:
-                seen[case.patient, column].setdefault(value, case)
+def patient_conflicts(entries: Sequence[SlideEntry]) -> list[str]:
+    seen: dict[tuple[str, str], dict[str, SlideEntry]] = defaultdict(dict)
+    for entry in entries:
+        for column, value in (entry.labels | {"split": entry.split}).items():
+            if entry.patient and value:
+                seen[entry.patient, column].setdefault(value, entry)
     return [
         f"patient '{patient}' has {column} "
-        + " and ".join(f"'{value}' in {case.where}" for value, case in values.items())
+        + " and ".join(f"'{value}' in {entry.where}" for value, entry in values.items())
         + f"; a patient has one {column}"
         for (patient, column), values in seen.items()
         if len(values) > 1

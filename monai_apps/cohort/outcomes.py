@@ -7,7 +7,7 @@ import pandas as pd
 
 from monai_apps.base.cells import MISSING, as_number, column_name
 from monai_apps.base.errors import UserError, listed, some
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.tasks.task import class_key, column_of, plain
 
 EVENTS = {
@@ -24,35 +24,35 @@ def is_missing(cell: str) -> bool:
     return bool(MISSING.fullmatch(plain(cell)) or UNKNOWN.fullmatch(cell))
 
 
-def columns_of(case: Case) -> dict[str, str]:
-    return case.covariates | {column_name(name): label for name, label in case.labels.items()} | {"site": case.site}
+def columns_of(entry: SlideEntry) -> dict[str, str]:
+    return entry.covariates | {column_name(name): label for name, label in entry.labels.items()} | {"site": entry.site}
 
 
-def by_patient(cases: Sequence[Case], name: str) -> pd.Series:
+def by_patient(entries: Sequence[SlideEntry], name: str) -> pd.Series:
     """A column's text for each patient who has any. A patient has one value."""
-    held = [*dict.fromkeys(column for case in cases for column, cell in columns_of(case).items() if cell)]
+    held = [*dict.fromkeys(column for entry in entries for column, cell in columns_of(entry).items() if cell)]
     if (column := column_of(name, held)) is None:
-        raise UserError(f"{cases[0].manifest}: no column '{name}' with any value; choose from {some(held, 20)}")
+        raise UserError(f"{entries[0].manifest}: no column '{name}' with any value; choose from {some(held, 20)}")
     values: dict[str, str] = {}
     problems = []
-    for case in cases:
-        if is_missing(cell := columns_of(case).get(column, "")):
+    for entry in entries:
+        if is_missing(cell := columns_of(entry).get(column, "")):
             continue
-        if class_key(first := values.setdefault(case.patient_or_slide, cell)) != class_key(cell):
-            problems.append(f"{case.where}: {column} is '{cell}', and '{first}' for the same patient; correct one")
+        if class_key(first := values.setdefault(entry.patient_or_slide, cell)) != class_key(cell):
+            problems.append(f"{entry.where}: {column} is '{cell}', and '{first}' for the same patient; correct one")
     if problems:
-        raise UserError(f"{cases[0].manifest}: {listed(problems)}")
+        raise UserError(f"{entries[0].manifest}: {listed(problems)}")
     return pd.Series(values, name=column, dtype=object)
 
 
-def read_outcomes(cases: Sequence[Case], time: str | None, event: str | None) -> pd.DataFrame | None:
+def read_outcomes(entries: Sequence[SlideEntry], time: str | None, event: str | None) -> pd.DataFrame | None:
     """`time` and `event`, for each patient who has both."""
     if time is None and event is None:
         return None
     if time is None or event is None:
         raise UserError("survival takes a time and whether the event happened; give both --time and --event")
-    times, events = by_patient(cases, time), by_patient(cases, event)
-    where = {case.patient_or_slide: case.where for case in reversed(cases)}
+    times, events = by_patient(entries, time), by_patient(entries, event)
+    where = {entry.patient_or_slide: entry.where for entry in reversed(entries)}
     happened = events.map(
         lambda cell: next((code for code, words in EVENTS.items() if re.fullmatch(words, class_key(cell))), None)
     )
@@ -68,7 +68,7 @@ def read_outcomes(cases: Sequence[Case], time: str | None, event: str | None) ->
         for patient, cell in events[happened.isna()].items()
     ]
     if problems:
-        raise UserError(f"{cases[0].manifest}: {listed(problems)}")
+        raise UserError(f"{entries[0].manifest}: {listed(problems)}")
     return pd.DataFrame({"time": times.map(as_number), "event": happened}).dropna().astype({"event": int})
 
 
@@ -89,8 +89,8 @@ def as_groups(values: pd.Series) -> pd.Series:
     return values.groupby(values.map(class_key)).transform("first")
 
 
-def read_groups(cases: Sequence[Case], name: str) -> pd.Series:
-    groups = as_groups(by_patient(cases, name))
+def read_groups(entries: Sequence[SlideEntry], name: str) -> pd.Series:
+    groups = as_groups(by_patient(entries, name))
     if groups.nunique() > MAX_GROUPS:
         raise UserError(f"--by {name}: {groups.nunique()} different values, and the limit is {MAX_GROUPS}; group them")
     return groups

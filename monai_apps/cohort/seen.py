@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from monai_apps.base.errors import UserError, listed
-from monai_apps.cohort.manifest import Case, name_key
+from monai_apps.cohort.manifest import SlideEntry, name_key
 from monai_apps.cohort.tables import read_table
 
 SPLITS_FILE = "eval/splits.csv"
@@ -50,44 +50,44 @@ class Seen:
                     seen.patients[name_key(row["patient"])] = seen.slide_ids[row.get("slide_id", "")] = split
         return seen
 
-    def split_of(self, case: Case) -> str:
+    def split_of(self, entry: SlideEntry) -> str:
         """Empty for a slide that is new to the model. A slide's id counts only where no patient is named."""
-        by_name = self.patients.get(name_key(case.patient)) if case.patient else self.slide_ids.get(case.slide_id)
-        return by_name or self.by_scan(case)
+        by_name = self.patients.get(name_key(entry.patient)) if entry.patient else self.slide_ids.get(entry.slide_id)
+        return by_name or self.by_scan(entry)
 
-    def by_scan(self, case: Case) -> str:
-        return next((self.scans[scan] for scan in case.scans if scan in self.scans), "") if self.scans else ""
+    def by_scan(self, entry: SlideEntry) -> str:
+        return next((self.scans[scan] for scan in entry.scans if scan in self.scans), "") if self.scans else ""
 
-    def verdict(self, case: Case) -> str:
+    def verdict(self, entry: SlideEntry) -> str:
         """For the column `seen`. Another slide of a training patient can only be known by the patient's name."""
-        return self.split_of(case) or ("no" if self.has_names and case.patient else "unknown")
+        return self.split_of(entry) or ("no" if self.has_names and entry.patient else "unknown")
 
 
-def scans_of(cases: Iterable[Case]) -> dict[str, str]:
-    return {scan: case.split for case in cases if case.split in SEEN_SPLITS for scan in case.scans}
+def scans_of(entries: Iterable[SlideEntry]) -> dict[str, str]:
+    return {scan: entry.split for entry in entries if entry.split in SEEN_SPLITS for scan in entry.scans}
 
 
-def refuse_copies(cases: Sequence[Case]) -> None:
+def refuse_copies(entries: Sequence[SlideEntry]) -> None:
     problems = []
-    by_scan: dict[str, Case] = {}
-    for case, scan in [(one, scan) for one in cases for scan in one.scans]:
-        if (first := by_scan.setdefault(scan, case)).patient_or_slide != case.patient_or_slide:
-            copy, original = (one.slide if one.scan == scan else one.features or one.slide for one in (case, first))
-            here, there = (f"{one.manifest}, {one.where}" if one.manifest else one.where for one in (case, first))
+    by_scan: dict[str, SlideEntry] = {}
+    for entry, scan in [(one, scan) for one in entries for scan in one.scans]:
+        if (first := by_scan.setdefault(scan, entry)).patient_or_slide != entry.patient_or_slide:
+            copy, original = (one.slide if one.scan == scan else one.features or one.slide for one in (entry, first))
+            here, there = (f"{one.manifest}, {one.where}" if one.manifest else one.where for one in (entry, first))
             problems.append(
-                f"{here}: {copy.name} of patient '{case.patient}' is a copy of {original.name} of patient "
-                f"'{first.patient}' in {first.where if first.manifest == case.manifest else there}; remove one"
+                f"{here}: {copy.name} of patient '{entry.patient}' is a copy of {original.name} of patient "
+                f"'{first.patient}' in {first.where if first.manifest == entry.manifest else there}; remove one"
             )
     if problems:
         raise UserError(listed(problems))
 
 
-def refuse_shared(cases: Sequence[Case], external: Sequence[Case]) -> None:
-    own = {name_key(case.patient_or_slide): case for case in cases}
-    for case in external:
-        if first := own.get(name_key(case.patient_or_slide)):
+def refuse_shared(entries: Sequence[SlideEntry], external: Sequence[SlideEntry]) -> None:
+    own = {name_key(entry.patient_or_slide): entry for entry in entries}
+    for entry in external:
+        if first := own.get(name_key(entry.patient_or_slide)):
             raise UserError(
-                f"the external cohort's {case.where} and the other's {first.where} are both of patient "
-                f"'{case.patient_or_slide}'; remove or rename one"
+                f"the external cohort's {entry.where} and the other's {first.where} are both of patient "
+                f"'{entry.patient_or_slide}'; remove or rename one"
             )
-    refuse_copies([*cases, *external])
+    refuse_copies([*entries, *external])

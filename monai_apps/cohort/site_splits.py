@@ -6,24 +6,24 @@ from typing import TypeVar
 import numpy as np
 
 from monai_apps.base.errors import UserError, some
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.cohort.splits import SHARES, deal, shuffled, strata_of
 
 Part = TypeVar("Part", bound=Hashable)
 DRAWS = 500
 
 
-def sites_of(cases: Sequence[Case]) -> dict[str, str]:
+def sites_of(entries: Sequence[SlideEntry]) -> dict[str, str]:
     sites: dict[str, str] = {}
-    for case in cases:
-        if not case.site or sites.setdefault(case.patient, case.site) != case.site:
-            raise UserError(f"{case.where}: keep_sites_apart needs one site for each patient; see the site column")
+    for entry in entries:
+        if not entry.site or sites.setdefault(entry.patient, entry.site) != entry.site:
+            raise UserError(f"{entry.where}: keep_sites_apart needs one site for each patient; see the site column")
     return sites
 
 
-def deal_sites(cases: Sequence[Case], shares: Mapping[Part, float], seed: int) -> dict[str, Part]:
+def deal_sites(entries: Sequence[SlideEntry], shares: Mapping[Part, float], seed: int) -> dict[str, Part]:
     """Each patient's part: the best of many seeded draws, by how near every class comes to its share in each."""
-    sites, strata = sites_of(cases), strata_of(cases)
+    sites, strata = sites_of(entries), strata_of(entries)
     names, parts = sorted(set(sites.values())), list(shares)
     if len(names) < len(parts):
         raise UserError(f"{len(names)} sites cannot fill {len(parts)} splits or folds; turn keep_sites_apart off")
@@ -45,18 +45,20 @@ def deal_sites(cases: Sequence[Case], shares: Mapping[Part, float], seed: int) -
     return {patient: best[site] for patient, site in sites.items()}
 
 
-def draw_site_splits(cases: Sequence[Case], seed: int) -> dict[str, str]:
+def draw_site_splits(entries: Sequence[SlideEntry], seed: int) -> dict[str, str]:
     """With two sites, one is for testing, and the other's patients are divided between `train` and `val`."""
-    if len({case.site for case in cases}) != 2:
-        return deal_sites(cases, SHARES, seed)
-    splits = deal_sites(cases, {"train": 1 - SHARES["test"], "test": SHARES["test"]}, seed)
-    rest = strata_of([case for case in cases if splits[case.patient] == "train"])
+    if len({entry.site for entry in entries}) != 2:
+        return deal_sites(entries, SHARES, seed)
+    splits = deal_sites(entries, {"train": 1 - SHARES["test"], "test": SHARES["test"]}, seed)
+    rest = strata_of([entry for entry in entries if splits[entry.patient] == "train"])
     return splits | deal(rest, {"train": 0.8, "val": 0.2}, seed, {})
 
 
-def refuse_shared_sites(cases: Sequence[Case]) -> None:
-    sites_of(cases)
-    tested, others = ({case.site for case in cases if (case.split == "test") == is_test} for is_test in (True, False))
+def refuse_shared_sites(entries: Sequence[SlideEntry]) -> None:
+    sites_of(entries)
+    tested, others = (
+        {entry.site for entry in entries if (entry.split == "test") == is_test} for is_test in (True, False)
+    )
     if shared := sorted(tested & others):
         raise UserError(
             f"keep_sites_apart is set, but {some(shared)} has patients both in the test split and outside it; "

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.tasks.task import BIOMARKERS
 
 SHARES = {"train": 0.7, "val": 0.15, "test": 0.15}
@@ -50,20 +50,20 @@ def deal(
     return dealt
 
 
-def strata_of(cases: Sequence[Case]) -> dict[str, tuple[str, ...]]:
+def strata_of(entries: Sequence[SlideEntry]) -> dict[str, tuple[str, ...]]:
     """Each patient's labels, and last whether they have outlines."""
     known: dict[str, dict[str, str]] = defaultdict(dict)
-    for case in cases:
-        known[case.patient] |= case.labels | ({" outlined": "yes"} if case.annotation else {})
-    names = dict.fromkeys([*BIOMARKERS, *sorted({name for case in cases for name in case.labels}), " outlined"])
+    for entry in entries:
+        known[entry.patient] |= entry.labels | ({" outlined": "yes"} if entry.annotation else {})
+    names = dict.fromkeys([*BIOMARKERS, *sorted({name for entry in entries for name in entry.labels}), " outlined"])
     return {patient: tuple(own.get(name, "") for name in names) for patient, own in known.items()}
 
 
-def with_splits(cases: Sequence[Case], seed: int, fixed: Mapping[str, str] | None = None) -> list[Case]:
+def with_splits(entries: Sequence[SlideEntry], seed: int, fixed: Mapping[str, str] | None = None) -> list[SlideEntry]:
     """Keep the manifest's splits or, if it has none, draw them. A draw does not move the patients in `fixed`."""
-    splits = {case.patient: case.split for case in cases if case.split}
-    splits = splits or deal(strata_of(cases), SHARES, seed, fixed or {})
-    return [replace(case, split=splits.get(case.patient, "")) for case in cases]
+    splits = {entry.patient: entry.split for entry in entries if entry.split}
+    splits = splits or deal(strata_of(entries), SHARES, seed, fixed or {})
+    return [replace(entry, split=splits.get(entry.patient, "")) for entry in entries]
 
 
 def draw_folds(labels: Mapping[str, str], folds: int, seed: int) -> dict[str, int]:

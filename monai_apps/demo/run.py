@@ -8,7 +8,7 @@ from typing import Any
 from monai_apps.base.progress import say
 from monai_apps.bundle.config import recipe
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import Case, read_manifest
+from monai_apps.cohort.manifest import SlideEntry, read_manifest
 from monai_apps.demo.cohort import generate_cohort
 from monai_apps.demo.large import write_large_slide
 from monai_apps.output.ownership import claim
@@ -48,12 +48,12 @@ def run_demo(out: Path) -> int:
         words += [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
         say(f"\n$ {shlex.join(words)}")
         train(model, ["quick"], settings | {"manifest": manifest, "output_dir": out / model})
-    slides = [replace(case, annotation=None) for case in read_manifest(manifest) if case.split == "test"]
+    slides = [replace(entry, annotation=None) for entry in read_manifest(manifest) if entry.split == "test"]
     if not (large := manifest.parent / LARGE).is_file():
         with claim(manifest.parent, [LARGE]):
             write_large_slide(large)
     say(f"\nPredicting one slide of ordinary size and {len(slides)} small test slides, without their outlines")
-    slides.insert(0, Case(slide=large, slide_id=large.stem, patient="P-large"))
+    slides.insert(0, SlideEntry(slide=large, slide_id=large.stem, patient="P-large"))
     table = predict(slides, [load_model(out / model) for model in SETTINGS], out / "predictions")
     say(f"To see the slides, run: melapath view {shlex.quote(str(out / 'predictions'))}. `melapath ui` shows the runs.")
     return exit_status(table)

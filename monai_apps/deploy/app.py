@@ -12,8 +12,8 @@ from monai_apps.base.errors import UserError
 from monai_apps.base.progress import say
 from monai_apps.bundle.loading import load_model
 from monai_apps.bundle.trained import METADATA
-from monai_apps.cohort.inputs import TABLE_SUFFIXES, gather_cases
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.inputs import TABLE_SUFFIXES, gather_entries
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.output.status import write_status
 from monai_apps.pipeline.batch import Batch, Work
 from monai_apps.pipeline.watch import Watcher, failures_in
@@ -24,15 +24,15 @@ from monai_apps.tasks.task import BUILT_IN
 class SlideLoaderOperator(Operator):
     """Opens the next vendor file or DICOM series, and finds its tissue."""
 
-    def __init__(self, fragment: Fragment, batch: Batch, cases: Sequence[Case]) -> None:
-        self.batch, self.cases = batch, iter(cases)
-        super().__init__(fragment, CountCondition(fragment, len(cases)), name="load_slide")
+    def __init__(self, fragment: Fragment, batch: Batch, entries: Sequence[SlideEntry]) -> None:
+        self.batch, self.entries = batch, iter(entries)
+        super().__init__(fragment, CountCondition(fragment, len(entries)), name="load_slide")
 
     def setup(self, spec: OperatorSpec) -> None:
         spec.output("slide")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        op_output.emit(self.batch.load(next(self.cases)), "slide")
+        op_output.emit(self.batch.load(next(self.entries)), "slide")
 
 
 class StepOperator(Operator):
@@ -72,18 +72,18 @@ class ResultWriterOperator(Operator):
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
         work = op_input.receive("slide")
         self.rows.extend(self.batch.write(work))
-        say(f"{work.case.slide_id}: written")
+        say(f"{work.entry.slide_id}: written")
 
 
 class MelapathApp(Application):
-    def __init__(self, batch: Batch, cases: Sequence[Case]) -> None:
-        self.batch, self.cases = batch, cases
+    def __init__(self, batch: Batch, entries: Sequence[SlideEntry]) -> None:
+        self.batch, self.entries = batch, entries
         self.rows: list[Row] = []
         super().__init__()
 
     def compose(self) -> None:
         load, write = (
-            SlideLoaderOperator(self, self.batch, self.cases),
+            SlideLoaderOperator(self, self.batch, self.entries),
             ResultWriterOperator(self, self.batch, self.rows),
         )
         find, predict = (
@@ -121,16 +121,16 @@ def watch(source: Path, out: Path, models: Path, mpp: float | None, settle: floa
 
 def serve(source: Path, out: Path, models: Path, mpp: float | None, sdk_options: list[str]) -> int:
     Application.init_app_context(["melapath", "--log-level", "WARN", *sdk_options])
-    cases = gather_cases(inputs_in(source), mpp=mpp, skip=out)
+    entries = gather_entries(inputs_in(source), mpp=mpp, skip=out)
     batch = Batch([load_model(folder) for folder in bundles_in(models)])
-    with batch.writing(cases, out):
-        app = MelapathApp(batch, cases)
+    with batch.writing(entries, out):
+        app = MelapathApp(batch, entries)
         app.run()
-        if len(app.rows) != len(cases) * len(batch.models):
+        if len(app.rows) != len(entries) * len(batch.models):
             raise RuntimeError("the pipeline stopped before the last slide")
-    say(batch.summary(cases, app.rows, out))
+    say(batch.summary(entries, app.rows, out))
     failed = failures_in(app.rows)
-    message = f"{len({row['slide_id'] for row in failed})} of {len(cases)} slides failed"
+    message = f"{len({row['slide_id'] for row in failed})} of {len(entries)} slides failed"
     counts = Counter(row["status"] for row in app.rows)
     write_status(
         out,

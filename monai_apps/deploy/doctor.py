@@ -18,7 +18,7 @@ from monai_apps.bundle.loading import load_model
 from monai_apps.pipeline.model import SlideModel
 from monai_apps.runtime.devices import DRIVER_FILE, NEEDS, default_device, gpu_problem, has_gpu, own_gpu
 from monai_apps.runtime.encoder import TileEncoder
-from monai_apps.runtime.engines import CPU, TOLERANCE, built_in_tiles, paths_for
+from monai_apps.runtime.engines import CPU, TOLERANCE, built_in_tiles, engines_to_try
 from monai_apps.runtime.feeding import on_threads
 from monai_apps.runtime.openvino_engine import MIN_TILE_PX, has_bfloat16, openvino
 from monai_apps.slides.reader import open_slide
@@ -63,7 +63,7 @@ def hardware(device: torch.device) -> Iterator[Finding]:
         yield "GPU", f"{torch.cuda.get_device_name(index)}, {torch.cuda.mem_get_info(index)[0] / 1e9:.0f} GB free", True
     yield "Device", str(device), True
     version = f" (OpenVINO {openvino().__version__.partition('-')[0]}; torch takes tiles under {MIN_TILE_PX} px)"
-    yield "Engine", str(paths_for(device, MIN_TILE_PX, True)[0]) + version * (device == CPU), True
+    yield "Engine", str(engines_to_try(device, MIN_TILE_PX, True)[0]) + version * (device == CPU), True
 
 
 def tiles_a_second(encoder: TileEncoder) -> float:

@@ -64,7 +64,7 @@ def stage(bundles: Sequence[Path], out: Path) -> None:
                 f"{root} takes features, and a hospital has slides; train it again with --set backbone=NAME, "
                 "the encoder that made them"
             )
-        finds_tumor = one.has_tumornet or any(other.target.outlined for other in trained.values())
+        finds_tumor = one.has_tumornet or any(other.task.outlined for other in trained.values())
         if not finds_tumor and config.get("region") != TISSUE:
             raise UserError(f"{root} holds no TumorNet, and a hospital's slides have no outlines; add one with --model")
     needs_transformers = any("config" in json.loads(one["network_def"].get("description", "{}")) for one in configs)

@@ -67,24 +67,24 @@ def groups(scores: Scores) -> Iterator[tuple[str, str, pd.DataFrame]]:
 
 def measure(scores: Scores, level: str, slides: pd.DataFrame, whole: bool = False) -> dict[str, dict[str, Any]]:
     """The figures by `class`: under an empty name the model's, and with more than two classes each one's."""
-    rows, target = scores.rows(level, slides), scores.target
-    labels, probabilities = rows.label.to_numpy(int), as_matrix(target, rows)
+    rows, task = scores.rows(level, slides), scores.task
+    labels, probabilities = rows.label.to_numpy(int), as_matrix(task, rows)
     lead, close = scores.calls(level, rows)
     shared = {"n": len(rows), "patients": rows.patient.nunique()}
     shared |= {gap: int((slides.status == gap).sum()) for gap in GAPS}
 
     def calls(among: np.ndarray) -> dict[str, int]:
         counts = {"indeterminate": close & among, "wrong_calls": ~close & among & (lead != labels)}
-        return {} if target.outlined or level == "tile" else {name: int(own.sum()) for name, own in counts.items()}
+        return {} if task.outlined or level == "tile" else {name: int(own.sum()) for name, own in counts.items()}
 
     by_class: dict[str, dict[str, Any]] = {}
     for number, own in scores.against_rest(rows).items():
-        name = target.classes[number]
-        figures, notes = discrimination(own, level, target.classes if target.is_binary else (f"not {name}", name))
+        name = task.classes[number]
+        figures, notes = discrimination(own, level, task.classes if task.is_binary else (f"not {name}", name))
         at_threshold = call_metrics(own.label.to_numpy(), lead == number)
         if level != "tile":
             at_threshold |= share_intervals(own.label.to_numpy() == 1, lead == number, own.patient.to_numpy())
-        if level == "patient" and whole and not target.outlined and not scores.variant:
+        if level == "patient" and whole and not task.outlined and not scores.variant:
             figures |= calibration_line(own.label.to_numpy(), own.probability.to_numpy(float))
         if len(rows) and at_threshold["precision"] is None:
             notes.append(f"nothing was called {name}, so no precision")
@@ -93,11 +93,11 @@ def measure(scores: Scores, level: str, slides: pd.DataFrame, whole: bool = Fals
         by_class[name] = (
             shared | figures | at_threshold | calls(labels == number) | {"note": remarks(*notes, scores.note)}
         )
-    if not target.is_binary:
+    if not task.is_binary:
         mean = mean_of(by_class, rows, probabilities) | {"accuracy": (lead == labels).mean() if len(rows) else None}
         return {"": shared | mean | calls(labels >= 0) | {"note": remarks(mean["note"], scores.note)}} | by_class
     (only,) = by_class.values()
-    if target.outlined and len(rows):
+    if task.outlined and len(rows):
         tiles = scores.rows("tile", slides)
         only["dice"] = dice(tiles, scores.calls("tile", tiles)[0], level)
     return {"": only | calls(labels >= 0)}

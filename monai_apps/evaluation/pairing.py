@@ -17,7 +17,7 @@ def nameless_scores(scores: Scores) -> pd.DataFrame:
     tables = []
     for split, slides in scores.slides.groupby("split"):
         everyone = slides[["patient", "label"]].drop_duplicates()
-        if scores.target.outlined:
+        if scores.task.outlined:
             everyone = pd.concat([everyone.assign(label=label) for label in (0, 1)])
         listing = sorted(zip(everyone.patient, everyone.label.astype(int), strict=True))
         secret = digest("order", listing)
@@ -25,4 +25,4 @@ def nameless_scores(scores: Scores) -> pd.DataFrame:
         table = everyone.astype({"label": int}).merge(scores.rows("patient", slides).astype({"label": int}), how="left")
         table["unit"] = table.patient.map({patient: unit for unit, patient in enumerate(order)})
         tables.append(table.assign(split=split, patients=digest(scores.model, listing)).sort_values(["unit", "label"]))
-    return pd.concat(tables)[["split", "patients", "unit", "label", *scores.target.columns()]]
+    return pd.concat(tables)[["split", "patients", "unit", "label", *scores.task.columns()]]

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from monai_apps.base.errors import UserError
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.cohort.outcomes import read_groups, read_outcomes
 from monai_apps.evaluation.metrics import COLUMNS, measure
 from monai_apps.evaluation.scores import Scores
@@ -31,12 +31,12 @@ class Questions:
 
     @classmethod
     def read(
-        cls, cases: Sequence[Case], time: str | None, event: str | None, by: Sequence[str], makes_calls: bool
+        cls, entries: Sequence[SlideEntry], time: str | None, event: str | None, by: Sequence[str], makes_calls: bool
     ) -> "Questions":
         if (time or event or by) and not makes_calls:
             raise UserError("--time, --event and --by are for a biomarker's calls, and TumorNet makes none")
-        groups = [read_groups(cases, name) for name in dict.fromkeys(by)]
-        return cls(read_outcomes(cases, time, event), groups, time or "", event or "")
+        groups = [read_groups(entries, name) for name in dict.fromkeys(by)]
+        return cls(read_outcomes(entries, time, event), groups, time or "", event or "")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Patients:
 
     @classmethod
     def of(cls, all_scores: Sequence[Scores]) -> Iterator["Patients"]:
-        for scores in (one for one in all_scores if not one.variant and not one.target.outlined):
+        for scores in (one for one in all_scores if not one.variant and not one.task.outlined):
             for split, slides in scores.slides.groupby("split"):
                 if len(rows := scores.rows("patient", slides)):
                     lead, close = scores.calls("patient", rows)
@@ -61,7 +61,7 @@ class Patients:
 
     @property
     def classes(self) -> np.ndarray:
-        return np.array(self.scores.target.classes, object)
+        return np.array(self.scores.task.classes, object)
 
     def against_rest(self) -> dict[str, pd.DataFrame]:
         return {self.classes[number]: own for number, own in self.scores.against_rest(self.rows).items()}
@@ -102,7 +102,7 @@ class Patients:
         records: list[dict[str, Any]] = []
         for grouping, rows in self.groupings(outcomes).items():
             about = {"groups": grouping, "no_outcome": int((~self.rows.patient.isin(outcomes.index)).sum())}
-            if not self.scores.target.is_binary:
+            if not self.scores.task.is_binary:
                 counts = {"patients": len(rows), "events": rows.event.sum(), "note": ""}
                 records.append(
                     about | counts | {"class": "", "logrank_p": survival.logrank_p(rows, rows.group.to_numpy())}

@@ -11,12 +11,12 @@ import pandas as pd
 from monai_apps.base.cells import as_number, column_name
 from monai_apps.base.errors import UserError, listed, some
 from monai_apps.base.progress import say
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.cohort.tables import read_table
 from monai_apps.evaluation.scores import Scores, cohort_scores
 from monai_apps.results.tile_scores import TileScores
 from monai_apps.stats.class_calibration import BAND_COLUMNS
-from monai_apps.tasks.task import BIOMARKERS, BUILT_IN, Target, name_for, target_of
+from monai_apps.tasks.task import BIOMARKERS, BUILT_IN, Task, name_for, task_of
 from monai_apps.tiling.selection import TISSUE
 
 STATUSES = ("ok", "no_call", "failed")
@@ -50,9 +50,9 @@ class PredictionsFile:
         return cls(path, table.assign(status=table.status.str.casefold()))
 
     @property
-    def targets(self) -> dict[str, Target]:
+    def tasks(self) -> dict[str, Task]:
         """By the models' names. Nothing for a table with no model column."""
-        targets: dict[str, Target] = {}
+        tasks: dict[str, Task] = {}
         named = self.table.filter(["model", "classes"]).drop_duplicates() if "model" in self.table else pd.DataFrame()
         for number, row in named.to_dict("index").items():
             if row["model"] not in BUILT_IN and not row.get("classes"):
@@ -60,20 +60,20 @@ class PredictionsFile:
                     f"{self.path}: row {number}: the model must be one of {', '.join(BUILT_IN)}, or else a column "
                     "'classes' must list its classes, as in wildtype|mutant"
                 )
-            if targets.setdefault(row["model"], target := target_of(row)) != target:
-                raise UserError(f"{self.path}: {target.name} stands with different classes; predict with one bundle")
-        return targets
+            if tasks.setdefault(row["model"], task := task_of(row)) != task:
+                raise UserError(f"{self.path}: {task.name} stands with different classes; predict with one bundle")
+        return tasks
 
-    def scores(self, cases: Sequence[Case]) -> list[Scores]:
+    def scores(self, entries: Sequence[SlideEntry]) -> list[Scores]:
         """`cases` have the labels of `targets`."""
-        path, table, targets = self.path, self.table, self.targets
+        path, table, tasks = self.path, self.table, self.tasks
         if "model" not in table:
-            targets = {name: one for name, one in BIOMARKERS.items() if any(case.has_label(one) for case in cases)}
-            if len(targets) != 1 or "classes" in table:
+            tasks = {name: one for name, one in BIOMARKERS.items() if any(entry.has_label(one) for entry in entries)}
+            if len(tasks) != 1 or "classes" in table:
                 raise UserError(f"{path}: no model column; add one that names the label's column, such as braf")
-            table = table.assign(model=next(iter(targets)))
-        parsed = self.parsed(table, targets)
-        if strangers := sorted(set(table.slide_id) - (known := {case.slide_id for case in cases})):
+            table = table.assign(model=next(iter(tasks)))
+        parsed = self.parsed(table, tasks)
+        if strangers := sorted(set(table.slide_id) - (known := {entry.slide_id for entry in entries})):
             # A results folder may hold several cohorts. In another tool's table, these are more likely misspelt.
             if "model_version" not in table or (table := table[table.slide_id.isin(known)]).empty:
                 raise UserError(
@@ -86,28 +86,28 @@ class PredictionsFile:
                 raise UserError(
                     f"{path}: {len(versions)} different {model} bundles scored these slides; predict with one"
                 )
-            labelled = [case for case in cases if case.has_label(targets[model])]
-            if unlabelled := set(rows.slide_id) - {case.slide_id for case in labelled}:
+            labelled = [entry for entry in entries if entry.has_label(tasks[model])]
+            if unlabelled := set(rows.slide_id) - {entry.slide_id for entry in labelled}:
                 say(f"{model}: {len(unlabelled)} of {len(rows)} slides have no label in the manifest and are left out")
             own = {name: parsed[number] for number, name in rows.slide_id.items() if name not in unlabelled}
             if own:
-                scores += cohort_scores(targets[model], labelled, own, self.tiles(targets[model], own))
+                scores += cohort_scores(tasks[model], labelled, own, self.tiles(tasks[model], own))
         if not scores:
-            columns = ["annotation" if one.outlined else name for name, one in targets.items()]
+            columns = ["annotation" if one.outlined else name for name, one in tasks.items()]
             raise UserError(
                 f"{path}: the manifest labels none of these slides; fill in its {' or '.join(columns)} column"
             )
         return scores
 
-    def parsed(self, table: pd.DataFrame, targets: dict[str, Target]) -> dict[int, Row]:
+    def parsed(self, table: pd.DataFrame, tasks: dict[str, Task]) -> dict[int, Row]:
         """The rows by their numbers, with figures for text."""
         rows, problems, twice = {}, [], table.duplicated(["slide_id", "model"])
         for number, row in table.to_dict("index").items():
-            target = targets[row["model"]]
-            rule = {*target.columns("threshold"), *target.columns(BAND_COLUMNS[0]), *BAND_COLUMNS}
-            cells = {name: row.get(column_name(name), "") for name in ("score", *target.columns(), *sorted(rule))}
+            task = tasks[row["model"]]
+            rule = {*task.columns("threshold"), *task.columns(BAND_COLUMNS[0]), *BAND_COLUMNS}
+            cells = {name: row.get(column_name(name), "") for name in ("score", *task.columns(), *sorted(rule))}
             rows[number] = row | {name: as_probability(cell) for name, cell in cells.items()}
-            needed = target.columns() if row["status"] == "ok" and not target.outlined else []
+            needed = task.columns() if row["status"] == "ok" and not task.outlined else []
             checks = {
                 f"the status must be one of {', '.join(STATUSES)}": row["status"] not in STATUSES,
                 "this slide and model stand twice; keep one row": twice[number],
@@ -121,19 +121,19 @@ class PredictionsFile:
             raise UserError(f"{self.path}: {listed(problems)}")
         return rows
 
-    def tiles(self, target: Target, rows: dict[str, Row]) -> dict[str, TileScores]:
+    def tiles(self, task: Task, rows: dict[str, Row]) -> dict[str, TileScores]:
         found = {}
         for slide_id, row in rows.items():
             if row["status"] != "ok" or row.get("tumor_from") == TISSUE:  # A slide's label is no truth for its stroma.
                 continue
-            if (path := self.path.parent / slide_id / f"{target.name}_tiles.csv").is_file():
-                found[slide_id] = TileScores.from_table(target, pd.read_csv(path))
-            elif target.outlined:
+            if (path := self.path.parent / slide_id / f"{task.name}_tiles.csv").is_file():
+                found[slide_id] = TileScores.from_table(task, pd.read_csv(path))
+            elif task.outlined:
                 raise UserError(
                     f"{path}: no such file; TumorNet is judged on its tiles, so keep them beside the predictions"
                 )
         return found
 
 
-def read_scores(path: Path, cases: Sequence[Case]) -> list[Scores]:
-    return PredictionsFile.read(path).scores(cases)
+def read_scores(path: Path, entries: Sequence[SlideEntry]) -> list[Scores]:
+    return PredictionsFile.read(path).scores(entries)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.stats.auc import mean_auc
-from monai_apps.tasks.task import Target
+from monai_apps.tasks.task import Task
 
 PERMUTATIONS = 500
 # Both must hold: in a large cohort, a difference that could hardly mislead is significant too.
@@ -37,14 +37,12 @@ def check_sites(labels: np.ndarray, sites: Sequence[str]) -> dict[str, Any]:
     return counts | {"auc": area, "auc_by_chance": by_chance.mean(), "p": p, "flagged": flagged, "note": note}
 
 
-def site_table(cases: Sequence[Case], targets: Sequence[Target]) -> pd.DataFrame:
+def site_table(entries: Sequence[SlideEntry], tasks: Sequence[Task]) -> pd.DataFrame:
     """For each biomarker: all labelled patients, with an empty split, and then each split."""
     records = []
-    for target in targets:
-        labelled = [(c.patient_or_slide, c.split, c.site, c.label(target)) for c in cases if c.has_label(target)]
+    for task in tasks:
+        labelled = [(c.patient_or_slide, c.split, c.site, c.label(task)) for c in entries if c.has_label(task)]
         patients = pd.DataFrame(labelled, columns=["patient", "split", "site", "label"]).drop_duplicates("patient")
         for split, own in [("", patients), *patients[patients.split != ""].groupby("split")] if labelled else []:
-            records.append(
-                {"model": target.name, "split": split} | check_sites(own.label.to_numpy(), own.site.tolist())
-            )
+            records.append({"model": task.name, "split": split} | check_sites(own.label.to_numpy(), own.site.tolist()))
     return pd.DataFrame(records, columns=COLUMNS)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.evaluation.metrics import FIGURES, describe_gaps, measure
 from monai_apps.evaluation.scores import Scores
 from monai_apps.experiments.overview import MemberResults, auc_cell
@@ -32,7 +32,7 @@ def folds_of(member: MemberResults) -> list[str]:
     return sorted({name for name in member.metrics.variant if name.startswith("fold") and "_" not in name})
 
 
-def write_bap1_report(out: Path, members: Sequence[MemberResults], cases: Sequence[Case]) -> list[Path]:
+def write_bap1_report(out: Path, members: Sequence[MemberResults], entries: Sequence[SlideEntry]) -> list[Path]:
     members = [member for member in members if member.row("test", "slide")]
     sizes = [member for member in members if member.name != BASELINE]
     baseline = [member for member in members if member.name == BASELINE]
@@ -53,7 +53,7 @@ def write_bap1_report(out: Path, members: Sequence[MemberResults], cases: Sequen
     plot_tile_rocs(out / "figure4.png", main)
     plot_maps(out / "figure5.png", main, None)
     # This one shows tissue and names slides, so it is not among the files returned for MLflow.
-    plot_maps(out / "figure5_with_slides.png", main, {case.slide_id: case for case in cases})
+    plot_maps(out / "figure5_with_slides.png", main, {entry.slide_id: entry for entry in entries})
     plot_slide_rocs(out / "figures6_7.png", main)
     return [*(out / f"{name}.csv" for name in tables), *(out / f"figure{n}.png" for n in ("4", "5", "s6_7"))]
 
@@ -106,23 +106,23 @@ def plot_slide_rocs(path: Path, member: MemberResults) -> None:
     save_figure(figure, path, f"{member.title}: test slides", member.note)
 
 
-def plot_maps(path: Path, member: MemberResults, cases: dict[str, Case] | None) -> None:
+def plot_maps(path: Path, member: MemberResults, entries: dict[str, SlideEntry] | None) -> None:
     """The two stages side by side on test slides drawn by lot; with `cases`, beside the slides themselves."""
-    slides, target = member.scores[0].slides, member.scores[0].target
+    slides, task = member.scores[0].slides, member.scores[0].task
     tested = slides[slides.split == "test"]
     answered = tested[tested.status == "ok"]
     chosen = answered.sample(min(MAPPED_SLIDES, len(answered)), random_state=0)
-    figure, grid = new_figure(max(len(chosen), 1), 3 if cases else 2, (3.6, 2.8))
+    figure, grid = new_figure(max(len(chosen), 1), 3 if entries else 2, (3.6, 2.8))
     for axes in grid.flat:
         axes.set(xticks=[], yticks=[])
     for number, (panels, slide) in enumerate(zip(grid, chosen.itertuples(), strict=False), 1):
-        tiles = pd.read_csv(member.folder / "eval" / slide.slide_id / f"{target.name}_tiles.csv")
+        tiles = pd.read_csv(member.folder / "eval" / slide.slide_id / f"{task.name}_tiles.csv")
         boxes = boxes_of(tiles)
         (left, top), (right, bottom) = boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)
-        name = slide.slide_id if cases else f"test slide {number}"
-        panels[0].set_ylabel(f"{name}\ntruth: {target.classes[int(slide.label)]}", parse_math=False)
-        if cases:
-            overview = cases[slide.slide_id].survey().overview
+        name = slide.slide_id if entries else f"test slide {number}"
+        panels[0].set_ylabel(f"{name}\ntruth: {task.classes[int(slide.label)]}", parse_math=False)
+        if entries:
+            overview = entries[slide.slide_id].survey().overview
             box = np.divide([left, top, right, bottom], [overview.step_x, overview.step_y] * 2)
             panels[0].imshow(Image.fromarray(overview.pixels).crop(tuple(box)))
         for axes, stage, column in zip(panels[-2:], STAGES, ["probability_independent", "probability"], strict=True):
@@ -131,6 +131,6 @@ def plot_maps(path: Path, member: MemberResults, cases: dict[str, Case] | None) 
             image = axes.imshow(laid, COLOUR_MAP, vmin=0, vmax=1)
             axes.set_title(stage.capitalize() if number == 1 else "")
         if number == 1:
-            figure.colorbar(image, ax=grid[0], label=f"probability of {target.classes[1]}")
+            figure.colorbar(image, ax=grid[0], label=f"probability of {task.classes[1]}")
     title = f"{member.title}: {len(chosen)} of {len(tested)} test slides ({len(tested) - len(answered)} had no answer)"
     save_figure(figure, path, title, member.note)

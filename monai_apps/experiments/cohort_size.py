@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.experiments.overview import MemberResults
 from monai_apps.output.files import write_csv
 from monai_apps.reports.plots import new_figure, save_figure
@@ -16,7 +16,7 @@ from monai_apps.stats.power_law import MIN_SIZES, PowerLaw, fit_power_law
 TARGETS = (0.8, 0.9)
 
 
-def write_cohort_size_report(out: Path, members: Sequence[MemberResults], cases: Sequence[Case]) -> list[Path]:
+def write_cohort_size_report(out: Path, members: Sequence[MemberResults], entries: Sequence[SlideEntry]) -> list[Path]:
     measured = [(m.settings["train_slides"], row) for m in members if (row := m.row("test", "patient"))]
     points = pd.DataFrame(
         [(size, row.auc, row.auc_low, row.auc_high, row.no_call + row.failed) for size, row in measured],

@@ -37,7 +37,7 @@ class MemberResults:
 
     @property
     def title(self) -> str:
-        return f"{self.scores[0].target.title}, {self.name}"
+        return f"{self.scores[0].task.title}, {self.name}"
 
     @property
     def note(self) -> str:

@@ -14,7 +14,7 @@ from monai_apps.base.progress import say
 from monai_apps.bundle.config import recipe
 from monai_apps.bundle.loading import load_model
 from monai_apps.bundle.trained import TRAINING_CONFIG, read_trained
-from monai_apps.cohort.manifest import Case, inputs_of, read_manifest
+from monai_apps.cohort.manifest import SlideEntry, inputs_of, read_manifest
 from monai_apps.cohort.seen import SPLITS_FILE, refuse_shared
 from monai_apps.cohort.tables import read_table
 from monai_apps.evaluation.metrics import metrics_table, read_metrics
@@ -29,11 +29,11 @@ from monai_apps.output.ownership import claim, discard_matching
 from monai_apps.pipeline.batch import predict
 from monai_apps.reports.cohort.comparison import COMPARISON_FILES
 from monai_apps.reports.cohort.evaluation import flat_metrics
-from monai_apps.tasks.task import target_named
+from monai_apps.tasks.task import task_named
 from monai_apps.tracking.runs import Run
-from monai_apps.training.held_out import as_in_a_hospital
+from monai_apps.training.held_out import without_outlines
 from monai_apps.training.launch import merged_config, train
-from monai_apps.training.leaks import read_donor
+from monai_apps.training.leaks import read_source_bundle
 from monai_apps.training.settings import target_keys
 
 REPORTS = {"bap1": write_bap1_report, "cohort_size": write_cohort_size_report}
@@ -62,13 +62,13 @@ class Sweep:
         if self.plan.report not in (None, *REPORTS):
             raise UserError(f"{self.plan.name}: no report '{self.plan.report}'; choose from {', '.join(REPORTS)}")
         configs = [merged_config(one.model, one.overlays, one.settings) for one in self.plan.members]
-        self.targets = [target_named(*target_keys(config)) for config in configs]
-        if not all(target.is_binary for target in self.targets):
+        self.tasks = [task_named(*target_keys(config)) for config in configs]
+        if not all(task.is_binary for task in self.tasks):
             raise UserError("an experiment's tables are for two classes; for more, use melapath train and compare")
-        self.cases = self.read(self.manifest)
-        self.external_cases = [replace(case, split="external") for case in self.read(self.external)]
-        refuse_shared([case for case in self.cases if case.patient], self.external_cases)
-        with claim(self.out, SWEEP_FILES, inputs_of([*self.cases, *self.external_cases])):
+        self.entries = self.read(self.manifest)
+        self.external_entries = [replace(entry, split="external") for entry in self.read(self.external)]
+        refuse_shared([entry for entry in self.entries if entry.patient], self.external_entries)
+        with claim(self.out, SWEEP_FILES, inputs_of([*self.entries, *self.external_entries])):
             self.parent = self.open_parent()
             try:
                 results = self.train_and_report()
@@ -78,12 +78,12 @@ class Sweep:
             self.parent.end("FAILED" if self.failures else "FINISHED")
         return int(bool(self.failures) or any(member.metrics.failed.any() for member in results))
 
-    def read(self, manifest: Path | None) -> list[Case]:
+    def read(self, manifest: Path | None) -> list[SlideEntry]:
         settings = self.plan.members[0].settings
         if manifest is None:
             return []
         return read_manifest(
-            manifest, targets=self.targets, mpp=settings.get("mpp"), tumor_label=settings.get("tumor_label")
+            manifest, tasks=self.tasks, mpp=settings.get("mpp"), tumor_label=settings.get("tumor_label")
         )
 
     def open_parent(self) -> Run:
@@ -110,7 +110,7 @@ class Sweep:
         discard_matching(self.out, RESULT_FILES)
         shareable = write_overview(self.out, self.plan.title, results, self.failures)
         if self.plan.report:
-            shareable += REPORTS[self.plan.report](self.out, results, self.cases)
+            shareable += REPORTS[self.plan.report](self.out, results, self.entries)
         for file in shareable:
             self.parent.upload(file)
         self.parent.log(tags={"failed_members": ", ".join(self.failures) or "none"})
@@ -135,9 +135,9 @@ class Sweep:
         folder = self.out / member.name
         predictions = folder / "eval/predictions.csv"
         splits = read_table(predictions, ["slide_id"]).set_index("slide_id").split
-        held_out = [replace(case, split=splits[case.slide_id]) for case in self.cases if case.slide_id in splits]
+        held_out = [replace(entry, split=splits[entry.slide_id]) for entry in self.entries if entry.slide_id in splits]
         scores, metrics = read_scores(predictions, held_out), read_metrics(folder / "eval/metrics.csv")
-        if self.external_cases:
+        if self.external_entries:
             external = self.score_external(member)
             scores, metrics = scores + external, pd.concat([metrics, external_metrics := metrics_table(external)])
             run = Run(self.parent.client, read_trained(folder).mlflow_run)
@@ -151,7 +151,7 @@ class Sweep:
         return MemberResults(name=member.name, folder=folder, settings=settings, scores=scores, metrics=metrics)
 
     def score_external(self, member: Member) -> list[Scores]:
-        read_donor(self.out / member.name, independent=False).refuse_leak(self.external_cases)
+        read_source_bundle(self.out / member.name, independent=False).refuse_leak(self.external_entries)
         model, out = load_model(self.out / member.name), self.out / "external" / member.name
-        predict([as_in_a_hospital(case, model.finder) for case in self.external_cases], [model], out)
-        return read_scores(out / "predictions.csv", self.external_cases)
+        predict([without_outlines(entry, model.finder) for entry in self.external_entries], [model], out)
+        return read_scores(out / "predictions.csv", self.external_entries)

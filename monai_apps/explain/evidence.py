@@ -36,7 +36,7 @@ def tile_as_seen(reader: TileReader, cell: np.ndarray, stain: np.ndarray | None)
 @torch.no_grad()
 def log_odds(model: SlideModel, tiles: torch.Tensor, finding: int) -> np.ndarray:
     """Of the tile networks or, over a frozen encoder, of the heads among neighbours that look the same."""
-    bag, cells = model.reader.encode_batch(np.zeros((len(tiles), 2), int), tiles), torch.tensor(NEIGHBOURS)
+    bag, cells = model.pixel_encoder.encode_batch(np.zeros((len(tiles), 2), int), tiles), torch.tensor(NEIGHBOURS)
     logits = bag.logits
     if not logits.numel():
         by_heads = [
@@ -50,9 +50,9 @@ def log_odds(model: SlideModel, tiles: torch.Tensor, finding: int) -> np.ndarray
     return against_rest(logits, finding).mean(1).numpy() - zero
 
 
-def leaning(model: SlideModel, tile: torch.Tensor, finding: int) -> np.ndarray:
+def evidence_map(model: SlideModel, tile: torch.Tensor, finding: int) -> np.ndarray:
     """For each pixel of a uint8 tile, in log odds of the class `finding`."""
-    side, device = tile.shape[-1], model.reader.device
+    side, device = tile.shape[-1], model.pixel_encoder.device
     part = round(side / PARTS_ACROSS)
     mirrored = torch.tensor(np.pad(np.arange(part), ((side - part) // 2, (side - part + 1) // 2), "symmetric").tolist())
     starts = np.linspace(0, side - part, PLACES).round().astype(int).tolist()
@@ -73,4 +73,4 @@ def stain_of(model: SlideModel, survey: Survey, cells: np.ndarray) -> np.ndarray
         return replace(tiles, cells=cells)
 
     steps = [scored if isinstance(step, TumorRegion) else step for step in model.tile_steps]
-    return select_tiles(survey, model.reader.tiling, steps).stain
+    return select_tiles(survey, model.pixel_encoder.tiling, steps).stain

@@ -11,7 +11,7 @@ from scipy.stats import false_discovery_control
 from monai_apps.base.errors import NoCall, SlideError, UserError, remarks
 from monai_apps.base.progress import say, track
 from monai_apps.bundle.trained import bundle_parts
-from monai_apps.cohort.manifest import Case, inputs_of
+from monai_apps.cohort.manifest import SlideEntry, inputs_of
 from monai_apps.explain.registration import open_named, register, require_on_slide
 from monai_apps.outlines.regions import read_stained
 from monai_apps.output.files import write_csv
@@ -33,14 +33,14 @@ BOX_PLOTS = ("boxplots.png", "boxplots_[0-9]*.png")
 PANELS_ACROSS, PANELS_PER_FIGURE = 6, 36
 
 
-def stained_area(case: Case, he: Slide, label: str | None, checkerboard: Path) -> tuple[shapely.Geometry, str]:
-    if case.ihc_annotation is None:
+def stained_area(entry: SlideEntry, he: Slide, label: str | None, checkerboard: Path) -> tuple[shapely.Geometry, str]:
+    if entry.ihc_annotation is None:
         raise NoCall("no ihc_annotation")
     # A plain picture states no scale. If the row's is wrong for it, the alignment fails.
-    drawn_on = open_named(case.ihc_slide, None, case.mpp or case.fallback_mpp) if case.ihc_slide else he
-    stained = read_stained(case.ihc_annotation, label, drawn_on)
-    require_on_slide(stained.shape, drawn_on, case.ihc_annotation)
-    if case.ihc_slide is None:
+    drawn_on = open_named(entry.ihc_slide, None, entry.mpp or entry.fallback_mpp) if entry.ihc_slide else he
+    stained = read_stained(entry.ihc_annotation, label, drawn_on)
+    require_on_slide(stained.shape, drawn_on, entry.ihc_annotation)
+    if entry.ihc_slide is None:
         return stained.shape, remarks("drawn on the H&E slide", stained.remark)
     registration = register(he, drawn_on)
     registration.save_checkerboard(checkerboard)
@@ -52,14 +52,14 @@ def sides_of(tiles: pd.DataFrame) -> dict[str, pd.Series]:
     return {"outside": tiles.probability[~inside], "inside": tiles.probability[inside]}
 
 
-def compare_slide(case: Case, model: SlideModel, label: str | None, folder: Path) -> dict[str, Any]:
-    row: dict[str, Any] = {"slide_id": case.slide_id, "model": model.name, "status": "ok", "note": model.note}
+def compare_slide(entry: SlideEntry, model: SlideModel, label: str | None, folder: Path) -> dict[str, Any]:
+    row: dict[str, Any] = {"slide_id": entry.slide_id, "model": model.name, "status": "ok", "note": model.note}
     files = [folder / name for name in SLIDE_FILES]
     discard(files)
     try:
-        survey = case.survey()
-        stained, row["alignment"] = stained_area(case, survey.slide, label, files[0])
-        tiles = (prediction := model.predict(case, survey, model.score(survey))).tiles
+        survey = entry.survey()
+        stained, row["alignment"] = stained_area(entry, survey.slide, label, files[0])
+        tiles = (prediction := model.predict(entry, survey, model.score(survey))).tiles
         row |= {key: prediction.row()[key] for key in ("call", "reason", "caution")}
         cover = cover_of_boxes(stained, boxes_of(tiles))
         tiles = tiles.loc[:, :"probability"].assign(stained_fraction=cover)
@@ -73,7 +73,7 @@ def compare_slide(case: Case, model: SlideModel, label: str | None, folder: Path
         test = rank_sum(sides["inside"].to_numpy(), sides["outside"].to_numpy())
         return row | {"effect": test.effect, "p": test.p}
     except (SlideError, NoCall) as error:
-        say(f"{case.slide_id}: {error.status}: {error}")
+        say(f"{entry.slide_id}: {error.status}: {error}")
         return row | {"status": error.status, "reason": str(error)}
 
 
@@ -95,22 +95,25 @@ def plot_sides(out: Path, table: pd.DataFrame, note: str) -> None:
         save_figure(figure, out / name, f"By the stained area: {len(rows)} of {len(table)} slides", note)
 
 
-def compare_cohort(cases: Sequence[Case], models: Sequence[SlideModel], label: str | None, out: Path) -> int:
-    model, *others = [one for one in models if not one.target.outlined] or models
-    if others or not model.target.is_binary:
+def compare_cohort(entries: Sequence[SlideEntry], models: Sequence[SlideModel], label: str | None, out: Path) -> int:
+    model, *others = [one for one in models if not one.task.outlined] or models
+    if others or not model.task.is_binary:
         raise UserError(
             "an antibody stains one finding; give one --model of two classes, and a TumorNet if it holds none"
         )
-    if not any(case.ihc_annotation for case in cases):
+    if not any(entry.ihc_annotation for entry in entries):
         raise UserError("no slide has an ihc_annotation; add that column to the manifest")
-    slide_ids = [case.slide_id for case in cases]
-    inputs = [*inputs_of(cases), *bundle_parts(one.root for one in models)]
+    slide_ids = [entry.slide_id for entry in entries]
+    inputs = [*inputs_of(entries), *bundle_parts(one.root for one in models)]
     with claim(out, ["overlap.csv", *BOX_PLOTS, *in_folders(slide_ids, SLIDE_FILES)], inputs):
         listed = SlideTable(out / "overlap.csv", COLUMNS)
-        cases = listed.without_archived(cases)
-        listed.withdraw(listed.rows.slide_id.isin([case.slide_id for case in cases]))
+        entries = listed.without_archived(entries)
+        listed.withdraw(listed.rows.slide_id.isin([entry.slide_id for entry in entries]))
         discard_matching(out, BOX_PLOTS)
-        rows = [compare_slide(case, model, label, out / case.slide_id) for case in track(cases, len(cases), "Overlap")]
+        rows = [
+            compare_slide(entry, model, label, out / entry.slide_id)
+            for entry in track(entries, len(entries), "Overlap")
+        ]
         table = listed.joined(pd.DataFrame(rows, columns=COLUMNS)).astype(dict.fromkeys(["p", "p_adjusted"], float))
         tested = table.p.notna()
         table.loc[tested, "p_adjusted"] = false_discovery_control(table.p[tested])

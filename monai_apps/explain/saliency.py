@@ -14,8 +14,8 @@ from PIL import Image
 from monai_apps.base.errors import NoCall, SlideError
 from monai_apps.base.progress import say, track
 from monai_apps.bundle.trained import bundle_parts
-from monai_apps.cohort.manifest import Case, inputs_of
-from monai_apps.explain.evidence import against_rest, leaning, tile_as_seen
+from monai_apps.cohort.manifest import SlideEntry, inputs_of
+from monai_apps.explain.evidence import against_rest, evidence_map, tile_as_seen
 from monai_apps.explain.saliency_sheet import Explained, write_sheet
 from monai_apps.nuclei.objects import Segmenter, Window
 from monai_apps.nuclei.segment import KINDS
@@ -41,7 +41,7 @@ def sheets_of(model: str) -> list[str]:
 
 def log_odds_of(model: SlideModel, bag: Bag, cell: np.ndarray, finding: int = 1) -> LogOdds:
     """A tile's log odds as a function of its pixels (0 to 255): the mean over the folds, with its neighbours fixed."""
-    encoder, place = model.reader, int(np.flatnonzero((bag.cells == cell).all(1))[0])
+    encoder, place = model.pixel_encoder, int(np.flatnonzero((bag.cells == cell).all(1))[0])
 
     def forward(tiles: torch.Tensor) -> torch.Tensor:
         inputs = encoder.prepare(tiles)
@@ -95,27 +95,27 @@ class Explainer:
     steps: int
     samples: int
 
-    def run(self, cases: Sequence[Case]) -> int:
+    def run(self, entries: Sequence[SlideEntry]) -> int:
         records: list[dict[str, Any]] = []
         slides = []
         for model in self.models:
-            for network in model.reader.networks:
+            for network in model.pixel_encoder.networks:
                 network.requires_grad_(False)
         sheets = [pattern for model in self.models for pattern in sheets_of(model.name)]
-        writes = ["nuclear_share.csv", "slides.csv", *in_folders([case.slide_id for case in cases], sheets)]
-        inputs = [*inputs_of(cases), *bundle_parts(model.root for model in self.models)]
+        writes = ["nuclear_share.csv", "slides.csv", *in_folders([entry.slide_id for entry in entries], sheets)]
+        inputs = [*inputs_of(entries), *bundle_parts(model.root for model in self.models)]
         with claim(self.out, writes, inputs):
-            listed, wanted = SlideTable(self.out / "slides.csv", SLIDE_COLUMNS), len(cases) * len(self.models)
-            cases = listed.without_archived(cases)
-            all_shares = self.without_outdated(cases, listed)
-            for case, model in ((case, model) for case in cases for model in self.models):
+            listed, wanted = SlideTable(self.out / "slides.csv", SLIDE_COLUMNS), len(entries) * len(self.models)
+            entries = listed.without_archived(entries)
+            all_shares = self.without_outdated(entries, listed)
+            for entry, model in ((entry, model) for entry in entries for model in self.models):
                 status, reason = "ok", ""
                 try:
-                    records += self.explain(case, model)
+                    records += self.explain(entry, model)
                 except (SlideError, NoCall) as error:
                     status, reason = error.status, str(error)
-                    say(f"{case.slide_id}, {model.name}: {status}: {reason}")
-                slides.append([case.slide_id, model.name, status, reason, model.note, case.scan])
+                    say(f"{entry.slide_id}, {model.name}: {status}: {reason}")
+                slides.append([entry.slide_id, model.name, status, reason, model.note, entry.scan])
             table = pd.DataFrame(records, columns=COLUMNS)
             all_shares.write(table.round(4))
             listed.write(pd.DataFrame(slides, columns=SLIDE_COLUMNS))
@@ -128,10 +128,10 @@ class Explainer:
         say(f"Shares: {self.out / 'nuclear_share.csv'}. The sheets are in each slide's folder.")
         return int(sum(row[2] != SlideError.status for row in slides) < wanted)
 
-    def without_outdated(self, cases: Sequence[Case], listed: SlideTable) -> SlideTable:
+    def without_outdated(self, entries: Sequence[SlideEntry], listed: SlideTable) -> SlideTable:
         """What this run does again goes, and so does any model's sheet of a slide that has been replaced."""
         all_shares = SlideTable(self.out / "nuclear_share.csv", COLUMNS)
-        scans = {case.slide_id: case.scan for case in cases}
+        scans = {entry.slide_id: entry.scan for entry in entries}
         outdated = {(slide_id, model.name) for slide_id in scans for model in self.models}
         for row in listed.rows.dropna(subset="scan").itertuples():
             if scans.get(row.slide_id) not in (None, row.scan):
@@ -142,20 +142,20 @@ class Explainer:
             discard_matching(self.out / slide_id, sheets_of(model))
         return all_shares
 
-    def explain(self, case: Case, model: SlideModel) -> list[dict[str, Any]]:
+    def explain(self, entry: SlideEntry, model: SlideModel) -> list[dict[str, Any]]:
         """A slide with no call is explained too, if it has scored tiles; the sheet's title says so."""
-        sheet = self.out / case.slide_id / f"{model.name}_saliency.png"
-        scored = model.score(survey := case.survey())
+        sheet = self.out / entry.slide_id / f"{model.name}_saliency.png"
+        scored = model.score(survey := entry.survey())
         assert isinstance(scored.tiles, Tiles)
-        prediction = model.predict(case, survey, scored)
+        prediction = model.predict(entry, survey, scored)
         ranked = prediction.tiles.sort_values("probability", ascending=False, kind="stable")
         if ranked.empty:
             raise NoCall(prediction.reason)
         highest = min(self.tiles, -(-len(ranked) // 2))
         ends = pd.concat([ranked[:highest].assign(end="highest"), ranked[highest:][-self.tiles :].assign(end="lowest")])
-        reader, rows, explained = TileReader(survey.slide, model.reader.tiling), [], []
-        device, called = model.reader.device, called_in(prediction.row())
-        for tile in track(ends.itertuples(), len(ends), f"{case.slide_id}, tiles"):
+        reader, rows, explained = TileReader(survey.slide, model.pixel_encoder.tiling), [], []
+        device, called = model.pixel_encoder.device, called_in(prediction.row())
+        for tile in track(ends.itertuples(), len(ends), f"{entry.slide_id}, tiles"):
             cells = np.array([[tile.col, tile.row]])
             pixels = tile_as_seen(reader, cells[0], scored.tiles.stain)
             forward, masks, maps = (
@@ -165,18 +165,23 @@ class Explainer:
             )
             # Gradients take about four times the memory of a prediction.
             batch = max(
-                2, model.reader.batch_size // (4 if device.type == "cuda" else 1) // max(1, len(model.scorer.folds))
+                2,
+                model.pixel_encoder.batch_size
+                // (4 if device.type == "cuda" else 1)
+                // max(1, len(model.scorer.folds)),
             )
             for name, level in BASELINES.items():
                 maps[name] = attribute(forward, pixels.to(device), level, self.steps, self.samples, batch)
                 place = {key: getattr(tile, key) for key in ("end", "col", "row", "probability")}
                 share = shares(maps[name], (pixels.float() - level).abs().sum(0).numpy(), masks)
-                rows.append({"slide_id": case.slide_id, "model": model.name, "baseline": name} | place | share)
+                rows.append({"slide_id": entry.slide_id, "model": model.name, "baseline": name} | place | share)
                 rows[-1]["segmenter"] = self.segmenter.name
             label = f"{tile.end}: {tile.probability:.2f}\ncol {tile.col}, row {tile.row}"
-            explained.append(Explained(label, pixels.permute(1, 2, 0).numpy(), leaning(model, pixels, called), maps))
-        title = f"{case.slide_id}, {model.name}: {in_words(prediction.row())}"
-        write_sheet(sheet, title, model.note, model.target.phrase(called), reader.tiling.tile_um, explained)
+            explained.append(
+                Explained(label, pixels.permute(1, 2, 0).numpy(), evidence_map(model, pixels, called), maps)
+            )
+        title = f"{entry.slide_id}, {model.name}: {in_words(prediction.row())}"
+        write_sheet(sheet, title, model.note, model.task.phrase(called), reader.tiling.tile_um, explained)
         return rows
 
 

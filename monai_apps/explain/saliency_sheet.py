@@ -26,11 +26,11 @@ TICKS = {0.01: "1%", 0.1: "10%", 0.5: "50%", 0.9: "90%", 0.99: "99%"}
 class Explained:
     label: str
     pixels: np.ndarray
-    leaning: np.ndarray
+    evidence_map: np.ndarray
     maps: dict[str, np.ndarray]
 
 
-def leaning_colours(log_odds: np.ndarray) -> np.ndarray:
+def evidence_colours(log_odds: np.ndarray) -> np.ndarray:
     """RGBA from 0 to 1."""
     colours = np.where(log_odds[..., None] > 0, to_rgb(FOR), to_rgb(AGAINST))
     return np.dstack([colours, OPACITY * (np.abs(log_odds) / FULL_COLOUR).clip(max=1)])
@@ -53,7 +53,7 @@ def write_sheet(path: Path, title: str, note: str, finding: str, tile_um: float,
             panels[0].set_ylabel(tile.label)
             draw_scale_bar(panels[0], tile_um)
             panels[1].imshow(tile.pixels.mean(-1), "gray", vmin=-60, vmax=220)
-            panels[1].imshow(leaning_colours(tile.leaning))
+            panels[1].imshow(evidence_colours(tile.evidence_map))
             for alone, over, (baseline, values) in zip(panels[2::2], panels[3::2], tile.maps.items(), strict=True):
                 size = gaussian_filter(np.abs(values), max(0.6, len(values) / 200))
                 size = (size / (np.quantile(size, 0.99) or 1)).clip(max=1)

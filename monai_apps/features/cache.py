@@ -17,7 +17,8 @@ from monai_apps.runtime.bag import Bag
 from monai_apps.runtime.encoder import TileEncoder
 from monai_apps.tiling.selection import Tiles
 
-TENSORS = ("logits", "features", "looks")
+TENSORS = {"logits": "logits", "features": "features", "appearance": "looks"}
+"""For each field of a bag, the name of its tensor in a cached file."""
 
 
 class CachedEncoder(TileEncoder):
@@ -53,7 +54,8 @@ class CachedEncoder(TileEncoder):
                 cells = cells[~np.isin(cells @ place, earlier.cells @ place)]
         new = super().encode(replace(tiles, cells=cells))
         bag = Bag.joined([*parts, new] if len(new.cells) else parts)
-        tensors = {name: getattr(bag, name) for name in TENSORS} | {"cells": torch.tensor(bag.cells).contiguous()}
+        tensors = {stored: getattr(bag, name) for name, stored in TENSORS.items()}
+        tensors["cells"] = torch.tensor(bag.cells).contiguous()
         with replacing(path) as partial:
             partial.write_bytes(safetensors.torch.save(tensors, {"remark": new.remark}))
         return path
@@ -77,5 +79,5 @@ class CachedBag:
 
 def read_bag(path: Path) -> Bag:
     with safetensors.safe_open(path, "pt") as file:
-        tensors = {name: file.get_tensor(name) for name in TENSORS}
+        tensors = {name: file.get_tensor(stored) for name, stored in TENSORS.items()}
         return Bag(file.get_tensor("cells").numpy(), remark=file.metadata()["remark"], **tensors)

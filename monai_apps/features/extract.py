@@ -17,7 +17,7 @@ from monai_apps.base.digests import digest
 from monai_apps.base.errors import NoCall, SlideError, UserError, remarks
 from monai_apps.base.progress import say, track
 from monai_apps.cohort.assemble import relative
-from monai_apps.cohort.manifest import FURTHER_FILES, SOURCES, Case, inputs_of, name_key
+from monai_apps.cohort.manifest import FURTHER_FILES, SOURCES, SlideEntry, inputs_of, name_key
 from monai_apps.cohort.tables import read_table
 from monai_apps.features.files import READING, TEN_X_MPP
 from monai_apps.features.imported import ImportedFeatures
@@ -44,66 +44,66 @@ class Extractor:
     layout: str
     out: Path
 
-    def run(self, cases: Sequence[Case]) -> int:
+    def run(self, entries: Sequence[SlideEntry]) -> int:
         """Returns the exit status. The folder's tables keep the slides of earlier runs."""
         if self.layout not in LAYOUTS:
             raise UserError(f"--layout {self.layout}: give {' or '.join(LAYOUTS)}")
-        files = [glob.escape(f"{case.slide_id}.h5") for case in cases]
-        with claim(self.out, [*TABLES, RECORD, *files], inputs_of(cases)):
+        files = [glob.escape(f"{entry.slide_id}.h5") for entry in entries]
+        with claim(self.out, [*TABLES, RECORD, *files], inputs_of(entries)):
             network = load_encoder(self.backbone, self.tiling.tile_px, self.pretrained or True)
             self.kind = ImportedFeatures.of(network, self.backbone, self.tiling)
             self.encoder = TileEncoder(network, self.tiling, default_device(), ToUnitRange())
             self.settings = digest(READING, self.kind.checksum, asdict(self.tiling), self.layout)
-            self.refuse_mixture(cases)
+            self.refuse_mixture(entries)
             write_text(self.out / RECORD, json.dumps(self.settings))
-            results = [self.extract(case) for case in track(cases, len(cases), "Encoding")]
-            self.write_tables(cases, results)
+            results = [self.extract(entry) for entry in track(entries, len(entries), "Encoding")]
+            self.write_tables(entries, results)
         counts = ", ".join(f"{n} {status}" for status, n in Counter(own["status"] for own in results).items())
         print(f"{counts}; {self.kind}: {self.out / TABLES[0]}")
         return int(any(own["status"] == SlideError.status for own in results))
 
-    def refuse_mixture(self, cases: Sequence[Case]) -> None:
+    def refuse_mixture(self, entries: Sequence[SlideEntry]) -> None:
         record = self.out / RECORD
         if record.is_file() and json.loads(record.read_bytes()) != self.settings and any(self.out.glob("[!.]*.h5")):
             raise UserError(f"{self.out}: holds features made with other settings; choose another --out")
-        for case in cases:
-            earlier = self.receipt(case).read(None) or {}
-            patients = {name_key(patient) for patient in (case.patient, earlier.get("patient", "")) if patient}
-            if len(patients) > 1 and case.scan not in (None, earlier["scan"]):
+        for entry in entries:
+            earlier = self.receipt(entry).read(None) or {}
+            patients = {name_key(patient) for patient in (entry.patient, earlier.get("patient", "")) if patient}
+            if len(patients) > 1 and entry.scan not in (None, earlier["scan"]):
                 raise UserError(
-                    f"{case.where}: {self.out / case.slide_id}.h5 is of another slide, of patient "
+                    f"{entry.where}: {self.out / entry.slide_id}.h5 is of another slide, of patient "
                     f"'{earlier['patient']}'; give this one another slide_id"
                 )
 
-    def receipt(self, case: Case) -> Receipt:
-        return Receipt(self.out / f".{case.slide_id}.json")
+    def receipt(self, entry: SlideEntry) -> Receipt:
+        return Receipt(self.out / f".{entry.slide_id}.json")
 
-    def extract(self, case: Case) -> dict[str, Any]:
+    def extract(self, entry: SlideEntry) -> dict[str, Any]:
         path, receipt, inputs = (
-            self.out / f"{case.slide_id}.h5",
-            self.receipt(case),
-            digest(case.fingerprint(), self.settings),
+            self.out / f"{entry.slide_id}.h5",
+            self.receipt(entry),
+            digest(entry.fingerprint(), self.settings),
         )
         if result := receipt.read(inputs):
             return result
-        if not os.path.exists(case.slide) and (result := receipt.read(None)):  # noqa: PTH110 (never raises)
-            say(f"{case.slide_id}: {case.slide} is no longer there; its features stay")
+        if not os.path.exists(entry.slide) and (result := receipt.read(None)):  # noqa: PTH110 (never raises)
+            say(f"{entry.slide_id}: {entry.slide} is no longer there; its features stay")
             return result
         discard([receipt.path, path])
         try:
-            tiles = select_tiles(survey := case.survey(), self.tiling, [])
+            tiles = select_tiles(survey := entry.survey(), self.tiling, [])
             bag = self.encoder.encode(tiles)
             if not len(bag.cells):
                 raise NoCall("no whole tile of tissue")
             if not bag.features.isfinite().all():
                 raise SlideError("the encoder gives NaN or infinite features; choose another --backbone")
         except (SlideError, NoCall) as error:
-            say(f"{case.slide_id}: {error.status}: {error}")
+            say(f"{entry.slide_id}: {error.status}: {error}")
             return {"status": error.status, "reason": str(error), "tiles": 0}
         features = bag.features[:, 0].numpy()
-        self.write_file(path, features, tiles.grid.boxes(bag.cells), survey.slide, case.slide_id)
+        self.write_file(path, features, tiles.grid.boxes(bag.cells), survey.slide, entry.slide_id)
         result = {"status": "ok", "reason": remarks(bag.remark, survey.slide.remark), "tiles": len(features)}
-        result |= {"embedding": features.mean(0, float).round(6).tolist(), "patient": case.patient, "scan": case.scan}
+        result |= {"embedding": features.mean(0, float).round(6).tolist(), "patient": entry.patient, "scan": entry.scan}
         receipt.write(inputs, result, [path])
         return result
 
@@ -131,18 +131,18 @@ class Extractor:
                 level0_height=slide.height,
             )
 
-    def write_tables(self, cases: Sequence[Case], results: Sequence[dict[str, Any]]) -> None:
+    def write_tables(self, entries: Sequence[SlideEntry], results: Sequence[dict[str, Any]]) -> None:
         """A slide with no features stays in the manifest, so that a study counts it."""
-        manifests = {case.manifest for case in cases if case.manifest}
+        manifests = {entry.manifest for entry in entries if entry.manifest}
         given = {path: read_table(path, [], SOURCES).to_dict("index") for path in manifests}
         cohort, embeddings, slides = [], [], []
-        for case, result in zip(cases, results, strict=True):
-            names = {"slide_id": case.slide_id, "patient": case.patient}
-            paths = {name: file for name in ("slide", "annotation", *FURTHER_FILES) if (file := getattr(case, name))}
+        for entry, result in zip(entries, results, strict=True):
+            names = {"slide_id": entry.slide_id, "patient": entry.patient}
+            paths = {name: file for name in ("slide", "annotation", *FURTHER_FILES) if (file := getattr(entry, name))}
             own = names | {name: relative(file, self.out) for name, file in paths.items()}
-            own |= {"features": f"{case.slide_id}.h5" * ("embedding" in result)}
-            own |= {"mpp": str(case.given_mpp)} if case.given_mpp else {}
-            cohort.append(own | (given[case.manifest][case.row] if case.manifest else {}) | own)
+            own |= {"features": f"{entry.slide_id}.h5" * ("embedding" in result)}
+            own |= {"mpp": str(entry.given_mpp)} if entry.given_mpp else {}
+            cohort.append(own | (given[entry.manifest][entry.row] if entry.manifest else {}) | own)
             slides.append(names | {key: result[key] for key in ("status", "reason", "tiles")})
             if "embedding" in result:
                 embeddings.append(names | {f"feature_{n}": value for n, value in enumerate(result["embedding"])})
@@ -151,5 +151,5 @@ class Extractor:
             if path.is_file():
                 table = pd.read_csv(path, dtype=str, keep_default_na=False).map(unescape)
                 table = table.astype(dict.fromkeys(table.filter(regex=r"^feature_\d+$"), float))
-                earlier = table[~table.slide_id.isin([case.slide_id for case in cases])].to_dict("records")
+                earlier = table[~table.slide_id.isin([entry.slide_id for entry in entries])].to_dict("records")
             write_csv(path, pd.DataFrame([*earlier, *rows]) if earlier or rows else pd.DataFrame(columns=[*names]))

@@ -18,21 +18,21 @@ TOLERANCES = [0.03] * 3 + [
 ]
 
 
-def looks_of(tiles: torch.Tensor) -> torch.Tensor:
+def appearance_of(tiles: torch.Tensor) -> torch.Tensor:
     """For tiles from 0 to 255: their mean colour, and at each scale the strength and shape of their detail.
 
     Stored bundles hold statistics of these numbers, so a change here is a new format version.
     """
     red, green, blue = F.avg_pool2d(tiles / 255, max(1, tiles.shape[-1] // WORKING_PX)).unbind(1)
     image = torch.stack([(red + green + blue) / 3, red - green, blue - green], 1)
-    looks = [image.mean((2, 3))]
+    appearance = [image.mean((2, 3))]
     for _ in range(SCALES):
         detail = (image - F.avg_pool2d(image, 3, 1, 1, count_include_pad=False)).flatten(2)
         strength = detail.square().mean(2).sqrt() + 2e-3
         grey = detail[:, :1] / strength[:, :1, None]
-        looks += [strength.log(), grey.abs().mean(2), grey.pow(3).mean(2).asinh()]
+        appearance += [strength.log(), grey.abs().mean(2), grey.pow(3).mean(2).asinh()]
         image = F.avg_pool2d(image, 2)
-    return torch.cat(looks, 1)
+    return torch.cat(appearance, 1)
 
 
 def unit_of(distances: torch.Tensor) -> torch.Tensor:
@@ -52,9 +52,9 @@ class Familiarity:
         unscaled = cls(training.mean(0), torch.linalg.cholesky(covariance).inverse().float().contiguous())
         return replace(unscaled, whitening=unscaled.whitening / unit_of(unscaled.strangeness(validation)))
 
-    def strangeness(self, looks: torch.Tensor) -> torch.Tensor:
+    def strangeness(self, appearance: torch.Tensor) -> torch.Tensor:
         """A Mahalanobis distance; above 1 a tile is unlike training."""
-        return ((looks - self.mean) @ self.whitening.T).norm(dim=1)
+        return ((appearance - self.mean) @ self.whitening.T).norm(dim=1)
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class FeatureFamiliarity:
 class Familiarities:
     """What a bundle knows of its training tiles: their looks, a frozen encoder's features of them, or both."""
 
-    looks: Familiarity | None
+    appearance: Familiarity | None
     features: FeatureFamiliarity | None = None
 
     @classmethod
@@ -92,10 +92,10 @@ class Familiarities:
 
     @property
     def stored(self) -> dict[str, torch.Tensor]:
-        return {name: value for part in (self.looks, self.features) if part for name, value in vars(part).items()}
+        return {name: value for part in (self.appearance, self.features) if part for name, value in vars(part).items()}
 
-    def strangeness(self, looks: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
-        if self.looks and looks.numel():
-            return self.looks.strangeness(looks)
+    def strangeness(self, appearance: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+        if self.appearance and appearance.numel():
+            return self.appearance.strangeness(appearance)
         assert self.features
         return self.features.strangeness(features)

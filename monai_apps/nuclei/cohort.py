@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import false_discovery_control
 
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.cohort.splits import draw_folds
 from monai_apps.nuclei.slide import ALL_FEATURES, LYMPHOCYTE_SHARE, Sums, count_of, means
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS
@@ -25,17 +25,19 @@ TEST_COLUMNS = [
 ]
 
 
-def patient_features(cases: Sequence[Case], sums: Mapping[str, Sums]) -> pd.DataFrame:
+def patient_features(entries: Sequence[SlideEntry], sums: Mapping[str, Sums]) -> pd.DataFrame:
     """One row for each patient, kind of object and region. A patient's objects are pooled over their slides."""
     parts = [
-        {"patient": case.patient_or_slide, "objects_of": kind, "region": region, **own}
-        for case in cases
-        for kind, regions in sums.get(case.slide_id, {}).items()
+        {"patient": entry.patient_or_slide, "objects_of": kind, "region": region, **own}
+        for entry in entries
+        for kind, regions in sums.get(entry.slide_id, {}).items()
         for region, own in regions.items()
     ]
     labels: dict[str, dict[str, str]] = {}
-    for case in cases:
-        labels.setdefault(case.patient_or_slide, {}).update(case.labels | ({"split": case.split} if case.split else {}))
+    for entry in entries:
+        labels.setdefault(entry.patient_or_slide, {}).update(
+            entry.labels | ({"split": entry.split} if entry.split else {})
+        )
     totals = pd.DataFrame(parts).groupby(["patient", "objects_of", "region"]).sum(min_count=1) if parts else None
     records = [
         {"patient": patient, "objects": kind, "region": region, "tiles": int(own["tiles"]), "count": count_of(own)}

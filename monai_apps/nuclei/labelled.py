@@ -11,7 +11,7 @@ from PIL import Image
 from skimage.measure import label
 
 from monai_apps.base.errors import SlideError
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.nuclei.drawn import Drawn, rasterised, read_drawn
 from monai_apps.nuclei.objects import MIN_AREA_UM2, Window
 from monai_apps.nuclei.segment import MPP
@@ -31,7 +31,7 @@ AREAS = f"outline each area, up to {LONGEST_UM} µm wide, in which every nucleus
 
 @dataclass(frozen=True)
 class Picture:
-    case: Case
+    entry: SlideEntry
     pixels: np.ndarray
     labels: np.ndarray
     """A number for each nucleus, 0 between them, and `UNLABELLED` where nobody looked."""
@@ -67,7 +67,7 @@ def picture_in(slide: Slide, box: np.ndarray) -> np.ndarray:
     return Window.around(slide, box, 0).pixels
 
 
-def areas_of(case: Case, slide: Slide, drawn: Drawn) -> list[Picture]:
+def areas_of(entry: SlideEntry, slide: Slide, drawn: Drawn) -> list[Picture]:
     """With no outline round them, the nuclei are all those of the picture."""
     whole, pictures = shapely.box(0, 0, *slide.size), []
     centres = np.array([ring.mean(0) for ring in drawn.nuclei])
@@ -86,7 +86,7 @@ def areas_of(case: Case, slide: Slide, drawn: Drawn) -> list[Picture]:
         labels = rasterised([(ring - box[:2]) * scale for ring in drawn.nuclei], pixels.shape)
         x, y = (np.indices(labels.shape)[::-1].T + 0.5).T / scale[:, None, None] + box[:2, None, None]
         pictures.append(
-            Picture(case, pixels, np.where(shapely.contains_xy(part, x, y), labels, UNLABELLED), drawn.remark)
+            Picture(entry, pixels, np.where(shapely.contains_xy(part, x, y), labels, UNLABELLED), drawn.remark)
         )
     inside = shapely.contains_xy(area, *centres.T).mean()
     if inside < 0.5:
@@ -94,13 +94,13 @@ def areas_of(case: Case, slide: Slide, drawn: Drawn) -> list[Picture]:
     return pictures
 
 
-def pictures_of(case: Case) -> list[Picture]:
-    assert case.nuclei
-    slide = open_slide(case.slide, case.mpp, case.fallback_mpp, case.scene)
+def pictures_of(entry: SlideEntry) -> list[Picture]:
+    assert entry.nuclei
+    slide = open_slide(entry.slide, entry.mpp, entry.fallback_mpp, entry.scene)
     Grid.over(slide, Tiling(299 * MPP, 299))  # Refuses a scan that is too coarse.
-    if case.nuclei.suffix.lower() not in READERS:
-        return areas_of(case, slide, read_drawn(case.nuclei, slide))
+    if entry.nuclei.suffix.lower() not in READERS:
+        return areas_of(entry, slide, read_drawn(entry.nuclei, slide))
     pixels = picture_in(slide, np.array([0, 0, *slide.size], float))
-    labels, remark = read_labels(case.nuclei, slide)
+    labels, remark = read_labels(entry.nuclei, slide)
     rows, cols = ((np.arange(new) + 0.5) * old / new for new, old in zip(pixels.shape, labels.shape, strict=False))
-    return [Picture(case, pixels, labels[np.ix_(rows.astype(int), cols.astype(int))], remark)]
+    return [Picture(entry, pixels, labels[np.ix_(rows.astype(int), cols.astype(int))], remark)]

@@ -8,7 +8,7 @@ import pandas as pd
 
 from monai_apps.base.errors import UserError
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.inputs import gather_cases
+from monai_apps.cohort.inputs import gather_entries
 from monai_apps.pipeline.batch import predict
 from monai_apps.tracking.registry import model_folder
 
@@ -22,7 +22,7 @@ class Model:
         self.models = [load_model(model_folder(str(bundle)), device) for bundle in bundles]
 
     def __repr__(self) -> str:
-        return "; ".join(f"{model.name} {model.version} ({', '.join(model.target.classes)})" for model in self.models)
+        return "; ".join(f"{model.name} {model.version} ({', '.join(model.task.classes)})" for model in self.models)
 
     def predict(
         self,
@@ -38,4 +38,4 @@ class Model:
         if not paths:
             raise UserError("no slides are given; name slide files, a folder of them or a manifest")
         folder = None if out is None else Path(out)
-        return predict(gather_cases(paths, mpp=mpp, tumor_label=tumor_label, skip=folder), self.models, folder)
+        return predict(gather_entries(paths, mpp=mpp, tumor_label=tumor_label, skip=folder), self.models, folder)

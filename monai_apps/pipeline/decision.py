@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from monai_apps.base.errors import SlideError, UserError
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.nuclei.objects import Segmenter
 from monai_apps.nuclei.slide import sampled_features
 from monai_apps.results.tile_scores import TileScores
@@ -39,10 +39,10 @@ class Decision:
             self.rule = self.calibration.at(checked_threshold(self.threshold))
 
     def probabilities(
-        self, score: np.ndarray, case: Case, survey: Survey | None, scores: TileScores, segmenter: Segmenter
+        self, score: np.ndarray, entry: SlideEntry, survey: Survey | None, scores: TileScores, segmenter: Segmenter
     ) -> np.ndarray:
         if self.fusion:
-            fused = self.fusion.score(fusion_facts(case, survey, scores, score, self.fusion.columns, segmenter))
+            fused = self.fusion.score(fusion_facts(entry, survey, scores, score, self.fusion.columns, segmenter))
             score = np.array([1 - fused, fused])
         return self.rule.probabilities(score)
 
@@ -60,13 +60,18 @@ def unfamiliar(scores: TileScores) -> str:
 
 
 def fusion_facts(
-    case: Case, survey: Survey | None, scores: TileScores, score: np.ndarray, columns: list[str], segmenter: Segmenter
+    entry: SlideEntry,
+    survey: Survey | None,
+    scores: TileScores,
+    score: np.ndarray,
+    columns: list[str],
+    segmenter: Segmenter,
 ) -> Mapping[str, object]:
-    facts: dict[str, object] = {**case.facts, IMAGE: float(log_odds(score[1]))}
+    facts: dict[str, object] = {**entry.facts, IMAGE: float(log_odds(score[1]))}
     if any(column.startswith(NUCLEAR_PREFIX) for column in columns):
         if "x" not in scores.places:
             raise SlideError("nuclear features take the slide, and features that say where their tiles lie; give both")
-        slide = (survey or case.survey()).slide
+        slide = (survey or entry.survey()).slide
         facts |= {
             NUCLEAR_PREFIX + name: value for name, value in sampled_features(slide, scores.places, segmenter).items()
         }

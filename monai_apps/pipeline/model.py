@@ -14,7 +14,7 @@ from monai_apps.base.digests import digest
 from monai_apps.base.errors import NoCall, SlideError, UserError, remarks, some
 from monai_apps.bundle.loading import Bundle, load_segmenter
 from monai_apps.bundle.trained import SEGMENTER_FOLDER, caution_of
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.features.imported import ImportedFeatures, Rows
 from monai_apps.nuclei.objects import Paper
 from monai_apps.pipeline.decision import Decision, checked_threshold, unfamiliar
@@ -54,14 +54,14 @@ class SlideModel(ABC):
     imported: ImportedFeatures | None = None
 
     def __post_init__(self) -> None:
-        self.root, self.trained, self.target = self.bundle.root, self.bundle.trained, self.bundle.trained.target
-        self.name = self.target.name
+        self.root, self.trained, self.task = self.bundle.root, self.bundle.trained, self.bundle.trained.task
+        self.name = self.task.name
         self.caution = caution_of(self.trained, self.bundle.summary)
         for key in ("tile_um", "tile_px") if self.tiling else ():
             if (given := getattr(self.tiling, key)) != (trained := getattr(self.trained, key)):
                 raise UserError(f"{self.root}: trained with a {key} of {trained:g}; for {given:g}, train it again")
 
-    def check_path(self) -> None:
+    def check_engine(self) -> None:
         """The encoder's own check knows neither the head, nor how steeply the calibration rises."""
 
         def shift(*bags: Bag) -> float:
@@ -79,7 +79,7 @@ class SlideModel(ABC):
     @property
     def on_tissue(self) -> bool:
         """Whether it is a biomarker that looks for no tumour."""
-        return not self.target.outlined and not any(isinstance(step, TumorRegion) for step in self.tile_steps)
+        return not self.task.outlined and not any(isinstance(step, TumorRegion) for step in self.tile_steps)
 
     @property
     def identity(self) -> str:
@@ -115,7 +115,7 @@ class SlideModel(ABC):
     def rule(self) -> Rule: ...
 
     @abstractmethod
-    def conclude(self, answer: Prediction, case: Case, scored: Scored) -> Prediction: ...
+    def conclude(self, answer: Prediction, entry: SlideEntry, scored: Scored) -> Prediction: ...
 
     def only(self, fold: int | None) -> Self:
         """One fold of an ensemble; with None, the whole model."""
@@ -126,7 +126,7 @@ class SlideModel(ABC):
         return alone
 
     @property
-    def reader(self) -> TileEncoder:
+    def pixel_encoder(self) -> TileEncoder:
         """The encoder, for work that takes pixels."""
         if self.encoder is None:
             raise SlideError(
@@ -134,46 +134,44 @@ class SlideModel(ABC):
             )
         return self.encoder
 
-    def takes_features(self, case: Case) -> bool:
-        return bool(self.imported and case.features)
+    def takes_features(self, entry: SlideEntry) -> bool:
+        return bool(self.imported and entry.features)
 
     def score(self, survey: Survey) -> Scored:
-        tiles = select_tiles(survey, self.reader.tiling, self.tile_steps)
-        bag = self.reader.encode(tiles)
+        tiles = select_tiles(survey, self.pixel_encoder.tiling, self.tile_steps)
+        bag = self.pixel_encoder.encode(tiles)
         return Scored(tiles, bag, self.scorer(bag, tiles.grid.table(bag.cells)))
 
-    def score_features(self, case: Case, survey: Survey | None) -> Scored:
+    def score_features(self, entry: SlideEntry, survey: Survey | None) -> Scored:
         """On all tissue the slide serves only the heat map, so one that cannot be read costs only that."""
-        assert self.imported and case.features
+        assert self.imported and entry.features
         remark = ""
         try:
-            survey = survey or (case.survey().with_overview() if case.has_pixels else None)
+            survey = survey or (entry.survey().with_overview() if entry.has_pixels else None)
         except (SlideError, NoCall) as error:
             if self.tile_steps:
                 raise
             remark = f"no heat map ({error})"
-        rows = self.imported.select(case.features, survey, self.tile_steps)
+        rows = self.imported.select(entry.features, survey, self.tile_steps)
         bag = rows.bag()
         return Scored(replace(rows, remark=remarks(remark, rows.remark)), bag, self.scorer(bag, rows.places))
 
-    def blank(self, case: Case) -> Prediction:
+    def blank(self, entry: SlideEntry) -> Prediction:
         about: dict[str, Any] = {"note": self.note, "version": self.version, "rule": self.rule}
         about["tile_um"] = self.trained.tile_um
-        return Prediction(
-            slide_id=case.slide_id, target=self.target, caution=remarks(self.caution, self.changes), **about
-        )
+        return Prediction(slide_id=entry.slide_id, task=self.task, caution=remarks(self.caution, self.changes), **about)
 
-    def predict(self, case: Case, survey: Survey | None = None, scored: Scored | None = None) -> Prediction:
+    def predict(self, entry: SlideEntry, survey: Survey | None = None, scored: Scored | None = None) -> Prediction:
         """Never raises for a fault of the slide: the status and the reason say what went wrong."""
-        answer = self.blank(case)
+        answer = self.blank(entry)
         try:
-            if scored is None and self.takes_features(case):
-                survey = (scored := self.score_features(case, survey)).tiles.survey
+            if scored is None and self.takes_features(entry):
+                survey = (scored := self.score_features(entry, survey)).tiles.survey
             elif scored is None:
-                scored = self.score(survey := survey or case.survey())
+                scored = self.score(survey := survey or entry.survey())
             answer = replace(answer, scores=scored.scores, reason=remarks(scored.bag.remark, scored.tiles.remark))
             answer = replace(answer, region=scored.tiles.region, left_out=scored.bag.left_out)
-            answer = self.conclude(answer, case, scored)
+            answer = self.conclude(answer, entry, scored)
         except (SlideError, NoCall) as error:
             answer = answer.without_answer(error)
         if survey is None:
@@ -182,7 +180,7 @@ class SlideModel(ABC):
         return replace(answer, mpp=slide.mpp, file_mpp=slide.file_mpp, reason=remarks(answer.reason, slide.remark))
 
     def area_mm2(self, tiles: int) -> float:
-        return round(tiles * (self.reader.tiling.tile_um / 1000) ** 2, DECIMALS)
+        return round(tiles * (self.pixel_encoder.tiling.tile_um / 1000) ** 2, DECIMALS)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -192,7 +190,7 @@ class TumorFinder(SlideModel):
     def __post_init__(self) -> None:
         super().__post_init__()
         checked_threshold(self.threshold)
-        self.check_path()
+        self.check_engine()
 
     @property
     def rule(self) -> Rule:
@@ -214,7 +212,7 @@ class TumorFinder(SlideModel):
         assert isinstance(scored.tiles, Tiles)
         return FoundTumor(scored.tiles, scored.scores, self.rule.lead(scored.scores.probabilities) == 1)
 
-    def conclude(self, answer: Prediction, case: Case, scored: Scored) -> Prediction:
+    def conclude(self, answer: Prediction, entry: SlideEntry, scored: Scored) -> Prediction:
         # It makes no call, and its heat map can be checked by eye, so this stays a remark.
         strange = unfamiliar(scored.scores) and f"{unfamiliar(scored.scores)}; check the heat map"
         area = self.area_mm2(int(answer.in_tumor.sum()))
@@ -228,7 +226,7 @@ class SlidePredictor(SlideModel):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.check_path()
+        self.check_engine()
         device = self.encoder.device if self.encoder else "cpu"
         self.segmenter = load_segmenter(self.root / SEGMENTER_FOLDER, device) if self.trained.has_segmenter else Paper()
 
@@ -236,7 +234,7 @@ class SlidePredictor(SlideModel):
     def rule(self) -> Rule:
         return self.decision.rule
 
-    def conclude(self, answer: Prediction, case: Case, scored: Scored) -> Prediction:
+    def conclude(self, answer: Prediction, entry: SlideEntry, scored: Scored) -> Prediction:
         tiles, scores, least = scored.tiles, scored.scores, max(1, self.decision.min_tiles)
         on_tissue, notes = tiles.source == TISSUE, [answer.reason]
         if isinstance(tiles, Rows):  # Another tool's tile may be millimetres wide.
@@ -244,7 +242,9 @@ class SlidePredictor(SlideModel):
             answer, area, least = replace(answer, tile_um=None), tiles.area_mm2, 1
         else:
             area = self.area_mm2(len(scores))
-        notes += ["its outlines are not used, since this model scores all tissue"] * bool(on_tissue and case.annotation)
+        notes += ["its outlines are not used, since this model scores all tissue"] * bool(
+            on_tissue and entry.annotation
+        )
         answer = replace(answer, tumor_mm2=None if on_tissue else area, tumor_from=tiles.source, reason=remarks(*notes))
         if self.trained.has_segmenter:
             answer = replace(answer, reason=remarks(answer.reason, f"nuclei by the segmenter {self.segmenter.name}"))
@@ -258,7 +258,7 @@ class SlidePredictor(SlideModel):
                 check = "that its features are by the same encoder" if isinstance(tiles, Rows) else FAMILIAR
                 raise NoCall(f"{reason}; check {check}")
             score = np.round(self.pooling(scores), DECIMALS)
-            probabilities = self.decision.probabilities(score, case, tiles.survey, scores, self.segmenter)
+            probabilities = self.decision.probabilities(score, entry, tiles.survey, scores, self.segmenter)
         except NoCall as error:
             return answer.without_answer(error)
         return replace(answer, score=score, probabilities=probabilities)

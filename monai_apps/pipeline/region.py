@@ -75,10 +75,10 @@ class FoundTumor:
         self.grid, cells, overview = tiles.grid, scores.cells, tiles.survey.overview
         self.mask = without_holes(*(self.grid.lay_out(cells, values) > 0 for values in (found, np.ones(len(cells)))))
         pigment = self.grid.cover_by_mask(overview.pigment, overview.step_x, overview.step_y)
-        looks, chosen = (np.asarray(scores.strangeness), at(pigment, cells)), at(self.mask, cells)
-        self.remark, self.objection = doubt(new_to_tumornet(*looks), chosen)
+        appearance, chosen = (np.asarray(scores.strangeness), at(pigment, cells)), at(self.mask, cells)
+        self.remark, self.objection = doubt(new_to_tumornet(*appearance), chosen)
         if not self.remark and not self.objection:
-            self.remark = pigment_remark(is_pigmented(*looks), chosen)
+            self.remark = pigment_remark(is_pigmented(*appearance), chosen)
 
     @cached_property
     def shape(self) -> shapely.Geometry:

@@ -63,5 +63,5 @@ class TileScorer:
         weights = torch.stack(attentions) + 1e-12 if attentions else torch.ones(len(probabilities), len(places))
         mean = (weights[..., None] * torch.stack(probabilities)).sum(0) / weights.sum(0)[:, None]
         whole = scores(mean, weights.mean(0) if attentions else None)
-        strangeness = rounded(self.familiarity.strangeness(bag.looks, bag.features[:, 0]))
+        strangeness = rounded(self.familiarity.strangeness(bag.appearance, bag.features[:, 0]))
         return TileScores(places, whole.probabilities, whole.attention, strangeness, variants)

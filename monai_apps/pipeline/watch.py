@@ -13,7 +13,7 @@ from monai_apps.base.errors import Busy, NoCall, SlideError, UserError, explain
 from monai_apps.base.parallel import stopped_by_signals
 from monai_apps.base.progress import doing, say
 from monai_apps.cohort.arrivals import Arrival, Arrivals
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.output.ownership import locked
 from monai_apps.output.status import read_status, write_status
 from monai_apps.pipeline.batch import Batch
@@ -44,16 +44,19 @@ def failures_in(rows: Sequence[Row]) -> list[dict[str, str]]:
 
 def is_remnant(arrival: Arrival, answers: Mapping[str, Answer]) -> bool:
     """What is left of a scored series that is being cleared away."""
-    case, scales = arrival.case, [one.row["mpp"] for one in answers.values() if one.row["status"] != SlideError.status]
+    entry, scales = (
+        arrival.entry,
+        [one.row["mpp"] for one in answers.values() if one.row["status"] != SlideError.status],
+    )
     if (
-        case.mpp
-        or not is_dicom(case.slide)
+        entry.mpp
+        or not is_dicom(entry.slide)
         or not any(scales)
-        or all(one.scan != case.scan for one in answers.values())
+        or all(one.scan != entry.scan for one in answers.values())
     ):
         return False
     with suppress(SlideError, NoCall):
-        return bool(arrival.unfinished or case.survey().slide.mpp > 1.1 * min(filter(None, scales)))
+        return bool(arrival.unfinished or entry.survey().slide.mpp > 1.1 * min(filter(None, scales)))
     return True
 
 
@@ -89,7 +92,7 @@ class Watcher:
             self.write_status(status, exit_status, message)
 
     def write_status(self, status: str, exit_status: int | None, message: str) -> None:
-        waiting = [one.case.slide_id for one in list(self.arrivals.known.values()) if not one.taken]
+        waiting = [one.entry.slide_id for one in list(self.arrivals.known.values()) if not one.taken]
         settled = {*self.queue, *self.scoring, *self.refused, *(row["slide_id"] for row in self.rows)}
         waiting = [name for name in waiting if name not in settled]
         refusals = [{"slide_id": name, "model": "", "reason": why} for name, why in list(self.refused.items())]
@@ -160,7 +163,7 @@ class Watcher:
             return False
         ready.sort(key=lambda pair: pair[1].slide_id in self.suspects)
         group = [pair for pair in ready[:GROUP] if pair[1].slide_id not in self.suspects] or ready[:1]
-        self.queue = [case.slide_id for _, case in ready[len(group) :]]
+        self.queue = [entry.slide_id for _, entry in ready[len(group) :]]
         return bool(group) and self.score(group)
 
     def tell(self, trouble: str) -> None:
@@ -168,28 +171,28 @@ class Watcher:
             say(trouble)
         self.trouble = trouble
 
-    def without_finished(self, ready: list[tuple[Arrival, Case]]) -> list[tuple[Arrival, Case]]:
+    def without_finished(self, ready: list[tuple[Arrival, SlideEntry]]) -> list[tuple[Arrival, SlideEntry]]:
         """After a restart, these are nearly all."""
-        new = [(arrival, case) for arrival, case in ready if case.slide_id not in self.queue]
+        new = [(arrival, entry) for arrival, entry in ready if entry.slide_id not in self.queue]
         if new and self.rows:
             self.batch.folder = folder = ResultsFolder(self.out)
-            for arrival, case in new:
-                arrival.taken = case.slide_id in folder.listed and (
-                    self.batch.plan(case).stays or is_remnant(arrival, folder.answers(case.slide_id))
+            for arrival, entry in new:
+                arrival.taken = entry.slide_id in folder.listed and (
+                    self.batch.plan(entry).stays or is_remnant(arrival, folder.answers(entry.slide_id))
                 )
-        for arrival, case in new:
-            if case.slide_id in self.fatal:
-                arrival.taken, self.refused[case.slide_id] = True, FATAL
-        return [(arrival, case) for arrival, case in ready if not arrival.taken]
+        for arrival, entry in new:
+            if entry.slide_id in self.fatal:
+                arrival.taken, self.refused[entry.slide_id] = True, FATAL
+        return [(arrival, entry) for arrival, entry in ready if not arrival.taken]
 
-    def score(self, group: list[tuple[Arrival, Case]]) -> bool:
-        cases = [case for _, case in group]
-        self.scoring, self.since = [case.slide_id for case in cases], now()
+    def score(self, group: list[tuple[Arrival, SlideEntry]]) -> bool:
+        entries = [entry for _, entry in group]
+        self.scoring, self.since = [entry.slide_id for entry in entries], now()
         self.report()
-        scans = {case.slide_id: case.scan for case in cases}
+        scans = {entry.slide_id: entry.scan for entry in entries}
         try:
-            with self.batch.writing(cases, self.out):
-                for row in self.batch.rows(cases):
+            with self.batch.writing(entries, self.out):
+                for row in self.batch.rows(entries):
                     self.refused.pop(name := row["slide_id"], None)
                     if row["status"] != SlideError.status:
                         self.arrivals.scans[name.casefold()] = scans[name]
@@ -201,7 +204,7 @@ class Watcher:
         except UserError as error:
             if len(group) > 1:
                 return any([self.score([pair]) for pair in group])  # noqa: C419 (each must have its turn)
-            if self.refused.get(name := cases[0].slide_id) != str(error):
+            if self.refused.get(name := entries[0].slide_id) != str(error):
                 say(f"{name}: not scored, and tried again each minute: {error}")
             self.refused[name], group[0][0].since = str(error), time.monotonic() + RETRY_SECONDS
         else:

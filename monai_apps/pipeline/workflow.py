@@ -13,7 +13,7 @@ from monai_apps.bundle.config import needed_by, recipe
 from monai_apps.bundle.handover import Request, output_folder, refuse_ignored
 from monai_apps.bundle.loading import Parts, build, expanded
 from monai_apps.bundle.trained import AS_TRAINED, read_config, read_trained
-from monai_apps.cohort.inputs import gather_cases
+from monai_apps.cohort.inputs import gather_entries
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.nuclei.network_segmenter import NucleusFinder
 from monai_apps.output.ownership import claim
@@ -56,7 +56,7 @@ class SlideDataset(Dataset):
             raise UserError("no slides are given; add --manifest, or --dataset_dir with a folder of slides")
         self.source = Path(dataset_dir or ".") / (manifest or "")
         self.options: dict[str, Any] = {"mpp": mpp, "tumor_label": tumor_label}
-        super().__init__(gather_cases([self.source], skip=Path(skip), **self.options))
+        super().__init__(gather_entries([self.source], skip=Path(skip), **self.options))
 
 
 @dataclass
@@ -84,7 +84,7 @@ class NucleiEvaluator:
 
         out, slides = Path(self.output_dir), self.dataset
         return Pathomics(out, None, self.model).run(
-            gather_cases([slides.source], labelled=True, skip=out, **slides.options), []
+            gather_entries([slides.source], labelled=True, skip=out, **slides.options), []
         )
 
 
@@ -97,8 +97,8 @@ class Metrics:
 
     def run(self) -> int:
         model, slides, out = self.evaluator.model, self.evaluator.dataset, Path(self.evaluator.output_dir)
-        cases = read_manifest(slides.source, targets=[model.target], **slides.options)
-        if not any(case.has_label(model.target) for case in cases):
+        entries = read_manifest(slides.source, tasks=[model.task], **slides.options)
+        if not any(entry.has_label(model.task) for entry in entries):
             raise UserError(f"{slides.source}: no slide has a label for {model.name}; fill in that column")
         with claim(out, [*evaluation_files([model.name]), *review_files([model.name])], [slides.source], lock=False):
             status = self.evaluator.run()

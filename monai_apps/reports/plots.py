@@ -57,10 +57,10 @@ def draw_roc(axes: Axes, rows: pd.DataFrame, metrics: Any, name: str, band: bool
 def plot_roc(path: Path, scores: Scores, metrics: pd.DataFrame) -> None:
     """With more than two classes, a row of panels for each."""
     own = metrics[(metrics.model == scores.model) & (metrics.variant == scores.variant) & (metrics.site == "")]
-    levels, target = [level for level in LEVELS if level in set(own.level)], scores.target
-    figure, grid = new_figure(len(target.columns()), len(levels))
-    for number, panels in enumerate(grid, target.is_binary):
-        name = "" if target.is_binary else target.classes[number]
+    levels, task = [level for level in LEVELS if level in set(own.level)], scores.task
+    figure, grid = new_figure(len(task.columns()), len(levels))
+    for number, panels in enumerate(grid, task.is_binary):
+        name = "" if task.is_binary else task.classes[number]
         for axes, level in zip(panels, levels, strict=True):
             axes.set_title(f"{level.capitalize()}s" + (name and f": {name} against the rest"))
             for row in own[(own.level == level) & (own["class"] == name)].itertuples():
@@ -70,16 +70,16 @@ def plot_roc(path: Path, scores: Scores, metrics: pd.DataFrame) -> None:
 
 
 def plot_reliability(path: Path, scores: Scores) -> None:
-    target = scores.target
-    level = "tile" if target.outlined else "patient"
-    figure, grid = new_figure(len(target.columns()), 1, (6, 5.4))
-    for number, (axes,) in enumerate(grid, target.is_binary):
+    task = scores.task
+    level = "tile" if task.outlined else "patient"
+    figure, grid = new_figure(len(task.columns()), 1, (6, 5.4))
+    for number, (axes,) in enumerate(grid, task.is_binary):
         for split, slides in scores.slides.groupby("split"):
             if len(rows := scores.against_rest(scores.rows(level, slides))[number]):
                 gaps = f"{(slides.status != 'ok').sum()} slides had no answer"
                 draw_reliability(axes, rows.sort_values("probability"), str(split or "all"), gaps, level == "patient")
         axes.plot([0, 1], [0, 1], color="0.8", linewidth=0.8, linestyle=":")
-        axes.set(xlabel="Stated probability", ylabel=f"Share of {level}s that are {target.classes[number]}")
+        axes.set(xlabel="Stated probability", ylabel=f"Share of {level}s that are {task.classes[number]}")
     save_figure(figure, path, f"{scores.model}: reliability", scores.note)
 
 

@@ -16,7 +16,7 @@ import shapely
 from monai_apps.base.digests import digest, file_digest
 from monai_apps.base.errors import UserError
 from monai_apps.base.progress import say
-from monai_apps.cohort.manifest import FURTHER_FILES, SOURCES, Case
+from monai_apps.cohort.manifest import FURTHER_FILES, SOURCES, SlideEntry
 from monai_apps.cohort.tables import read_table
 from monai_apps.outlines.formats import DRAWN_ON
 from monai_apps.output.files import Receipt, write_csv, write_text
@@ -38,18 +38,18 @@ def moved(path: Path, was_out: str, out: Path) -> Path:
     return beside if not path.exists() and beside.exists() else path
 
 
-def columns_of(case: Case) -> dict[str, str]:
+def columns_of(entry: SlideEntry) -> dict[str, str]:
     given: dict[str, str] = {}
     with suppress(UserError, KeyError):  # The manifest may have changed since it was read.
-        given = read_table(case.manifest, [], SOURCES).loc[case.row].to_dict() if case.manifest and case.row else {}
-    own = {"slide": str(case.slide.resolve()), "slide_id": case.slide_id, "patient": case.patient, "annotation": ""}
-    own |= {name: str(value or "") for name, value in (("mpp", case.given_mpp), ("scene", case.scene))}
+        given = read_table(entry.manifest, [], SOURCES).loc[entry.row].to_dict() if entry.manifest and entry.row else {}
+    own = {"slide": str(entry.slide.resolve()), "slide_id": entry.slide_id, "patient": entry.patient, "annotation": ""}
+    own |= {name: str(value or "") for name, value in (("mpp", entry.given_mpp), ("scene", entry.scene))}
     return own | {name: cell for name, cell in given.items() if name not in (*own, *NOT_CARRIED)}
 
 
-def outline_of(case: Case) -> str:
-    drawn = case.annotation
-    return digest(file_digest(drawn), case.tumor_label) if drawn and drawn.is_file() else ""
+def outline_of(entry: SlideEntry) -> str:
+    drawn = entry.annotation
+    return digest(file_digest(drawn), entry.tumor_label) if drawn and drawn.is_file() else ""
 
 
 @dataclass(frozen=True)
@@ -62,24 +62,24 @@ class Corrections:
     def receipt(self) -> Receipt:
         return Receipt(self.folder / DRAWN_RECORD)
 
-    def applied(self, case: Case) -> Case:
+    def applied(self, entry: SlideEntry) -> SlideEntry:
         """With the drawn tumour, unless the slide or its manifest's outline has changed since."""
-        record = self.receipt.path.is_file() and self.receipt.read(str(case.scan))
+        record = self.receipt.path.is_file() and self.receipt.read(str(entry.scan))
         if not record or not (file := self.folder / record["file"]).is_file():
-            return case
-        return as_drawn(case, file) if outline_of(case) in ("", *record["replaces"]) else case
+            return entry
+        return as_drawn(entry, file) if outline_of(entry) in ("", *record["replaces"]) else entry
 
-    def follow(self, case: Case) -> None:
+    def follow(self, entry: SlideEntry) -> None:
         """Bring the record up to date with the slide as it is given now. A drawing that has given way stays gone."""
-        if case.scan is None or not (record := self.receipt.read(None)):
+        if entry.scan is None or not (record := self.receipt.read(None)):
             return
-        if self.applied(case) is case:
+        if self.applied(entry) is entry:
             self.withdraw()
-        elif (newer := record | self.about(case, record)) != record:
-            self.receipt.write(case.scan, newer, [])
+        elif (newer := record | self.about(entry, record)) != record:
+            self.receipt.write(entry.scan, newer, [])
 
-    def about(self, case: Case, record: dict[str, Any]) -> dict[str, Any]:
-        return {"row": record.get("row", {}) | columns_of(case), "out": str(self.folder.parent.resolve())}
+    def about(self, entry: SlideEntry, record: dict[str, Any]) -> dict[str, Any]:
+        return {"row": record.get("row", {}) | columns_of(entry), "out": str(self.folder.parent.resolve())}
 
     def write(self, shape: shapely.Geometry, qupath_origin: tuple[int, int]) -> Path:
         path = next(path for number in count(1) if not (path := self.folder / f"tumor.{number}.geojson").exists())
@@ -87,11 +87,11 @@ class Corrections:
         write_text(path, json.dumps(document))
         return path
 
-    def adopt(self, case: Case, path: Path, unscored: bool) -> None:
-        record: dict[str, Any] = self.receipt.read(str(case.scan)) or {"replaces": [], "unscored": unscored}
-        replaces = [*record["replaces"], outline_of(case), outline_of(as_drawn(case, path))]
-        record |= {"file": path.name, "replaces": replaces, **self.about(case, record)}
-        self.receipt.write(str(case.scan), record, [])
+    def adopt(self, entry: SlideEntry, path: Path, unscored: bool) -> None:
+        record: dict[str, Any] = self.receipt.read(str(entry.scan)) or {"replaces": [], "unscored": unscored}
+        replaces = [*record["replaces"], outline_of(entry), outline_of(as_drawn(entry, path))]
+        record |= {"file": path.name, "replaces": replaces, **self.about(entry, record)}
+        self.receipt.write(str(entry.scan), record, [])
 
     def withdraw(self) -> None:
         discard([self.receipt.path])
@@ -114,8 +114,8 @@ class Corrections:
             write_csv(self.folder / EARLIER, as_table([*self.earlier(), *new]))
 
 
-def as_drawn(case: Case, file: Path) -> Case:
-    return replace(case, annotation=file, tumor_label=None)
+def as_drawn(entry: SlideEntry, file: Path) -> SlideEntry:
+    return replace(entry, annotation=file, tumor_label=None)
 
 
 def drawn_in(out: Path) -> dict[str, Corrections]:

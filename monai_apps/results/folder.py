@@ -18,17 +18,17 @@ from typing import Any
 
 from monai_apps.base.errors import NoCall, SlideError, UserError, listed, some
 from monai_apps.base.progress import say
-from monai_apps.cohort.manifest import Case, name_key
+from monai_apps.cohort.manifest import SlideEntry, name_key
 from monai_apps.output.files import write_text
 from monai_apps.output.ownership import discard, in_folders
 from monai_apps.reports.slide.index import index_page
 from monai_apps.reports.slide.page import REPORT, SlidePage, shows_slide, text_of, write_report
-from monai_apps.reports.slide.tile_map import Evidence
+from monai_apps.reports.slide.tile_map import TileMap
 from monai_apps.results.corrections import CORRECTIONS, EARLIER, Corrections, moved, outline_of, refresh_manifest
 from monai_apps.results.prediction import Prediction, Row, uses_tumor
 from monai_apps.results.tables import SlideFolder, read_rows, write_tables
 from monai_apps.slides.slide import Slide
-from monai_apps.tasks.task import BUILT_IN, target_of
+from monai_apps.tasks.task import BUILT_IN, task_of
 from monai_apps.tiling.survey import Survey
 
 RECORD = ".answers.json"
@@ -52,19 +52,19 @@ class Answer:
     source: Source = field(default_factory=dict)
     """The slide as it was given, so that the viewer can open it and score it again."""
 
-    def holds_for(self, case: Case, survey: Survey | None, report: Path) -> bool:
+    def holds_for(self, entry: SlideEntry, survey: Survey | None, report: Path) -> bool:
         """Whether it still stands, now that another model is given this slide."""
         if self.inputs:
             same_scale = survey is None or self.row["mpp"] in (None, survey.slide.mpp)
-            redrawn = self.row["tumor_from"] == "outlines" and outline_of(case) not in ("", self.outline)
-            return case.scan in (None, self.scan) and same_scale and not redrawn
+            redrawn = self.row["tumor_from"] == "outlines" and outline_of(entry) not in ("", self.outline)
+            return entry.scan in (None, self.scan) and same_scale and not redrawn
         return survey is not None and shows_slide(report, survey)
 
 
-def source_of(case: Case, out: Path, drawn: bool, earlier: Iterable[Answer]) -> Source:
-    files = {name: os.path.abspath(file) for name in SOURCE_FILES if (file := getattr(case, name))}  # noqa: PTH100 (a link stays one)
-    settings = {name: getattr(case, name) for name in ("tumor_label", "mpp", "fallback_mpp", "scene")}
-    if drawn and case.annotation and case.annotation.resolve().parent == (out / case.slide_id).resolve():
+def source_of(entry: SlideEntry, out: Path, drawn: bool, earlier: Iterable[Answer]) -> Source:
+    files = {name: os.path.abspath(file) for name in SOURCE_FILES if (file := getattr(entry, name))}  # noqa: PTH100 (a link stays one)
+    settings = {name: getattr(entry, name) for name in ("tumor_label", "mpp", "fallback_mpp", "scene")}
+    if drawn and entry.annotation and entry.annotation.resolve().parent == (out / entry.slide_id).resolve():
         # The drawing itself was given. If it is withdrawn, the outline from before it comes back.
         before = next((one.source for one in earlier if "annotation" in one.source.get("files", ())), None)
         del files["annotation"]
@@ -74,13 +74,13 @@ def source_of(case: Case, out: Path, drawn: bool, earlier: Iterable[Answer]) -> 
     return {"files": files, "settings": settings, "out": str(out.absolute()), "drawn": drawn, "time": time.time()}
 
 
-def answer_of(case: Case, row: Row, facts: dict[str, Any], inputs: str, source: Source | None = None) -> Answer:
-    return Answer(row, facts, inputs, str(case.slide.resolve()), case.scan, outline_of(case), source or {})
+def answer_of(entry: SlideEntry, row: Row, facts: dict[str, Any], inputs: str, source: Source | None = None) -> Answer:
+    return Answer(row, facts, inputs, str(entry.slide.resolve()), entry.scan, outline_of(entry), source or {})
 
 
-def files_written(cases: Iterable[Case], models: Iterable[str]) -> list[str]:
+def files_written(entries: Iterable[SlideEntry], models: Iterable[str]) -> list[str]:
     own = [file.name for model in models for file in SlideFolder(Path(), "", model).everything]
-    return [*TABLES, MODELS_FILE, *in_folders([case.slide_id for case in cases], [REPORT, RECORD, EARLIER, *own])]
+    return [*TABLES, MODELS_FILE, *in_folders([entry.slide_id for entry in entries], [REPORT, RECORD, EARLIER, *own])]
 
 
 def model_folders(out: Path) -> dict[str, list[str]]:
@@ -108,7 +108,7 @@ class ResultsFolder:
     def version_in(self, row: Row) -> str:
         """A release gave the model's version only in the report."""
         text = text_of(self.report(row["slide_id"]))
-        found = re.search(rf"<th>{re.escape(target_of(row).title)}</th>\s*<td>(\w+) ", text)
+        found = re.search(rf"<th>{re.escape(task_of(row).title)}</th>\s*<td>(\w+) ", text)
         return found[1] if found else ""
 
     def answers(self, slide_id: str) -> dict[str, Answer]:
@@ -123,30 +123,32 @@ class ResultsFolder:
     def record(self, slide_id: str, answers: Mapping[str, Answer]) -> None:
         write_text(self.out / slide_id / RECORD, json.dumps([asdict(answer) for answer in answers.values()]))
 
-    def check_namesakes(self, cases: Sequence[Case]) -> None:
+    def check_namesakes(self, entries: Sequence[SlideEntry]) -> None:
         """Two batches may each have a 1.svs. With no patients to tell them apart, it is taken for a correction."""
         problems, replaced = [], []
-        for case in cases:
-            earlier = [answer for answer in self.answers(case.slide_id).values() if answer.row["status"] != "failed"]
-            if not earlier or case.scan in (None, earlier[0].scan):
+        for entry in entries:
+            earlier = [answer for answer in self.answers(entry.slide_id).values() if answer.row["status"] != "failed"]
+            if not earlier or entry.scan in (None, earlier[0].scan):
                 continue
             patient = earlier[0].row["patient"]
-            if patient and case.patient and name_key(patient) != name_key(case.patient) and self.shows_another(case):
+            if patient and entry.patient and name_key(patient) != name_key(entry.patient) and self.shows_another(entry):
                 problems.append(
-                    f"{case.where}: {self.out / case.slide_id} holds another slide, of patient '{patient}'; "
+                    f"{entry.where}: {self.out / entry.slide_id} holds another slide, of patient '{patient}'; "
                     "give this one another slide_id, or delete that folder"
                 )
             elif earlier[0].scan:
-                replaced.append(f"{case.slide_id} ({earlier[0].slide})")
+                replaced.append(f"{entry.slide_id} ({earlier[0].slide})")
         if problems:
             raise UserError(listed(problems))
         if replaced:
             say(f"New scans replace the results of {some(replaced)}")
 
-    def shows_another(self, case: Case) -> bool:
+    def shows_another(self, entry: SlideEntry) -> bool:
         """A release left no digest of the scan, but its report has the picture."""
         with suppress(SlideError, NoCall):
-            return self.report(case.slide_id).is_file() and not shows_slide(self.report(case.slide_id), case.survey())
+            return self.report(entry.slide_id).is_file() and not shows_slide(
+                self.report(entry.slide_id), entry.survey()
+            )
         return False
 
     def withdraw(self, slide_ids: set[str]) -> None:
@@ -156,36 +158,38 @@ class ResultsFolder:
                 self.record(slide_id, self.answers(slide_id))
             self.write_tables([slide_id for slide_id in self.listed if slide_id not in slide_ids])
 
-    def clear(self, case: Case, survey: Survey | None, models: Iterable[str]) -> dict[str, Answer]:
+    def clear(self, entry: SlideEntry, survey: Survey | None, models: Iterable[str]) -> dict[str, Answer]:
         """Remove the report and what is out of date. Returns the answers that stay, of other models than `models`."""
-        earlier, report = self.answers(case.slide_id), self.report(case.slide_id)
+        earlier, report = self.answers(entry.slide_id), self.report(entry.slide_id)
         others = {model: answer for model, answer in earlier.items() if model not in models}
-        kept = {model: answer for model, answer in others.items() if answer.holds_for(case, survey, report)}
-        if lapsed := [model for model, one in others.items() if model not in kept and one.scan == case.scan]:
-            say(f"{case.slide_id}: the outline or the scale is new, so run {some(lapsed)} on it again too")
-        self.keep_replaced(case, [answer for model, answer in earlier.items() if model not in kept])
+        kept = {model: answer for model, answer in others.items() if answer.holds_for(entry, survey, report)}
+        if lapsed := [model for model, one in others.items() if model not in kept and one.scan == entry.scan]:
+            say(f"{entry.slide_id}: the outline or the scale is new, so run {some(lapsed)} on it again too")
+        self.keep_replaced(entry, [answer for model, answer in earlier.items() if model not in kept])
         if earlier:
-            self.record(case.slide_id, kept)
+            self.record(entry.slide_id, kept)
         gone = [
-            SlideFolder(self.out, case.slide_id, model)
+            SlideFolder(self.out, entry.slide_id, model)
             for model in {*BUILT_IN, *earlier}
             if model not in (*kept, *models)
         ]
         discard([report, report.with_name(".report.json"), *(file for one in gone for file in one.everything)])
         return kept
 
-    def keep_replaced(self, case: Case, leaving: Sequence[Answer]) -> None:
+    def keep_replaced(self, entry: SlideEntry, leaving: Sequence[Answer]) -> None:
         """An answer that gives way to another outline of the same scan stays on record."""
-        if any(case.scan and answer.scan not in (None, case.scan) for answer in leaving):
-            discard([self.out / case.slide_id / EARLIER])
+        if any(entry.scan and answer.scan not in (None, entry.scan) for answer in leaving):
+            discard([self.out / entry.slide_id / EARLIER])
             return
         calls = [one for one in leaving if uses_tumor(one.row)]
         # A release kept no digest of its outline.
-        redrawn = [one for one in calls if one.outline != outline_of(case) and (one.inputs or self.is_drawn(case, one))]
-        Corrections(self.out / case.slide_id).keep(answer.row for answer in redrawn)
+        redrawn = [
+            one for one in calls if one.outline != outline_of(entry) and (one.inputs or self.is_drawn(entry, one))
+        ]
+        Corrections(self.out / entry.slide_id).keep(answer.row for answer in redrawn)
 
-    def is_drawn(self, case: Case, answer: Answer) -> bool:
-        in_viewer = case.annotation is not None and case.annotation.parent == self.out / case.slide_id
+    def is_drawn(self, entry: SlideEntry, answer: Answer) -> bool:
+        in_viewer = entry.annotation is not None and entry.annotation.parent == self.out / entry.slide_id
         return in_viewer or answer.row["tumor_from"] != "outlines"
 
     def page(
@@ -197,10 +201,10 @@ class ResultsFolder:
         new: Iterable[Prediction] = (),
     ) -> SlidePage:
         """Only the tiles of an earlier run are read from their files."""
-        evidence = {prediction.model: Evidence.of(prediction) for prediction in new}
+        evidence = {prediction.model: TileMap.of(prediction) for prediction in new}
         origin = slide.bounds_origin if slide else (0, 0)
         stored = [model for model in answers if model not in evidence]
-        evidence |= {model: Evidence.read(SlideFolder(self.out, slide_id, model), origin) for model in stored}
+        evidence |= {model: TileMap.read(SlideFolder(self.out, slide_id, model), origin) for model in stored}
         times = [answer.source["time"] for answer in answers.values() if answer.source]
         return SlidePage(
             slide_id=slide_id,
@@ -214,15 +218,20 @@ class ResultsFolder:
         )
 
     def complete(
-        self, case: Case, survey: Survey | None, answers: Mapping[str, Answer], patient: str, new: Iterable[Prediction]
+        self,
+        entry: SlideEntry,
+        survey: Survey | None,
+        answers: Mapping[str, Answer],
+        patient: str,
+        new: Iterable[Prediction],
     ) -> None:
         answers = {model: replace(one, row=one.row | {"patient": patient}) for model, one in answers.items()}
         write_report(
-            self.report(case.slide_id),
-            self.page(case.slide_id, patient, answers, survey.slide if survey else None, new),
+            self.report(entry.slide_id),
+            self.page(entry.slide_id, patient, answers, survey.slide if survey else None, new),
             survey,
         )
-        self.record(case.slide_id, answers)
+        self.record(entry.slide_id, answers)
 
     def write_tables(self, slide_ids: Iterable[str]) -> list[Row]:
         answers = [answer for slide_id in slide_ids for answer in self.answers(slide_id).values()]
@@ -234,12 +243,14 @@ class ResultsFolder:
             discard([self.out / name for name in TABLES])
         return rows
 
-    def close(self, cases: Sequence[Case], folders: Mapping[str, list[str]]) -> list[Row]:
+    def close(self, entries: Sequence[SlideEntry], folders: Mapping[str, list[str]]) -> list[Row]:
         """Write the tables of every slide here, and return their rows."""
         if rows := self.write_tables(
-            dict.fromkeys([*self.listed, *(case.slide_id for case in cases), *self.slide_ids])
+            dict.fromkeys([*self.listed, *(entry.slide_id for entry in entries), *self.slide_ids])
         ):
             write_text(self.out / MODELS_FILE, json.dumps(model_folders(self.out) | dict(folders)))
-        if not any(case.manifest and case.manifest.resolve() == (self.out / CORRECTIONS).resolve() for case in cases):
+        if not any(
+            entry.manifest and entry.manifest.resolve() == (self.out / CORRECTIONS).resolve() for entry in entries
+        ):
             refresh_manifest(self.out)
         return rows

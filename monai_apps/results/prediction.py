@@ -11,31 +11,31 @@ import shapely
 from monai_apps.base.errors import NoCall, SlideError, remarks
 from monai_apps.results.tile_scores import PLACES, TileScores, as_columns, as_matrix
 from monai_apps.stats.class_calibration import BAND_COLUMNS, Rule, rule_of
-from monai_apps.tasks.task import INDETERMINATE, Target, target_of
+from monai_apps.tasks.task import INDETERMINATE, Task, task_of
 from monai_apps.tiling.selection import TISSUE
 
 SYNTHETIC_NOTE = "trained on synthetic data: not for real slides"
 Row = dict[str, Any]
 
 
-def shown_class(target: Target, rule: Rule, probabilities: np.ndarray | None) -> int:
+def shown_class(task: Task, rule: Rule, probabilities: np.ndarray | None) -> int:
     """The class that `probability` and the heat map are of: the finding, or of more classes the leading one."""
-    return 1 if target.is_binary or probabilities is None else int(rule.lead(probabilities))
+    return 1 if task.is_binary or probabilities is None else int(rule.lead(probabilities))
 
 
-def called(target: Target, rule: Rule, probabilities: np.ndarray | None) -> Row:
+def called(task: Task, rule: Rule, probabilities: np.ndarray | None) -> Row:
     """The cells that hold a call."""
     if probabilities is None:
-        return {"call": ""} | dict.fromkeys(["probability", *target.columns()])
-    call = INDETERMINATE if rule.is_close(probabilities) else target.classes[rule.lead(probabilities)]
-    cells = {"probability": probabilities[shown_class(target, rule, probabilities)]} | as_columns(target, probabilities)
+        return {"call": ""} | dict.fromkeys(["probability", *task.columns()])
+    call = INDETERMINATE if rule.is_close(probabilities) else task.classes[rule.lead(probabilities)]
+    cells = {"probability": probabilities[shown_class(task, rule, probabilities)]} | as_columns(task, probabilities)
     return {"call": call} | {name: float(value) for name, value in cells.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
     slide_id: str
-    target: Target
+    task: Task
     tile_um: float | None
     """None where the tiles are another tool's, and so off our grid."""
     rule: Rule
@@ -61,23 +61,23 @@ class Prediction:
 
     @property
     def model(self) -> str:
-        return self.target.name
+        return self.task.name
 
     @property
     def shown(self) -> int:
-        return shown_class(self.target, self.rule, self.probabilities)
+        return shown_class(self.task, self.rule, self.probabilities)
 
     @cached_property
     def tiles(self) -> pd.DataFrame:
         """The tile table, of tiles whose places are known."""
         if not self.scores or "x" not in self.scores.places:
             return pd.DataFrame(columns=[*PLACES, "probability"])
-        return self.scores.table(self.target, self.shown)
+        return self.scores.table(self.task, self.shown)
 
     @property
     def in_tumor(self) -> np.ndarray:
         """Which of the tiles: those that TumorNet finds, or all that a biomarker scored as tumour."""
-        if self.scores and self.target.outlined:
+        if self.scores and self.task.outlined:
             return self.rule.lead(self.scores.probabilities) == 1
         return np.full(len(self.tiles), self.tumor_from != TISSUE)
 
@@ -96,34 +96,34 @@ class Prediction:
             "score": None if self.score is None else float(self.score[self.shown]),
             "tumor_from": self.tumor_from,
             **dict.fromkeys(["threshold", *BAND_COLUMNS]),
-            "guarantee": "" if self.target.outlined else self.rule.guarantee,
+            "guarantee": "" if self.task.outlined else self.rule.guarantee,
             "note": self.note,
             "caution": self.caution if self.probabilities is not None else "",
             "mpp": self.mpp,
             "file_mpp": self.file_mpp,
             "model_version": self.version,
-            "classes": "|".join(self.target.classes),
+            "classes": "|".join(self.task.classes),
         }
-        return row | called(self.target, self.rule, self.probabilities) | self.rule.cells(self.target)
+        return row | called(self.task, self.rule, self.probabilities) | self.rule.cells(self.task)
 
 
 def shown_in(row: Row) -> int:
-    target = target_of(row)
-    probabilities = None if row["probability"] is None else as_matrix(target, pd.DataFrame([row]))[0]
-    return shown_class(target, rule_of(target, row), probabilities)
+    task = task_of(row)
+    probabilities = None if row["probability"] is None else as_matrix(task, pd.DataFrame([row]))[0]
+    return shown_class(task, rule_of(task, row), probabilities)
 
 
 def in_words(row: Row) -> str:
     if row["status"] != "ok":
         return f"{row['status'].replace('_', ' ')}: {row['reason']}"
-    remark, target = f"; {row['reason']}" if row["reason"] else "", target_of(row)
-    if target.outlined:
+    remark, task = f"; {row['reason']}" if row["reason"] else "", task_of(row)
+    if task.outlined:
         return f"{row['tumor_mm2']:.2f} mm² of tumour{remark}"
-    if target.is_binary:
-        figures = f"probability of {target.classes[1]} {row['probability']:.2f}, threshold {row['threshold']:.2f}"
+    if task.is_binary:
+        figures = f"probability of {task.classes[1]} {row['probability']:.2f}, threshold {row['threshold']:.2f}"
     else:
         figures = ", ".join(
-            f"{name} {row[column]:.2f}" for name, column in zip(target.classes, target.columns(), strict=True)
+            f"{name} {row[column]:.2f}" for name, column in zip(task.classes, task.columns(), strict=True)
         )
     tiles = f"{row['tiles']} tiles" + " of all tissue" * (row["tumor_from"] == TISSUE)
     return remarks(f"{row['call']} ({figures}, {tiles}){remark}", row["caution"])
@@ -131,10 +131,10 @@ def in_words(row: Row) -> str:
 
 def uses_tumor(row: Row) -> bool:
     """Whether another outline would change it."""
-    return not target_of(row).outlined and row["tumor_from"] != TISSUE
+    return not task_of(row).outlined and row["tumor_from"] != TISSUE
 
 
 def called_in(row: Row) -> int:
     """The class that was called or, with no call, the one whose probability is shown."""
-    classes = target_of(row).classes
+    classes = task_of(row).classes
     return classes.index(row["call"]) if row["call"] in classes else shown_in(row)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from monai_apps.base.errors import SlideError
 from monai_apps.base.progress import say
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.output.files import unescape, write_csv
 
 TEXT = ("slide_id", "patient", "model", "reason", "scan", "call")
@@ -27,13 +27,13 @@ class SlideTable:
             else:
                 say(f"{path} is another command's table, and is replaced")
 
-    def without_archived(self, cases: Sequence[Case]) -> list[Case]:
+    def without_archived(self, entries: Sequence[SlideEntry]) -> list[SlideEntry]:
         """A slide whose file is gone cannot be done again, so what it has stays."""
         done = set(self.rows.slide_id[self.rows.status != SlideError.status])
-        archived = {case.slide_id for case in cases if case.slide_id in done and not case.slide.exists()}
-        for case in (case for case in cases if case.slide_id in archived):
-            say(f"{case.slide_id}: failed: {case.slide}: no such file; check the path. Its earlier results stay")
-        return [case for case in cases if case.slide_id not in archived]
+        archived = {entry.slide_id for entry in entries if entry.slide_id in done and not entry.slide.exists()}
+        for entry in (entry for entry in entries if entry.slide_id in archived):
+            say(f"{entry.slide_id}: failed: {entry.slide}: no such file; check the path. Its earlier results stay")
+        return [entry for entry in entries if entry.slide_id not in archived]
 
     def withdraw(self, outdated: pd.Series | np.ndarray) -> None:
         """Before their files change, so that a killed run leaves no row that contradicts them."""

@@ -14,7 +14,7 @@ from monai_apps.results.prediction import Prediction, Row, called, in_words
 from monai_apps.results.tile_scores import as_matrix
 from monai_apps.stats.calibration import DECIMALS
 from monai_apps.stats.class_calibration import BAND_COLUMNS, rule_of
-from monai_apps.tasks.task import target_of
+from monai_apps.tasks.task import task_of
 from monai_apps.tiling.survey import Survey
 
 COLUMNS = ["slide_id", "patient", "model", "status", "reason", "call", "probability", "tiles", "tumor_mm2"]
@@ -126,9 +126,9 @@ def patient_table(slides: pd.DataFrame) -> pd.DataFrame:
             record |= {"status": "no_call", "reason": "different bundles scored its slides; predict them all with one"}
         elif len(answered):
             first = answered.iloc[0]
-            target = target_of(first)
-            mean = None if target.outlined else as_matrix(target, answered).mean(0).round(DECIMALS)
-            record |= called(target, rule_of(target, first), mean) | {
+            task = task_of(first)
+            mean = None if task.outlined else as_matrix(task, answered).mean(0).round(DECIMALS)
+            record |= called(task, rule_of(task, first), mean) | {
                 "tumor_mm2": round(answered.tumor_mm2.sum(min_count=1), DECIMALS),
                 "threshold": first.threshold,
                 "caution": first.caution,

@@ -15,7 +15,7 @@ class Bag:
     cells: np.ndarray
     logits: torch.Tensor
     features: torch.Tensor
-    looks: torch.Tensor
+    appearance: torch.Tensor
     remark: str = ""
     left_out: pd.DataFrame | None = None
 
@@ -24,12 +24,12 @@ class Bag:
         """Row by row."""
         if not parts:
             return cls(np.empty((0, 2), int), torch.empty(0, 1, 0), torch.empty(0, 1, 0), torch.empty(0, 0))
-        cells, logits, features, looks, *_ = zip(*(vars(part).values() for part in parts), strict=True)
-        whole = cls(np.concatenate(cells), torch.cat(logits), torch.cat(features), torch.cat(looks))
+        cells, logits, features, appearance, *_ = zip(*(vars(part).values() for part in parts), strict=True)
+        whole = cls(np.concatenate(cells), torch.cat(logits), torch.cat(features), torch.cat(appearance))
         return whole.rows(np.lexsort(whole.cells.T))
 
     def rows(self, chosen: np.ndarray) -> "Bag":
-        return Bag(self.cells[chosen], self.logits[chosen], self.features[chosen], self.looks[chosen])
+        return Bag(self.cells[chosen], self.logits[chosen], self.features[chosen], self.appearance[chosen])
 
     @property
     def is_finite(self) -> bool:

@@ -17,7 +17,7 @@ from monai_apps.base.errors import UserError
 from monai_apps.base.progress import say
 from monai_apps.networks.classifier import TileClassifier, WithFeatures
 from monai_apps.networks.export import members_of
-from monai_apps.networks.familiarity import looks_of
+from monai_apps.networks.familiarity import appearance_of
 from monai_apps.networks.folding import fold_batch_norm
 from monai_apps.networks.foundation import FrozenEncoder
 from monai_apps.runtime.bag import Bag, corrected_by_halves
@@ -25,14 +25,14 @@ from monai_apps.runtime.devices import usable
 from monai_apps.runtime.engines import (
     FEATURE_TOLERANCE,
     TOLERANCE,
-    Path,
+    Engine,
     built_in_tiles,
-    engines_for,
-    paths_for,
+    compile_networks,
+    engines_to_try,
     probability_shift,
 )
 from monai_apps.runtime.feeding import on_threads, over_tiles
-from monai_apps.runtime.openvino_engine import Engine
+from monai_apps.runtime.openvino_engine import CompiledNetwork
 from monai_apps.tiling.grid import Tiling, cells_of
 from monai_apps.tiling.reader import TileReader
 from monai_apps.tiling.selection import Tiles
@@ -87,8 +87,8 @@ class TileEncoder:
             TileClassifier,
             FrozenEncoder,
         }
-        self.paths = [Path(self.asked_for)] if plain else paths_for(self.asked_for, tiling.tile_px, converts)
-        self.engines: dict[torch.dtype, dict[nn.Module, Engine]] = {}
+        self.paths = [Engine(self.asked_for)] if plain else engines_to_try(self.asked_for, tiling.tile_px, converts)
+        self.engines: dict[torch.dtype, dict[nn.Module, CompiledNetwork]] = {}
         self.rejected: list[str] = []
         self.shift = 0.0
         self.take(self.paths[-1])
@@ -103,13 +103,13 @@ class TileEncoder:
         self.try_next_path()
         self.require(own_shift)
 
-    def take(self, path: Path) -> None:
+    def take(self, path: Engine) -> None:
         self.path, self.device, self.batch_size = path, path.device, fitting_batch(path.device, self.tiling.tile_px)
         for network in self.networks:
             network.to(path.device)
         if path.openvino and path.precision not in self.engines:
             tiles = self.example[[0] * min(ENGINE_BATCH, self.batch_size)]
-            self.engines = engines_for({one: self.wanted_of(one) for one in self.networks}, tiles, path.precision)
+            self.engines = compile_networks({one: self.wanted_of(one) for one in self.networks}, tiles, path.precision)
 
     def try_next_path(self) -> None:
         self.take(self.paths.pop(0))
@@ -186,7 +186,7 @@ class TileEncoder:
                 inputs, precision = self.prepare(pixels), torch.float32 if exact else self.path.precision
                 outputs = [self.outputs(network, inputs, precision) for network in self.networks]
                 logits, features = (torch.stack(own, dim=1).float().cpu() for own in zip(*outputs, strict=True))
-                bag = Bag(cells, logits, features, looks_of(pixels).cpu())
+                bag = Bag(cells, logits, features, appearance_of(pixels).cpu())
                 overflowed = retry and precision != torch.float32 and not bag.is_finite
                 return self.encode_batch(cells, pixels, exact=True) if overflowed else bag
             except torch.OutOfMemoryError:

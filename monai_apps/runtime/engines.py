@@ -8,7 +8,7 @@ import torch
 from scipy.special import softmax
 from torch import nn
 
-from monai_apps.runtime.openvino_engine import MIN_TILE_PX, Engine, compiled, converted, has_bfloat16
+from monai_apps.runtime.openvino_engine import MIN_TILE_PX, CompiledNetwork, compiled, converted, has_bfloat16
 from monai_apps.synthetic.section import Look, Section
 from monai_apps.tiling.grid import Tiling
 
@@ -23,7 +23,7 @@ DRAWN_UM = 256
 
 
 @dataclass(frozen=True)
-class Path:
+class Engine:
     device: torch.device
     precision: torch.dtype = torch.float32
     openvino: bool = False
@@ -33,24 +33,26 @@ class Path:
         return f"{precision} under {'OpenVINO' if self.openvino else 'torch'} on {self.device}"
 
 
-REFERENCE = Path(CPU)
+REFERENCE = Engine(CPU)
 
 
-def paths_for(device: torch.device, tile_px: int, converts: bool) -> list[Path]:
-    on_gpu = [Path(device, torch.float16), Path(device)] if device.type == "cuda" else [Path(device)] * (device != CPU)
+def engines_to_try(device: torch.device, tile_px: int, converts: bool) -> list[Engine]:
+    on_gpu = (
+        [Engine(device, torch.float16), Engine(device)] if device.type == "cuda" else [Engine(device)] * (device != CPU)
+    )
     precisions = (
         [torch.bfloat16, torch.float32][not has_bfloat16() :]
         if converts and tile_px >= MIN_TILE_PX and device == CPU
         else []
     )
-    return [*on_gpu, *(Path(CPU, precision, openvino=True) for precision in precisions), REFERENCE]
+    return [*on_gpu, *(Engine(CPU, precision, openvino=True) for precision in precisions), REFERENCE]
 
 
-def engines_for(
+def compile_networks(
     networks: Mapping[nn.Module, nn.Module], tiles: torch.Tensor, precision: torch.dtype
-) -> dict[torch.dtype, dict[nn.Module, Engine]]:
+) -> dict[torch.dtype, dict[nn.Module, CompiledNetwork]]:
     """In `precision` and in float32. Empty if a network does not convert. `networks` gives what each is run as."""
-    engines: dict[torch.dtype, dict[nn.Module, Engine]] = {precision: {}, torch.float32: {}}
+    engines: dict[torch.dtype, dict[nn.Module, CompiledNetwork]] = {precision: {}, torch.float32: {}}
     for network, whole in networks.items():
         if (model := converted(whole, tiles)) is None:
             return {}

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-Engine = Callable[[torch.Tensor], torch.Tensor]
+CompiledNetwork = Callable[[torch.Tensor], torch.Tensor]
 # On smaller tiles a slide is often scored before the conversion, a few seconds, has paid for itself.
 MIN_TILE_PX = 128
 PRECISIONS = {torch.bfloat16: "bf16", torch.float32: "f32"}
@@ -50,7 +50,7 @@ def converted(network: nn.Module, tiles: torch.Tensor) -> Any:
         return None
 
 
-def compiled(model: Any, precision: torch.dtype) -> Engine:
+def compiled(model: Any, precision: torch.dtype) -> CompiledNetwork:
     """Each thread that calls it gets one core."""
     threads, own, size = torch.get_num_threads(), threading.local(), model.input(0).shape[0]
     settings = {

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.optimize import brentq, minimize
 from scipy.special import betaincinv, expit, log_ndtr, logit, logsumexp
 
-from monai_apps.tasks.task import CALL_THRESHOLD, Target
+from monai_apps.tasks.task import CALL_THRESHOLD, Task
 
 DECIMALS = 6
 MIN_PATIENTS_PER_CLASS = 3
@@ -59,7 +59,7 @@ class Calibration:
         low, high = (1, 0) if self.low is None or self.high is None else (self.low, self.high)
         return (low <= probabilities[..., 1]) & (probabilities[..., 1] <= high)
 
-    def cells(self, target: Target) -> dict[str, float | None]:
+    def cells(self, target: Task) -> dict[str, float | None]:
         """For a row of predictions.csv."""
         return {"threshold": self.threshold, "indeterminate_from": self.low, "indeterminate_to": self.high}
 

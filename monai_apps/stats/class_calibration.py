@@ -20,7 +20,7 @@ from monai_apps.stats.calibration import (
     promise,
     slide_weights,
 )
-from monai_apps.tasks.task import CALL_THRESHOLD, Target
+from monai_apps.tasks.task import CALL_THRESHOLD, Task
 
 BAND_COLUMNS = ("indeterminate_from", "indeterminate_to")
 
@@ -52,7 +52,7 @@ class ClassCalibration:
         others = np.arange(len(self.thresholds)) != self.lead(probabilities)[..., None]
         return (others & (probabilities >= np.array(self.limits or np.inf))).any(-1)
 
-    def cells(self, target: Target) -> dict[str, float | None]:
+    def cells(self, target: Task) -> dict[str, float | None]:
         names = [*target.columns("threshold"), *target.columns(BAND_COLUMNS[0])]
         limits: list[Any] = self.limits or [None] * len(self.thresholds)
         return dict(zip(names, [*self.thresholds, *limits], strict=True))
@@ -71,7 +71,7 @@ def plain_rule(classes: int) -> Rule:
     return Calibration() if classes == 2 else ClassCalibration(intercepts=[0.0] * classes, thresholds=even)
 
 
-def rule_of(target: Target, row: Any) -> Rule:
+def rule_of(target: Task, row: Any) -> Rule:
     """The inverse of `cells`: enough to call the probabilities of a row of predictions.csv."""
 
     def numbers(names: list[str]) -> Any:

@@ -13,7 +13,7 @@ from monai_apps.base.errors import UserError
 from monai_apps.base.progress import say
 from monai_apps.bundle.loading import with_scripts
 from monai_apps.bundle.trained import WRITTEN_FOLDERS, bundle_parts, read_trained
-from monai_apps.cohort.manifest import Case, inputs_of
+from monai_apps.cohort.manifest import SlideEntry, inputs_of
 from monai_apps.cohort.seen import CROSSVAL, SEEN_SPLITS
 from monai_apps.evaluation.chance import chance_caution
 from monai_apps.evaluation.pairing import PAIRED_SCORES, nameless_scores
@@ -40,7 +40,7 @@ from monai_apps.study.plan import Fold, Plan, Recipe
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
 from monai_apps.training.driver import fitted, train
 from monai_apps.training.folder import close_progress
-from monai_apps.training.held_out import as_in_a_hospital
+from monai_apps.training.held_out import without_outlines
 from monai_apps.training.settings import Settings
 
 FOLD_RECORD = ".fold.json"
@@ -58,10 +58,10 @@ class Study:
 
     def run(self) -> int:
         """Returns the exit status: 1 if a slide failed."""
-        plan, name = self.plan, self.plan.target.name
+        plan, name = self.plan, self.plan.task.name
         if ranks.launched() > 1:
             raise UserError("crossval runs in one process; start it without torchrun")
-        if any(case.split for case in plan.everyone):
+        if any(entry.split for entry in plan.everyone):
             say(f"{plan.manifest}: its split column is not used, since every labelled patient is cross-validated")
         tables = [*SHARED_NAMES, PAIRED_SCORES, STUDY_PAGE, STUDY_RECORD, f"{FOLDS}/*/{SPLITS}"]
         inputs = [*inputs_of(plan.everyone), *bundle_parts([plan.donor.root] if plan.donor else [])]
@@ -92,7 +92,7 @@ class Study:
         write_text(self.out / STUDY_RECORD, json.dumps({"digest": self.version, "mlflow_run": parent.id}))
         return parent
 
-    def settings(self, name: str, tested: Sequence[Case], root: Path) -> Settings:
+    def settings(self, name: str, tested: Sequence[SlideEntry], root: Path) -> Settings:
         """Of one whole training, after its TumorNet's if it needs one. Sites are kept apart only between folds."""
         plan, folder = self.plan, self.out / FOLDS / name
         write_csv(folder / SPLITS, pd.DataFrame(plan.splits_without(tested).items(), columns=["patient", "split"]))
@@ -125,9 +125,9 @@ class Study:
             model, results = done.model, root / "results"
             model.caution = OUT_OF_FOLD
             batch = Batch([model])
-            cases = [as_in_a_hospital(case, model.finder) for case in fold.tested]
-            with batch.writing(cases, results):
-                rows = batch.rows(cases)
+            entries = [without_outlines(entry, model.finder) for entry in fold.tested]
+            with batch.writing(entries, results):
+                rows = batch.rows(entries)
             if leaked := [row["slide_id"] for row in rows if row["seen"] in SEEN_SPLITS]:
                 raise UserError(f"{leaked[0]} is known to a bundle that this training builds on; leave that bundle out")
             facts = {"rows": rows, "parameters": done.parameters, "mlflow_run": done.progress.mlflow_run}
@@ -144,9 +144,9 @@ class Study:
         }
         rows = pooled_rows(plan, by_fold, f"{CROSSVAL}-{self.version[:8]}")
         scores = study_scores(plan, rows, by_fold, out / FOLDS)
-        cases = [replace(case, split="") for case in plan.cases]
-        figures = write_evaluation(out, scores, cases, LEVELS[not plan.target.outlined :])
-        caution = "" if plan.target.outlined else chance_caution(results_of(plan.target, figures))
+        entries = [replace(entry, split="") for entry in plan.entries]
+        figures = write_evaluation(out, scores, entries, LEVELS[not plan.task.outlined :])
+        caution = "" if plan.task.outlined else chance_caution(results_of(plan.task, figures))
         write_tables(out, [row | {"caution": caution * (row["status"] == "ok")} for row in rows.values()])
         write_csv(out / PAIRED_SCORES, nameless_scores(scores[0]))
         tables = write_review(out, scores, self.questions)
@@ -162,9 +162,7 @@ class Study:
             key: value for key, value in results[0]["parameters"].items() if key not in ("cohort_digest", "tumornet")
         }
         own |= {"study_folds": design.folds, "repeats": design.repeats, "keep_sites_apart": design.sites_apart}
-        self.parent.log(
-            params=own, tags={"model": self.plan.target.name, "study": self.version}, metrics=figures.flat()
-        )
+        self.parent.log(params=own, tags={"model": self.plan.task.name, "study": self.version}, metrics=figures.flat())
         for file in (*figures.files, self.out / PAIRED_SCORES):
             self.parent.upload(file, RESULTS_ARTIFACT)
         for fold, result in zip(self.plan.all_folds, results, strict=True):

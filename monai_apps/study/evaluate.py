@@ -8,7 +8,7 @@ from typing import Any
 
 from monai_apps.base.errors import UserError, some
 from monai_apps.bundle.trained import bundle_parts, read_trained
-from monai_apps.cohort.manifest import Case, inputs_of, read_manifest
+from monai_apps.cohort.manifest import SlideEntry, inputs_of, read_manifest
 from monai_apps.cohort.seen import SEEN_SPLITS, Seen, refuse_copies
 from monai_apps.evaluation.review import Questions
 from monai_apps.evaluation.score_tables import PredictionsFile
@@ -38,11 +38,11 @@ def bundles_behind(predictions: Path, versions: set[str], given: Sequence[Path])
     return bundles
 
 
-def fitted_patients(scores: Scores, cases: Sequence[Case], seen: Seen, by_rows: bool) -> set[str]:
+def fitted_patients(scores: Scores, entries: Sequence[SlideEntry], seen: Seen, by_rows: bool) -> set[str]:
     """One slide that the model saw stands for all of its patient's, whether it was predicted or not."""
-    slides, known = scores.slides, [case for case in cases if seen.split_of(case)]
-    own = (slides.seen & by_rows) | slides.slide_id.isin([case.slide_id for case in known])
-    return {*slides.patient[own], *(case.patient for case in known)} & set(slides.patient[slides.status != "missing"])
+    slides, known = scores.slides, [entry for entry in entries if seen.split_of(entry)]
+    own = (slides.seen & by_rows) | slides.slide_id.isin([entry.slide_id for entry in known])
+    return {*slides.patient[own], *(entry.patient for entry in known)} & set(slides.patient[slides.status != "missing"])
 
 
 def evaluate(
@@ -59,27 +59,27 @@ def evaluate(
     """`independent` declares that patients with the names of the model's own are other people."""
     refuse_study(out)
     file = PredictionsFile.read(predictions)
-    cases = read_manifest(manifest, targets=file.targets.values(), **reading)
-    refuse_copies(cases)
-    all_scores, table = file.scores(cases), file.table
-    questions = Questions.read(cases, time, event, by, makes_calls=not all(one.target.outlined for one in all_scores))
+    entries = read_manifest(manifest, tasks=file.tasks.values(), **reading)
+    refuse_copies(entries)
+    all_scores, table = file.scores(entries), file.table
+    questions = Questions.read(entries, time, event, by, makes_calls=not all(one.task.outlined for one in all_scores))
     bundles = bundles_behind(predictions, set(table.get("model_version", [])), models)
-    marked = table[table.slide_id.isin([case.slide_id for case in cases])].get("seen", ["unknown"])
+    marked = table[table.slide_id.isin([entry.slide_id for entry in entries])].get("seen", ["unknown"])
     seen_by = {model: Seen.by(bundles.get(model, [])) for model in {scores.model for scores in all_scores}}
     vouched_for = independent or "unknown" not in set(marked)
     unchecked = sorted(model for model, seen in seen_by.items() if not (vouched_for or seen.has_names))
     apart, everyone = {FITTED}, set[str]()
     for place, scores in enumerate(all_scores):
         seen, slides = seen_by[scores.model], scores.slides
-        patients = fitted_patients(scores, cases, Seen(seen.scans) if independent else seen, not independent)
+        patients = fitted_patients(scores, entries, Seen(seen.scans) if independent else seen, not independent)
         fitted, everyone = slides.patient.isin(patients), everyone | patients
         apart |= set(SEEN_SPLITS) & set(slides.split if scores.model in unchecked else slides.split[fitted])
         splits = slides.split.mask(fitted & ~slides.split.isin(SEEN_SPLITS), FITTED)
         all_scores[place] = replace(scores, slides=slides.assign(split=splits))
-    inputs = [predictions, *inputs_of(cases), *bundle_parts(models)]
+    inputs = [predictions, *inputs_of(entries), *bundle_parts(models)]
     with claim(out, [*evaluation_files(seen_by), *review_files(seen_by)], inputs):
         tables = write_review(out, all_scores, questions)
-        lines = [write_evaluation(out, all_scores, cases).summary(apart), *survival_lines(tables, apart)]
+        lines = [write_evaluation(out, all_scores, entries).summary(apart), *survival_lines(tables, apart)]
     if everyone:
         lines.append(f"The model has seen {some(sorted(everyone))}. If these are namesakes, give --independent")
     if unchecked:

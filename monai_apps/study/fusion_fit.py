@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from monai_apps.base.errors import NoCall, SlideError, UserError, some
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.cohort.splits import draw_folds
 from monai_apps.nuclei.objects import Segmenter
 from monai_apps.pipeline.decision import fusion_facts
@@ -15,7 +15,7 @@ from monai_apps.pipeline.model import SlideModel
 from monai_apps.results.prediction import Prediction
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS, fit_calibration
 from monai_apps.stats.fusion import IMAGE, NUCLEAR_PREFIX, Design, Fusion, known
-from monai_apps.tasks.task import Target
+from monai_apps.tasks.task import Task
 
 FOLDS = 5
 
@@ -24,21 +24,21 @@ FOLDS = 5
 class HeldOut:
     """A slide that the network did not train on. Its split is `val` if the fusion is fitted on it."""
 
-    case: Case
+    entry: SlideEntry
     label: int
     image: Prediction
     facts: dict[str, object]
 
 
-def score_slide(case: Case, model: SlideModel, columns: list[str], segmenter: Segmenter) -> HeldOut:
-    image, facts = model.predict(case), {}
+def score_slide(entry: SlideEntry, model: SlideModel, columns: list[str], segmenter: Segmenter) -> HeldOut:
+    image, facts = model.predict(entry), {}
     if image.scores and image.score is not None:
         try:
-            everything = fusion_facts(case, None, image.scores, image.score, columns, segmenter)
+            everything = fusion_facts(entry, None, image.scores, image.score, columns, segmenter)
             facts = {name: everything[name] for name in (IMAGE, *columns)}
         except SlideError as error:
             image = image.without_answer(error)
-    return HeldOut(case, case.label(model.target), image, facts)
+    return HeldOut(entry, entry.label(model.task), image, facts)
 
 
 def require_enough(patients: pd.Series, labels: np.ndarray, what: str) -> None:
@@ -50,20 +50,22 @@ def require_enough(patients: pd.Series, labels: np.ndarray, what: str) -> None:
         )
 
 
-def check_columns(cases: Sequence[Case], target: Target, columns: list[str]) -> None:
+def check_columns(entries: Sequence[SlideEntry], task: Task, columns: list[str]) -> None:
     """What the manifest alone shows, before hours of scoring."""
     clinical = [column for column in columns if not column.startswith(NUCLEAR_PREFIX)]
-    own = [case for case in cases if case.split == "val" and all(known(case.facts[column]) for column in clinical)]
-    labels = np.array([case.label(target) for case in own], int)
-    require_enough(pd.Series([case.patient for case in own]), labels, f"a value for {some(clinical) or target.name}")
+    own = [
+        entry for entry in entries if entry.split == "val" and all(known(entry.facts[column]) for column in clinical)
+    ]
+    labels = np.array([entry.label(task) for entry in own], int)
+    require_enough(pd.Series([entry.patient for entry in own]), labels, f"a value for {some(clinical) or task.name}")
     if clinical:
-        Design(pd.DataFrame([case.facts for case in own])[clinical])
+        Design(pd.DataFrame([entry.facts for entry in own])[clinical])
 
 
 def fit(slides: Sequence[HeldOut], columns: list[str]) -> tuple[Fusion, dict[str, Fusion]]:
     """The fusion of all `val` patients, and for each of them one that was fitted without them."""
-    own = [one for one in slides if one.case.split == "val" and one.facts and all(map(known, one.facts.values()))]
-    patients, labels = pd.Series([one.case.patient for one in own]), np.array([one.label for one in own], int)
+    own = [one for one in slides if one.entry.split == "val" and one.facts and all(map(known, one.facts.values()))]
+    patients, labels = pd.Series([one.entry.patient for one in own]), np.array([one.label for one in own], int)
     require_enough(patients, labels, "a score and every value")
     design = Design(pd.DataFrame([one.facts for one in own])[columns])
     weights = 1 / patients.map(patients.value_counts()).to_numpy()
@@ -81,12 +83,12 @@ def fused(slides: Sequence[HeldOut], columns: list[str], error_rate: float) -> t
         answers.append(one.image)
         try:
             if one.facts:
-                evidence[one.case.slide_id] = without.get(one.case.patient, whole).score(one.facts)
+                evidence[one.entry.slide_id] = without.get(one.entry.patient, whole).score(one.facts)
         except NoCall as error:
             answers[-1] = one.image.without_answer(error)
-    basis = "calibration" if any(one.case.split == "calibration" for one in slides) else "val"
+    basis = "calibration" if any(one.entry.split == "calibration" for one in slides) else "val"
     scores = [
-        (one.case.patient, one.label, evidence.get(one.case.slide_id)) for one in slides if one.case.split == basis
+        (one.entry.patient, one.label, evidence.get(one.entry.slide_id)) for one in slides if one.entry.split == basis
     ]
     table = pd.DataFrame(scores, columns=["patient", "label", "score"]).dropna().astype({"score": float})
     calibration = fit_calibration(table, error_rate, "validation" if basis == "val" else basis)

@@ -11,17 +11,17 @@ from monai_apps.base.digests import digest
 from monai_apps.base.errors import UserError, listed
 from monai_apps.bundle.config import is_incidental
 from monai_apps.bundle.loading import Parts
-from monai_apps.cohort.manifest import Case, read_manifest, require_patients
+from monai_apps.cohort.manifest import SlideEntry, read_manifest, require_patients
 from monai_apps.cohort.seen import CROSSVAL, refuse_copies
 from monai_apps.cohort.site_splits import deal_sites
 from monai_apps.cohort.splits import deal, draw_folds, strata_of
 from monai_apps.results.corrections import outline_of
-from monai_apps.tasks.task import TUMOR, Target, name_for
+from monai_apps.tasks.task import TUMOR, Task, name_for
 from monai_apps.tiling.selection import TISSUE
 from monai_apps.tracking.registry import model_folder
-from monai_apps.training.cohort import missing_files, target_in
+from monai_apps.training.cohort import missing_files, task_in
 from monai_apps.training.launch import settings_of
-from monai_apps.training.leaks import read_donor
+from monai_apps.training.leaks import read_source_bundle
 from monai_apps.training.settings import Settings, target_keys, used_by
 
 SET_BY_THE_STUDY = ("manifest", "output_dir", "target", "classes", "seed", "study_splits", "parent_run", "fold")
@@ -47,7 +47,7 @@ ATTENTION = Recipe("braf", ["foundation", "ensemble"])
 class Fold:
     repeat: int
     number: int
-    tested: list[Case]
+    tested: list[SlideEntry]
 
     @property
     def name(self) -> str:
@@ -70,41 +70,41 @@ class Plan:
         self.settings = self.recipe.settings(manifest=self.manifest, seed=self.seed)
         self.config, parts = self.settings.config, Parts(self.settings.config)
         self.sites_apart = bool(parts["keep_sites_apart"])
-        self.target: Target = target_in(self.manifest, *target_keys(self.config))
-        if self.target.outlined and self.repeats > 1:
+        self.task: Task = task_in(self.manifest, *target_keys(self.config))
+        if self.task.outlined and self.repeats > 1:
             raise UserError("TumorNet's tiles are not pooled over repeats; run it again with another --seed")
         reading = {key: parts[key] for key in ("mpp", "tumor_label")}
-        self.everyone = read_manifest(self.manifest, targets=[self.target], **reading)
-        self.cases = [replace(case, split=CROSSVAL) for case in self.everyone if case.has_label(self.target)]
+        self.everyone = read_manifest(self.manifest, tasks=[self.task], **reading)
+        self.entries = [replace(entry, split=CROSSVAL) for entry in self.everyone if entry.has_label(self.task)]
         given, asked = (
             self.config.get("tumornet") and parts["tumornet"],
             bool(self.tumornet.overlays or self.tumornet.keys),
         )
-        can = self.config.get("region") == "tumor" and not given and any(case.annotation for case in self.everyone)
+        can = self.config.get("region") == "tumor" and not given and any(entry.annotation for entry in self.everyone)
         if asked and not can:
             raise UserError("this study trains no TumorNet; leave out --tumornet-overlay and --tumornet-set")
-        self.trains_tumornet = can and (asked or not all(case.annotation for case in self.cases))
+        self.trains_tumornet = can and (asked or not all(entry.annotation for entry in self.entries))
         inherited = ["quick"] * ("quick" in self.recipe.overlays and not self.tumornet.overlays)
         self.tumornet = replace(
             self.tumornet, overlays=[*inherited, *self.tumornet.overlays], keys=reading | {**self.tumornet.keys}
         )
-        self.donor = read_donor(model_folder(given), parts["independent"]) if given else None
+        self.donor = read_source_bundle(model_folder(given), parts["independent"]) if given else None
         self.refuse_unusable()
 
     def refuse_unusable(self) -> None:
-        require_patients(self.cases)
+        require_patients(self.entries)
         on_tissue = self.config.get("region") == TISSUE
-        if missing := [problem for case in self.cases for problem in missing_files(case, on_tissue)]:
+        if missing := [problem for entry in self.entries for problem in missing_files(entry, on_tissue)]:
             raise UserError(f"{self.manifest}: {listed(missing)}")
-        refuse_copies(self.cases)
+        refuse_copies(self.entries)
         counts = Counter(self.labels.values())
-        for name in ("outlined",) if self.target.outlined else self.target.classes:
+        for name in ("outlined",) if self.task.outlined else self.task.classes:
             if counts[name] < self.folds:
                 raise UserError(
                     f"{self.manifest}: {counts[name]} '{name}' patients cannot fill {self.folds} folds; "
                     "add patients, or lower --folds"
                 )
-        if self.donor and (seen := {case.patient for case in self.cases if self.donor.seen.split_of(case)}):
+        if self.donor and (seen := {entry.patient for entry in self.entries if self.donor.seen.split_of(entry)}):
             raise UserError(
                 f"{self.donor.root} was fitted on {len(seen)} of these patients, which would flatter the study; "
                 "leave it out, and each fold trains its own TumorNet on its training patients' outlines"
@@ -112,7 +112,7 @@ class Plan:
 
     @cached_property
     def labels(self) -> dict[str, str]:
-        return {case.patient: case.labels.get(self.target.name, "outlined") for case in self.cases}
+        return {entry.patient: entry.labels.get(self.task.name, "outlined") for entry in self.entries}
 
     @cached_property
     def all_folds(self) -> list[Fold]:
@@ -120,17 +120,20 @@ class Plan:
         for repeat in range(self.repeats):
             seed, shares = self.seed + 1000 * repeat, dict.fromkeys(range(self.folds), 1 / self.folds)
             if self.sites_apart:
-                own = [replace(case, labels={self.target.name: self.labels[case.patient]}) for case in self.cases]
+                own = [replace(entry, labels={self.task.name: self.labels[entry.patient]}) for entry in self.entries]
                 dealt = deal_sites(own, shares, seed)
             else:
                 dealt = draw_folds(self.labels, self.folds, seed)
-            folds += [Fold(repeat, n, [case for case in self.cases if dealt[case.patient] == n]) for n in shares]
+            folds += [Fold(repeat, n, [entry for entry in self.entries if dealt[entry.patient] == n]) for n in shares]
         return folds
 
-    def splits_without(self, tested: Sequence[Case]) -> dict[str, str]:
+    def splits_without(self, tested: Sequence[SlideEntry]) -> dict[str, str]:
         """`train` or `val` for every other patient. Those with no label may still teach a TumorNet."""
-        patients, sites = {"", *(case.patient for case in tested)}, {case.site for case in tested if self.sites_apart}
-        others = [case for case in self.everyone if case.patient not in patients and case.site not in sites]
+        patients, sites = (
+            {"", *(entry.patient for entry in tested)},
+            {entry.site for entry in tested if self.sites_apart},
+        )
+        others = [entry for entry in self.everyone if entry.patient not in patients and entry.site not in sites]
         return deal(strata_of(others), INNER_SHARES, self.seed, {})
 
     @property
@@ -140,18 +143,18 @@ class Plan:
         shaping = [{key: own for key, own in used_by(one).items() if not is_incidental(key)} for one in configs]
         data = [
             (
-                case.slide_id,
-                case.patient,
-                case.site,
-                case.labels.get(self.target.name),
-                case.scans,
-                case.given_mpp,
-                outline_of(case),
+                entry.slide_id,
+                entry.patient,
+                entry.site,
+                entry.labels.get(self.task.name),
+                entry.scans,
+                entry.given_mpp,
+                outline_of(entry),
             )
-            for case in sorted(self.everyone, key=lambda case: case.slide_id)
+            for entry in sorted(self.everyone, key=lambda entry: entry.slide_id)
         ]
-        donors = [self.donor and self.donor.trained.identity, *(one["pretrained"] for one in configs)]
-        return digest(shaping, data, donors, self.folds, self.repeats)
+        pretrained_sources = [self.donor and self.donor.trained.identity, *(one["pretrained"] for one in configs)]
+        return digest(shaping, data, pretrained_sources, self.folds, self.repeats)
 
 
 def recipe_for(

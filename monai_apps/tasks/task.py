@@ -31,7 +31,7 @@ def class_key(cell: str) -> str:
 
 
 @dataclass(frozen=True)
-class Target:
+class Task:
     """A column of the manifest, and its classes. Of two, the second is the finding."""
 
     name: str
@@ -71,11 +71,9 @@ class Target:
         raise ValueError(f"{self.name} '{cell}' is not understood; write {choices}, or leave it empty")
 
 
-TUMOR = Target("tumornet", ("other", "tumor"), "Tumour", phrases=("other tissue", "tumour"), outlined=True)
-BAP1 = Target(
-    "bap1", ("retained", "lost"), "BAP1", (r"(n?bap1 )?(retained|intact|preserved)", r"(n?bap1 )?(lost|loss)")
-)
-BRAF = Target(
+TUMOR = Task("tumornet", ("other", "tumor"), "Tumour", phrases=("other tissue", "tumour"), outlined=True)
+BAP1 = Task("bap1", ("retained", "lost"), "BAP1", (r"(n?bap1 )?(retained|intact|preserved)", r"(n?bap1 )?(lost|loss)"))
+BRAF = Task(
     "braf",
     ("wildtype", "mutant"),
     "BRAF",
@@ -87,13 +85,13 @@ BRAF = Target(
     ),
     ("BRAF wild type", "BRAF mutant"),
 )
-SPLIT = Target(
+SPLIT = Task(
     "split",
     ("train", "val", "calibration", "test"),
     "",
     ("train(ing)?", "val(id(ation)?)?", "calibration", "test(ing)?"),
 )
-BIOMARKERS = {target.name: target for target in (BAP1, BRAF)}
+BIOMARKERS = {task.name: task for task in (BAP1, BRAF)}
 """Their columns are read in every manifest."""
 BUILT_IN = {TUMOR.name: TUMOR} | BIOMARKERS
 
@@ -104,7 +102,7 @@ def name_for(column: str) -> str:
     return name.casefold() if name.casefold() in BUILT_IN else name
 
 
-def target_named(column: str, classes: Sequence[str] | None = None) -> Target:
+def task_named(column: str, classes: Sequence[str] | None = None) -> Task:
     name, own = name_for(column), BUILT_IN.get(name_for(column))
     if own and tuple(map(class_key, classes or own.classes)) == own.classes:
         return own
@@ -114,12 +112,12 @@ def target_named(column: str, classes: Sequence[str] | None = None) -> Target:
         raise UserError(f"{name} has the classes {list(classes or [])}; give 2 to {MAX_CLASSES} different ones")
     if unusable := [one for one in classes if UNUSABLE_CLASS.search(one) or len(one) > MAX_NAME]:
         raise UserError(f"'{unusable[0]}' cannot name a class of {name}; give it a short, plain name in the manifest")
-    return Target(name, tuple(classes), own.title if own else name.replace("_", " "))
+    return Task(name, tuple(classes), own.title if own else name.replace("_", " "))
 
 
-def target_of(row: Mapping[str, object]) -> Target:
+def task_of(row: Mapping[str, object]) -> Task:
     """Of a row of predictions.csv."""
-    return target_named(str(row["model"]), str(row["classes"]).split("|") if row.get("classes") else None)
+    return task_named(str(row["model"]), str(row["classes"]).split("|") if row.get("classes") else None)
 
 
 def column_of(name: str, columns: Sequence[str]) -> str | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from monai_apps.base.errors import UserError
 from monai_apps.bundle.config import Config
 from monai_apps.bundle.loading import Parts
-from monai_apps.cohort.manifest import Case, read_manifest
+from monai_apps.cohort.manifest import SlideEntry, read_manifest
 from monai_apps.tiling.selection import TISSUE
 
 TUMOR = "tumor"
@@ -17,13 +17,15 @@ def with_defaults(config: Config) -> Config:
     choices, parts = config.pop("without_backbone", None), Parts(config)
     if not parts["manifest"]:
         return config
-    cases: list[Case] = read_manifest(Path(parts["dataset_dir"]) / parts["manifest"], labelled=False) if choices else []
+    entries: list[SlideEntry] = (
+        read_manifest(Path(parts["dataset_dir"]) / parts["manifest"], labelled=False) if choices else []
+    )
     if choices and config["backbone"] is None:
         config |= choices[
-            "features" if any(case.features for case in cases) and config["pretrained"] is True else "slides"
+            "features" if any(entry.features for entry in entries) and config["pretrained"] is True else "slides"
         ]
     if config.get("region", TUMOR) is None:
-        marked = config["tumornet"] or any(case.annotation for case in cases)
+        marked = config["tumornet"] or any(entry.annotation for entry in entries)
         config["region"] = TISSUE if config.get("head") == "attention" and not marked else TUMOR
     if isinstance(region := config.get("region", TUMOR), dict):
         raise UserError("region is tumor or tissue; in your overlay, the ids of BAP1's second stage begin with unet#")

@@ -108,7 +108,7 @@ def fitted(settings: Settings) -> Iterator[Fitted | None]:
 def prepare(root: Path, tiles: CohortTiles, parameters: dict, progress: Progress, run: Run | None) -> pd.DataFrame:
     """Lists every slide's tiles, and returns the table of splits."""
     if run:
-        run.log(params=parameters, tags={"model": tiles.cohort.target.name})
+        run.log(params=parameters, tags={"model": tiles.cohort.task.name})
         progress.mlflow_run = run.id
         progress.save(root)
     splits = tiles.cohort.splits_table(tiles.left_out)

@@ -79,7 +79,7 @@ def slide_features(
         return Bag.joined(on_threads(encode, batches, encoder.device))
 
     def features_of(own: SlideTiles) -> SlideFeatures:
-        return SlideFeatures(own.case.slide_id, own.case.label(tiles.cohort.target), own.features or bag_of(own))
+        return SlideFeatures(own.entry.slide_id, own.entry.label(tiles.cohort.task), own.features or bag_of(own))
 
     slides = tiles.in_role(role, fold)
     return [*map(features_of, slides)] if tiles.imported else ranks.rejoin([*map(features_of, ranks.my_share(slides))])

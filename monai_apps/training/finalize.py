@@ -14,7 +14,7 @@ from monai_apps.bundle.saving import copy_bundle, with_checksums, write_configs,
 from monai_apps.bundle.trained import TRAINING_CONFIG, TUMORNET_FOLDER, Trained
 from monai_apps.cohort.seen import SCANS_FILE
 from monai_apps.networks.export import joined_weights
-from monai_apps.networks.familiarity import Familiarities, Familiarity, FeatureFamiliarity, looks_of
+from monai_apps.networks.familiarity import Familiarities, Familiarity, FeatureFamiliarity, appearance_of
 from monai_apps.networks.pretrained import read_weights, save_tensors
 from monai_apps.output.files import copy_file, write_text
 from monai_apps.pipeline.model import SlideModel
@@ -42,16 +42,16 @@ def fit_familiarity(tiles: CohortTiles, stain_augmentation: float = 0) -> Famili
     def per_slide(slides: list[SlideTiles]) -> int:
         return max(2, min(MAX_PER_SLIDE, SAMPLED_TILES // len(slides)))
 
-    def sampled_looks(slides: list[SlideTiles]) -> torch.Tensor:
+    def sampled_appearance(slides: list[SlideTiles]) -> torch.Tensor:
         loaded = map_ahead(tiles.load, [record for own in slides for record in own.records(per_slide(slides))])
-        return torch.cat([looks_of(255 * augment(one["image"][None] / 255)) for one in loaded])
+        return torch.cat([appearance_of(255 * augment(one["image"][None] / 255)) for one in loaded])
 
     def sampled_features(slides: list[SlideTiles]) -> torch.Tensor:
         return torch.cat([sampled(own.features, per_slide(slides)).features[:, 0] for own in slides if own.features])
 
     read_pixels = all(len(own.tiles) for slides in both for own in slides)
     return Familiarities(
-        Familiarity.fit(*map(sampled_looks, both)) if read_pixels else None,
+        Familiarity.fit(*map(sampled_appearance, both)) if read_pixels else None,
         FeatureFamiliarity.fit(*map(sampled_features, both)) if tiles.imported else None,
     )
 
@@ -79,18 +79,18 @@ def finalize(
 ) -> tuple[SlideModel, dict[str, Prediction]]:
     """Returns the stored model, and the answers that calibrated it, so that those slides are scored once."""
     tiles, best = parts["tiles"], next(iter(progress.fitted.values()))["best"]
-    cohort, target, answers = tiles.cohort, tiles.cohort.target, {}
+    cohort, task, answers = tiles.cohort, tiles.cohort.task, {}
     if ranks.is_writer():
         write_files(root, settings, parts, config, progress)
     ranks.wait_for_all()
     trained = Trained(
         recipe=parts["recipe"],
-        model=target.name,
-        classes=list(target.classes),
+        model=task.name,
+        classes=list(task.classes),
         tile_um=(tiles.tiling or tiles.imported).tile_um,
         tile_px=tiles.tiling and tiles.tiling.tile_px,
-        threshold=max(round(best["model"]["val_threshold"], DECIMALS), 10**-DECIMALS) if target.outlined else None,
-        calibration=None if target.outlined else plain_rule(len(target.classes)),
+        threshold=max(round(best["model"]["val_threshold"], DECIMALS), 10**-DECIMALS) if task.outlined else None,
+        calibration=None if task.outlined else plain_rule(len(task.classes)),
         folds=cohort.folds,
         has_tumornet=cohort.tumornet is not None,
         synthetic=tiles.synthetic,
@@ -104,11 +104,11 @@ def finalize(
         model.encoder = tiles.encoder or model.encoder  # The same weights, with the features that are cached.
         return model
 
-    if not target.outlined:
-        split = "calibration" if any(case.split == "calibration" for case in tiles.used_cases) else "val"
-        work = [(case, fold) for case, fold in held_out(tiles) if case.split == split]
+    if not task.outlined:
+        split = "calibration" if any(entry.split == "calibration" for entry in tiles.used_entries) else "val"
+        work = [(entry, fold) for entry, fold in held_out(tiles) if entry.split == split]
         answers = predict_all(stored_model(), work, "Calibrating")
-        slides, scores = labelled_scores(target, [(case, answers[case.slide_id].score) for case, _ in work])
+        slides, scores = labelled_scores(task, [(entry, answers[entry.slide_id].score) for entry, _ in work])
         validation = "validation" if any(stage["chosen"] for stage in best.values()) else HELD_OUT
         rule = parts["calibration"](slides, scores, validation if split == "val" else split)
         trained = replace(trained, calibration=rule, threshold=getattr(rule, "threshold", None))

@@ -12,7 +12,7 @@ import pandas as pd
 from monai_apps.base.errors import SlideError
 from monai_apps.base.progress import track
 from monai_apps.bundle.trained import SUMMARY, caution_of, read_summary
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.cohort.seen import Seen
 from monai_apps.evaluation.pairing import PAIRED_SCORES, nameless_scores
 from monai_apps.evaluation.scores import LEVELS, Scores, cohort_scores
@@ -24,60 +24,60 @@ from monai_apps.reports.slide.writers import WriteDicom
 from monai_apps.results.prediction import Prediction
 from monai_apps.results.tables import SlideFolder, write_tables
 from monai_apps.runtime import ranks
-from monai_apps.tasks.task import Target
+from monai_apps.tasks.task import Task
 from monai_apps.training.tiles import CohortTiles
 
 BY_OUTLINES = "outlines"
-Work = Sequence[tuple[Case, int | None]]
+Work = Sequence[tuple[SlideEntry, int | None]]
 """Slides, each with the fold that held it out, or with None for the whole model."""
 Answers = Mapping[str, Prediction]
 
 
-def as_in_a_hospital(case: Case, has_tumornet: object) -> Case:
+def without_outlines(entry: SlideEntry, has_tumornet: object) -> SlideEntry:
     """Without its outlines, if TumorNet can stand in for them."""
-    return replace(case, annotation=None) if has_tumornet else case
+    return replace(entry, annotation=None) if has_tumornet else entry
 
 
 def held_out(tiles: CohortTiles) -> Work:
-    cohort, cases = tiles.cohort, [as_in_a_hospital(case, tiles.cohort.tumornet) for case in tiles.used_cases]
-    pairs = ((case, fold) for fold in cohort.fits for case in cases)
-    validated = [(replace(case, split="val"), fold) for case, fold in pairs if cohort.role(case, fold) == "val"]
-    return [*validated, *((case, None) for case in cases if case.split in ("calibration", "test"))]
+    cohort, entries = tiles.cohort, [without_outlines(entry, tiles.cohort.tumornet) for entry in tiles.used_entries]
+    pairs = ((entry, fold) for fold in cohort.fits for entry in entries)
+    validated = [(replace(entry, split="val"), fold) for entry, fold in pairs if cohort.role(entry, fold) == "val"]
+    return [*validated, *((entry, None) for entry in entries if entry.split in ("calibration", "test"))]
 
 
 def predict_all(model: SlideModel, work: Work, what: str) -> dict[str, Prediction]:
-    def predict(case: Case, fold: int | None) -> Prediction:
-        answer = model.only(fold).predict(case)
-        return replace(answer, scores=answer.scores.pooled()) if answer.scores and pools(model, case) else answer
+    def predict(entry: SlideEntry, fold: int | None) -> Prediction:
+        answer = model.only(fold).predict(entry)
+        return replace(answer, scores=answer.scores.pooled()) if answer.scores and pools(model, entry) else answer
 
     mine = ranks.my_share(work)
     answers = ranks.rejoin([predict(*one) for one in track(mine, len(mine), what)])
     return {answer.slide_id: answer for answer in answers}
 
 
-def pools(model: SlideModel, case: Case) -> bool:
+def pools(model: SlideModel, entry: SlideEntry) -> bool:
     """A slide's label is no truth for a tile of any tissue, and imported tiles may be too many to keep."""
-    return model.takes_features(case) or model.on_tissue
+    return model.takes_features(entry) or model.on_tissue
 
 
 def labelled_scores(
-    target: Target, scored: Sequence[tuple[Case, np.ndarray | None]]
+    task: Task, scored: Sequence[tuple[SlideEntry, np.ndarray | None]]
 ) -> tuple[pd.DataFrame, np.ndarray]:
     """Those slides that have a score, as `fit_rule` takes them."""
-    called = [(case, score) for case, score in scored if score is not None]
-    slides = pd.DataFrame([(case.patient, case.label(target)) for case, _ in called], columns=["patient", "label"])
-    return slides, np.reshape([score for _, score in called], (-1, len(target.classes)))
+    called = [(entry, score) for entry, score in scored if score is not None]
+    slides = pd.DataFrame([(entry.patient, entry.label(task)) for entry, _ in called], columns=["patient", "label"])
+    return slides, np.reshape([score for _, score in called], (-1, len(task.classes)))
 
 
-def as_scores(cases: Sequence[Case], answers: Answers, with_tiles: bool = True) -> list[Scores]:
+def as_scores(entries: Sequence[SlideEntry], answers: Answers, with_tiles: bool = True) -> list[Scores]:
     rows = {name: one.row() for name, one in answers.items()}
     tiles = {name: one.scores for name, one in answers.items() if one.scores and with_tiles}
-    return cohort_scores(answers[cases[0].slide_id].target, cases, rows, tiles)
+    return cohort_scores(answers[entries[0].slide_id].task, entries, rows, tiles)
 
 
-def write_answers(out: Path, cases: Sequence[Case], answers: Answers, seen: Seen, **cells: Any) -> None:
-    rows = [replace(answers[case.slide_id], **cells).row() for case in cases]
-    about = [{"patient": case.patient, "seen": seen.verdict(case), "split": case.split} for case in cases]
+def write_answers(out: Path, entries: Sequence[SlideEntry], answers: Answers, seen: Seen, **cells: Any) -> None:
+    rows = [replace(answers[entry.slide_id], **cells).row() for entry in entries]
+    about = [{"patient": entry.patient, "seen": seen.verdict(entry), "split": entry.split} for entry in entries]
     write_tables(out, [row | own for row, own in zip(rows, about, strict=True)])
 
 
@@ -98,31 +98,34 @@ def evaluate_held_out(
     for name, one in calibrating.items():
         probabilities = None if one.score is None else rule.probabilities(one.score)
         answers[name] = replace(one, rule=rule, probabilities=probabilities)
-    groups = {root / "eval": ([case for case, _ in work], answers)}
-    tested = [case for case in tiles.used_cases if case.split in ("calibration", "test") and case.annotation]
+    groups = {root / "eval": ([entry for entry, _ in work], answers)}
+    tested = [entry for entry in tiles.used_entries if entry.split in ("calibration", "test") and entry.annotation]
     if tested and model.finder:
-        groups[root / "eval" / BY_OUTLINES] = tested, predict_all(model, [(case, None) for case in tested], "Outlines")
+        groups[root / "eval" / BY_OUTLINES] = (
+            tested,
+            predict_all(model, [(entry, None) for entry in tested], "Outlines"),
+        )
     if ranks.is_writer():
         scores, *others = [as_scores(*group) for group in groups.values()]
         write_csv(root / "eval" / PAIRED_SCORES, nameless_scores(scores[0]))
         scores += [replace(own[0], variant=BY_OUTLINES) for own in others]
-        levels = LEVELS[any(pools(model, case) for case, _ in work) :]
-        figures = write_evaluation(root / "eval", scores, tiles.sited_cases, levels)
+        levels = LEVELS[any(pools(model, entry) for entry, _ in work) :]
+        figures = write_evaluation(root / "eval", scores, tiles.entries_with_sites, levels)
         figures = replace(figures, metrics=pd.concat([crossval, figures.metrics], ignore_index=True))
-        write_summary(root / SUMMARY, model.target, parameters, splits, figures)
+        write_summary(root / SUMMARY, model.task, parameters, splits, figures)
     ranks.wait_for_all()
     # Only now is it known what must stand beside each call.
     cells: dict[str, Any] = {"caution": caution_of(model.trained, read_summary(root)), "version": model.version}
     seen, writers = Seen.by([root]), [one for one in model.writers if not isinstance(one, WriteDicom)]
-    fold_of = {case.slide_id: fold for case, fold in work}
-    for out, (cases, own) in groups.items():
-        for case in ranks.my_share([case for case in cases if case.has_pixels]):
+    fold_of = {entry.slide_id: fold for entry, fold in work}
+    for out, (entries, own) in groups.items():
+        for entry in ranks.my_share([entry for entry in entries if entry.has_pixels]):
             with suppress(SlideError):  # Its row says so.
-                answer, survey = own[case.slide_id], case.survey()
-                if pools(model, case):
-                    answer = model.only(fold_of.get(case.slide_id)).predict(case, survey)
-                SlideFolder(out, case.slide_id, model.name).write(replace(answer, **cells), survey, "", writers)
+                answer, survey = own[entry.slide_id], entry.survey()
+                if pools(model, entry):
+                    answer = model.only(fold_of.get(entry.slide_id)).predict(entry, survey)
+                SlideFolder(out, entry.slide_id, model.name).write(replace(answer, **cells), survey, "", writers)
         if ranks.is_writer():
-            write_answers(out, cases, own, seen, **cells)
+            write_answers(out, entries, own, seen, **cells)
     ranks.wait_for_all()
     return figures

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from monai_apps.base.errors import UserError, some
 from monai_apps.bundle.trained import Trained, read_trained, refuse_segmenter
-from monai_apps.cohort.manifest import Case, name_key
+from monai_apps.cohort.manifest import SlideEntry, name_key
 from monai_apps.cohort.seen import FITTED_SPLITS, SPLITS_FILE, Seen, read_splits
 
 
 @dataclass(frozen=True)
-class Donor:
+class PretrainedSource:
     """A trained bundle that feeds this one, with tumour tiles or with weights."""
 
     root: Path
@@ -21,20 +21,20 @@ class Donor:
     """By the `name_key` of each patient."""
     fitted: set[str]
 
-    def split_of(self, case: Case) -> str | None:
-        return self.splits.get(name_key(case.patient)) or self.seen.by_scan(case)
+    def split_of(self, entry: SlideEntry) -> str | None:
+        return self.splits.get(name_key(entry.patient)) or self.seen.by_scan(entry)
 
-    def refuse_leak(self, cases: Sequence[Case]) -> None:
-        held_out = [case for case in cases if case.split not in FITTED_SPLITS]
-        if leaked := [case for case in held_out if self.seen.split_of(case) in FITTED_SPLITS]:
-            names = some([f"{case.patient_or_slide} in {case.where}" for case in leaked])
+    def refuse_leak(self, entries: Sequence[SlideEntry]) -> None:
+        held_out = [entry for entry in entries if entry.split not in FITTED_SPLITS]
+        if leaked := [entry for entry in held_out if self.seen.split_of(entry) in FITTED_SPLITS]:
+            names = some([f"{entry.patient_or_slide} in {entry.where}" for entry in leaked])
             raise UserError(
                 f"{self.root} was fitted on test patients of this run, or on copies of their slides ({names}), which "
                 "would flatter its result; train both with the same split column, or with none"
             )
 
 
-def read_donor(root: Path, independent: bool) -> Donor:
+def read_source_bundle(root: Path, independent: bool) -> PretrainedSource:
     refuse_segmenter(root, trained := read_trained(root))
     trained.verify(root)
     if not (root / SPLITS_FILE).is_file():
@@ -43,7 +43,7 @@ def read_donor(root: Path, independent: bool) -> Donor:
                 f"{root} has no {SPLITS_FILE}, so it may have seen this run's test patients; restore that file or, "
                 "if the cohorts share no patient, give --independent True"
             )
-        return Donor(root, trained, Seen.by([root]), {}, set())
+        return PretrainedSource(root, trained, Seen.by([root]), {}, set())
     table = read_splits(root)
     splits = {name_key(patient): split for patient, split in zip(table.patient, table.split, strict=True) if split}
-    return Donor(root, trained, Seen.by([root]), splits, set(table.patient[table.fitted]))
+    return PretrainedSource(root, trained, Seen.by([root]), splits, set(table.patient[table.fitted]))

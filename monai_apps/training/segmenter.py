@@ -84,7 +84,7 @@ def write_bundle(root: Path, settings: Settings, pictures: LabelledPictures, pro
         copy_file(file, root / "scripts" / file.relative_to(settings.scripts))
     if donor and (donor / LICENCE).is_file():  # What is made from those weights is bound by it too.
         copy_file(donor / LICENCE, root / LICENCE)
-    scans = Seen.by([donor] if donor else []).scans | scans_of(pictures.cases)
+    scans = Seen.by([donor] if donor else []).scans | scans_of(pictures.entries)
     write_text(root / SCANS_FILE, json.dumps(scans, sort_keys=True))
     trained = stored.Trained(
         recipe=NUCLEI,
@@ -110,9 +110,9 @@ def write_bundle(root: Path, settings: Settings, pictures: LabelledPictures, pro
 def record(root: Path, pictures: LabelledPictures, parameters: dict[str, Any], title: str, run: Run) -> None:
     """The trained bundle's own steps score the held-out pictures."""
     segmenter, rows = load_segmenter(root), []
-    for picture in (one for one in pictures.pictures if one.case.split != "train"):
+    for picture in (one for one in pictures.pictures if one.entry.split != "train"):
         found = segmenter.finder(Window.of(picture.pixels, whole_only=False))().labels["nuclei"]
-        about = {key: getattr(picture.case, key) for key in ("slide_id", "patient", "split")}
+        about = {key: getattr(picture.entry, key) for key in ("slide_id", "patient", "split")}
         rows.append(about | match(picture.labels, found))
     write_csv(root / "eval/pictures.csv", table := pd.DataFrame(rows))
     figures = pd.DataFrame({"split": split} | pooled(own) for split, own in table.groupby("split"))

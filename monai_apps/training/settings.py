@@ -72,8 +72,8 @@ class Settings:
             own |= {"features": str(tiles.imported), "backbone": tiles.imported.encoder or "imported features"}
             own |= {"slides_given_as_features": len(cohort.feature_files)}
         return own | {
-            "model": cohort.target.name,
-            "classes": ", ".join(cohort.target.classes),
+            "model": cohort.task.name,
+            "classes": ", ".join(cohort.task.classes),
             "pretrained": "frozen" if tiles.imported else cohort.weights_origin,
             "backbone": without_paths(own.get("backbone", type(parts["network_def"]).__name__), "backbone"),
             "optimizer": str(optimizer["_target_"] if isinstance(optimizer, dict) else optimizer).split(".")[-1],
@@ -85,7 +85,10 @@ class Settings:
         """Tells one training from another."""
         shaping = {key: value for key, value in used_by(self.config).items() if not is_incidental(key)}
         cohort, frozen = tiles.cohort, tiles.encoder and tiles.encoder.digest
-        weights = [*map(file_digest, cohort.weights_files), *(donor.trained.identity for donor in cohort.donors)]
+        weights = [
+            *map(file_digest, cohort.weights_files),
+            *(donor.trained.identity for donor in cohort.pretrained_sources),
+        ]
         return digest(shaping, cohort.weights_origin, weights, cohort.digest, frozen)
 
     def for_fold(self, parts: Parts, fold: int | None) -> Parts:
@@ -103,12 +106,12 @@ class Settings:
         }
         carried = {name: config.get(name) if own == f"@{name}" else own for name, own in sources.items()}
         carried["network_def"] = parts["network_def"].stored_config() if tiles.imported else config["network_def"]
-        if not tiles.cohort.target.outlined:
+        if not tiles.cohort.task.outlined:
             carried["feature_kind"] = tiles.imported and tiles.imported.stored_config()
         carried["head_def"] = config["head_def"]
         source = config | {"outputs": parts["outputs"]}
         trained = trained_config(config["recipe"], source, carried, len(tiles.cohort.folds))
-        if tiles.cohort.target.outlined == ("decision" in trained):
+        if tiles.cohort.task.outlined == ("decision" in trained):
             raise UserError("tumornet is no column of labels; to find tumour, train the bundle tumornet")
         try:
             if "cohort" not in trained:

@@ -88,7 +88,7 @@ class Stage:
             pixels = torch.stack([tiles.load(dataset.data[row])["image"] for row in rows])
             inputs = encoder.prepare(pixels.to(encoder.device))
             pairs = [(inputs, theirs), (encoder.outputs(network, theirs)[0], evaluator.inferer(theirs, network))]
-            if (outputs := pairs[1][1].shape[1]) != len(tiles.cohort.target.classes):
+            if (outputs := pairs[1][1].shape[1]) != len(tiles.cohort.task.classes):
                 raise UserError(f"network_def has {outputs} outputs; give it one for each class, which @outputs counts")
             same = all(one.shape == other.shape and torch.allclose(one, other, 1e-3, 1e-4) for one, other in pairs)
         if not same:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from monai_apps.base.errors import NoCall, SlideError, UserError, listed
 from monai_apps.base.progress import say, track
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.cohort.seen import FITTED_SPLITS
 from monai_apps.features.cache import CachedBag, CachedEncoder, read_bag
 from monai_apps.features.files import require_finite
@@ -36,7 +36,7 @@ LOOKED_AT = 32
 
 @dataclass(frozen=True)
 class SlideTiles:
-    case: Case
+    entry: SlideEntry
     slide: Slide | None = None
     tiles: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=["col", "row", "label"]))
     left_out: str = ""
@@ -56,7 +56,7 @@ class SlideTiles:
             tiles = tiles.sample(frac=1, random_state=0)
             # The first of each label is kept, so that a small tumour does not vanish from the sample.
             tiles = tiles.iloc[np.argsort(tiles.label.duplicated().to_numpy(), kind="stable")[:most]]
-        shared = {"slide": self.slide, "slide_id": self.case.slide_id} | (
+        shared = {"slide": self.slide, "slide_id": self.entry.slide_id} | (
             {} if self.stain is None else {"stain": self.stain}
         )
         return [shared | tile for tile in tiles.to_dict("records")]
@@ -92,34 +92,34 @@ class CohortTiles:
         if not self.cohort.in_study:
             self.for_every_case(self.check, "Checking slides")
 
-        def index(case: Case) -> SlideTiles:
-            own, roles = self.index(case), {self.cohort.role(case, fold) for fold in self.cohort.folds}
-            if self.cohort.tumornet and case.annotation and "val" in (roles or {case.split}):
-                return replace(own, as_predicted=self.index(replace(case, annotation=None)))
+        def index(entry: SlideEntry) -> SlideTiles:
+            own, roles = self.index(entry), {self.cohort.role(entry, fold) for fold in self.cohort.folds}
+            if self.cohort.tumornet and entry.annotation and "val" in (roles or {entry.split}):
+                return replace(own, as_predicted=self.index(replace(entry, annotation=None)))
             return own
 
         return self.for_every_case(index, "Tiling")
 
     def for_every_case(self, work: Any, what: str) -> list[Any]:
         results = []
-        mine = ranks.my_share(self.cohort.cases)
-        for case in track(mine, len(mine), what):
+        mine = ranks.my_share(self.cohort.entries)
+        for entry in track(mine, len(mine), what):
             try:
-                results.append(work(case))
+                results.append(work(entry))
             except SlideError as error:
-                failure = SlideError(f"{case.where} ({case.slide_id}): {error}")
+                failure = SlideError(f"{entry.where} ({entry.slide_id}): {error}")
                 results.append(
-                    SlideTiles(case, left_out=FAILED, failure=str(failure)) if self.cohort.in_study else failure
+                    SlideTiles(entry, left_out=FAILED, failure=str(failure)) if self.cohort.in_study else failure
                 )
         results = ranks.rejoin(results)
         if failures := [str(result) for result in results if isinstance(result, SlideError)]:
             raise SlideError(f"{self.cohort.manifest}: {listed(failures)}")
         return results
 
-    def check(self, case: Case) -> None:
+    def check(self, entry: SlideEntry) -> None:
         """What can be known from a file's header, for all slides before hours are spent on any."""
-        if self.imported and case.features:
-            file = self.imported.open(case.features)
+        if self.imported and entry.features:
+            file = self.imported.open(entry.features)
             if self.encoder and not (file.encoder and file.tile_um):
                 raise SlideError(
                     f"{file.path.name} does not state its encoder and tile size, so new slides might be read "
@@ -127,34 +127,34 @@ class CohortTiles:
                 )
         else:
             tiling = self.pixel_tiling
-            TileReader(case.survey().slide, tiling)
+            TileReader(entry.survey().slide, tiling)
 
-    def from_file(self, case: Case) -> SlideTiles:
-        assert self.imported and case.features
-        survey = case.survey() if case.has_pixels and (self.tile_steps or self.on_grid) else None
-        self.check(case)
-        rows = self.imported.select(case.features, survey, self.tile_steps)
+    def from_file(self, entry: SlideEntry) -> SlideTiles:
+        assert self.imported and entry.features
+        survey = entry.survey() if entry.has_pixels and (self.tile_steps or self.on_grid) else None
+        self.check(entry)
+        rows = self.imported.select(entry.features, survey, self.tile_steps)
         require_finite(rows.file)
         reason = NEW_TISSUE if rows.objection else "" if len(rows) else "no tiles"
         kept = replace(rows, survey=None, boxes=rows.boxes if self.on_grid else None)  # A cohort's fill the memory.
-        return SlideTiles(case, features=None if reason else kept, left_out=reason)
+        return SlideTiles(entry, features=None if reason else kept, left_out=reason)
 
-    def index(self, case: Case) -> SlideTiles:
-        fitted, slide = case.split in FITTED_SPLITS, None
+    def index(self, entry: SlideEntry) -> SlideTiles:
+        fitted, slide = entry.split in FITTED_SPLITS, None
         try:
-            if self.imported and case.features:
-                return self.from_file(case) if fitted or self.one_slide_per_patient else SlideTiles(case)
-            slide = (survey := case.survey()).slide
+            if self.imported and entry.features:
+                return self.from_file(entry) if fitted or self.one_slide_per_patient else SlideTiles(entry)
+            slide = (survey := entry.survey()).slide
             if remark := survey.remark:  # A wrong outline is better found now than after training.
-                say(f"{case.slide_id}: {remark}")
+                say(f"{entry.slide_id}: {remark}")
             if fitted or self.one_slide_per_patient:
-                return self.labelled(case, survey, self.cache if fitted else None)
+                return self.labelled(entry, survey, self.cache if fitted else None)
         except NoCall as reason:
-            return SlideTiles(case, slide, left_out=str(reason) * fitted)
-        return SlideTiles(case, slide)
+            return SlideTiles(entry, slide, left_out=str(reason) * fitted)
+        return SlideTiles(entry, slide)
 
-    def labelled(self, case: Case, survey: Survey, cache: TileCache | None) -> SlideTiles:
-        tiling, target, slide = self.pixel_tiling, self.cohort.target, survey.slide
+    def labelled(self, entry: SlideEntry, survey: Survey, cache: TileCache | None) -> SlideTiles:
+        tiling, task, slide = self.pixel_tiling, self.cohort.task, survey.slide
         if (tiles := select_tiles(survey, tiling, self.tile_steps)).objection:
             raise NoCall(NEW_TISSUE)
         features = self.encoder.file_of(tiles) if self.encoder else None
@@ -163,13 +163,13 @@ class CohortTiles:
         if not len(cells):
             raise NoCall("no tiles" if tiles.source == TISSUE else "no tumour tiles")
         table = tiles.grid.table(cells).sort_values(["row", "col"], ignore_index=True)[["col", "row"]]
-        if target.outlined:
+        if task.outlined:
             cover = cover_of_boxes(survey.tumor, tiles.grid.boxes(table.to_numpy()))
         if features:  # A few, for what they look like.
             table = table.sample(min(len(table), LOOKED_AT), random_state=0).sort_index()
-        table["label"] = (cover >= TUMORNET_COVER).astype(int) if target.outlined else case.label(target)
+        table["label"] = (cover >= TUMORNET_COVER).astype(int) if task.outlined else entry.label(task)
         return SlideTiles(
-            case, slide, table, stain=tiles.stain, features=CachedBag(features, len(cells)) if features else None
+            entry, slide, table, stain=tiles.stain, features=CachedBag(features, len(cells)) if features else None
         )
 
     @cached_property
@@ -177,47 +177,49 @@ class CohortTiles:
         """With `one_slide_per_patient`, all but each patient's slide with the most tumour tiles."""
         if not self.one_slide_per_patient:
             return set()
-        ordered = sorted(self.slides, key=lambda own: (own.count, own.case.slide_id))
-        largest = {own.case.patient: own.case.slide_id for own in ordered}
-        return {own.case.slide_id for own in ordered} - set(largest.values())
+        ordered = sorted(self.slides, key=lambda own: (own.count, own.entry.slide_id))
+        largest = {own.entry.patient: own.entry.slide_id for own in ordered}
+        return {own.entry.slide_id for own in ordered} - set(largest.values())
 
     @property
-    def used_cases(self) -> list[Case]:
-        return [case for case in self.cohort.cases if case.slide_id not in self.passed_over]
+    def used_entries(self) -> list[SlideEntry]:
+        return [entry for entry in self.cohort.entries if entry.slide_id not in self.passed_over]
 
     @property
     def left_out(self) -> dict[str, str]:
-        reasons = {own.case.slide_id: own.left_out for own in self.slides if own.left_out}
+        reasons = {own.entry.slide_id: own.left_out for own in self.slides if own.left_out}
         return reasons | dict.fromkeys(self.passed_over, "the patient has a slide with more tumour")
 
     @property
     def synthetic(self) -> bool:
         sources = [own.features.file if isinstance(own.features, Rows) else own.slide for own in self.slides]
-        return any(one and one.synthetic for one in (*sources, *(donor.trained for donor in self.cohort.donors)))
+        return any(
+            one and one.synthetic for one in (*sources, *(donor.trained for donor in self.cohort.pretrained_sources))
+        )
 
     @property
-    def sited_cases(self) -> list[Case]:
+    def entries_with_sites(self) -> list[SlideEntry]:
         """For the site check. With no site column, slides of one format and scale count as one scanner."""
-        if any(case.site for case in self.cohort.cases):
-            return self.cohort.cases
+        if any(entry.site for entry in self.cohort.entries):
+            return self.cohort.entries
         scanners = [f"{own.slide.vendor} {own.slide.mpp:.2g}" if own.slide else "" for own in self.slides]
-        return [replace(own.case, site=scanner) for own, scanner in zip(self.slides, scanners, strict=True)]
+        return [replace(own.entry, site=scanner) for own, scanner in zip(self.slides, scanners, strict=True)]
 
     def in_role(self, role: str, fold: int | None = None, as_trained: bool = False) -> list[SlideTiles]:
         """The slides of `train` or `val` that have tiles. `as_trained` keeps to the outlines in `val` too."""
-        slides = [own for own in self.slides if self.cohort.role(own.case, fold) == role]
+        slides = [own for own in self.slides if self.cohort.role(own.entry, fold) == role]
         if role == "val" and not as_trained:
             slides = [own.as_predicted or own for own in slides]
         failures = [own.failure for own in slides if own.failure]
         lost = Counter(own.left_out for own in slides if own.left_out)
-        slides = [own for own in slides if own.case.slide_id not in self.passed_over and own.count]
-        target = self.cohort.target
+        slides = [own for own in slides if own.entry.slide_id not in self.passed_over and own.count]
+        task = self.cohort.task
         held = {
             label
             for own in slides
-            for label in (own.tiles.label.unique() if target.outlined else [own.case.label(target)])
+            for label in (own.tiles.label.unique() if task.outlined else [own.entry.label(task)])
         }
-        for label, name in enumerate(target.classes):
+        for label, name in enumerate(task.classes):
             if label not in held and failures:
                 raise UserError(f"{self.cohort.manifest}: too many slides cannot be used: {listed(failures)}")
             if label not in held:

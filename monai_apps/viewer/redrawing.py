@@ -16,7 +16,7 @@ from monai_apps.results.corrections import CORRECTIONS, DRAWN_RECORD, Correction
 from monai_apps.results.folder import model_folders
 from monai_apps.results.prediction import Row, uses_tumor
 from monai_apps.slides.slide import Slide
-from monai_apps.tasks.task import target_of
+from monai_apps.tasks.task import task_of
 from monai_apps.viewer.batch import ViewedBatch, with_columns
 
 MAX_STROKES = 1000
@@ -46,23 +46,23 @@ class Redrawing:
 
     def save(self, slide_id: str, tumor: shapely.Geometry | None) -> None:
         """With None, the slide goes back to the outline that it was given, or to TumorNet's."""
-        case, out = with_columns(self.batch.case(slide_id)), self.batch.out
+        entry, out = with_columns(self.batch.entry(slide_id)), self.batch.out
         corrections = Corrections(out / slide_id)
         if tumor is not None and tumor.is_empty:
             raise UserError("nothing is left of the tumour; add some, or undo the cut")
-        inputs = [file for file in inputs_of([case]) if file.resolve() != (out / CORRECTIONS).resolve()]
+        inputs = [file for file in inputs_of([entry]) if file.resolve() != (out / CORRECTIONS).resolve()]
         with claim(out, [CORRECTIONS, *in_folders([slide_id], [DRAWN_RECORD])], inputs):
             if tumor is None:
                 corrections.withdraw()
             else:
-                path = corrections.write(tumor, case.survey().slide.bounds_origin)
+                path = corrections.write(tumor, entry.survey().slide.bounds_origin)
                 try:
-                    _ = as_drawn(case, path).survey().outlined
+                    _ = as_drawn(entry, path).survey().outlined
                 except (SlideError, NoCall) as error:
                     discard([path])
                     cause = cause_and_step(str(error))[0].replace(f"the outline in {path.name}", "it")
                     raise UserError(f"the drawing was not saved: {cause}") from error
-                corrections.adopt(case, path, unscored=self.batch.for_drawing)
+                corrections.adopt(entry, path, unscored=self.batch.for_drawing)
             write_manifest(out)
 
     def score(self, slide_id: str) -> None:
@@ -76,7 +76,7 @@ class Redrawing:
         if models:
             from monai_apps.pipeline.batch import predict  # Looking needs no torch.
 
-            predict([with_columns(self.batch.case(slide_id))], models, self.batch.out)
+            predict([with_columns(self.batch.entry(slide_id))], models, self.batch.out)
         if missing:
             raise missing[0]
 
@@ -90,13 +90,13 @@ class Redrawing:
             moved(root, latest.source["out"], self.batch.out) if latest and latest.source else root for root in recorded
         ]
         models = [self.load(root) for root in (*roots, *self.bundles) if root.is_dir()]
-        finders = [model for model in models if model.target.outlined][:1]
+        finders = [model for model in models if model.task.outlined][:1]
         for model in models:
             if model.name == row["model"] and model.version == row["model_version"]:
                 return sharing_tumornet([model, *finders])[0]
         where = f"{roots[0]} no longer holds" if roots else "these results do not say where to find"
         raise UserError(
-            f"{where} the {target_of(row).title} model {row['model_version']} as it was run; start the viewer again "
+            f"{where} the {task_of(row).title} model {row['model_version']} as it was run; start the viewer again "
             f"with --model FOLDER"
         )
 

@@ -15,7 +15,7 @@ from markupsafe import Markup
 from werkzeug.serving import BaseWSGIServer, make_server
 
 from monai_apps.base.errors import SlideError, UserError, explain
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.nuclei.lookup import nuclei_in
 from monai_apps.reports.slide.index import index_page
 from monai_apps.reports.slide.page import REPORT, text_of
@@ -24,7 +24,7 @@ from monai_apps.reports.templating import render
 from monai_apps.results.corrections import as_drawn, drawn_in
 from monai_apps.slides.slide import Slide
 from monai_apps.viewer.batch import ViewedBatch
-from monai_apps.viewer.evidence import leaning_png
+from monai_apps.viewer.evidence import evidence_png
 from monai_apps.viewer.pixels import SQUARE_PX, require_square, square
 from monai_apps.viewer.redrawing import Redrawing, after_strokes
 from monai_apps.viewer.slides import ViewedSlide
@@ -88,11 +88,11 @@ class Viewer:
 
     def index(self) -> str:
         rows = [row for own in self.batch.folder.listed.values() for row in own]
-        unscored = {name: case.patient for name, case in self.batch.unscored.items()}
+        unscored = {name: entry.patient for name, entry in self.batch.unscored.items()}
         notes = {}
         for name, drawn in drawn_in(self.batch.out).items():
-            case = as_drawn(Case(slide=Path(), slide_id=name), drawn.folder / drawn.record["file"])
-            notes[name] = "tumour drawn" + ", and not yet scored in it" * self.batch.is_stale(name, case, True)
+            entry = as_drawn(SlideEntry(slide=Path(), slide_id=name), drawn.folder / drawn.record["file"])
+            notes[name] = "tumour drawn" + ", and not yet scored in it" * self.batch.is_stale(name, entry, True)
         return index_page(rows, lambda slide_id: True, unscored, notes)
 
     def page(self, slide_id: str) -> str:
@@ -125,7 +125,7 @@ class Viewer:
             abort(404)
 
         def make() -> bytes:
-            return leaning_png(self.viewed(slide_id), answer.row, self.redrawing.model_of(answer.row), x, y)
+            return evidence_png(self.viewed(slide_id), answer.row, self.redrawing.model_of(answer.row), x, y)
 
         return Response(self.scorer.submit(make).result(), mimetype="image/png")
 

@@ -9,7 +9,7 @@ import shapely
 
 from monai_apps.base.digests import digest
 from monai_apps.base.errors import SlideError
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.outlines.regions import read_tumor
 from monai_apps.output.files import Receipt
 from monai_apps.reports.picture import data_uri
@@ -34,17 +34,17 @@ class ViewedSlide:
     nuclei_folder: Path
 
     @cached_property
-    def given(self) -> Case:
-        return self.batch.case(self.slide_id)
+    def given(self) -> SlideEntry:
+        return self.batch.entry(self.slide_id)
 
     @cached_property
-    def case(self) -> Case:
+    def entry(self) -> SlideEntry:
         return Corrections(self.batch.out / self.slide_id).applied(self.given)
 
     @cached_property
     def slide(self) -> Slide:
-        case = self.given
-        return open_slide(case.slide, case.mpp, case.fallback_mpp, case.scene)
+        entry = self.given
+        return open_slide(entry.slide, entry.mpp, entry.fallback_mpp, entry.scene)
 
     @cached_property
     def page(self) -> SlidePage:
@@ -54,18 +54,18 @@ class ViewedSlide:
     @cached_property
     def tumor(self) -> tuple[shapely.Geometry, str]:
         """An outline that cannot be read is the row's reason already, and a new one may be drawn in its place."""
-        case = self.case
-        if case.annotation:
+        entry = self.entry
+        if entry.annotation:
             try:
-                shape = read_tumor(case.annotation, case.tumor_label, self.slide, case.stain_in_annotation).shape
+                shape = read_tumor(entry.annotation, entry.tumor_label, self.slide, entry.stain_in_annotation).shape
             except SlideError:
                 return tumor_in(list(self.page.rows), self.page.evidence)
-            return shape, "outlined" if case is self.given else "drawn by a person"
+            return shape, "outlined" if entry is self.given else "drawn by a person"
         return tumor_in(list(self.page.rows), self.page.evidence)
 
     def tumor_of(self, model: object) -> shapely.Geometry:
         """What a drawing starts from, while this model's map is shown."""
-        return self.page.own_tumors.get(str(model), self.tumor[0]) if self.case is self.given else self.tumor[0]
+        return self.page.own_tumors.get(str(model), self.tumor[0]) if self.entry is self.given else self.tumor[0]
 
     @property
     def version(self) -> str:
@@ -82,7 +82,7 @@ class ViewedSlide:
     def html(self, token: str, scoring: bool) -> str:
         page, folder, names = self.page, self.batch.folder, self.batch.slide_ids
         page.tumor = self.tumor
-        if drawn := self.case is not self.given:
+        if drawn := self.entry is not self.given:
             page.own_tumors = {}
         page.overview = overview_in(folder.report(self.slide_id)) or data_uri(read_overview(self.slide).pixels, "jpeg")
         answers = [answer for answer in folder.answers(self.slide_id).values() if uses_tumor(answer.row)]
@@ -97,7 +97,7 @@ class ViewedSlide:
             "nuclei": self.nuclei is not None,
             "scores": bool(answers),
             "drawn": drawn,
-            "stale": self.batch.is_stale(self.slide_id, self.case, drawn),
+            "stale": self.batch.is_stale(self.slide_id, self.entry, drawn),
             "previous": names[place - 1] if place else None,
             "next": names[place + 1] if place is not None and place + 1 < len(names) else None,
         }

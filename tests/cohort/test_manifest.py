@@ -10,7 +10,7 @@ from PIL import Image
 
 from builders import tissue, write_slide
 from monai_apps.base.errors import UserError
-from monai_apps.cohort.inputs import gather_cases
+from monai_apps.cohort.inputs import gather_entries
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.cohort.tables import read_table
 from monai_apps.output.files import write_csv
@@ -32,10 +32,10 @@ def test_identifiers_are_text(tmp_path):
 def test_an_id_is_the_name_less_its_last_suffix_and_is_unique(tmp_path):
     for name in ("a.1.svs", "a.2.svs"):
         (tmp_path / name).touch()
-    assert [case.slide_id for case in gather_cases([tmp_path])] == ["a.1", "a.2"]
+    assert [case.slide_id for case in gather_entries([tmp_path])] == ["a.1", "a.2"]
     (tmp_path / "a.1.tif").touch()
     with pytest.raises(UserError, match=r"a\.1\.tif: the slide_id 'a\.1' is also that of .*a\.1\.svs"):
-        gather_cases([tmp_path])
+        gather_entries([tmp_path])
 
 
 def test_a_tcga_barcode_supplies_the_patient(tmp_path):

@@ -5,13 +5,13 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.cohort.splits import SHARES, draw_folds, with_splits
 
 
 def cohort(labels):
     return [
-        Case(slide=Path(f"{n}-{k}"), slide_id=f"{n}-{k}", patient=f"p{n}", labels=own)
+        SlideEntry(slide=Path(f"{n}-{k}"), slide_id=f"{n}-{k}", patient=f"p{n}", labels=own)
         for n, own in enumerate(labels)
         for k in range(1 + n % 3)
     ]

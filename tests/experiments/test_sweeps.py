@@ -23,8 +23,8 @@ def parent_of(out):
 @pytest.mark.parametrize("file", sorted((shipped("mlflow") / "experiments").glob("*.yaml")), ids=lambda file: file.stem)
 def test_every_shipped_experiment_names_real_members(file):
     plan = read_plan(file.stem, ["quick"], {"epochs": 1})
-    donors = {None, *(member.name for member in plan.tumornets)}
-    assert all(member.tumornet in donors and member.settings["epochs"] == 1 for member in plan.members)
+    pretrained_sources = {None, *(member.name for member in plan.tumornets)}
+    assert all(member.tumornet in pretrained_sources and member.settings["epochs"] == 1 for member in plan.members)
 
 
 def test_a_sweep_of_tumornets_ends_with_its_table(melapath, tiny, tmp_path):

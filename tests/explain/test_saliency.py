@@ -7,9 +7,9 @@ from scipy.stats import spearmanr
 
 from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.manifest import read_manifest
-from monai_apps.explain.evidence import leaning
+from monai_apps.explain.evidence import evidence_map
 from monai_apps.explain.saliency import BASELINES, attribute, log_odds_of, shares
-from monai_apps.explain.saliency_sheet import leaning_colours
+from monai_apps.explain.saliency_sheet import evidence_colours
 from monai_apps.tiling.reader import TileReader
 from monai_apps.transforms.stain import restain
 
@@ -64,13 +64,13 @@ def test_evidence_points_the_planted_way_and_vanishes_with_random_weights(reques
 
     def mean_map(tiles, finding=1):
         """A third of so small a tile holds about one nucleus, so a single tile may not show how crowded they are."""
-        return np.mean([leaning(model, tile, finding) for tile in tiles], 0)
+        return np.mean([evidence_map(model, tile, finding) for tile in tiles], 0)
 
     found, mirrored = mean_map(tiles), mean_map(tiles.flip(-1))
     assert min(found[:, : half // 2].mean(), mirrored[:, -half // 2 :].mean()) > 0.5
     assert max(found[:, -half // 2 :].mean(), mirrored[:, : half // 2].mean()) < -0.5
     assert name == "tumornet" or mean_map(tiles, 0) == pytest.approx(-found, abs=1e-4)
-    red, _, blue, opacity = np.moveaxis(leaning_colours(found), -1, 0)
+    red, _, blue, opacity = np.moveaxis(evidence_colours(found), -1, 0)
     assert ((red > blue) == (found > 0)).all() and opacity.max() > 0.25
 
     torch.manual_seed(0)
@@ -84,7 +84,7 @@ def test_a_frozen_encoders_evidence_is_its_heads_score(frozen):
     bag = model.encoder.encode_batch(np.zeros((1, 2), int), tile[None])
     with torch.no_grad():
         logits = [head.tile_outputs(torch.zeros(1, 2), bag.features[:, 0])[0].diff() for head in model.scorer.heads]
-    assert leaning(model, tile, 1) == pytest.approx(np.mean(logits), abs=1e-3)
+    assert evidence_map(model, tile, 1) == pytest.approx(np.mean(logits), abs=1e-3)
 
 
 def test_a_network_that_looks_only_at_nuclei_has_all_its_attribution_there():

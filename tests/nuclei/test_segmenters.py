@@ -17,7 +17,7 @@ from builders import feature, rectangle, region, snapshot, write_imagescope, wri
 from monai_apps.base.errors import SlideError, UserError
 from monai_apps.bundle.loading import load_model, load_segmenter
 from monai_apps.bundle.trained import read_trained, segmenter_folder
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.nuclei.labelled import pictures_of
 from monai_apps.nuclei.matching import match, pooled
 from monai_apps.nuclei.objects import Window
@@ -74,7 +74,7 @@ def test_the_shipped_network_on_held_out_patients_and_on_the_melanoma(melapath, 
     for patient in ("21-5786", "G9-6348", "HE-7128", "G9-6336", "CH-5767", "E2-A14V"):
         (file,) = (reference / "nuclei/monuseg").glob(f"TCGA-{patient}*.jpg")
         labels = file.with_name(f"{file.stem}_labels.png")
-        case = Case(slide=file, slide_id="", mpp=0.5 if "HE" in patient else 0.25, nuclei=labels)
+        case = SlideEntry(slide=file, slide_id="", mpp=0.5 if "HE" in patient else 0.25, nuclei=labels)
         assert case.scan not in (root / "models/seen.json").read_text()
         found = segmenter.finder(Window.of((picture := pictures_of(case)[0]).pixels, whole_only=False))()
         rows.append({"patient": patient} | match(picture.labels, found.labels["nuclei"]))
@@ -139,7 +139,7 @@ def labelled(folder, name, kind, seed=0):
         write_imagescope(file, ("", [region(one) for one in rings]))
     else:
         write_qupath(file, *map(feature, rings))
-    return Case(slide=folder / f"{name}.png", slide_id=name, mpp=0.5, nuclei=file)
+    return SlideEntry(slide=folder / f"{name}.png", slide_id=name, mpp=0.5, nuclei=file)
 
 
 def test_label_images_and_both_kinds_of_outline_give_the_same_nuclei(tmp_path):
@@ -177,7 +177,7 @@ def test_an_archived_slide_keeps_what_another_segmenter_found(melapath, tmp_path
 
 def test_on_a_slide_only_an_outlined_area_is_taken_for_labelled(tmp_path):
     write_slide(tmp_path / "a.svs", np.tile(drawn((300, 300), [(150, 150, 10, NUCLEUS)]), (1, 8, 1)))
-    case = Case(
+    case = SlideEntry(
         slide=tmp_path / "a.svs",
         slide_id="a",
         nuclei=write_qupath(tmp_path / "a.json", one := feature(ring(450, 150, 10))),

@@ -19,7 +19,7 @@ from PIL import Image
 
 from builders import feature, glass, rectangle, region, tissue, write_imagescope, write_leica, write_qupath, write_slide
 from monai_apps.base.errors import SlideError
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.outlines import files as outline_files
 from monai_apps.outlines.regions import read_tumor
 from monai_apps.slides.reader import open_slide
@@ -111,7 +111,7 @@ def test_the_nearest_name_decides_and_an_island_in_a_hole_stays(tmp_path):
 
 def test_a_stained_area_in_the_tumour_s_own_file_is_no_hole(tmp_path, slide):
     path = write_qupath(tmp_path / "a.json", feature(SQUARE), feature(HOLE, name="BAP1 lost"))
-    cases = [Case(slide=slide.path, slide_id="a", annotation=path, ihc_annotation=own) for own in (None, path)]
+    cases = [SlideEntry(slide=slide.path, slide_id="a", annotation=path, ihc_annotation=own) for own in (None, path)]
     assert [case.survey().tumor.area for case in cases] == [9600, 10_000]
 
 
@@ -313,7 +313,7 @@ def test_a_mask_of_the_scanned_area_counts_from_there(tmp_path):
     "points", [rectangle(-3000, -3000, 5000, 5000), rectangle(0, 0, 1200, 800), rectangle(50.2, 50.2, 51.4, 51.4)]
 )
 def test_a_frame_round_the_slide_and_a_speck_are_this_slide_s(tmp_path, slide, points):
-    case = Case(slide=slide.path, slide_id="a", annotation=write_qupath(tmp_path / "a.json", feature(points)))
+    case = SlideEntry(slide=slide.path, slide_id="a", annotation=write_qupath(tmp_path / "a.json", feature(points)))
     assert case.survey().tumor.equals(shapely.Polygon(points))
 
 

@@ -76,7 +76,7 @@ def test_validation_takes_tumornets_tiles_and_training_the_outlines(tiny, tumorn
     tiles = CohortTiles(cohort, Tiling(64, 32), [TumorRegion(0.9, load_model(tumornet))])
     for role, change in (("val", {"annotation": None}), ("train", {})):
         for own in tiles.in_role(role, 0):
-            cells = select_tiles(replace(own.case, **change).survey(), tiles.tiling, tiles.tile_steps).cells
+            cells = select_tiles(replace(own.entry, **change).survey(), tiles.tiling, tiles.tile_steps).cells
             assert set(map(tuple, own.tiles[["col", "row"]].to_numpy())) <= set(map(tuple, cells))
             assert len(own.tiles) > 0.9 * len(cells)
     assert set(pd.read_csv(bap1 / "eval/predictions.csv").tumor_from) == {"tumornet"}

@@ -7,7 +7,7 @@ from PIL import Image, ImageFilter
 
 from builders import write_slide
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.tiling.grid import Tiling
 from monai_apps.tiling.quality import BLURRED, GOOD, INK, judge
 
@@ -87,5 +87,5 @@ def test_ordinary_held_out_slides_get_a_call(braf, bap1):
 
 
 def test_the_real_fluorescence_slide_gets_no_call(model, reference):
-    answer = model.predict(Case(slide=reference / "slides/test3-TRITC-2-560.ndpi", slide_id="a"))
+    answer = model.predict(SlideEntry(slide=reference / "slides/test3-TRITC-2-560.ndpi", slide_id="a"))
     assert (answer.status, answer.reason[:7]) == ("no_call", "not H&E")

@@ -15,7 +15,7 @@ from builders import write_slide
 from dicom_builder import write_dicom_slide
 from monai_apps.bundle.loading import load_model
 from monai_apps.cohort import arrivals
-from monai_apps.cohort.inputs import gather_cases
+from monai_apps.cohort.inputs import gather_entries
 from monai_apps.pipeline import watch
 from monai_apps.pipeline.batch import Batch, predict
 from monai_apps.pipeline.watch import Watcher
@@ -62,7 +62,7 @@ def test_a_copy_that_stalls_waits_and_then_gets_the_answer_of_predict(watcher, i
         assert rows_after_looking(watcher).empty
         assert (status_of(watcher.out)["arriving"], status_of(watcher.out)["failed"]) == (["a"], 0)
     (inbox / "a.svs").write_bytes(whole)
-    found, expected = rows_after_looking(watcher).loc["a"], predict(gather_cases([skin]), [model], None).iloc[0]
+    found, expected = rows_after_looking(watcher).loc["a"], predict(gather_entries([skin]), [model], None).iloc[0]
     assert (found.status, found.tiles, status_of(watcher.out)["arriving"]) == (expected.status, expected.tiles, [])
 
 
@@ -142,7 +142,7 @@ def test_a_slide_that_ends_the_service_twice_is_given_up(model, inbox, pixels, m
         write_slide(inbox / f"{name}.svs", pixels[:height])
     scoring = Batch.predict
     monkeypatch.setattr(
-        Batch, "predict", lambda self, work: scoring(self, work) if work.case.slide_id == "good" else 1 / 0
+        Batch, "predict", lambda self, work: scoring(self, work) if work.entry.slide_id == "good" else 1 / 0
     )
     start = partial(Watcher, Batch([model]), lambda: [inbox], inbox.parent / "out", 0)
     for _ in range(2):

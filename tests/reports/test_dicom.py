@@ -11,7 +11,7 @@ import pytest
 from builders import glass
 from dicom_builder import ORIGIN_MM, write_dicom_slide
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.inputs import gather_cases
+from monai_apps.cohort.inputs import gather_entries
 from monai_apps.pipeline.batch import predict
 
 
@@ -20,7 +20,7 @@ def results(tmp_path_factory, pixels, tumornet, braf):
     folder = tmp_path_factory.mktemp("dicom")
     write_dicom_slide(folder / "in/good", pixels, 0.5)
     write_dicom_slide(folder / "in/blank", glass(600, 600), 0.5)
-    predict(gather_cases([folder / "in"]), [load_model(tumornet), load_model(braf)], folder)
+    predict(gather_entries([folder / "in"]), [load_model(tumornet), load_model(braf)], folder)
     return folder
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 from builders import glass, snapshot, tissue, write_slide
 from dicom_builder import write_dicom_slide
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.inputs import gather_cases
+from monai_apps.cohort.inputs import gather_entries
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.pipeline.batch import predict
 from monai_apps.results import folder as folder_module
@@ -174,4 +174,4 @@ def test_melapaths_own_pictures_and_dicom_results_are_no_slides(melapath, tumorn
     melapath("predict", tmp_path, "--model", tumornet, "--mpp", 0.5, "--out", tmp_path)
     shutil.copy(tmp_path / "check/a/overview.png", tmp_path / "for the talk.png")
     assert (tmp_path / "series/tumornet_seg.dcm").is_file()
-    assert [case.slide_id for case in gather_cases([tmp_path])] == ["a", "photo", "series"]
+    assert [case.slide_id for case in gather_entries([tmp_path])] == ["a", "photo", "series"]

@@ -11,7 +11,7 @@ import torch
 from builders import write_slide
 from monai_apps.base.errors import UserError
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.networks import TileClassifier
 from monai_apps.runtime import devices
 from monai_apps.runtime import engines as paths
@@ -30,7 +30,9 @@ def test_openvino_scores_real_tissue_as_torch_does_and_leaves_gradients_to_it(co
     plain, fast = (load_model(converting, "cpu", plain=plain) for plain in (True, False))
     assert (plain.encoder.path.openvino, fast.encoder.path.openvino) == (False, True)
     assert (fast.encoder.path.precision == torch.bfloat16) == has_bfloat16()
-    expected, found = (model.predict(Case(slide=skin, slide_id="skin")).tiles.probability for model in (plain, fast))
+    expected, found = (
+        model.predict(SlideEntry(slide=skin, slide_id="skin")).tiles.probability for model in (plain, fast)
+    )
     assert len(found) > 128 and expected.std() > 1e-4
     assert found.mean() == pytest.approx(expected.mean(), abs=0.001) and found.corr(expected) > 0.99
     assert fast.encoder.outputs(fast.encoder.networks[0], torch.rand(1, 3, 128, 128))[0].requires_grad
@@ -41,7 +43,7 @@ def test_folds_under_a_u_net_take_the_fast_path_too(fit, tiny, pixels, tmp_path)
     plain, fast = (load_model(root, "cpu", plain=plain) for plain in (True, False))
     assert fast.encoder.path.openvino
     slide = write_slide(tmp_path / "a.svs", np.tile(pixels[::2, ::2], (4, 3, 1)), 1)
-    tiles = select_tiles(Case(slide=slide, slide_id="a").survey(), fast.tiling, [])
+    tiles = select_tiles(SlideEntry(slide=slide, slide_id="a").survey(), fast.tiling, [])
     bags = [model.encoder.encode(tiles) for model in (plain, fast, fast.only(1))]
     expected, found = (fast.scorer(bag, tiles.grid.table(bag.cells)).mean() for bag in bags[:2])
     assert len(tiles.cells) > 128 and found == pytest.approx(expected, abs=0.005)
@@ -86,7 +88,9 @@ def test_what_bfloat16_adds_to_every_tile_is_taken_off_again(converting, skin, m
     with_error(monkeypatch, {torch.bfloat16: lambda mean: 0.1})
     plain, fast = (load_model(converting, "cpu", plain=plain) for plain in (True, False))
     assert fast.encoder.path.precision == torch.bfloat16
-    expected, found = (model.predict(Case(slide=skin, slide_id="skin")).tiles.probability for model in (plain, fast))
+    expected, found = (
+        model.predict(SlideEntry(slide=skin, slide_id="skin")).tiles.probability for model in (plain, fast)
+    )
     assert found.to_numpy() == pytest.approx(expected.to_numpy(), abs=1e-4)
 
 
@@ -94,7 +98,9 @@ def test_a_slide_on_which_bfloat16_is_erratic_is_scored_in_float32(converting, s
     with_error(monkeypatch, errors := {})
     plain, fast = (load_model(converting, "cpu", plain=plain) for plain in (True, False))
     errors[torch.bfloat16] = lambda mean: (1e3 * mean).sin()
-    expected, found = (model.predict(Case(slide=skin, slide_id="skin")).tiles.probability for model in (plain, fast))
+    expected, found = (
+        model.predict(SlideEntry(slide=skin, slide_id="skin")).tiles.probability for model in (plain, fast)
+    )
     assert found.to_numpy() == pytest.approx(expected.to_numpy(), abs=1e-4)
 
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import Case, read_manifest
+from monai_apps.cohort.manifest import SlideEntry, read_manifest
 from monai_apps.networks import TileLoss
 from monai_apps.pipeline.batch import predict
 from monai_apps.runtime.encoder import TileEncoder
@@ -25,7 +25,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["tumornet", "braf", "bap1"])
 def test_the_fast_paths_stay_near_plain_float32_on_real_tissue(request, reference, skin, name, device):
-    case, root = Case(slide=skin, slide_id="skin"), request.getfixturevalue(name)
+    case, root = SlideEntry(slide=skin, slide_id="skin"), request.getfixturevalue(name)
     routes = [{"device": "cpu", "plain": True}, {"device": device}]
     plain, fast = (load_model(root, **route).predict(case).tiles for route in routes)
     assert len(plain) >= 10

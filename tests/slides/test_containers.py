@@ -16,7 +16,7 @@ from PIL import Image, ImageFilter
 from builders import aperio, corrupt, glass, tissue, write_slide
 from dicom_builder import item, write_dicom_slide
 from monai_apps.base.errors import SlideError
-from monai_apps.cohort.inputs import gather_cases
+from monai_apps.cohort.inputs import gather_entries
 from monai_apps.slides.reader import open_slide
 from monai_apps.tiling.grid import Tiling
 from monai_apps.tiling.reader import TileReader, list_tiles
@@ -213,7 +213,7 @@ def test_no_scene_is_dropped_in_silence(melapath, tmp_path, name, first):
     assert "2 scenes" in table.reason.s and "scene column" in table.reason.s and table.reason.s2 == "scene 2 of 2"
     corners = [pd.read_csv(tmp_path / f"out/s{n}/tiles.csv").row.min() for n in (1, 2)]
     assert (table.tiles.s2, corners) == (6, [0, 2])
-    assert len({case.scan for case in gather_cases([tmp_path / "m.csv"])[1:3]}) == 2
+    assert len({case.scan for case in gather_entries([tmp_path / "m.csv"])[1:3]}) == 2
 
 
 def z_stack(folder, kind, planes):

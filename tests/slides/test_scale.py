@@ -4,7 +4,7 @@ from PIL import Image
 
 from builders import aperio, tissue, write_slide
 from monai_apps.base.errors import SlideError
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.output.files import write_text
 from monai_apps.slides.reader import open_slide
 from monai_apps.tiling.grid import Grid, Tiling
@@ -81,7 +81,7 @@ def test_the_manifest_overrides_a_file_and_both_scales_are_given(melapath, braf,
 def test_a_corrected_mirax_scale_outdates_a_result_and_a_report_beside_it_does_not(tmp_path):
     for name in ("a.mrxs", "a/Data0000.dat", "a/Slidedat.ini"):
         write_text(tmp_path / name, "MICROMETER_PER_PIXEL_X = 0.5")
-    case = Case(slide=tmp_path / "a.mrxs", slide_id="a")
+    case = SlideEntry(slide=tmp_path / "a.mrxs", slide_id="a")
     before = case.fingerprint()
     write_text(tmp_path / "a/report.html", "")
     assert case.fingerprint() == before

@@ -4,7 +4,7 @@ import pytest
 from scipy.special import expit, logit
 
 from monai_apps.bundle import format1
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.evaluation.chance import chance_caution
 from monai_apps.evaluation.metrics import metrics_table
 from monai_apps.evaluation.score_tables import read_scores
@@ -91,7 +91,8 @@ def test_table_6_calls_every_row_from_the_same_score(tmp_path):
     """The calibrated ensemble would call every one of these slides retained."""
     scores = [0.2, 0.4, 0.6, 0.8]
     cases = [
-        Case(slide=tmp_path, slide_id=str(n), split="test", labels={"bap1": BAP1.classes[n // 2]}) for n in range(4)
+        SlideEntry(slide=tmp_path, slide_id=str(n), split="test", labels={"bap1": BAP1.classes[n // 2]})
+        for n in range(4)
     ]
     table = pd.DataFrame({"slide_id": range(4), "score": scores, "probability": np.divide(scores, 4), "threshold": 0.3})
     table.to_csv(tmp_path / "p.csv", index=False)

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from builders import feature, rectangle, snapshot, write_qupath
-from monai_apps.cohort.inputs import gather_cases
+from monai_apps.cohort.inputs import gather_entries
 from monai_apps.output.release_files import written_by_release
 from monai_apps.viewer.batch import ViewedBatch
 from monai_apps.viewer.server import Viewer
@@ -79,7 +79,7 @@ def test_each_command_knows_its_folder_and_a_stranger_in_it(melapath, folder, na
 
 
 def test_its_pictures_are_no_slides(folder):
-    assert [case.slide_id for case in gather_cases([folder], skip=folder / "package")] == ["a", "b"]
+    assert [case.slide_id for case in gather_entries([folder], skip=folder / "package")] == ["a", "b"]
 
 
 def test_its_rows_stay_when_one_slide_is_predicted_again(melapath, folder, pixels):
@@ -137,7 +137,7 @@ def test_its_training_opens_compares_and_upgrades_whole(melapath, written, fit, 
 
 def test_its_results_are_viewed_and_corrected(folder):
     def client(*slides):
-        batch = ViewedBatch(Path("predict"), gather_cases(slides) if slides else [])
+        batch = ViewedBatch(Path("predict"), gather_entries(slides) if slides else [])
         return (viewer := Viewer(batch, [Path(BAP1)], None)), viewer.app.test_client()
 
     page = client()[1].get("/a/report.html").text

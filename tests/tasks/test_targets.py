@@ -13,7 +13,7 @@ from monai_apps.base.errors import UserError
 from monai_apps.bundle.handover import class_names
 from monai_apps.bundle.trained import read_trained
 from monai_apps.evaluation.metrics import overall, read_metrics
-from monai_apps.tasks.task import BRAF, target_named
+from monai_apps.tasks.task import BRAF, task_named
 from monai_apps.tracking.client import connect
 from monai_apps.training.cohort import TrainingCohort
 
@@ -110,13 +110,13 @@ def test_a_built_in_column_takes_other_classes_and_a_rare_class_reaches_every_sp
     alleles = ["V600K"] * 3 + ["V600E"] * 9 + ["unclear"] * 12
     manifest = edited(lambda table: table.drop(columns=["split", "bap1"]).assign(braf=alleles))
     cohort = TrainingCohort("BRAF", str(manifest), ["unclear", "V600E", "V600K"])
-    assert {case.split for case in cohort.cases if case.labels["braf"] == "V600K"} == {"train", "val", "test"}
-    assert target_named("BRAF", ["Wildtype", "mutant"]) == BRAF
+    assert {case.split for case in cohort.entries if case.labels["braf"] == "V600K"} == {"train", "val", "test"}
+    assert task_named("BRAF", ["Wildtype", "mutant"]) == BRAF
 
 
 @pytest.mark.parametrize("given", ["no,yes", "[no, yes]", "['no','yes']", [False, True], ["no ", "yes"]])
 def test_classes_as_they_are_typed(given):
-    target = target_named("relapse", class_names(given))
+    target = task_named("relapse", class_names(given))
     assert [target.parse(cell) for cell in ("No", "TRUE", "yes", "NA", "")] == ["no", "yes", "yes", None, None]
 
 
@@ -126,4 +126,4 @@ def test_classes_as_they_are_typed(given):
 )
 def test_a_name_that_would_be_taken_for_something_else_is_refused(name, classes):
     with pytest.raises(UserError):
-        target_named(name, classes.split(","))
+        task_named(name, classes.split(","))

@@ -10,7 +10,7 @@ from builders import GLASS, feature, glass, rectangle, write_qupath, write_slide
 from monai_apps.base.errors import NoCall
 from monai_apps.bundle.config import recipe
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.pipeline.region import TumorRegion
 from monai_apps.tiling.grid import Tiling
 from monai_apps.tiling.normalization import NormalizeStain
@@ -34,7 +34,7 @@ def mosaic(reference, label, rows, cols=6):
 
 def stain_of(path, pixels, outline=None, mpp=0.5):
     steps = [*([TumorRegion(0.9)] if outline else []), NormalizeStain()]
-    survey = Case(
+    survey = SlideEntry(
         slide=write_slide(path, pixels, mpp, compression="zlib", compressionargs=None), slide_id="a", annotation=outline
     ).survey()
     return select_tiles(survey, Tiling(150 * mpp, 64, min_focus=0), steps).stain

@@ -6,7 +6,7 @@ import pytest
 from dicom_builder import write_dicom_slide
 from monai_apps.base.digests import WHOLE_BYTES, sampled_digest
 from monai_apps.base.errors import UserError
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.evaluation.metrics import read_metrics
 from monai_apps.training.cohort import TrainingCohort
 
@@ -119,11 +119,11 @@ def test_a_large_file_is_sampled_to_its_end_and_a_dicom_series_is_one_scan(pixel
         (tmp_path / name).write_bytes(bytes(3 * WHOLE_BYTES) + last)
     assert sampled_digest(tmp_path / "a") == sampled_digest(tmp_path / "copy") != sampled_digest(tmp_path / "b")
     one, other = (write_dicom_slide(tmp_path / name, pixels[:300, :300], 0.5) for name in ("one", "other"))
-    scans = [Case(slide=slide, slide_id="a").scan for slide in (one, *one.iterdir(), other)]
+    scans = [SlideEntry(slide=slide, slide_id="a").scan for slide in (one, *one.iterdir(), other)]
     assert scans[0] == scans[1] == scans[2] != scans[3]
 
 
 def test_the_splits_of_a_copy_follow_tumornets(cohort, edited, tumornet, tmp_path):
     manifest = edited(lambda table: with_copy(cohort, tmp_path)(table)[1:].drop(columns="split").replace("P023", "new"))
-    cases = TrainingCohort("braf", str(manifest), tumornet=str(tumornet)).cases
+    cases = TrainingCohort("braf", str(manifest), tumornet=str(tumornet)).entries
     assert cases[-1].split == pd.read_csv(tumornet / "eval/splits.csv").split[0] == "train"

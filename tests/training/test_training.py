@@ -90,14 +90,14 @@ def test_a_tumornet_with_no_splits_needs_a_declaration(cohort, tumornet, tmp_pat
     bare = shutil.copytree(tumornet, tmp_path / "bare", ignore=shutil.ignore_patterns("eval"))
     with pytest.raises(UserError, match="--independent True"):
         TrainingCohort("braf", str(cohort), tumornet=str(bare))
-    assert len(TrainingCohort("braf", str(cohort), tumornet=str(bare), independent=True).cases) == 24
+    assert len(TrainingCohort("braf", str(cohort), tumornet=str(bare), independent=True).entries) == 24
 
 
 def test_a_drawn_split_is_the_same_for_every_bundle_and_keeps_tumornets(edited, tumornet):
     manifest = str(edited(lambda table: table.drop(columns="split")))
 
     def splits(model, **settings):
-        return {case.patient: case.split for case in TrainingCohort(model, manifest, **settings).cases}
+        return {case.patient: case.split for case in TrainingCohort(model, manifest, **settings).entries}
 
     assert splits("tumornet") == splits("bap1") == splits("braf") != splits("braf", seed=1)
     theirs = pd.read_csv(tumornet / "eval/splits.csv").set_index("patient").split.to_dict()
@@ -143,10 +143,10 @@ def test_sites_are_kept_apart_or_the_run_is_refused(cohort, edited):
     hospitals = [f"H{number // 4}" for number in range(24)]
     manifest = str(edited(lambda table: table.drop(columns="split").assign(site=hospitals)))
     drawn = TrainingCohort("bap1", manifest, keep_sites_apart=True, folds=2)
-    table = pd.DataFrame([(case.site, case.split, drawn.fold_of.get(case.patient, -1)) for case in drawn.cases])
+    table = pd.DataFrame([(case.site, case.split, drawn.fold_of.get(case.patient, -1)) for case in drawn.entries])
     assert (table.groupby(0).nunique() == 1).all(axis=None)
     assert set(table[1]) == {"train", "val", "test"}
     two = TrainingCohort("braf", str(edited(lambda table: table.drop(columns="split"))), keep_sites_apart=True)
-    assert len({case.site for case in two.cases if case.split == "test"}) == 1
+    assert len({case.site for case in two.entries if case.split == "test"}) == 1
     with pytest.raises(UserError, match="both in the test split and outside it"):
         TrainingCohort("braf", str(cohort), keep_sites_apart=True)

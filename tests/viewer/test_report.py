@@ -12,7 +12,7 @@ import pytest
 from builders import glass, write_slide
 from looking import colours_at, on_screen, until, zoom_of
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.inputs import gather_cases
+from monai_apps.cohort.inputs import gather_entries
 from monai_apps.pipeline.batch import predict
 from monai_apps.reports.slide.cards import LOOK, cause_and_step, why_areas_differ
 from monai_apps.reports.slide.heatmap import colours
@@ -32,7 +32,7 @@ def results(tmp_path_factory, case, pixels, tumornet, braf, bap1):
     tall = glass(384, 6000)
     tall[:256] = pixels[256:512, 512:896]
     write_slide(slides / "tall.svs", tall)
-    predict(gather_cases([slides]), [load_model(one) for one in (tumornet, bap1, braf)], out)
+    predict(gather_entries([slides]), [load_model(one) for one in (tumornet, bap1, braf)], out)
     return out
 
 

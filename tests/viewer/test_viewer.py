@@ -22,7 +22,7 @@ from scipy import ndimage
 from builders import GLASS, aperio, feature, glass, rectangle, snapshot, write_leica, write_qupath
 from looking import MAP, colours_at, go_to, on_screen, screen, until, zoom_of
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import Case, read_manifest
+from monai_apps.cohort.manifest import SlideEntry, read_manifest
 from monai_apps.outlines.regions import read_tumor
 from monai_apps.pipeline.batch import predict
 from monai_apps.viewer.batch import ViewedBatch
@@ -59,7 +59,7 @@ def scored(tmp_path_factory, pixels, braf):
     (draw := ImageDraw.Draw(patch)).rectangle((1408, 0, 1791, 511), (235, 170, 205))
     draw.circle((NUCLEUS - CORNER - 0.5).tolist(), RADIUS - 0.5, (70, 40, 130))
     draw.rectangle((512, 384, 639, 511), (20, 130, 70))
-    case = Case(slide=write_full_size(folder / "a.svs", np.asarray(patch)), slide_id="a", patient="P1")
+    case = SlideEntry(slide=write_full_size(folder / "a.svs", np.asarray(patch)), slide_id="a", patient="P1")
     predict([case], [load_model(braf)], folder / "results")
     return folder
 
@@ -74,7 +74,7 @@ def folder(scored, tmp_path):
 
 @pytest.fixture
 def small(tmp_path, case, braf):
-    cases = [Case(slide=shutil.copy(case.slide, tmp_path / "a.svs"), slide_id="a", patient="P1")]
+    cases = [SlideEntry(slide=shutil.copy(case.slide, tmp_path / "a.svs"), slide_id="a", patient="P1")]
     predict(cases, [load_model(braf)], tmp_path / "results")
     return tmp_path
 
@@ -284,7 +284,7 @@ def test_outlines_drawn_with_no_results_train_tumornet(serve, tmp_path, edited, 
 
 
 def test_the_round_trip_through_qupath_keeps_its_origin_and_the_first_answer(serve, tmp_path, pixels, braf):
-    case = Case(slide=write_leica(tmp_path / "a.scn", pixels, (384, 128), (2000, 1200)), slide_id="a")
+    case = SlideEntry(slide=write_leica(tmp_path / "a.scn", pixels, (384, 128), (2000, 1200)), slide_id="a")
     model, results = load_model(braf), tmp_path / "results"
     first = predict([case], [model], results).tiles[0]
     exported = json.loads((results / "a/braf_tumor.geojson").read_text())["features"]
@@ -303,7 +303,7 @@ def test_the_round_trip_through_qupath_keeps_its_origin_and_the_first_answer(ser
 def test_the_manifest_of_corrections_follows_later_predictions(serve, small, braf, cohort, tmp_path_factory):
     results, model, square = small / "results", load_model(braf), rectangle(256, 256, 896, 640)
     outline = write_qupath(small / "a.geojson", feature(rectangle(256, 256, 640, 640)))
-    case = Case(slide=small / "a.svs", slide_id="a", patient="P2", annotation=outline)
+    case = SlideEntry(slide=small / "a.svs", slide_id="a", patient="P2", annotation=outline)
     assert predict([case], [model], results).tiles[0] == 9
     assert Client(serve(results)).draw(square) == (200, "")
     outline.rename(hidden := small / "hidden")
@@ -313,7 +313,7 @@ def test_the_manifest_of_corrections_follows_later_predictions(serve, small, bra
 
     predict(read_manifest(results / "corrections.csv"), [model], results)
     assert Client(serve(results)).draw(rectangle(256, 256, 384, 640), cut=True) == (200, "")
-    assert (braf_row(results).tiles, ViewedBatch(results, []).case("a").annotation) == (12, outline)
+    assert (braf_row(results).tiles, ViewedBatch(results, []).entry("a").annotation) == (12, outline)
 
     results = shutil.move(results, tmp_path_factory.mktemp("deeper") / "still")
     predict([case], [model], results)
@@ -328,7 +328,7 @@ def test_the_manifest_of_corrections_follows_later_predictions(serve, small, bra
 
 def test_models_in_different_tumours_each_show_their_own(page, serve, small, braf, bap1):
     results, outline = small / "results", write_qupath(small / "a.geojson", feature(rectangle(256, 256, 896, 640)))
-    predict([case := Case(slide=small / "a.svs", slide_id="a", annotation=outline)], [load_model(braf)], results)
+    predict([case := SlideEntry(slide=small / "a.svs", slide_id="a", annotation=outline)], [load_model(braf)], results)
     found = predict([replace(case, annotation=None)], [load_model(bap1)], results).tiles[0]
     page.goto(f"{serve(results)}/a/report.html")
     assert "different outlines" in page.inner_text(".words")

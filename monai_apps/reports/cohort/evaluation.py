@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from monai_apps.base.errors import UserError, remarks
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.evaluation.metrics import (
     CALLS,
     FIGURES,
@@ -88,11 +88,11 @@ class Evaluation:
 
 
 def write_evaluation(
-    out: Path, all_scores: Sequence[Scores], cases: Sequence[Case], levels: Sequence[str] = LEVELS
+    out: Path, all_scores: Sequence[Scores], entries: Sequence[SlideEntry], levels: Sequence[str] = LEVELS
 ) -> Evaluation:
     """`cases` is the whole cohort: a site that gives the label away does its harm in training."""
     metrics = metrics_table(all_scores, levels)
-    sites = site_table(cases, [*dict.fromkeys(one.target for one in all_scores if not one.target.outlined)])
+    sites = site_table(entries, [*dict.fromkeys(one.task for one in all_scores if not one.task.outlined)])
     for row in sites[sites.flagged.astype(bool)].drop_duplicates("model").itertuples():
         own = metrics.model == row.model
         metrics.loc[own, "note"] = [remarks(row.note, note) for note in metrics.note[own]]

@@ -11,7 +11,7 @@ from monai_apps.evaluation.metrics import describe_auc, describe_gaps
 from monai_apps.output.files import write_text
 from monai_apps.reports.cohort.evaluation import Evaluation
 from monai_apps.reports.templating import render
-from monai_apps.tasks.task import Target
+from monai_apps.tasks.task import Task
 from monai_apps.tiling.selection import TISSUE
 
 INHERITED = ("head", "max_steps", "region", "features", "fused_with")
@@ -39,7 +39,7 @@ def write_model_card(
         trained=trained,
         caution=caution,
         on_tissue=settings.get("region") == TISSUE,
-        target=trained.target,
+        task=trained.task,
         settings={key: value for key, value in settings.items() if value is not None},
         splits=split_sizes(splits),
         left_out=own.left_out[own.left_out != ""].value_counts().items(),
@@ -52,8 +52,8 @@ def write_model_card(
     write_text(path, card)
 
 
-def results_of(target: Target, figures: Evaluation) -> list[dict[str, Any]]:
-    level = "tile" if target.outlined else "patient"
+def results_of(task: Task, figures: Evaluation) -> list[dict[str, Any]]:
+    level = "tile" if task.outlined else "patient"
     return [
         {
             "split": row.split,
@@ -68,9 +68,9 @@ def results_of(target: Target, figures: Evaluation) -> list[dict[str, Any]]:
 
 
 def write_summary(
-    path: Path, target: Target, settings: Mapping[str, Any], splits: pd.DataFrame, figures: Evaluation
+    path: Path, task: Task, settings: Mapping[str, Any], splits: pd.DataFrame, figures: Evaluation
 ) -> None:
-    results = results_of(target, figures)
+    results = results_of(task, figures)
     cut_short = [f"training was cut short at {settings['max_steps']} steps"] if settings.get("max_steps") else []
     summary = {"backbone": Path(settings["backbone"]).name, "splits": split_sizes(splits), "results": results}
     inherited = {key: settings.get(key) for key in INHERITED}

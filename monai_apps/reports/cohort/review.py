@@ -42,7 +42,7 @@ def write_review(out: Path, all_scores: Sequence[Scores], questions: Questions) 
 
 def plot_decisions(path: Path, splits: Sequence[Patients]) -> None:
     scores = splits[0].scores
-    figure, grid = new_figure(len(scores.target.columns()), len(splits), (5, 4.4))
+    figure, grid = new_figure(len(scores.task.columns()), len(splits), (5, 4.4))
     for own, panels in zip(splits, grid.T, strict=True):
         for axes, (name, curve) in zip(panels, own.decisions().groupby("class", sort=False), strict=True):
             axes.plot(curve.threshold, curve.net_benefit, label="Act on the model's probability")

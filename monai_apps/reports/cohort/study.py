@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from monai_apps.base.version import code_version
-from monai_apps.cohort.manifest import Case
+from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.cohort.outcomes import as_groups, as_measurements, columns_of, is_missing
 from monai_apps.evaluation.review import NOT_STATED, Questions
 from monai_apps.evaluation.score_tables import STATUSES
@@ -20,7 +20,7 @@ from monai_apps.reports.cohort.evaluation import Evaluation
 from monai_apps.reports.cohort.review import TITLES, with_interval
 from monai_apps.reports.templating import render
 from monai_apps.results.prediction import Row
-from monai_apps.tasks.task import Target, name_for
+from monai_apps.tasks.task import Task, name_for
 
 STUDY_PAGE = "study.html"
 MAX_CATEGORIES = 12
@@ -38,18 +38,18 @@ class Design:
     label_source: str
 
 
-def flow(everyone: Sequence[Case], rows: Mapping[str, Row]) -> list[tuple[str, int, int]]:
+def flow(everyone: Sequence[SlideEntry], rows: Mapping[str, Row]) -> list[tuple[str, int, int]]:
     """Each step with its patients and slides. A patient leaves only with the last of their slides."""
 
-    def count(name: str, cases: Sequence[Case], staying: Sequence[Case] = ()) -> tuple[str, int, int]:
-        patients = {case.patient_or_slide for case in cases} - {case.patient_or_slide for case in staying}
-        return name, len(patients), len(cases)
+    def count(name: str, entries: Sequence[SlideEntry], staying: Sequence[SlideEntry] = ()) -> tuple[str, int, int]:
+        patients = {entry.patient_or_slide for entry in entries} - {entry.patient_or_slide for entry in staying}
+        return name, len(patients), len(entries)
 
-    labelled = [case for case in everyone if case.slide_id in rows]
-    by_status = {name: [case for case in labelled if rows[case.slide_id]["status"] == name] for name in STATUSES}
+    labelled = [entry for entry in everyone if entry.slide_id in rows]
+    by_status = {name: [entry for entry in labelled if rows[entry.slide_id]["status"] == name] for name in STATUSES}
     return [
         count("In the manifest", everyone),
-        count("Left out: no label", [case for case in everyone if case.slide_id not in rows], labelled),
+        count("Left out: no label", [entry for entry in everyone if entry.slide_id not in rows], labelled),
         count("Cross-validated", labelled),
         count("Left out: could not be used", by_status["failed"], [*by_status["ok"], *by_status["no_call"]]),
         count("Left out: no call", by_status["no_call"], by_status["ok"]),
@@ -57,13 +57,13 @@ def flow(everyone: Sequence[Case], rows: Mapping[str, Row]) -> list[tuple[str, i
     ]
 
 
-def characteristics(target: Target, cases: Sequence[Case], time: str) -> list[list[str]]:
+def characteristics(task: Task, entries: Sequence[SlideEntry], time: str) -> list[list[str]]:
     """For each clinical column, by the patient's first slide: a name, and a cell for each class."""
-    first = {case.patient: case for case in reversed(cases)}
-    table = pd.DataFrame({patient: columns_of(case) for patient, case in first.items()}).T.fillna("")
-    labels = pd.Series({patient: case.labels[target.name] for patient, case in first.items()})
-    members = [labels.index[labels == name] for name in target.classes]
-    skipped = {name_for(name).casefold() for name in (target.name, time)}  # Censored times have no plain median.
+    first = {entry.patient: entry for entry in reversed(entries)}
+    table = pd.DataFrame({patient: columns_of(entry) for patient, entry in first.items()}).T.fillna("")
+    labels = pd.Series({patient: entry.labels[task.name] for patient, entry in first.items()})
+    members = [labels.index[labels == name] for name in task.classes]
+    skipped = {name_for(name).casefold() for name in (task.name, time)}  # Censored times have no plain median.
     lines = [["Patients", *(str(len(own)) for own in members)]]
     for column in (str(column) for column in table if name_for(column) not in skipped):
         values = table[column][~table[column].map(is_missing)]
@@ -94,7 +94,7 @@ def write_study(
     out: Path,
     design: Design,
     settings: Mapping[str, Any],
-    everyone: Sequence[Case],
+    everyone: Sequence[SlideEntry],
     scores: Scores,
     rows: Mapping[str, Row],
     figures: Evaluation,
@@ -102,14 +102,14 @@ def write_study(
     questions: Questions,
     caution: str,
 ) -> None:
-    target = scores.target
-    metrics = figures.metrics[figures.metrics.level == ("tile" if target.outlined else "patient")]
+    task = scores.task
+    metrics = figures.metrics[figures.metrics.level == ("tile" if task.outlined else "patient")]
     own, plots = metrics[metrics.variant == ""], ("roc", "reliability", "decision_curve", "survival")
-    pictures = {name: file for name in plots if (file := out / f"{target.name}_{name}.png").is_file()}
-    labelled = [case for case in everyone if case.slide_id in rows]
+    pictures = {name: file for name in plots if (file := out / f"{task.name}_{name}.png").is_file()}
+    labelled = [entry for entry in everyone if entry.slide_id in rows]
     page = render(
         STUDY_PAGE,
-        target=target,
+        task=task,
         design=design,
         settings={key: value for key, value in settings.items() if value is not None},
         manifest=everyone[0].manifest,
@@ -117,7 +117,7 @@ def write_study(
         guarantees=[name for name, _ in Counter(row["guarantee"] for row in rows.values()).most_common() if name],
         sources=Counter(row["tumor_from"] for row in rows.values() if row["status"] == "ok"),
         flow=flow(everyone, rows),
-        characteristics=[] if target.outlined else characteristics(target, labelled, questions.time),
+        characteristics=[] if task.outlined else characteristics(task, labelled, questions.time),
         overall=records(own[own.site == ""]),
         by_site=records(own[(own.site != "") & (own["class"] == "")]),
         by_fold=records(metrics[(metrics.variant != "") & (metrics.site == "") & (metrics["class"] == "")]),

@@ -10,7 +10,7 @@ from PIL import Image
 
 from monai_apps.base.errors import NoCall, SlideError, remarks
 from monai_apps.base.progress import say, track
-from monai_apps.cohort.manifest import Case, inputs_of
+from monai_apps.cohort.manifest import SlideEntry, inputs_of
 from monai_apps.output.files import write_csv
 from monai_apps.output.ownership import claim, discard_matching, in_folders
 from monai_apps.reports.picture import SlidePicture, save_png
@@ -28,21 +28,23 @@ TILE_EDGE, TUMOR_FILL, OUTLINE = (0, 60, 130, 160), (255, 215, 0, 90), (0, 160, 
 LEFT_OUT_EDGE = (230, 90, 0, 255)
 
 
-def check_cohort(cases: Sequence[Case], tiling: Tiling, out: Path, save: bool) -> pd.DataFrame:
+def check_cohort(entries: Sequence[SlideEntry], tiling: Tiling, out: Path, save: bool) -> pd.DataFrame:
     """Returns the rows of the slides that were read."""
-    slide_ids = [case.slide_id for case in cases]
-    with claim(out, ["slides.csv", *in_folders(slide_ids, SLIDE_FILES)], inputs_of(cases)):
+    slide_ids = [entry.slide_id for entry in entries]
+    with claim(out, ["slides.csv", *in_folders(slide_ids, SLIDE_FILES)], inputs_of(entries)):
         listed = SlideTable(out / "slides.csv", SLIDE_COLUMNS)
-        cases = listed.without_archived(cases)
-        listed.withdraw(listed.rows.slide_id.isin([case.slide_id for case in cases]))
-        rows = [check_slide(case, tiling, out / case.slide_id, save) for case in track(cases, len(cases), "Tiling")]
+        entries = listed.without_archived(entries)
+        listed.withdraw(listed.rows.slide_id.isin([entry.slide_id for entry in entries]))
+        rows = [
+            check_slide(entry, tiling, out / entry.slide_id, save) for entry in track(entries, len(entries), "Tiling")
+        ]
         table = pd.DataFrame(rows, columns=SLIDE_COLUMNS).assign(tile_um=tiling.tile_um)
         listed.write(table)
     return table
 
 
-def check_slide(case: Case, tiling: Tiling, folder: Path, save: bool) -> dict[str, Any]:
-    row: dict[str, Any] = {"slide_id": case.slide_id, "status": "ok", "tiles": 0}
+def check_slide(entry: SlideEntry, tiling: Tiling, folder: Path, save: bool) -> dict[str, Any]:
+    row: dict[str, Any] = {"slide_id": entry.slide_id, "status": "ok", "tiles": 0}
     tiles, survey, flawed = pd.DataFrame(columns=TILE_COLUMNS), None, np.empty((0, 4))
     discard_matching(folder, SLIDE_FILES)  # Tiles of another size must not mix with these.
 
@@ -51,7 +53,7 @@ def check_slide(case: Case, tiling: Tiling, folder: Path, save: bool) -> dict[st
             save_png(folder / "tiles" / f"{col}_{line}.png", Image.fromarray(tile))
 
     try:
-        opened = case.survey()
+        opened = entry.survey()
         row |= {"mpp": opened.slide.mpp, "file_mpp": opened.slide.file_mpp, "reader": opened.slide.decoder}
         Grid.over(opened.slide, tiling)  # Refuses a scan that is too coarse.
         reader = TileReader.of(survey := opened.with_overview(), tiling, keep_blurred=True)
@@ -59,11 +61,11 @@ def check_slide(case: Case, tiling: Tiling, folder: Path, save: bool) -> dict[st
         tiles["blurred"] = pd.MultiIndex.from_frame(tiles[["col", "row"]]).isin(reader.flawed[BLURRED])
         flawed = reader.grid.boxes(np.reshape([cell for own in reader.flawed.values() for cell in own], (-1, 2)))
         reason = remarks(reader.remark, survey.focus_problem(tiling), survey.remark)
-        tumor_tiles = int((tiles.tumor_fraction >= TUMORNET_COVER).sum()) if case.annotation else None
+        tumor_tiles = int((tiles.tumor_fraction >= TUMORNET_COVER).sum()) if entry.annotation else None
         row |= {"reason": reason, "tiles": len(tiles), "tumor_tiles": tumor_tiles}
     except (SlideError, NoCall) as error:
         row |= {"status": error.status, "reason": str(error)}
-        say(f"{case.slide_id}: {error.status}: {error}")
+        say(f"{entry.slide_id}: {error.status}: {error}")
         discard_matching(folder, SLIDE_FILES)
     if survey:
         write_csv(folder / "tiles.csv", tiles)

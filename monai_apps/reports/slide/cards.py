@@ -8,7 +8,7 @@ from typing import Any
 from monai_apps.cohort.seen import SEEN_SPLITS
 from monai_apps.results.prediction import Row, shown_in
 from monai_apps.stats.calibration import BY_HAND, SCREEN, TOO_FEW
-from monai_apps.tasks.task import CALL_THRESHOLD, INDETERMINATE, Target, target_of
+from monai_apps.tasks.task import CALL_THRESHOLD, INDETERMINATE, Task, task_of
 from monai_apps.tiling.selection import TISSUE
 
 SOURCES = {"outlines": "outlined", "tumornet": "found by TumorNet"}
@@ -52,7 +52,7 @@ def percent(probability: float) -> str:
 def kind_of(row: Row) -> str:
     if row["status"] != "ok":
         return str(row["status"])
-    if target_of(row).outlined:
+    if task_of(row).outlined:
         return "area"
     if row["call"] == INDETERMINATE:
         return INDETERMINATE
@@ -62,13 +62,13 @@ def kind_of(row: Row) -> str:
 def headline_of(row: Row) -> str:
     if row["status"] != "ok":
         return "No call" if row["status"] == "no_call" else "The slide could not be used"
-    if (target := target_of(row)).outlined:
+    if (task := task_of(row)).outlined:
         return f"{row['tumor_mm2']:.2f} mm² of tumour"
     if row["call"] == INDETERMINATE:
         return "Indeterminate: too close to call"
     if row["guarantee"].startswith(SCREEN):
-        return f"Screen: {'test for' if row['call'] == target.classes[1] else 'unlikely to be'} {target.phrase(1)}"
-    return f"Predicted: {target.phrase(target.classes.index(row['call']))}"
+        return f"Screen: {'test for' if row['call'] == task.classes[1] else 'unlikely to be'} {task.phrase(1)}"
+    return f"Predicted: {task.phrase(task.classes.index(row['call']))}"
 
 
 def basis_of(row: Row) -> str:
@@ -78,14 +78,14 @@ def basis_of(row: Row) -> str:
     return f"{row['tumor_mm2']:.2f} mm² of tumour ({row['tiles']} tiles, {source})"
 
 
-def division_of(row: Row, target: Target) -> list[str]:
+def division_of(row: Row, task: Task) -> list[str]:
     """Why the call may not be the likeliest class."""
-    if not target.is_binary:
-        columns = zip(target.classes, target.columns(), strict=True)
+    if not task.is_binary:
+        columns = zip(task.classes, task.columns(), strict=True)
         words = [f"By class: {', '.join(f'{name} {percent(row[column])}' for name, column in columns)}."]
-        rare = f"{target.classes[shown_in(row)]} leads because it is likeliest compared with how common each class is."
-        return words + [rare] * (max(row[column] for column in target.columns()) > row["probability"])
-    start = f"The model calls it {target.phrase(1)} at {row['threshold']:.0%} or more"
+        rare = f"{task.classes[shown_in(row)]} leads because it is likeliest compared with how common each class is."
+        return words + [rare] * (max(row[column] for column in task.columns()) > row["probability"])
+    start = f"The model calls it {task.phrase(1)} at {row['threshold']:.0%} or more"
     if row["guarantee"].startswith(SCREEN):
         return [f"{start}, so as to miss few that are."]
     if row["guarantee"] == BY_HAND:
@@ -115,7 +115,7 @@ def cause_and_step(reason: str) -> tuple[str, str]:
 def in_brief(row: Row) -> str:
     if row["status"] != "ok":
         return f"{headline_of(row)}: {cause_and_step(row['reason'])[0]}"
-    chance = f"probability of {target_of(row).phrase(shown_in(row))} {percent(row['probability'])}"
+    chance = f"probability of {task_of(row).phrase(shown_in(row))} {percent(row['probability'])}"
     return f"{headline_of(row)} ({chance}), from {basis_of(row)}"
 
 
@@ -124,9 +124,9 @@ def earlier_answers(model: str, before: Sequence[Row]) -> list[str]:
 
 
 def card_of(row: Row, facts: Mapping[str, Any], before: Sequence[Row]) -> Card:
-    target, kind, notes = target_of(row), kind_of(row), [f"Note: {row['reason']}."] * bool(row["reason"])
+    task, kind, notes = task_of(row), kind_of(row), [f"Note: {row['reason']}."] * bool(row["reason"])
     earlier = earlier_answers(row["model"], before)
-    card = Card(title=target.title, kind=kind, headline=headline_of(row), sentences=[], before=earlier)
+    card = Card(title=task.title, kind=kind, headline=headline_of(row), sentences=[], before=earlier)
     if row["status"] != "ok":
         cause, step = cause_and_step(row["reason"])
         return replace(card, sentences=[f"Why: {cause}."], next_step=f"{step}.")
@@ -135,14 +135,12 @@ def card_of(row: Row, facts: Mapping[str, Any], before: Sequence[Row]) -> Card:
         row["seen"] in SEEN_SPLITS
     )
     warnings += [f"Warning: {warning}." for warning in facts.get("warnings", [])]
-    if target.outlined:
+    if task.outlined:
         return replace(
             card, sentences=[f"TumorNet found it among {row['tiles']} tiles of tissue.", *notes], warnings=warnings
         )
-    chance = (
-        f"The probability of {target.phrase(shown_in(row))} is {percent(row['probability'])}, from {basis_of(row)}."
-    )
-    sentences = [" ".join([chance, *division_of(row, target)]), how_often_wrong(row["guarantee"]), *notes]
+    chance = f"The probability of {task.phrase(shown_in(row))} is {percent(row['probability'])}, from {basis_of(row)}."
+    sentences = [" ".join([chance, *division_of(row, task)]), how_often_wrong(row["guarantee"]), *notes]
     step = "test the case in the usual way." * (kind == INDETERMINATE)
     return replace(card, sentences=sentences, next_step=step, warnings=warnings)
 
@@ -156,7 +154,7 @@ def cards_of(rows: Sequence[Row], facts: Mapping[str, Any], before: Sequence[Row
         cards[key] = replace(card, title=f"{cards[key].title}, {card.title}") if key in cards else card
     for model, last in {row["model"]: row for row in before if row["model"] not in facts}.items():
         cards[model] = Card(
-            title=target_of(last).title,
+            title=task_of(last).title,
             kind="no_call",
             headline="Not scored in the new tumour",
             sentences=[],
@@ -175,7 +173,7 @@ def why_areas_differ(rows: Sequence[Row], own_tumors: bool) -> str:
     words = (
         "The tumour areas differ because each model counts whole tiles of its own size, and only those fit to score."
     )
-    if any(target_of(row).outlined for row in measured):
+    if any(task_of(row).outlined for row in measured):
         outlined = any(row["tumor_from"] == "outlines" for row in measured)
         own = "does not use the outline" if outlined else "is from before the small gaps in the tumour are filled"
         words += f" TumorNet's own figure {own}."

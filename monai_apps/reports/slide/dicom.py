@@ -16,7 +16,7 @@ from monai_apps.output.ownership import replacing
 from monai_apps.results.prediction import Prediction
 from monai_apps.slides.formats.dicom import MANUFACTURER
 from monai_apps.slides.slide import Slide
-from monai_apps.tasks.task import BUILT_IN, Target
+from monai_apps.tasks.task import BUILT_IN, Task
 from monai_apps.tiling.grid import boxes_of
 from monai_apps.tiling.selection import TISSUE
 
@@ -113,13 +113,13 @@ def segmentation(mask: np.ndarray, place: dict[str, Any], prediction: Prediction
     return dataset
 
 
-def probability_concept(target: Target, number: int) -> hd.sr.CodedConcept:
-    code = f"P_{target.name}" + ("" if target.is_binary else f"_{target.classes[number]}")
-    return concept(code.upper(), f"{target.name} probability of {target.classes[number]}")
+def probability_concept(task: Task, number: int) -> hd.sr.CodedConcept:
+    code = f"P_{task.name}" + ("" if task.is_binary else f"_{task.classes[number]}")
+    return concept(code.upper(), f"{task.name} probability of {task.classes[number]}")
 
 
 def parametric_map(values: np.ndarray, place: dict[str, Any], prediction: Prediction) -> pydicom.Dataset:
-    quantity = probability_concept(prediction.target, prediction.shown)
+    quantity = probability_concept(prediction.task, prediction.shown)
     mapping = hd.pm.RealWorldValueMapping(
         "PROBABILITY", quantity.meaning, codes.UCUM.NoUnits, (0.0, 1.0), 1, 0, quantity_definition=quantity
     )
@@ -157,11 +157,11 @@ def specimen_of(source: pydicom.Dataset) -> hd.sr.SubjectContext:
 
 def structured_report(source: pydicom.Dataset, prediction: Prediction, slide: Slide) -> pydicom.Dataset:
     """Slim shows a report only if it is about a specimen, and has a region in the slide's coordinates."""
-    row, model, target = prediction.row(), plain(prediction.model), prediction.target
+    row, model, task = prediction.row(), plain(prediction.model), prediction.task
     numbers = [
         *(
-            (probability_concept(target, number), row[column], codes.UCUM.NoUnits)
-            for number, column in enumerate(target.columns(), target.is_binary)
+            (probability_concept(task, number), row[column], codes.UCUM.NoUnits)
+            for number, column in enumerate(task.columns(), task.is_binary)
         ),
         (codes.SCT.Area, row["tumor_mm2"], codes.UCUM.SquareMillimeter),
     ]

@@ -40,12 +40,12 @@ def objects(prediction: Prediction, qupath_origin: tuple[int, int]) -> Iterator[
     if (tiles := prediction.tiles).empty:
         return
     boxes, probabilities = boxes_of(tiles) - qupath_origin * 2, tiles.probability.to_numpy()
-    target, found = prediction.target, prediction.in_tumor
-    if target.outlined and found.any():
+    task, found = prediction.task, prediction.in_tumor
+    if task.outlined and found.any():
         tumor = shapely.coverage_union_all(shapely.box(*boxes[found].T))
         yield shapely.to_geojson(shapely.make_valid(tumor).simplify(0)), TUMOR
-    names = [json.dumps(f"probability of {name}") for name in target.classes[target.is_binary :]]
-    values = tiles[target.columns()].to_numpy().tolist()
+    names = [json.dumps(f"probability of {name}") for name in task.classes[task.is_binary :]]
+    values = tiles[task.columns()].to_numpy().tolist()
     columns = np.hstack([boxes.astype(int), colours(probabilities)]).T.tolist()
     for left, top, right, bottom, red, green, blue, own in zip(*columns, values, strict=True):
         measurements = ",".join(f"{name}:{value}" for name, value in zip(names, own, strict=True))

@@ -50,5 +50,5 @@ def write_heatmap(
     caption.append(picture.passed_over(survey.outlined if prediction.tumor_from == "outlines" else None))
     caption.append(f"For research use. {prediction.note.capitalize()}")
     picture.save(
-        path, caption, (colours(np.linspace(0, 1, 256)), legend_of(prediction.target.classes[prediction.shown], column))
+        path, caption, (colours(np.linspace(0, 1, 256)), legend_of(prediction.task.classes[prediction.shown], column))
     )

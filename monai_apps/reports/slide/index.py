@@ -9,7 +9,7 @@ from monai_apps.reports.slide.cards import cause_and_step, headline_of, kind_of,
 from monai_apps.reports.slide.page import REPORT
 from monai_apps.reports.templating import render
 from monai_apps.results.prediction import Row, shown_in
-from monai_apps.tasks.task import INDETERMINATE, target_of
+from monai_apps.tasks.task import INDETERMINATE, task_of
 
 # Shapes, so that colour is never the only difference.
 CLASS_MARKS = "○●◆▲■▼◇△□▽"
@@ -18,19 +18,19 @@ GROUPS = {"no_call": "no call", "area": "measured"}
 
 
 def cell_of(row: Row) -> dict[str, Any]:
-    target, kind = target_of(row), kind_of(row)
+    task, kind = task_of(row), kind_of(row)
     cell = {"kind": kind, "group": GROUPS.get(kind, kind), "mark": MARKS.get(kind), "finding": False}
     if row["status"] != "ok":
         cause = cause_and_step(row["reason"])[0]
         return cell | {"words": cell["group"], "more": cause, "order": -1 - (kind == "failed")}
-    if target.outlined:
+    if task.outlined:
         return cell | {"words": headline_of(row), "more": row["reason"], "order": row["tumor_mm2"]}
     if kind != INDETERMINATE:
-        place = target.classes.index(row["call"])
-        mark = CLASS_MARKS[(place + (not target.is_binary)) % len(CLASS_MARKS)]
-        cell |= {"group": row["call"], "mark": mark, "finding": target.is_binary and place == 1}
-    chance = f"{percent(row['probability'])} for {target.classes[shown_in(row)]}"
-    order = row["probability"] + (0 if target.is_binary else shown_in(row))
+        place = task.classes.index(row["call"])
+        mark = CLASS_MARKS[(place + (not task.is_binary)) % len(CLASS_MARKS)]
+        cell |= {"group": row["call"], "mark": mark, "finding": task.is_binary and place == 1}
+    chance = f"{percent(row['probability'])} for {task.classes[shown_in(row)]}"
+    order = row["probability"] + (0 if task.is_binary else shown_in(row))
     return cell | {"words": cell["group"], "more": "; ".join(filter(None, [chance, row["reason"]])), "order": order}
 
 
@@ -54,7 +54,7 @@ def index_page(
         counts[row["model"]][cell["mark"], cell["group"]] += 1
         if cell["kind"] == "unproven" or row["caution"]:
             cautions[row["model"]][row["caution"] or "it is not known how often this model is wrong"] = None
-    titles = {row["model"]: target_of(row).title for row in rows}
+    titles = {row["model"]: task_of(row).title for row in rows}
     return render(
         "index.html", slides=slides, titles=titles, counts=counts, cautions=cautions, rows=rows, notes=notes or {}
     )

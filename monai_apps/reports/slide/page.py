@@ -17,11 +17,11 @@ from monai_apps.output.files import write_text
 from monai_apps.reports.picture import data_uri
 from monai_apps.reports.slide.cards import SPLITS, cards_of, why_areas_differ
 from monai_apps.reports.slide.heatmap import colours
-from monai_apps.reports.slide.tile_map import Evidence, map_of, rings_of, telling_tiles, tumor_in
+from monai_apps.reports.slide.tile_map import TileMap, map_of, rings_of, telling_tiles, tumor_in
 from monai_apps.reports.templating import render
 from monai_apps.results.prediction import Row, called_in, uses_tumor
 from monai_apps.slides.slide import Slide
-from monai_apps.tasks.task import target_of
+from monai_apps.tasks.task import task_of
 from monai_apps.tiling.survey import Survey
 
 REPORT = "report.html"
@@ -60,7 +60,7 @@ class SlidePage:
     patient: str
     rows: Sequence[Row]
     facts: Mapping[str, Any]
-    evidence: dict[str, Evidence]
+    evidence: dict[str, TileMap]
     before: Sequence[Row]
     date: str
     slide: Slide | None
@@ -79,7 +79,7 @@ class SlidePage:
     def model_data(self, row: Row) -> dict[str, Any]:
         data = map_of(row, self.evidence[row["model"]]) | {
             "name": row["model"],
-            "called": target_of(row).phrase(called_in(row)),
+            "called": task_of(row).phrase(called_in(row)),
         }
         if row["model"] in self.own_tumors:
             tumor, source = tumor_in([row], self.evidence)
@@ -99,13 +99,13 @@ class SlidePage:
 
     def html(self, live: Mapping[str, Any] | None = None) -> str:
         """`live` is what the viewer adds."""
-        rows, slide = sorted(self.rows, key=lambda row: target_of(row).outlined), self.slide
+        rows, slide = sorted(self.rows, key=lambda row: task_of(row).outlined), self.slide
         sections = []
         for row in rows:
             tiles = self.evidence[row["model"]].tiles
             telling = telling_tiles(row, tiles, slide) if slide and len(tiles) and row["status"] == "ok" else []
             sections.append(
-                {"row": row, "title": target_of(row).title, "facts": self.facts[row["model"]], "telling": telling}
+                {"row": row, "title": task_of(row).title, "facts": self.facts[row["model"]], "telling": telling}
             )
         return render(
             "report.html",

@@ -15,7 +15,7 @@ from monai_apps.reports.slide.heatmap import legend_of
 from monai_apps.results.prediction import Prediction, Row, shown_in
 from monai_apps.results.tables import SlideFolder
 from monai_apps.slides.slide import Slide
-from monai_apps.tasks.task import target_of
+from monai_apps.tasks.task import task_of
 from monai_apps.tiling.grid import boxes_of
 from monai_apps.tiling.quality import BLURRED, INK, UNREADABLE
 from monai_apps.tiling.selection import TISSUE
@@ -27,17 +27,17 @@ WHY_LEFT_OUT = {INK: "pen", BLURRED: "out of focus", UNREADABLE: "damaged in the
 
 
 @dataclass(frozen=True)
-class Evidence:
+class TileMap:
     tiles: pd.DataFrame
     left_out: pd.DataFrame | None = None
     tumor: shapely.Geometry | None = None
 
     @classmethod
-    def of(cls, prediction: Prediction) -> "Evidence":
+    def of(cls, prediction: Prediction) -> "TileMap":
         return cls(prediction.tiles, prediction.left_out, prediction.region)
 
     @classmethod
-    def read(cls, files: SlideFolder, qupath_origin: tuple[int, int]) -> "Evidence":
+    def read(cls, files: SlideFolder, qupath_origin: tuple[int, int]) -> "TileMap":
         tiles, left_out = (pd.read_csv(file) if file.is_file() else None for file in (files.tiles, files.left_out))
         tumor = None
         if files.tumor.is_file():
@@ -46,10 +46,10 @@ class Evidence:
         return cls(pd.DataFrame() if tiles is None else tiles, left_out, tumor)
 
 
-def tumor_in(rows: list[Row], evidence: dict[str, Evidence]) -> tuple[shapely.Geometry, str]:
+def tumor_in(rows: list[Row], evidence: dict[str, TileMap]) -> tuple[shapely.Geometry, str]:
     """What the biomarkers were scored in, else what TumorNet found; and where it came from."""
-    for row in sorted(rows, key=lambda row: target_of(row).outlined):
-        own, finds = evidence[row["model"]], target_of(row).outlined
+    for row in sorted(rows, key=lambda row: task_of(row).outlined):
+        own, finds = evidence[row["model"]], task_of(row).outlined
         source = "outlined" if row["tumor_from"] == "outlines" else "found by TumorNet"
         if own.tumor is not None:
             return own.tumor, source
@@ -73,23 +73,23 @@ def packed(tiles: pd.DataFrame) -> dict[str, Any]:
     return {"xs": xs.tolist(), "ys": ys.tolist(), "cols": cols.tolist(), "rows": rows.tolist()}
 
 
-def map_of(row: Row, evidence: Evidence) -> dict[str, Any]:
+def map_of(row: Row, evidence: TileMap) -> dict[str, Any]:
     """One model's tiles and their layers, with the class that is shown first. Values are in hundredths."""
-    target, shown, tiles, left_out = target_of(row), shown_in(row), evidence.tiles, evidence.left_out
-    findings = dict(enumerate(target.columns(), target.is_binary))
+    task, shown, tiles, left_out = task_of(row), shown_in(row), evidence.tiles, evidence.left_out
+    findings = dict(enumerate(task.columns(), task.is_binary))
     columns = [(shown, findings.pop(shown)), *findings.items(), *[(shown, "attention")] * ("attention" in tiles)]
     refused = row["status"] != "ok"
     layers = [
         {
             "id": f"{row['model']}/{column}",
-            "name": f"{target.title}{' (no call)' * refused}: {legend_of(target.classes[number], column)}",
+            "name": f"{task.title}{' (no call)' * refused}: {legend_of(task.classes[number], column)}",
             "values": (100 * tiles[column]).round().astype(int).tolist(),
             "top": round(100 * tiles[column].quantile(0.99)) if column == "attention" else 100,
             "attention": column == "attention",
         }
         for number, column in (columns if len(tiles) else [])
     ]
-    about = {"title": target.title, "refused": refused, "layers": layers, "tiles": packed(tiles) if layers else None}
+    about = {"title": task.title, "refused": refused, "layers": layers, "tiles": packed(tiles) if layers else None}
     if left_out is None or left_out.empty:
         return about | {"leftOut": None}
     return about | {"leftOut": packed(left_out) | {"why": left_out.reason.map(WHY_LEFT_OUT).tolist()}}
@@ -97,9 +97,9 @@ def map_of(row: Row, evidence: Evidence) -> dict[str, Any]:
 
 def telling_groups(row: Row, tiles: pd.DataFrame) -> list[tuple[str, pd.Index]]:
     """Headings, and the tiles under each. A tile stands only on the side that its score is on."""
-    target, shown = target_of(row), shown_in(row)
-    finding, other = target.phrase(shown), target.phrase(0) if target.is_binary else "another class"
-    side = tiles.probability - (row["threshold"] if target.outlined else 0.5)
+    task, shown = task_of(row), shown_in(row)
+    finding, other = task.phrase(shown), task.phrase(0) if task.is_binary else "another class"
+    side = tiles.probability - (row["threshold"] if task.outlined else 0.5)
     lean, plain = ((side * weight).sort_values(kind="stable") for weight in (tiles.get("attention", 1), 1))
     high, low = lean.index[lean >= 0][::-1], lean.index[lean < 0]
     groups = [(f"Most like {finding}", high), (f"Most like {other}", low)]
