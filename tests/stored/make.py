@@ -16,10 +16,10 @@ import numpy as np
 import pandas as pd
 import timm
 
+from monai_apps.bundle.sharing import copy_shareable
+from monai_apps.bundle.trained import FORMAT_VERSION
 from monai_apps.cli.main import app
 from monai_apps.demo.cohort import generate_cohort
-from monai_apps.stored.sharing import copy_shareable
-from monai_apps.stored.trained import FORMAT_VERSION
 from monai_apps.viewer.batch import ViewedBatch
 from monai_apps.viewer.server import Viewer
 
