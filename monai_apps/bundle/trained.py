@@ -2,21 +2,26 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
 
 from monai_apps.base.digests import digest, file_digest
-from monai_apps.base.errors import UserError, remarks
+from monai_apps.base.errors import UserError, one_line, remarks
 from monai_apps.bundle import format1
 from monai_apps.bundle.config import NUCLEI, Config, shipped
+from monai_apps.bundle.stored_rules import (
+    calibration_from_stored,
+    calibration_to_stored,
+    fusion_from_stored,
+    fusion_to_stored,
+)
 from monai_apps.evaluation.chance import chance_caution
 from monai_apps.results.prediction import SYNTHETIC_NOTE
 from monai_apps.slides.formats.decoders import ICC_POLICY
-from monai_apps.stats.calibration import Calibration
-from monai_apps.stats.class_calibration import ClassCalibration, Rule
+from monai_apps.stats.class_calibration import Rule
 from monai_apps.stats.fusion import Fusion
 from monai_apps.tasks.task import Task, task_named
 from monai_apps.tracking.registry import model_folder
@@ -30,23 +35,32 @@ TRAINING_CONFIG = "configs/train.yaml"
 SUMMARY = "docs/summary.json"
 TUMORNET_FOLDER = "models/tumornet"
 SEGMENTER_FOLDER = "models/segmenter"
-"""In a fused bundle. With none, its nuclei are those of the paper's recipe."""
+"""A fused bundle's own segmenter. A fused bundle that has none finds nuclei by the paper's recipe."""
 WRITTEN_FOLDERS = ("configs", "models", "docs")
 SHAREABLE_FOLDERS = (*WRITTEN_FOLDERS, "scripts")
-"""All but `eval`, which names patients. `scripts` holds a user's own steps."""
+"""Every folder but `eval`, which names patients. `scripts` holds a user's own steps."""
+
+COPY_AGAIN = "copy the trained bundle again"
+GIVE_OUTPUT_DIR = "give the output_dir of a training"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trained:
-    """What training found: the `melapath` section of a trained bundle's metadata.json."""
+    """What training found, which is the `melapath` section of a trained bundle's metadata.json.
+
+    Only `from_stored` and `to_stored` know the keys of that section, so a field can be renamed freely.
+    """
 
     format_version: int = FORMAT_VERSION
     recipe: str
+    """The shipped bundle that it was trained from, such as `braf`."""
     model: str
+    """The name of what it predicts, such as `nras`."""
     classes: list[str]
     tile_um: float | None
+    """None for a model on imported features that do not state their tiles' size."""
     tile_px: int | None
-    """None for a model on imported features, as is `tile_um` if they do not state it."""
+    """None for a model on imported features."""
     icc_profile: str = ICC_POLICY
     threshold: float | None
     calibration: Rule | None = None
@@ -56,12 +70,68 @@ class Trained:
     synthetic: bool
     caution: str = ""
     checksums: dict[str, str] = field(default_factory=dict)
-    """SHA-256 of each file that prediction needs as training left it."""
+    """The SHA-256 of each file that prediction needs as training left it."""
     settings_digest: str
     code_version: str
     mlflow_run: str
     formerly: dict[str, str] = field(default_factory=dict)
-    """From the digest of all this to the identity in an earlier format, under which results are stored."""
+    """Maps the digest of this section to the model's identity in an earlier format, under which results are stored."""
+
+    @classmethod
+    def from_stored(cls, section: dict[str, Any]) -> Self:
+        """Read the `melapath` section of a metadata.json. A key that is missing or unknown raises a KeyError."""
+        trained = cls(
+            format_version=section["format_version"],
+            recipe=section["recipe"],
+            model=section["model"],
+            classes=section["classes"],
+            tile_um=section["tile_um"],
+            tile_px=section["tile_px"],
+            icc_profile=section.get("icc_profile", ICC_POLICY),
+            threshold=section["threshold"],
+            calibration=calibration_from_stored(section["calibration"]) if section["calibration"] else None,
+            fusion=fusion_from_stored(section["fusion"]) if section["fusion"] else None,
+            folds=section["folds"],
+            has_tumornet=section["has_tumornet"],
+            synthetic=section["synthetic"],
+            caution=section.get("caution", ""),
+            checksums=section.get("checksums", {}),
+            settings_digest=section["settings_digest"],
+            code_version=section["code_version"],
+            mlflow_run=section["mlflow_run"],
+            formerly=section.get("formerly", {}),
+        )
+        if unknown := section.keys() - trained.to_stored().keys():
+            raise KeyError(*unknown)
+        return trained
+
+    def to_stored(self) -> dict[str, Any]:
+        """Return the `melapath` section of a metadata.json.
+
+        A model's version is the digest of this. Write a new key only for the models that need it, or every stored
+        model will change its version.
+        """
+        return {
+            "format_version": self.format_version,
+            "recipe": self.recipe,
+            "model": self.model,
+            "classes": self.classes,
+            "tile_um": self.tile_um,
+            "tile_px": self.tile_px,
+            "icc_profile": self.icc_profile,
+            "threshold": self.threshold,
+            "calibration": calibration_to_stored(self.calibration) if self.calibration else None,
+            "fusion": fusion_to_stored(self.fusion) if self.fusion else None,
+            "folds": self.folds,
+            "has_tumornet": self.has_tumornet,
+            "synthetic": self.synthetic,
+            "caution": self.caution,
+            "checksums": self.checksums,
+            "settings_digest": self.settings_digest,
+            "code_version": self.code_version,
+            "mlflow_run": self.mlflow_run,
+            "formerly": self.formerly,
+        }
 
     @property
     def task(self) -> Task:
@@ -69,6 +139,7 @@ class Trained:
 
     @property
     def note(self) -> str:
+        """The warning that goes with every answer of a model that was trained on synthetic slides."""
         return SYNTHETIC_NOTE if self.synthetic else ""
 
     @property
@@ -77,88 +148,112 @@ class Trained:
 
     @property
     def identity(self) -> str:
-        own = digest(asdict(self) | {"formerly": {}})
-        return self.formerly.get(own, own)
+        """The digest that tells this model from any other. It stays the same when the bundle is upgraded."""
+        stored_digest = digest(self.to_stored() | {"formerly": {}})
+        return self.formerly.get(stored_digest, stored_digest)
 
     @property
     def version(self) -> str:
+        """The short form of `identity`, which tables show as `model_version`."""
         return self.identity[:8]
 
-    def known_as(self, identity: str) -> "Trained":
-        return replace(self, formerly={replace(self, formerly={}).identity: identity})
+    def known_as(self, identity: str) -> Self:
+        """Return a copy that keeps an earlier format's identity, for as long as nothing else in it changes."""
+        stored_digest = replace(self, formerly={}).identity
+        return replace(self, formerly={stored_digest: identity})
 
     def verify(self, root: Path) -> None:
+        """Refuse the bundle in `root` if a file of it, or of a bundle inside it, is not as training left it."""
         for name, checksum in self.checksums.items():
-            if not (root / name).is_file() or file_digest(root / name) != checksum:
-                raise UserError(f"{root / name}: missing or damaged; copy the trained bundle again")
-        for folder in [TUMORNET_FOLDER] * self.has_tumornet + [SEGMENTER_FOLDER] * self.has_segmenter:
-            read_trained(root / folder).verify(root / folder)
+            file = root / name
+            if not file.is_file() or file_digest(file) != checksum:
+                raise UserError("missing or damaged", COPY_AGAIN, file)
+        if self.has_tumornet:
+            read_trained(root / TUMORNET_FOLDER).verify(root / TUMORNET_FOLDER)
+        if self.has_segmenter:
+            read_trained(root / SEGMENTER_FOLDER).verify(root / SEGMENTER_FOLDER)
 
 
 def read_trained(root: Path) -> Trained:
+    """Read what training found from a trained bundle of any released format."""
     try:
-        stored = json.loads((root / METADATA).read_bytes()).get("melapath")
-        if stored is None:
-            raise UserError(f"{root}: this bundle is not trained; give the output_dir of a training")
-        if (version := stored["format_version"]) > FORMAT_VERSION:
-            raise UserError(
-                f"{root}: of format {version}, and this melapath reads up to {FORMAT_VERSION}; upgrade melapath"
-            )
-        section = format1.section(stored) if version == 1 else stored
-        parts = {"calibration": Calibration if len(section["classes"]) == 2 else ClassCalibration, "fusion": Fusion}
-        trained = Trained(**section | {key: kind(**section[key]) for key, kind in parts.items() if section[key]})
-        return trained.known_as(digest(stored)) if version == 1 else trained
+        section = json.loads((root / METADATA).read_bytes()).get("melapath")
+        if section is None:
+            raise UserError("this bundle is not trained", GIVE_OUTPUT_DIR, root)
+        version = section["format_version"]
+        if version > FORMAT_VERSION:
+            cause = f"of format {version}, and this melapath reads up to {FORMAT_VERSION}"
+            raise UserError(cause, "upgrade melapath", root)
+        if version == 1:
+            return Trained.from_stored(format1.section(section)).known_as(digest(section))
+        return Trained.from_stored(section)
     except (FileNotFoundError, NotADirectoryError) as error:
-        raise UserError(f"{root}: not a trained bundle (no {METADATA}); give the output_dir of a training") from error
+        raise UserError(f"not a trained bundle (no {METADATA})", GIVE_OUTPUT_DIR, root) from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{root / METADATA}: damaged; copy the trained bundle again") from error
-
-
-def refuse_segmenter(root: Path, trained: Trained) -> None:
-    if trained.recipe == NUCLEI:
-        raise UserError(f"{root}: this bundle finds nuclei; give it to melapath nuclei as --segmenter")
-
-
-def segmenter_folder(model: str | None) -> Path:
-    """With None, the shipped one."""
-    root = model_folder(model) if model else shipped("models") / NUCLEI
-    if (recipe := read_trained(root).recipe) != NUCLEI:
-        raise UserError(f"{root}: a {recipe} bundle, which finds no nuclei; give a trained nuclei bundle")
-    return root
+        raise UserError("damaged", COPY_AGAIN, root / METADATA) from error
 
 
 def read_finished(root: Path) -> Trained:
-    """A bundle that is fit to leave this machine."""
+    """Read a bundle that is fit to leave this machine: its files are whole, and its training has ended."""
     trained = read_trained(root)
     trained.verify(root)
     if not (root / SUMMARY).is_file():
-        raise UserError(f"{root}: its training has not finished; run the training command again")
+        raise UserError("its training has not finished", "run the training command again", root)
     return trained
 
 
 def read_config(root: Path, trained: Trained, name: str = INFERENCE_CONFIG) -> Config:
-    path = root / (INFERENCE_CONFIG if trained.format_version == 1 else name)
+    """Read a trained bundle's inference config, in today's format."""
+    is_format1 = trained.format_version == 1
+    path = root / (INFERENCE_CONFIG if is_format1 else name)  # Format 1 has no other.
+    parse = json.loads if path.suffix == ".json" else yaml.safe_load
     try:
-        config = dict((json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes()))
+        config = dict(parse(path.read_bytes()))
     except FileNotFoundError as error:
-        raise UserError(f"{path}: missing; copy the trained bundle again") from error
+        raise UserError("missing", COPY_AGAIN, path) from error
     except (yaml.YAMLError, ValueError, TypeError) as error:
-        raise UserError(f"{path}: cannot be read ({' '.join(str(error).split())}); correct it") from error
-    if trained.format_version == 1:
-        return format1.config(config, json.loads((root / METADATA).read_bytes())["melapath"])
+        raise UserError(f"cannot be read ({one_line(error)})", "correct it", path) from error
+    if is_format1:
+        section = json.loads((root / METADATA).read_bytes())["melapath"]
+        return format1.config(config, section)
     return config
 
 
 def read_summary(root: Path) -> dict[str, Any]:
-    summary = json.loads((root / SUMMARY).read_bytes()) if (root / SUMMARY).is_file() else {}
-    return format1.summary(summary) if summary and read_trained(root).format_version == 1 else summary
+    """Read a trained bundle's held-out results, in today's format. They are empty until its training has ended."""
+    if not (root / SUMMARY).is_file():
+        return {}
+    summary = json.loads((root / SUMMARY).read_bytes())
+    if summary and read_trained(root).format_version == 1:
+        return format1.summary(summary)
+    return summary
 
 
 def caution_of(trained: Trained, summary: dict[str, Any]) -> str:
-    """What must stand beside each call."""
-    return "" if trained.task.outlined else remarks(chance_caution(summary.get("results", [])), trained.caution)
+    """Return the caution that must stand beside each of a model's calls, if there is one."""
+    if trained.task.outlined:
+        return ""
+    return remarks(chance_caution(summary.get("results", [])), trained.caution)
+
+
+def refuse_segmenter(root: Path, trained: Trained) -> None:
+    """Refuse a nuclei bundle where a model of slides is needed."""
+    if trained.recipe == NUCLEI:
+        raise UserError("this bundle finds nuclei", "give it to melapath nuclei as --segmenter", root)
+
+
+def segmenter_folder(model: str | None) -> Path:
+    """Return the folder of the nuclei bundle that `model` names, or of the shipped one if it names none."""
+    root = model_folder(model) if model else shipped("models") / NUCLEI
+    recipe = read_trained(root).recipe
+    if recipe != NUCLEI:
+        raise UserError(f"a {recipe} bundle, which finds no nuclei", "give a trained nuclei bundle", root)
+    return root
 
 
 def bundle_parts(roots: Iterable[Path]) -> list[Path]:
-    """Bundles as a command's input. Other folders may lie beside these."""
+    """Return the folders that make up these bundles, which a command that reads them must not write into.
+
+    Any other folder may lie beside them.
+    """
     return [root / name for root in roots for name in (*SHAREABLE_FOLDERS, "eval")]
