@@ -1,12 +1,17 @@
-"""A trained bundle, opened: its config built into components, with their weights."""
+"""Opens a trained bundle: builds the components of its inference config, and fills them with its weights.
+
+The config reaches the weights only through its id `bundle`. That is a `Bundle` for a folder on disk, and a
+`BundleInMemory` for a training that has written nothing yet, so the same steps build both.
+"""
 
 import importlib
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,7 +19,7 @@ from monai.bundle import ConfigParser
 from torch import nn
 
 from monai_apps.base.digests import digest, file_digest
-from monai_apps.base.errors import UserError, causes, unwrapped
+from monai_apps.base.errors import UserError, causes, one_line, unwrapped
 from monai_apps.base.progress import doing
 from monai_apps.bundle import format1
 from monai_apps.bundle.config import Config, mapped, needed_by, texts_in
@@ -28,33 +33,34 @@ from monai_apps.bundle.trained import (
     read_trained,
     refuse_segmenter,
 )
+from monai_apps.cohort.seen import Seen
 from monai_apps.networks.export import joined_weights
 from monai_apps.networks.pretrained import Weights, read_weights
 from monai_apps.runtime.devices import usable
 
 LIBRARIES = ("monai_apps", "monai", "torch", "torchvision", "timm")
+"""A step from any other package is the user's own code."""
+GIVEN_IDS = ("bundle", "device")
+"""The ids that whoever runs the config supplies. They are no part of its settings."""
+FREE_IDS = ("writers", "plain")
+"""The ids that a user may change, and still run the model as it was trained and tested."""
 
 
 class Parts:
-    """Builds the ids of a config, each once."""
+    """The components of a config, by their ids. Each is built once, when it is first asked for."""
 
     def __init__(self, config: Config) -> None:
-        self.parser = ConfigParser(mapped(config, lambda leaf: leaf))
+        self.parser = ConfigParser(mapped(config, lambda leaf: leaf))  # A copy, since MONAI changes it in place.
 
     def __getitem__(self, name: str) -> Any:
         with unwrapped():
             return self.parser.get_parsed_content(name)
 
 
-def expanded(config: Config) -> Config:
-    """With its macros filled in, as MONAI runs it."""
-    parser = Parts(config).parser
-    parser.resolve_macro_and_relative_ids()
-    return parser.get()
-
-
 @dataclass
 class Bundle:
+    """A trained bundle in its folder, as `@bundle` in inference.yaml. Its files are checked as it is opened."""
+
     root: Path
     trained: Trained
     settings: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -66,90 +72,170 @@ class Bundle:
         self.trained.verify(self.root)
         self.summary = read_summary(self.root)
 
+    @property
+    def config_name(self) -> str:
+        """What a message calls its inference config."""
+        return str(self.root / INFERENCE_CONFIG)
+
     def weights(self, name: str) -> Weights:
-        if self.trained.format_version == 1 and (files := format1.fold_files(self.root, name, self.trained.folds)):
-            return joined_weights(list(map(read_weights, files)))
+        """Return the tensors of `model`, `head` or `familiarity`."""
+        if self.trained.format_version == 1:
+            fold_files = format1.fold_files(self.root, name, self.trained.folds)
+            if fold_files:
+                return joined_weights([read_weights(file) for file in fold_files])
         return read_weights(self.root / f"models/{name}.pt")
 
     def load(self, network: nn.Module | None, name: str) -> nn.Module | None:
+        """Fill `network` with the weights `name`, and return it. A model with no head gives None for its head."""
+        if network is None:
+            return None
         try:
-            if network is not None:
-                network.load_state_dict(self.weights(name))
+            network.load_state_dict(self.weights(name))
         except RuntimeError as error:
             raise UserError(
-                f"{self.root}: {name}.pt does not fit this network; leave the network as trained"
+                f"{name}.pt does not fit this network", "leave the network as trained", self.root
             ) from error
         return network
 
     def tumornet(self, device: torch.device, plain: bool = False) -> Any:
-        return load_model(self.root / TUMORNET_FOLDER, device, plain=plain) if self.trained.has_tumornet else None
+        """Return the model that finds the tumour for this one, or None."""
+        if not self.trained.has_tumornet:
+            return None
+        return load_model(self.root / TUMORNET_FOLDER, device, plain=plain)
+
+    def seen(self, feeding: Sequence["Bundle"] = ()) -> Seen:
+        """Return whom this bundle was fitted on, together with the bundles that feed it."""
+        return Seen.by([self.root, *(bundle.root for bundle in feeding)])
+
+
+@dataclass(kw_only=True)
+class BundleInMemory(Bundle):
+    """What a training has fitted, before it is published. `root` is its folder, which holds only eval/splits.csv."""
+
+    tensors: dict[str, Weights]
+    """By the name of the file in models/ that each would become."""
+    seen_scans: dict[str, str]
+    tumornet_root: Path | None
+
+    def __post_init__(self) -> None:
+        self.summary = {}  # Only its evaluation gives it one.
+
+    @property
+    def config_name(self) -> str:
+        return "the trained bundle's inference.yaml"
+
+    def weights(self, name: str) -> Weights:
+        return self.tensors[name]
+
+    def tumornet(self, device: torch.device, plain: bool = False) -> Any:
+        if self.tumornet_root is None:
+            return None
+        return load_model(self.tumornet_root, device, plain=plain)
+
+    def seen(self, feeding: Sequence[Bundle] = ()) -> Seen:
+        on_disk = super().seen(feeding)
+        return replace(on_disk, scans=self.seen_scans | on_disk.scans)
+
+
+def load_model(root: Path, device: torch.device | str | None = None, trained: Trained | None = None, **ids: Any) -> Any:
+    """Return the `slide_model` of a bundle's own inference.yaml, with `ids` laid over that config.
+
+    `trained` stands in for metadata that has not been written yet.
+    """
+    trained = trained or read_trained(root)
+    refuse_segmenter(root, trained)
+    return load_slide_model(root, device, trained, ids)
+
+
+def load_segmenter(root: Path, device: torch.device | str | None = None) -> Any:
+    """Return the model of a bundle that finds nuclei."""
+    return load_slide_model(root, device, read_trained(root), ids={})
+
+
+def load_slide_model(root: Path, device: torch.device | str | None, trained: Trained, ids: Config) -> Any:
+    with doing(f"Loading {root}"):
+        config = read_config(root, trained) | ids
+        if device:
+            config["device"] = usable(device)
+        return build(root, trained, config)["slide_model"]
 
 
 def open_bundle(root: str | Path | None) -> Bundle:
-    """For a program that builds the config's ids itself."""
+    """Return the bundle in the folder `root`, for a program that builds the config's ids itself."""
     if root is None:
-        raise UserError("no bundle_root is given; set it to the trained bundle's folder")
+        raise UserError("no bundle_root is given", "set it to the trained bundle's folder")
     return Bundle(Path(root), read_trained(Path(root)))
 
 
-def own_code(config: Config) -> list[str]:
-    """Digests of the modules that hold a user's own steps."""
-    names = {text.rpartition(".")[0] for text in texts_in(config)} & sys.modules.keys()
-    files = [
-        getattr(sys.modules[name], "__file__", None) for name in sorted(names) if name.split(".")[0] not in LIBRARIES
-    ]
-    return [file_digest(Path(file)) for file in files if file]
+def build(root: Path, trained: Trained, config: Config) -> Parts:
+    """Return the components of `config` for the bundle in `root`, with `slide_model` already built."""
+    config = expanded(config)
+    as_trained = expanded(read_config(root, trained, AS_TRAINED))
+    bundle = Bundle(root, trained, changed=changed_ids(config, as_trained))
+    return assemble(bundle, config, scripts_parent=root)
+
+
+def assemble(bundle: Bundle, config: Config, scripts_parent: Path, ready: Config | None = None) -> Parts:
+    """Build the `slide_model` of an expanded config, and tell `bundle` the digest of the settings that ran.
+
+    `scripts_parent` is the folder that holds the user's `scripts`. `ready` holds components that are built already.
+    """
+    parts = Parts(config | (ready or {}) | {"bundle": bundle, "bundle_root": bundle.root})
+    with with_scripts(scripts_parent):
+        try:
+            parts["slide_model"]
+        except (RuntimeError, ImportError, KeyError, ValueError) as error:
+            first_cause = list(causes(error))[-1]
+            cause = f"a step cannot be built ({one_line(first_cause, 300)})"
+            raise UserError(cause, "correct it", bundle.config_name) from error
+        settings = needed_by(config, ["slide_model"], GIVEN_IDS)
+        bundle.settings = digest(settings, user_code_digests(settings))
+    return parts
+
+
+def changed_ids(config: Config, as_trained: Config) -> list[str]:
+    """Return the ids that shape an answer, and differ from the config that training wrote."""
+    running = needed_by(config, ["slide_model"], GIVEN_IDS + FREE_IDS)
+    original = needed_by(as_trained, ["slide_model"], GIVEN_IDS + FREE_IDS)
+    return [key for key in running if digest(running[key]) != digest(original.get(key))]
+
+
+def expanded(config: Config) -> Config:
+    """Return the config with its macros filled in, as MONAI runs it."""
+    parser = Parts(config).parser
+    parser.resolve_macro_and_relative_ids()
+    return parser.get()
+
+
+def user_code_digests(config: Config) -> list[str]:
+    """Return a digest of each imported module that holds one of the user's own steps."""
+    named_modules = {text.rpartition(".")[0] for text in texts_in(config)}
+    digests = []
+    for name in sorted(named_modules & sys.modules.keys()):
+        file = getattr(sys.modules[name], "__file__", None)
+        if file and name.split(".")[0] not in LIBRARIES:
+            digests.append(file_digest(Path(file)))
+    return digests
 
 
 @contextmanager
 def with_scripts(root: Path) -> Iterator[None]:
-    """MONAI's place for a bundle's own code. Every bundle's has the same name, so none may stay imported."""
+    """Let `root/scripts`, which is MONAI's place for a bundle's own code, be imported within the block.
 
-    def forget() -> dict[str, Any]:
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "scripts"}
-
-    earlier = forget()
+    Every bundle's package has the same name, so none may stay imported.
+    """
+    earlier = forget_scripts()
     sys.path.insert(0, str(root.absolute()))
     importlib.invalidate_caches()
     try:
         yield
     finally:
         sys.path.remove(str(root.absolute()))
-        forget()
+        forget_scripts()
         sys.modules.update(earlier)
 
 
-def build(root: Path, trained: Trained, config: Config) -> Parts:
-    """With `slide_model` built, and its bundle told what ran."""
-    config, given = expanded(config), ("bundle", "device")
-    ours, theirs = (
-        needed_by(own, ["slide_model"], (*given, "writers", "plain"))
-        for own in (config, expanded(read_config(root, trained, AS_TRAINED)))
-    )
-    bundle = Bundle(root, trained, changed=[key for key in ours if digest(ours[key]) != digest(theirs.get(key))])
-    parts = Parts(config | {"bundle": bundle, "bundle_root": root})
-    with with_scripts(root):
-        try:
-            parts["slide_model"]
-        except (RuntimeError, ImportError, KeyError, ValueError) as error:
-            cause = " ".join(str([*causes(error)][-1]).split())[:300]
-            raise UserError(f"{root / INFERENCE_CONFIG}: a step cannot be built ({cause}); correct it") from error
-        settings = needed_by(config, ["slide_model"], given)
-        bundle.settings = digest(settings, own_code(settings))
-    return parts
-
-
-def load_model(root: Path, device: torch.device | str | None = None, trained: Trained | None = None, **ids: Any) -> Any:
-    """The `slide_model` of a bundle's own inference.yaml. Training passes `trained` before it has written it."""
-    refuse_segmenter(root, trained := trained or read_trained(root))
-    return built_model(root, device, trained, ids)
-
-
-def load_segmenter(root: Path, device: torch.device | str | None = None) -> Any:
-    return built_model(root, device, read_trained(root), {})
-
-
-def built_model(root: Path, device: torch.device | str | None, trained: Trained, ids: Config) -> Any:
-    with doing(f"Loading {root}"):
-        config = read_config(root, trained) | ids | ({"device": usable(device)} if device else {})
-        return build(root, trained, config)["slide_model"]
+def forget_scripts() -> dict[str, ModuleType]:
+    """Take the package `scripts` and its modules out of those that are imported, and return them."""
+    names = [name for name in sys.modules.copy() if name.split(".")[0] == "scripts"]
+    return {name: sys.modules.pop(name) for name in names}

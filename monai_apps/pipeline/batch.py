@@ -15,7 +15,7 @@ from monai_apps.base.progress import say, track
 from monai_apps.base.version import code_version
 from monai_apps.bundle.trained import bundle_parts
 from monai_apps.cohort.manifest import SlideEntry, inputs_of
-from monai_apps.cohort.seen import SEEN_SPLITS, Seen
+from monai_apps.cohort.seen import SEEN_SPLITS
 from monai_apps.output.ownership import claim
 from monai_apps.pipeline.model import SlideModel, TumorFinder, sharing_tumornet
 from monai_apps.reports.cohort.evaluation import refuse_study
@@ -55,7 +55,7 @@ class Batch:
         self.all_rows: list[Row] = []
         self.facts = {name: model.facts for name, model in self.models.items()}
         self.roots = {name: [one.root for one in (model, model.finder) if one] for name, model in self.models.items()}
-        self.seen = {name: Seen.by(roots) for name, roots in self.roots.items()}
+        self.seen = {name: model.seen() for name, model in self.models.items()}
 
     @property
     def engines(self) -> dict[str, str]:

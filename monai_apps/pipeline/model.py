@@ -13,8 +13,9 @@ import pandas as pd
 from monai_apps.base.digests import digest
 from monai_apps.base.errors import NoCall, SlideError, UserError, remarks, some
 from monai_apps.bundle.loading import Bundle, load_segmenter
-from monai_apps.bundle.trained import SEGMENTER_FOLDER, caution_of
+from monai_apps.bundle.trained import SEGMENTER_FOLDER, Trained, caution_of
 from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.seen import Seen
 from monai_apps.features.imported import ImportedFeatures, Rows
 from monai_apps.nuclei.objects import Paper
 from monai_apps.pipeline.decision import Decision, checked_threshold, unfamiliar
@@ -54,12 +55,22 @@ class SlideModel(ABC):
     imported: ImportedFeatures | None = None
 
     def __post_init__(self) -> None:
-        self.root, self.trained, self.task = self.bundle.root, self.bundle.trained, self.bundle.trained.task
+        self.root = self.bundle.root
+        self.task = self.trained.task
         self.name = self.task.name
         self.caution = caution_of(self.trained, self.bundle.summary)
         for key in ("tile_um", "tile_px") if self.tiling else ():
             if (given := getattr(self.tiling, key)) != (trained := getattr(self.trained, key)):
                 raise UserError(f"{self.root}: trained with a {key} of {trained:g}; for {given:g}, train it again")
+
+    @property
+    def trained(self) -> Trained:
+        """Its bundle's metadata, to which publishing adds the checksums."""
+        return self.bundle.trained
+
+    def seen(self) -> Seen:
+        """Return whom this model and its TumorNet were fitted on."""
+        return self.bundle.seen([self.finder.bundle] if self.finder else [])
 
     def check_engine(self) -> None:
         """The encoder's own check knows neither the head, nor how steeply the calibration rises."""
