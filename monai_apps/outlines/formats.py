@@ -1,11 +1,9 @@
-"""Parsers for QuPath's GeoJSON and the XML of ImageScope, HALO and ASAP."""
+"""What every format of outlines is read into, and the base class of the parsers."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
-from xml.etree.ElementTree import Element
+from typing import Any, NamedTuple
 
 import numpy as np
 import shapely
@@ -14,12 +12,16 @@ MAX_VERTICES = 1_000_000
 MAX_COORDINATE = 1e8
 MAX_NESTING = 32
 DRAWN_ON = "drawn in melapath view on"
-UNGROUPED, UNCLASSIFIED = NO_LAYER = ("ungrouped", "unclassified")
-# Cells and tiles are often classed "Tumor" too, but nobody drew them as the tumour's border.
-QUPATH_NOT_DRAWN = re.compile(r"(path)?(cell|detection|tile|tmacore|root)(object)?", re.IGNORECASE)
+"""The key in a GeoJSON file's metadata under which the viewer writes the date of a drawing."""
+UNGROUPED = "ungrouped"
+"""The layer of an ASAP outline that is in no group."""
+UNCLASSIFIED = "unclassified"
+"""The layer of a QuPath outline that has no class."""
 
 
 class Kind(Enum):
+    """What sort of figure an outline is."""
+
     AREA = auto()
     LINE = auto()
     CORNERS = auto()
@@ -30,27 +32,34 @@ class Kind(Enum):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Outline:
+    """One drawn figure, with the names that its file gives it. Two outlines are equal only if they are one object."""
+
     shape: shapely.Geometry
     layer: str
     """What the user can call the layer even if it has no name."""
     classes: tuple[str, ...] = ()
-    """The names of its layer, group or class; the nearest first."""
+    """The names of its layer, group or class, with the nearest first."""
     labels: tuple[str, ...] = ()
-    """Its own names."""
+    """The names that were given to this outline alone."""
     kind: Kind = Kind.AREA
     negative: bool = False
+    """Whether it was drawn with the negative pen, which cuts holes."""
 
     @property
     def names(self) -> tuple[str, ...]:
-        return named(*self.classes, *self.labels)
+        return distinct_names(*self.classes, *self.labels)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Drawing:
+    """All that one file of outlines holds."""
+
     program: str
     outlines: list[Outline]
     mpp: float | None = None
+    """The scale that the file states for its coordinates."""
     detections: int = 0
+    """How many objects were passed over because a program found them, and no person drew them."""
     remark: str = ""
 
     @property
@@ -58,169 +67,74 @@ class Drawing:
         return [outline for outline in self.outlines if outline.kind is Kind.AREA]
 
 
-def named(*candidates: object) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name.strip() for name in candidates if isinstance(name, str) and name.strip()))
+class Figure(NamedTuple):
+    """The geometry of an outline, without its names."""
 
-
-def number(text: object) -> float:
-    """ASAP and ImageScope write the decimal sign of the computer that they run on."""
-    return float(str(text).replace(",", "."))
-
-
-def enclosed(points: np.ndarray) -> shapely.Geometry:
-    """Both lobes of a figure of eight count, as does what a hand went round twice."""
-    if len(points) < 3:
-        return shapely.Polygon()
-    return shapely.make_valid(shapely.Polygon(points), method="structure", keep_collapsed=False)
-
-
-def shaped(points: np.ndarray, kind: Kind) -> dict[str, Any]:
-    if kind is Kind.AREA:
-        return {"shape": enclosed(points), "kind": kind}
-    if len(points) < 2:
-        return {"shape": shapely.MultiPoint(points.tolist()), "kind": Kind.MARK}
-    return {"shape": shapely.LineString(points), "kind": kind}
+    shape: shapely.Geometry
+    kind: Kind
 
 
 class Format:
+    """The base class of the parsers. An instance reads one file, and counts that file's vertices against the limit.
+
+    A subclass names its `program` and yields `outlines`. On the way it may set `mpp`, `detections` and `remark`.
+    """
+
     program: str
-    vertices = detections = 0
-    mpp: float | None = None
-    remark = ""
+
+    def __init__(self) -> None:
+        self.vertices = 0
+        self.detections = 0
+        self.mpp: float | None = None
+        self.remark = ""
 
     def read(self, document: Any) -> Drawing:
+        """Return the drawing in a parsed JSON document or XML tree."""
         outlines = [outline for outline in self.outlines(document) if not outline.shape.is_empty]
         return Drawing(
             program=self.program, outlines=outlines, mpp=self.mpp, detections=self.detections, remark=self.remark
         )
 
     def outlines(self, document: Any) -> Iterator[Outline]:
+        """Yield every outline in the document."""
         raise NotImplementedError
 
-    def points(self, pairs: Sequence[Sequence[Any]]) -> np.ndarray:
+    def points(self, pairs: Sequence[Sequence[object]]) -> np.ndarray:
+        """Return an array with a row (x, y) for each pair. Raise `ValueError` if they are too many, or too far out."""
         self.vertices += len(pairs)
         if self.vertices > MAX_VERTICES:
             raise ValueError(f"over {MAX_VERTICES:,} vertices: simplify the outlines")
-        points = np.array([[number(pair[0]), number(pair[1])] for pair in pairs]).reshape(-1, 2)
+        points = np.array([[parse_decimal(pair[0]), parse_decimal(pair[1])] for pair in pairs]).reshape(-1, 2)
         if not (np.abs(points) < MAX_COORDINATE).all():
             raise ValueError("a coordinate is not a position on a slide")
         return points
 
 
-class ImageScope(Format):
-    program, vertex = "ImageScope", "Vertex"
-    freehand, rectangle, ellipse = "0", "1", "2"
-    ANALYSIS = "3"
-
-    def outlines(self, root: Element) -> Iterator[Outline]:
-        stated = number(root.get("MicronsPerPixel") or 0)
-        self.mpp = stated if 0 < stated < MAX_COORDINATE else None
-        for place, layer in enumerate(root.findall("Annotation"), 1):
-            analysed = layer.get("Type") == self.ANALYSIS
-            classes = named(layer.get("Name"), *self.attributes(layer) * (not analysed))
-            for region in layer.findall("Regions/Region"):
-                if analysed and region.get("InputRegionId", "0") != "0":
-                    continue  # An analysis copies the regions that it ran on.
-                yield Outline(
-                    **self.shape(region),
-                    layer=f"layer {layer.get('Id', place)}",
-                    classes=classes,
-                    labels=named(region.get("Text"), *self.attributes(region) * (not analysed)),
-                    negative=region.get("NegativeROA", "").lower() in ("1", "true"),
-                )
-
-    @staticmethod
-    def attributes(element: Element) -> list[str]:
-        """People put a name in an attribute's value or, less often, over its title. A figure is no name."""
-        texts = [one.get("Value") or one.get("Name", "") for one in element.findall("Attributes/Attribute")]
-        return [text for text in texts if text != "Description" and not re.fullmatch(r"[-+\d.,eE%\s]+", text)]
-
-    def shape(self, region: Element) -> dict[str, Any]:
-        points = self.points([(vertex.attrib["X"], vertex.attrib["Y"]) for vertex in region.iter(self.vertex)])
-        kind = region.get("Type", self.freehand)
-        if kind == self.freehand:
-            return shaped(points, Kind.LINE if region.get("HasEndcaps") == "1" else Kind.CORNERS)
-        if kind == self.ellipse and len(points) in (2, 4):
-            low, high = points.min(axis=0), points.max(axis=0)
-            angles = np.linspace(0, 2 * np.pi, 360, endpoint=False)
-            points = (low + high) / 2 + (high - low) / 2 * np.column_stack([np.cos(angles), np.sin(angles)])
-        elif kind == self.rectangle and len(points) == 2:
-            (left, top), (right, bottom) = points
-            points = np.array([(left, top), (right, top), (right, bottom), (left, bottom)])
-        return shaped(points, Kind.AREA if kind in (self.rectangle, self.ellipse) else Kind.MARK)
+def distinct_names(*candidates: object) -> tuple[str, ...]:
+    """Return the candidates that are text and not blank, stripped, each once and in their order."""
+    names = [name.strip() for name in candidates if isinstance(name, str)]
+    return tuple(dict.fromkeys(name for name in names if name))
 
 
-class Halo(ImageScope):
-    program, vertex = "HALO", "V"
-    freehand, rectangle, ellipse = "Polygon", "Rectangle", "Ellipse"
+def parse_decimal(value: object) -> float:
+    """Return a number that has a point or a comma. ASAP and ImageScope write the decimal sign of their computer."""
+    return float(str(value).replace(",", "."))
 
 
-class Asap(Format):
-    program = "ASAP"
-    DEFAULT_NAME = re.compile(r"Annotation \d+|_\d+")
+def enclosed(points: np.ndarray) -> shapely.Geometry:
+    """Return the area inside a ring of points.
 
-    def outlines(self, root: Element) -> Iterator[Outline]:
-        parents = {group.get("Name", ""): group.get("PartOfGroup", "None") for group in root.iter("Group")}
-        for annotation in root.iter("Annotation"):
-            groups: list[str] = []
-            group = annotation.get("PartOfGroup", "None")
-            while group != "None" and group not in groups and len(groups) < MAX_NESTING:
-                groups.append(group)
-                group = parents.get(group, "None")
-            corners = sorted(annotation.iter("Coordinate"), key=lambda corner: int(corner.get("Order", 0)))
-            points = self.points([(corner.attrib["X"], corner.attrib["Y"]) for corner in corners])
-            is_area = annotation.get("Type", "").lower() in ("polygon", "spline", "rectangle")
-            name = annotation.get("Name", "")
-            yield Outline(
-                **shaped(points, Kind.AREA if is_area else Kind.MARK),
-                layer=groups[0] if groups else UNGROUPED,
-                classes=named(*groups),
-                labels=named(None if self.DEFAULT_NAME.fullmatch(name) else name),
-            )
+    Both lobes of a figure of eight count, and so does what a hand went round twice.
+    """
+    if len(points) < 3:
+        return shapely.Polygon()
+    return shapely.make_valid(shapely.Polygon(points), method="structure", keep_collapsed=False)
 
 
-class GeoJson(Format):
-    program = "QuPath"
-
-    def outlines(self, document: Any) -> Iterator[Outline]:
-        if isinstance(document, dict) and isinstance(notes := document.get("metadata"), dict) and DRAWN_ON in notes:
-            self.remark = f"a person drew the tumour in the viewer on {str(notes[DRAWN_ON])[:10]}"
-        for feature in document if isinstance(document, list) else document.get("features", [document]):
-            properties = feature.get("properties") or {}
-            kind = properties.get("objectType") or properties.get("object_type") or feature.get("id")
-            geometry = feature["geometry"] if feature["type"] == "Feature" else feature
-            if geometry is None or QUPATH_NOT_DRAWN.fullmatch(str(kind)):
-                self.detections += geometry is not None and "tile" not in str(kind).lower()
-                continue
-            classification = properties.get("classification") or {}
-            if isinstance(classification, str):
-                classification = {"name": classification}
-            # "Tumor: Positive" is QuPath's spelling of a class derived from "Tumor".
-            classes = named(classification.get("name") or ": ".join(classification.get("names", [])))
-            about: dict[str, Any] = {
-                "layer": (*classes, UNCLASSIFIED)[0],
-                "classes": classes,
-                "labels": named(properties.get("name")),
-            }
-            parts = list(self.parts(geometry, 0))
-            yield Outline(shape=shapely.union_all([p["shape"] for p in parts if p["kind"] is Kind.AREA]), **about)
-            yield from (Outline(**part, **about) for part in parts if part["kind"] is not Kind.AREA)
-
-    def parts(self, geometry: dict[str, Any], depth: int) -> Iterator[dict[str, Any]]:
-        if depth > MAX_NESTING:
-            raise ValueError(f"geometries are nested more than {MAX_NESTING} deep")
-        if (kind := geometry["type"]) == "GeometryCollection":
-            for part in geometry["geometries"]:
-                yield from self.parts(part, depth + 1)
-            return
-        pieces = geometry["coordinates"] if kind.startswith("Multi") else [geometry["coordinates"]]
-        if kind.endswith("Point"):
-            yield {"shape": shapely.MultiPoint(self.points(pieces).tolist()), "kind": Kind.MARK}
-        elif kind.endswith("LineString"):
-            yield from (shaped(self.points(line), Kind.LINE) for line in pieces)
-        elif kind.endswith("Polygon"):
-            for rings in pieces:
-                outer, *holes = (enclosed(self.points(ring)) for ring in rings)
-                yield {"shape": outer.difference(shapely.union_all(holes)), "kind": Kind.AREA}
-        else:
-            raise ValueError(f"'{kind}' is no geometry")
+def figure_through(points: np.ndarray, kind: Kind) -> Figure:
+    """Return the area or the line through the points. A line of fewer than two points is a mark."""
+    if kind is Kind.AREA:
+        return Figure(enclosed(points), kind)
+    if len(points) < 2:
+        return Figure(shapely.MultiPoint(points.tolist()), Kind.MARK)
+    return Figure(shapely.LineString(points), kind)

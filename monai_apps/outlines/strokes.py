@@ -1,4 +1,4 @@
-"""Areas from hand-drawn lines: those that meet or nearly close. No other is ever closed by a chord."""
+"""Makes areas of hand-drawn lines that meet or nearly close. No other line is ever closed by a chord."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -6,122 +6,205 @@ from dataclasses import replace
 import numpy as np
 import shapely
 
-from monai_apps.outlines.formats import Kind, Outline, enclosed, named
+from monai_apps.outlines.formats import Kind, Outline, distinct_names, enclosed
 
-# The widest gap that is bridged: in one line, as shares of its length and of its extent; between two, of both lengths.
-OWN_GAP, OWN_GAP_OF_EXTENT, JOINT_GAP = 0.1, 0.3, 0.04
-# A polygon's last side is about as long as its longest other one. Its corners meet others' only by design.
-LAST_SIDE, MEAN_SIDES, CORNER_GAP = 1.5, 5, 0.005
-# A line that has more than this outside every area is still reported.
+# A line closes by itself if the gap between its ends is within these shares of its length and of its extent.
+CLOSING_GAP_OF_LENGTH = 0.1
+CLOSING_GAP_OF_EXTENT = 0.3
+# An end reaches this share of its line's length towards another line.
+STROKE_REACH = 0.04
+# A polygon's corners meet others' only by design, so they reach less far.
+CORNER_REACH = 0.005
+# A polygon's last side is about as long as its other ones: within these multiples of the longest and of the mean.
+LAST_SIDE_OF_LONGEST = 1.5
+LAST_SIDE_OF_MEAN = 5
+# A line that has more than this share outside every area is still reported.
 LOOSE_SHARE = 0.3
+# A face was drawn by the strokes if they run along this share of its border.
+MIN_DRAWN_SHARE = 1e-3
 MAX_OPEN_LINES = 2000
-# In pixels. Lines are rounded to it, so that those that all but touch do.
-GRID = 1e-3
+# Lines are rounded to this many pixels, so that those that all but touch do touch.
+PRECISION_PX = 1e-3
 
 
-def gap_of(line: shapely.Geometry) -> float:
+def join_lines(outlines: list[Outline]) -> list[Outline]:
+    """Return the outlines with areas in place of the lines that close, alone or together.
+
+    What is left open has the kind `LINE`.
+    """
+    outlines = [close_line(outline) if nearly_closes(outline) else outline for outline in outlines]
+    open_lines = [outline for outline in outlines if is_stroke(outline) and not is_polygon(outline)]
+    if len(open_lines) > MAX_OPEN_LINES:
+        raise ValueError(f"over {MAX_OPEN_LINES:,} open lines: close the outlines")
+
+    loops, used_strokes = loops_in_all_layers(outlines)
+    others = []
+    for outline in outlines:
+        if outline in used_strokes:
+            continue
+        if not is_stroke(outline):
+            others.append(outline)
+        elif is_polygon(outline):
+            others.append(close_line(outline))
+        else:
+            others.append(replace(outline, kind=Kind.LINE))
+    return others + loops
+
+
+def is_stroke(outline: Outline) -> bool:
+    return outline.kind in (Kind.LINE, Kind.CORNERS)
+
+
+def gap_between_ends(line: shapely.Geometry) -> float:
     return float(np.hypot(*np.subtract(line.coords[0], line.coords[-1])))
 
 
-def nearly_closes(line: shapely.Geometry) -> bool:
-    extent = float(np.hypot(*np.subtract(line.bounds[2:], line.bounds[:2])))
-    return gap_of(line) <= min(OWN_GAP * line.length, OWN_GAP_OF_EXTENT * extent)
+def nearly_closes(outline: Outline) -> bool:
+    """Return whether the outline is a stroke that ends close to where it began."""
+    if not is_stroke(outline):
+        return False
+    line = outline.shape
+    left, top, right, bottom = line.bounds
+    extent = float(np.hypot(right - left, bottom - top))
+    return gap_between_ends(line) <= min(CLOSING_GAP_OF_LENGTH * line.length, CLOSING_GAP_OF_EXTENT * extent)
 
 
-def is_polygon(outline: Outline) -> bool:
-    sides = np.hypot(*np.diff(shapely.get_coordinates(outline.shape), axis=0).T)
-    longest = min(LAST_SIDE * sides.max(), MEAN_SIDES * sides.mean())
-    return outline.kind is Kind.CORNERS and len(sides) > 1 and gap_of(outline.shape) <= longest
+def is_polygon(stroke: Outline) -> bool:
+    """Return whether a stroke was clicked corner by corner, so that the gap between its ends is its last side."""
+    if stroke.kind is not Kind.CORNERS:
+        return False
+    steps = np.diff(shapely.get_coordinates(stroke.shape), axis=0)
+    sides = np.hypot(steps[:, 0], steps[:, 1])
+    max_last_side = min(LAST_SIDE_OF_LONGEST * sides.max(), LAST_SIDE_OF_MEAN * sides.mean())
+    return len(sides) > 1 and gap_between_ends(stroke.shape) <= max_last_side
 
 
-def closed(outline: Outline) -> Outline:
-    """A line that goes there and back stays a line."""
-    area = enclosed(shapely.get_coordinates(outline.shape))
-    return replace(outline, shape=area, kind=Kind.AREA) if area.area else replace(outline, kind=Kind.LINE)
+def close_line(stroke: Outline) -> Outline:
+    """Return the area inside a stroke. One that goes there and back encloses nothing, and stays a line."""
+    area = enclosed(shapely.get_coordinates(stroke.shape))
+    if not area.area:
+        return replace(stroke, kind=Kind.LINE)
+    return replace(stroke, shape=area, kind=Kind.AREA)
 
 
-def name_of(outline: Outline) -> tuple[str, ...]:
-    return tuple(label.casefold() for label in outline.labels if not label.isdigit())[:1]
+def stroke_name(outline: Outline) -> str | None:
+    """Return the outline's first label that is not just a number, in lower case."""
+    for label in outline.labels:
+        if not label.isdigit():
+            return label.casefold()
+    return None
 
 
-def joined(outlines: list[Outline]) -> list[Outline]:
-    """What is left open has the kind `LINE`."""
-    lines = (Kind.LINE, Kind.CORNERS)
-    outlines = [closed(one) if one.kind in lines and nearly_closes(one.shape) else one for one in outlines]
-    if sum(one.kind in lines and not is_polygon(one) for one in outlines) > MAX_OPEN_LINES:
-        raise ValueError(f"over {MAX_OPEN_LINES:,} open lines: close the outlines")
+def loops_in_all_layers(outlines: list[Outline]) -> tuple[list[Outline], set[Outline]]:
+    """Return the areas that strokes enclose together, and the strokes that were used up on them.
+
+    Strokes join only within a layer. There, those of one name join one another, and those that have no name.
+    """
     layers = defaultdict(list)
     for outline in outlines:
         layers[outline.layer, outline.negative].append(outline)
-    loops, used = [], set()
+
+    all_loops: list[Outline] = []
+    all_used: set[Outline] = set()
     for layer in layers.values():
-        # Strokes of one name join one another, and those that have none.
-        for name in dict.fromkeys(name_of(one) for one in layer if one.kind in lines):
-            own = [one for one in layer if name_of(one) in (name, ())]
-            areas = [one.shape for one in own if one.kind is Kind.AREA]
-            found, spent = loops_of([one for one in own if one.kind in lines], areas)
-            loops += [loop for loop in found if name_of(loop) == name]
-            used |= spent
-    rest = [one for one in outlines if one not in used]
-    return [
-        closed(one)
-        if one.kind in lines and is_polygon(one)
-        else replace(one, kind=Kind.LINE)
-        if one.kind in lines
-        else one
-        for one in rest
-    ] + loops
+        names = dict.fromkeys(stroke_name(outline) for outline in layer if is_stroke(outline))
+        for name in names:
+            group = [outline for outline in layer if stroke_name(outline) in (name, None)]
+            strokes = [outline for outline in group if is_stroke(outline)]
+            areas = [outline.shape for outline in group if outline.kind is Kind.AREA]
+            loops, used = find_loops(strokes, areas)
+            all_loops += [loop for loop in loops if stroke_name(loop) == name]
+            all_used |= used
+    return all_loops, all_used
 
 
-def bridges(strokes: list[Outline], areas: list[shapely.Geometry]) -> tuple[list[Outline], list[shapely.Geometry]]:
-    """The strokes that may be parts of an outline, and short lines from their ends to what they nearly touch."""
-    shapes = np.array([one.shape for one in strokes])
-    polygon = np.repeat([is_polygon(one) for one in strokes], 2)
-    ends = np.column_stack([shapely.get_point(shapes, 0), shapely.get_point(shapes, -1)]).ravel()
-    reach = np.repeat(shapely.length(shapes), 2) * np.where(polygon, CORNER_GAP, JOINT_GAP)
-    one, other = shapely.STRtree(ends).query(ends, "dwithin", 2 * reach)
-    gaps = shapely.distance(ends[one], ends[other])
-    partner: dict[int, int] = {}
+def find_loops(strokes: list[Outline], areas: list[shapely.Geometry]) -> tuple[list[Outline], set[Outline]]:
+    """Return what the strokes enclose, with one another or with the areas, and the strokes used up on that."""
+    strokes, bridges = bridge_gaps(strokes, areas)
+    lines = np.array([stroke.shape for stroke in strokes], object)
+    tree = shapely.STRtree(lines)
+    drawn_faces = []
+    for face in faces_between([*lines, *bridges], areas):
+        # A face that no stroke runs along is one of the areas, or a hole in one.
+        drawn_length = lengths_within(face.boundary, lines[tree.query(face)]).sum()
+        if drawn_length > MIN_DRAWN_SHARE * face.length:
+            drawn_faces.append(face)
+
+    loops = []
+    used: set[Outline] = set()
+    for loop in shapely.get_parts(shapely.union_all(drawn_faces)):
+        nearby = tree.query(loop)
+        shares_within = lengths_within(loop, lines[nearby]) / shapely.length(lines[nearby])
+        members = [strokes[index] for index in nearby[shares_within > LOOSE_SHARE]]
+        if not members:
+            continue  # The small loop in a long scribble is no outline.
+        labels = [label for member in members for label in member.labels]
+        loops.append(replace(members[0], shape=loop, kind=Kind.AREA, labels=distinct_names(*labels)))
+        used.update(strokes[index] for index in nearby[shares_within >= 1 - LOOSE_SHARE])
+    return loops, used
+
+
+def faces_between(lines: list[shapely.Geometry], areas: list[shapely.Geometry]) -> np.ndarray:
+    """Return the polygons into which the lines, and the borders of the areas that they touch, divide the plane."""
+    _, area_indices = shapely.STRtree(areas).query(np.array(lines, object), "dwithin", PRECISION_PX)
+    touched_areas = [areas[index] for index in set(area_indices)]
+    network = shapely.union_all([*lines, *shapely.boundary(touched_areas)], grid_size=PRECISION_PX)
+    return shapely.get_parts(shapely.polygonize([network]))
+
+
+def lengths_within(shape: shapely.Geometry, lines: np.ndarray) -> np.ndarray:
+    """Return the length of each line that lies on or in `shape`."""
+    return shapely.length(shapely.intersection(lines, shape.buffer(2 * PRECISION_PX, quad_segs=1)))
+
+
+def bridge_gaps(strokes: list[Outline], areas: list[shapely.Geometry]) -> tuple[list[Outline], list[shapely.Geometry]]:
+    """Return the strokes that may be parts of an outline, and short lines from their ends to what they nearly touch.
+
+    Ends are numbered so that stroke n has the ends 2n and 2n + 1.
+    """
+    lines = np.array([stroke.shape for stroke in strokes])
+    are_polygons = [is_polygon(stroke) for stroke in strokes]
+    ends = np.column_stack([shapely.get_point(lines, 0), shapely.get_point(lines, -1)]).ravel()
+    reach = np.repeat(shapely.length(lines) * np.where(are_polygons, CORNER_REACH, STROKE_REACH), 2)
+    partners = pair_ends(ends, reach)
+    bridges = [shapely.shortest_line(ends[end], ends[partner]) for end, partner in partners.items() if end < partner]
+
+    def loose_ends(stroke_index: int) -> list[int]:
+        return [end for end in (2 * stroke_index, 2 * stroke_index + 1) if end not in partners]
+
+    # A polygon is whole by itself, unless both its ends meet other strokes.
+    kept = [index for index in range(len(strokes)) if not (are_polygons[index] and loose_ends(index))]
+    # An end with no partner may still stop just short of another stroke, or of an area.
+    targets = shapely.STRtree([*lines[kept], *shapely.boundary(areas)])
+    for position, index in enumerate(kept):
+        for end in loose_ends(index):
+            within_reach = targets.query(ends[end], "dwithin", reach[end])
+            nearby = [targets.geometries[target] for target in within_reach if target != position]
+            if nearby:
+                bridges.append(bridge_to_nearest(ends[end], nearby))
+    return [strokes[index] for index in kept], bridges
+
+
+def pair_ends(ends: np.ndarray, reach: np.ndarray) -> dict[int, int]:
+    """Pair the ends of different strokes that reach one another, the closest first. Return each end's partner."""
+    firsts, seconds = shapely.STRtree(ends).query(ends, "dwithin", 2 * reach)
+    gaps = shapely.distance(ends[firsts], ends[seconds])
+    partners: dict[int, int] = {}
     for pair in np.argsort(gaps, kind="stable"):
-        a, b = int(one[pair]), int(other[pair])
-        if a // 2 != b // 2 and gaps[pair] <= reach[a] + reach[b] and a not in partner and b not in partner:
-            partner |= {a: b, b: a}
-    links = [shapely.shortest_line(ends[a], ends[b]) for a, b in partner.items() if a < b]
-    taken = [n for n in range(len(strokes)) if not polygon[2 * n] or {2 * n, 2 * n + 1} <= partner.keys()]
-    targets = shapely.STRtree([*shapes[taken], *shapely.boundary(areas)])
-    for place, number in enumerate(taken):
-        for end in {2 * number, 2 * number + 1} - partner.keys():
-            near = [targets.geometries[n] for n in targets.query(ends[end], "dwithin", reach[end]) if n != place]
-            if near:  # Drawn a little past the line, so that rounding leaves no gap.
-                start, stop = shapely.get_coordinates(min(shapely.shortest_line(ends[end], near), key=shapely.length))
-                past = 2 * GRID * (stop - start) / max(GRID, np.hypot(*(stop - start)))
-                links.append(shapely.LineString([start, stop + past]))
-    return [strokes[number] for number in taken], links
+        first = int(firsts[pair])
+        second = int(seconds[pair])
+        is_same_stroke = first // 2 == second // 2
+        if is_same_stroke or first in partners or second in partners:
+            continue
+        if gaps[pair] <= reach[first] + reach[second]:
+            partners[first] = second
+            partners[second] = first
+    return partners
 
 
-def loops_of(strokes: list[Outline], areas: list[shapely.Geometry]) -> tuple[list[Outline], set[Outline]]:
-    """The areas that one layer's strokes enclose, with one another or with its areas, and the strokes spent on them."""
-    strokes, links = bridges(strokes, areas)
-    shapes = np.array([one.shape for one in strokes], object)
-    touched = [
-        areas[n] for n in set(shapely.STRtree(areas).query(np.array([*shapes, *links], object), "dwithin", GRID)[1])
-    ]
-    faces = shapely.get_parts(
-        shapely.polygonize([shapely.union_all([*shapes, *links, *shapely.boundary(touched)], grid_size=GRID)])
-    )
-    tree, loops, spent = shapely.STRtree(shapes), [], set()
-    # A face that no stroke runs along is an area's own, or its hole.
-    drawn = [face for face in faces if along(face.boundary, shapes[tree.query(face)]).sum() > 1e-3 * face.length]
-    for loop in shapely.get_parts(shapely.union_all(drawn)) if drawn else []:
-        shares = along(loop, shapes[near := tree.query(loop)]) / shapely.length(shapes[near])
-        # The small loop in a long scribble is no outline.
-        if own := [strokes[n] for n in near[shares > LOOSE_SHARE]]:
-            labels = named(*(label for one in own for label in one.labels))
-            loops.append(replace(own[0], shape=loop, kind=Kind.AREA, labels=labels))
-            spent |= {strokes[n] for n in near[shares >= 1 - LOOSE_SHARE]}
-    return loops, spent
-
-
-def along(shape: shapely.Geometry, lines: np.ndarray) -> np.ndarray:
-    """The length of each line that lies on or in `shape`."""
-    return shapely.length(shapely.intersection(lines, shape.buffer(2 * GRID, quad_segs=1)))
+def bridge_to_nearest(end: shapely.Geometry, lines: list[shapely.Geometry]) -> shapely.Geometry:
+    """Return a line from `end` to the nearest of the lines. It runs a little past, so that rounding leaves no gap."""
+    shortest = min(shapely.shortest_line(end, lines), key=shapely.length)
+    start, stop = shapely.get_coordinates(shortest)
+    overshoot = 2 * PRECISION_PX * (stop - start) / max(PRECISION_PX, np.hypot(*(stop - start)))
+    return shapely.LineString([start, stop + overshoot])
