@@ -102,7 +102,7 @@ def borrowed(function: Callable[..., T], *arguments: Any) -> Iterator[T]:
         except (EOFError, OSError, pickle.UnpicklingError) as cause:
             helper.stop()
             what = f"hung for {TIMEOUT_SECONDS:g} s" if isinstance(cause, TimeoutError) else "crashed"
-            raise SlideError(f"the decoder {what}; the file is probably damaged: copy or scan it again") from cause
+            raise SlideError(f"the decoder {what}", "the file is probably damaged: copy or scan it again") from cause
         try:
             if error is not None:
                 raise error
@@ -159,5 +159,5 @@ def serve(descriptor: int, shared: int) -> None:
             except SlideError as error:
                 answer = None, error
             except Exception as error:  # Decoders raise anything on a damaged file, and not all of it pickles.
-                answer = None, SlideError(f"cannot be read ({error!r}); copy or scan it again")
+                answer = None, SlideError(f"cannot be read ({error!r})", "copy or scan it again")
             send(answer, stream)

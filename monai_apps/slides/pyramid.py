@@ -69,8 +69,8 @@ def require_agreement(slide: Slide, overview: Overview) -> None:
 
     def refusal(fine: int, coarse: int) -> SlideError:
         return SlideError(
-            f"its levels {fine} and {coarse} do not show the same picture, so the pyramid is damaged or misread; "
-            "convert or export the slide again"
+            f"its levels {fine} and {coarse} do not show the same picture, so the pyramid is damaged or misread",
+            "convert or export the slide again",
         )
 
     on_tissue = spots(overview, overview.tissue, TISSUE_SPOTS)

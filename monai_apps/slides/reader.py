@@ -24,9 +24,9 @@ def slide_file(path: Path) -> Path:
                 return path
         series = series_in(dicom_files(path))
     except OSError as error:
-        raise SlideError(f"{path}: {error.strerror}; check the path, which is relative to the manifest") from error
+        raise SlideError(str(error.strerror), "check the path, which is relative to the manifest", path) from error
     if len(series) != 1:
-        raise SlideError(f"a folder with {len(series)} DICOM series; name one file of the slide")
+        raise SlideError(f"a folder with {len(series)} DICOM series", "name one file of the slide")
     return series[0][0]
 
 
@@ -53,7 +53,7 @@ def open_slide(
     path = slide_file(Path(path).absolute())
     header = isolated(read_header, path, scene)
     if (side := max(header.planes[0][0].size)) > MAX_SIDE_PX:
-        raise SlideError(f"{side:,} px long, and the limit is {MAX_SIDE_PX:,}; crop it")
+        raise SlideError(f"{side:,} px long, and the limit is {MAX_SIDE_PX:,}", "crop it")
     slide = Slide(
         path=path,
         mpp=resolve_mpp(header.scale, mpp, fallback_mpp),

@@ -29,7 +29,7 @@ def resolve_mpp(stated: StatedScale, override: float | None, fallback: float | N
 def plausible(given: float) -> float:
     low, high = PLAUSIBLE_MPP
     if not low <= given <= high:
-        raise SlideError(f"an mpp of {given:g} is outside {low:g} to {high:g} µm per pixel; correct it")
+        raise SlideError(f"an mpp of {given:g} is outside {low:g} to {high:g} µm per pixel", "correct it")
     return given
 
 
@@ -39,11 +39,11 @@ def usable_mpp(stated: StatedScale) -> float:
     if x is None or y is None:
         one = "the file states its scale in one direction only"
         only = f"the file states a {power:g}x objective, but no µm per pixel" if power else stated.absence
-        raise SlideError(f"{one if x or y else only}; {FIX}")
+        raise SlideError(f"{one if x or y else only}", FIX)
     if not low <= x <= high:
-        raise SlideError(f"the file states {x:.4g} µm per pixel, which no scanner gives; {FIX}")
+        raise SlideError(f"the file states {x:.4g} µm per pixel, which no scanner gives", FIX)
     if not math.isclose(x, y, rel_tol=MAX_ANISOTROPY):
-        raise SlideError(f"the file states pixels of {x:.4g} by {y:.4g} µm, which are not square; {FIX}")
+        raise SlideError(f"the file states pixels of {x:.4g} by {y:.4g} µm, which are not square", FIX)
     if power and not PLAUSIBLE_MPP_TIMES_POWER[0] <= x * power <= PLAUSIBLE_MPP_TIMES_POWER[1]:
-        raise SlideError(f"the file states {x:.4g} µm per pixel and a {power:g}x objective, which disagree; {FIX}")
+        raise SlideError(f"the file states {x:.4g} µm per pixel and a {power:g}x objective, which disagree", FIX)
     return x

@@ -93,8 +93,8 @@ def find_glass(overview: np.ndarray) -> Glass:
         on_edge = max(edge_share(area), edge_share(area[scanned]))
         if on_edge > MISREAD_SHARE and np.abs(MISREAD_WHITES - colour).max(1).min() <= MISREAD_WITHIN:
             raise SlideError(
-                "its glass is pink, as when a file's header names another colour space than its pixels have; "
-                "convert or export the slide again"
+                "its glass is pink, as when a file's header names another colour space than its pixels have",
+                "convert or export the slide again",
             )
         pink = min(colour[0], colour[2]) - colour[1] >= PINK
         yellow = colour[0] >= colour[1] >= (colour[0] + colour[2]) / 2 - PINK

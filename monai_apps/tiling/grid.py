@@ -29,7 +29,7 @@ class Tiling:
         for key, (low, high) in LIMITS.items():
             value = getattr(self, key)
             if not isinstance(value, int if key == "tile_px" else int | float) or not low <= value <= high:
-                raise UserError(f"{key} is {value!r}; give a number from {low} to {high}")
+                raise UserError(f"{key} is {value!r}", f"give a number from {low} to {high}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,12 +46,12 @@ class Grid:
         if tiling.tile_px > step * MAX_ENLARGEMENT:
             wanted = tiling.tile_um / tiling.tile_px
             raise SlideError(
-                f"{slide.mpp:.4g} µm per pixel is too coarse for tiles at {wanted:.3g}; use a finer scan or, "
-                f"if the file is wrong, {OVERRIDE}"
+                f"{slide.mpp:.4g} µm per pixel is too coarse for tiles at {wanted:.3g}",
+                f"use a finer scan or, if the file is wrong, {OVERRIDE}",
             )
         cols, rows = (math.floor(side / step + 1e-6) for side in slide.size)
         if cols * rows > MAX_CELLS:
-            raise SlideError(f"{cols * rows:,} tiles, and the limit is {MAX_CELLS:,}; use a larger tile_um")
+            raise SlideError(f"{cols * rows:,} tiles, and the limit is {MAX_CELLS:,}", "use a larger tile_um")
         return cls(step=step, cols=cols, rows=rows)
 
     def boxes(self, cells: np.ndarray) -> np.ndarray:

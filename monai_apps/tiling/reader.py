@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pandas as pd
 
-from monai_apps.base.errors import NoCall, SlideError
+from monai_apps.base.errors import NoCall, Problem, SlideError
 from monai_apps.base.parallel import map_ahead
 from monai_apps.slides.formats.decoders import CorruptPixels
 from monai_apps.slides.isolation import borrowed
@@ -20,7 +20,8 @@ from monai_apps.tiling.tissue import MAX_UNREADABLE_SHARE
 # One corrupt stored tile touches up to four of ours, however small the slide.
 ALWAYS_TOLERATED = 4
 SCATTERED = 6
-NO_WHOLE_TILE = "no tissue that fills a tile; scan a larger piece, or test the case in the usual way"
+NO_TILE_PROBLEM = Problem("no tissue that fills a tile", "scan a larger piece, or test the case in the usual way")
+NO_WHOLE_TILE = str(NO_TILE_PROBLEM)
 TileSink = Callable[[np.ndarray, np.ndarray], None]
 
 
@@ -74,7 +75,7 @@ class TileReader:
         else:
             if read >= len(unreadable):
                 return
-        raise SlideError(f"{len(unreadable)} or more of its {len(cells)} tiles do not decode; copy or scan it again")
+        raise SlideError(f"{len(unreadable)} or more of its {len(cells)} tiles do not decode", "copy or scan it again")
 
     def read_screened(self, cells: np.ndarray) -> list[tuple[np.ndarray, list[str], np.ndarray | None]]:
         try:
@@ -111,7 +112,7 @@ def list_tiles(survey: Survey, reader: TileReader, sink: TileSink | None = None)
     """Every tissue tile, row by row, with its share of outlined tumour (NaN with no annotation)."""
     cells = reader.kept_cells(survey.tissue_cells(reader.grid), sink)
     if not len(cells):
-        raise NoCall(NO_WHOLE_TILE)
+        raise NoCall.of(NO_TILE_PROBLEM)
     tiles = reader.grid.table(cells)
     tumor = survey.tumor
     tiles["tumor_fraction"] = np.nan if tumor is None else cover_of_boxes(tumor, reader.grid.boxes(cells))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import shapely
 
-from monai_apps.base.errors import NoCall, SlideError, remarks
+from monai_apps.base.errors import NoCall, Problem, SlideError, remarks
 from monai_apps.base.parallel import map_ahead
 from monai_apps.outlines.regions import Region, read_tumor
 from monai_apps.slides.formats.decoders import CorruptPixels
@@ -62,20 +62,20 @@ class Survey:
 
         return [patch for patch in map_ahead(read, boxes) if patch is not None and ink_mask(patch).mean() < 0.25]
 
-    def focus_problem(self, tiling: Tiling) -> str:
+    def focus_problem(self, tiling: Tiling) -> Problem | None:
         whitened = map(self.overview.glass.whitened, self.patches)
         blurred = [focus(patch) < tiling.min_focus for patch in whitened if red_pen_share(patch, 1) < 0.25]
         if sum(blurred) > MAX_BLURRED_SHARE * len(blurred):
-            return (
-                f"out of focus, or enlarged from a coarser scan: {np.mean(blurred):.0%} of the tissue is blurred; "
-                f"scan it again or, if it looks sharp, check its scale of {self.slide.mpp:.3g} µm per pixel"
+            return Problem(
+                f"out of focus, or enlarged from a coarser scan: {np.mean(blurred):.0%} of the tissue is blurred",
+                f"scan it again or, if it looks sharp, check its scale of {self.slide.mpp:.3g} µm per pixel",
             )
-        return ""
+        return None
 
     def require_scorable(self, tiling: Tiling) -> None:
         self.overview.require_he_tissue()
         if problem := self.focus_problem(tiling):
-            raise NoCall(problem)
+            raise NoCall.of(problem)
 
     def tissue_cells(self, grid: Grid) -> np.ndarray:
         """The cells that are worth decoding. Raises `NoCall` for a blank slide, or one that is not H&E."""
@@ -114,9 +114,6 @@ class Survey:
         else:
             return region
         raise SlideError(
-            remarks(
-                f"the outline in {self.annotation.name} misses the {missed}",
-                region.remark,
-                "check that it was drawn on this scan, and is in its full-size pixels",
-            )
+            remarks(f"the outline in {self.annotation.name} misses the {missed}", region.remark),
+            "check that it was drawn on this scan, and is in its full-size pixels",
         )

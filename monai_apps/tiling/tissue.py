@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 import shapely
 
-from monai_apps.base.errors import NoCall, SlideError
+from monai_apps.base.errors import NoCall, Problem, SlideError
 from monai_apps.base.parallel import map_ahead
 from monai_apps.slides.formats.decoders import CorruptPixels
 from monai_apps.slides.slide import Slide
@@ -70,7 +70,7 @@ class Overview:
         return max(1, int((np.count_nonzero(self.tissue) / SAMPLED_PIXELS) ** 0.5))
 
     @cached_property
-    def stain_problem(self) -> str:
+    def stain_problem(self) -> Problem | None:
         sample = np.s_[:: self.stride, :: self.stride]
         pixels = self.glass.whitened(np.ascontiguousarray(self.pixels[sample]))
         dark = (pixels.max(axis=-1) < DARK).mean() > 0.5
@@ -80,22 +80,22 @@ class Overview:
         red, green, blue = stained.astype(np.int16).T
         pink = (red - green >= 3) & (blue - green >= 3) & (green >= 15)
         if pink.sum() > max(MIN_PINK_SHARE * len(stained), MIN_PINK_SHARE**2 * len(colours)):
-            return ""
+            return None
         if dark:
-            return f"not H&E, or scanned too dark: most of the slide is black, as in fluorescence; {CHECK_FILE}"
+            return Problem("not H&E, or scanned too dark: most of the slide is black, as in fluorescence", CHECK_FILE)
         if not len(colours):
-            return "no tissue found; check that the scan covers the section"
+            return Problem("no tissue found", "check that the scan covers the section")
         if np.ptp(pixels, axis=-1).max() < 3:
-            return "not H&E in its colours: the picture is grey; scan or export it in colour"
+            return Problem("not H&E in its colours: the picture is grey", "scan or export it in colour")
         if not len(stained):
-            return (
-                f"no tissue found, or not H&E: all on the glass is grey, black, blue or green, as pen is; {CHECK_FILE}"
+            return Problem(
+                "no tissue found, or not H&E: all on the glass is grey, black, blue or green, as pen is", CHECK_FILE
             )
-        return f"not H&E, or faded: {pink.mean():.0%} of what is stained is pink or purple; {CHECK_FILE}"
+        return Problem(f"not H&E, or faded: {pink.mean():.0%} of what is stained is pink or purple", CHECK_FILE)
 
     def require_he_tissue(self) -> None:
         if self.stain_problem:
-            raise NoCall(self.stain_problem)
+            raise NoCall.of(self.stain_problem)
 
 
 def read_overview(slide: Slide) -> Overview:
@@ -125,7 +125,7 @@ def read_overview(slide: Slide) -> Overview:
     glass = find_glass(pixels)
     tissue = tissue_mask(glass.whitened(pixels))
     if unreadable.sum() > max(tissue.sum(), 1) / 2:
-        raise SlideError(f"{unreadable.mean():.0%} of the slide does not decode; copy or scan it again")
+        raise SlideError(f"{unreadable.mean():.0%} of the slide does not decode", "copy or scan it again")
     # Unreadable parts stay candidates, so that their tiles are tried and counted.
     return Overview(pixels, tissue | unreadable, float(steps[0]), float(steps[1]), level, glass)
 

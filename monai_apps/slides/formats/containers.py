@@ -95,16 +95,16 @@ def is_tiff(path: Path) -> bool:
 
 def read_header(path: Path, scene: int | None) -> Header:
     if Version(found := openslide.__library_version__) < Version(OLDEST_OPENSLIDE):
-        raise SlideError(f"OpenSlide is {found}, and {OLDEST_OPENSLIDE} is needed; run pip install -U openslide-bin")
+        raise SlideError(f"OpenSlide is {found}, and {OLDEST_OPENSLIDE} is needed", "run pip install -U openslide-bin")
     vendor, suffix = openslide.OpenSlide.detect_format(path), path.suffix.lower()
     if suffix in UNREAD and vendor != "zeiss":
-        raise SlideError("{} is not read; {}".format(*UNREAD[suffix]))
+        raise SlideError(f"{UNREAD[suffix][0]} is not read", UNREAD[suffix][1])
     if vendor in (None, "generic-tiff", "aperio") and is_tiff(path) and not is_dicom(path):
         require_whole_file(path)
         if vendor != "aperio" and (vendor or suffix not in VENDORS_TIFFS):
             return tiff_header(path, scene)
     if (scene or 1) > 1:
-        raise SlideError(f"it has no scene {scene}, since it is read as one picture; empty the scene column")
+        raise SlideError(f"it has no scene {scene}, since it is read as one picture", "empty the scene column")
     if is_dicom(path):
         return dicom_header(path)
     return plain_header(path) if vendor is None else openslide_header(path)
@@ -119,12 +119,12 @@ def tiff_header(path: Path, scene: int | None) -> Header:
 
 def dicom_header(path: Path) -> Header:
     if (modality := tag_of(path, "Modality")) not in ("", "SM"):
-        raise SlideError(f"DICOM of the modality {modality}, and no whole-slide image; leave it out")
+        raise SlideError(f"DICOM of the modality {modality}, and no whole-slide image", "leave it out")
     try:
         if (series := dicom_decoder(path)).is_needed:
             return series.header()
     except (OSError, EOFError, AttributeError, ValueError, struct.error, StopIteration) as error:
-        raise Incomplete(f"a file of its series is cut short or damaged ({error!r}); {REFUSED['dicom']}") from error
+        raise Incomplete(f"a file of its series is cut short or damaged ({error!r})", REFUSED["dicom"]) from error
     header = openslide_header(path)
     full = header.planes[0][0].size
     levels = [level_of(one.raster, one.size, full, series.spacing_ratio(one.size, full)) for one in header.planes[0]]
@@ -139,7 +139,7 @@ def openslide_header(path: Path) -> Header:
             return tiff_header(path, None)
         # No other decoder is tried: one that ignores a Ventana scan's overlaps would give a wrong picture.
         fix = REFUSED.get(vendor or "dicom", f"copy it again, or {TO_OME}")
-        raise Incomplete(f"OpenSlide refuses it ({error}); {fix}") from error
+        raise Incomplete(f"OpenSlide refuses it ({error})", fix) from error
     slide, properties = reference.slide, reference.slide.properties
     by_size: dict[tuple[int, int], list[Level]] = {}
     for number, size in enumerate(slide.level_dimensions):  # Aperio's focal planes come as levels of one size.
@@ -198,9 +198,9 @@ def plain_header(path: Path) -> Header:
             size, kind = image.size, image.format
     except UnidentifiedImageError as error:
         kind_of_error = Incomplete if is_tiff(path) or path.suffix.lower() in IN_SEVERAL_FILES else SlideError
-        raise kind_of_error(f"not a slide in a known format, or cut short; copy it again, or {TO_OME}") from error
+        raise kind_of_error("not a slide in a known format, or cut short", f"copy it again, or {TO_OME}") from error
     if size[0] * size[1] > MAX_PLAIN_PIXELS:
-        raise SlideError(f"a {kind} picture may have {MAX_PLAIN_PIXELS:,} pixels at most; {SAVE_TILED}")
+        raise SlideError(f"a {kind} picture may have {MAX_PLAIN_PIXELS:,} pixels at most", SAVE_TILED)
     return Header(
         decoder="pillow",
         planes=((level_of(0, size, size),),),

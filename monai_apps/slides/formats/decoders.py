@@ -130,7 +130,7 @@ class PictureDecoder:
                 with Image.open(path) as image:
                     self.pixels = on_white(image.convert("RGBA"))
             except OSError as error:
-                raise Incomplete(f"the picture is cut short or damaged ({error}); copy it again") from error
+                raise Incomplete(f"the picture is cut short or damaged ({error})", "copy it again") from error
 
     def read(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
         return self.pixels[y : y + height, x : x + width]

@@ -121,7 +121,7 @@ class DicomDecoder:
         full, levels = self.instances[0], defaultdict[object, list[Level]](list)
         assert full.spacing
         if full.tags.BitsAllocated != 8:
-            raise SlideError(f"its samples have {full.tags.BitsAllocated} bits; export it as 8-bit RGB")
+            raise SlideError(f"its samples have {full.tags.BitsAllocated} bits", "export it as 8-bit RGB")
         for number, (instance, _) in enumerate(self.rasters):
             assert instance.spacing
             ratio = instance.spacing[0] / full.spacing[0]
@@ -129,7 +129,7 @@ class DicomDecoder:
         finest = [instance for instance in self.instances if instance.spacing == full.spacing]
         if len({one.height_on_slide for one in finest}) < len(finest) or len({one.size for one in finest}) > 1:
             raise SlideError(
-                f"its series holds {len(finest)} full-size images; export each scan as a series of its own"
+                f"its series holds {len(finest)} full-size images", "export each scan as a series of its own"
             )
         depth = len(levels[full.spacing])
         planes = [[own[plane if len(own) == depth else 0] for own in levels.values()] for plane in range(depth)]

@@ -72,13 +72,13 @@ class Samples:
 
     def require_readable(self) -> None:
         if self.segment[0] * self.segment[1] > MAX_PLAIN_PIXELS:
-            raise SlideError(f"it is compressed in one piece of over {MAX_PLAIN_PIXELS:,} pixels; {SAVE_TILED}")
+            raise SlideError(f"it is compressed in one piece of over {MAX_PLAIN_PIXELS:,} pixels", SAVE_TILED)
         if self.layout.imagedepth > 1:
-            raise SlideError("its focal planes are stored as one volume, which is not read; export a single plane")
+            raise SlideError("its focal planes are stored as one volume, which is not read", "export a single plane")
         try:
             self.decode(None, 0)
         except (ValueError, NotImplementedError) as error:
-            raise SlideError(f"its pixels cannot be decoded ({error}); export it with JPEG or LZW") from error
+            raise SlideError(f"its pixels cannot be decoded ({error})", "export it with JPEG or LZW") from error
 
 
 class Raster:
@@ -92,10 +92,10 @@ class Raster:
     def require_readable(self) -> None:
         self.first.require_readable()
         if (layout := self.first.layout).dtype not in (np.uint8, np.uint16):
-            raise SlideError(f"its samples are {layout.dtype}, not 8 or 16 bits; export it as 8-bit RGB")
+            raise SlideError(f"its samples are {layout.dtype}, not 8 or 16 bits", "export it as 8-bit RGB")
         if layout.photometric not in READ_COLOURS:
             name = getattr(layout.photometric, "name", layout.photometric)
-            raise SlideError(f"its colours are stored as {name}; export it as 8-bit RGB")
+            raise SlideError(f"its colours are stored as {name}", "export it as 8-bit RGB")
 
     def samples(self, col: int, row: int) -> np.ndarray | None:
         parts = [part for channel in self.channels if (part := channel.at(col, row)) is not None]

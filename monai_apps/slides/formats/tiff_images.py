@@ -18,7 +18,8 @@ from monai_apps.slides.formats.tiff import Raster
 from monai_apps.slides.formats.tiff_metadata import Facts, facts_of, metadata_file
 from monai_apps.slides.scale import PLAUSIBLE_MPP
 
-CUT_SHORT = "the file is cut short; copy it again, or wait until the copy has finished"
+CUT_SHORT = "the file is cut short"
+COPY_AGAIN = "copy it again, or wait until the copy has finished"
 JOIN_PARTS = "join the parts into one OME-TIFF with Bio-Formats' bfconvert"
 NO_SCAN = re.compile(r"(?i)(^|[\W_])(label|macro|overview|thumbnail|preview)([ _]image| \d+x\d+)?\W*$")
 # Beside a scan, an image this coarse, or this small and untiled, is an overview.
@@ -118,12 +119,12 @@ def pictures_of(path: Path, series: TiffPageSeries, facts: Facts, stacked: bool)
     if not (here := [page for page in pages if page is not None and page.parent.filehandle.path == str(path)]):
         return  # Another file of the set holds this image.
     if len(here) < len(pages):
-        raise SlideError(f"some of its planes lie in other files, or are missing; {JOIN_PARTS}")
+        raise SlideError("some of its planes lie in other files, or are missing", JOIN_PARTS)
     axes = {axis: size for axis, size in zip(series.axes, series.shape, strict=True) if axis not in "YXS"}
     if series.keyframe.imagedepth > 1:
         axes.pop("Z", None)
     if math.prod(axes.values()) != len(pages):
-        raise SlideError("its planes are stored in one piece, as ImageJ stores large stacks; save it as OME-TIFF")
+        raise SlideError("its planes are stored in one piece, as ImageJ stores large stacks", "save it as OME-TIFF")
     if series.keyframe.samplesperpixel == 1 and list(axes.values()) == [3] and "Z" not in axes:
         axes = {"C": 3}
     elif stacked:
@@ -141,20 +142,20 @@ def require_whole(tiff: TiffFile) -> None:
     """tifffile reads what it can of a half-copied file."""
     file, pages = tiff.filehandle, tiff.pages
     if not len(pages):
-        raise Incomplete(CUT_SHORT)
+        raise Incomplete(CUT_SHORT, COPY_AGAIN)
     file.seek(pages.next_page_offset or 0)
     pointer = file.read(tiff.tiff.offsetsize)
     ends = [struct.unpack(tiff.tiff.offsetformat, pointer.ljust(tiff.tiff.offsetsize, b"\xff"))[0]]
     for page in pages:
         if any(offset >= file.size for offset in page.subifds or ()):
-            raise Incomplete(CUT_SHORT)
+            raise Incomplete(CUT_SHORT, COPY_AGAIN)
         for own in (page, *(page.aspage().pages or ())):
             if len(own.dataoffsets) == len(own.databytecounts) > 0:
                 ends.append(np.add(own.dataoffsets, own.databytecounts).max())
             elif own.index == 0 or own.aspage().is_tiled:  # Tools that remove a label may leave its page empty.
-                raise Incomplete(CUT_SHORT)
+                raise Incomplete(CUT_SHORT, COPY_AGAIN)
     if max(ends) > file.size:
-        raise Incomplete(CUT_SHORT)
+        raise Incomplete(CUT_SHORT, COPY_AGAIN)
 
 
 def require_whole_file(path: Path) -> None:
@@ -162,7 +163,7 @@ def require_whole_file(path: Path) -> None:
         with TiffFile(path) as tiff:
             require_whole(tiff)
     except (TiffFileError, struct.error) as error:
-        raise Incomplete(f"{CUT_SHORT} ({error})") from error
+        raise Incomplete(CUT_SHORT, f"{COPY_AGAIN} ({error})") from error
 
 
 def open_tiff(path: Path) -> TiffFile:
@@ -218,14 +219,14 @@ class TiffDecoder:
     def chosen(self, scene: int | None) -> tuple[Picture, str]:
         """The scan, and what was passed over."""
         if not self.scans:
-            raise SlideError(f"its pixels lie in other files; {JOIN_PARTS}")
+            raise SlideError("its pixels lie in other files", JOIN_PARTS)
         overviews = [scan for scan in self.scans if scan.is_overview_beside(self.scans)]
         scenes = [scan for scan in self.scans if scan not in overviews] or self.scans
         if (scene is None and len(scenes) > 1) or (scene or 1) > len(scenes):
             held = some([f"{number} ({scan.words})" for number, scan in enumerate(scenes, 1)], 8)
             raise SlideError(
-                f"the file holds {len(scenes)} scene{'s' * (len(scenes) > 1)}: {held}; choose one in a manifest's "
-                "scene column, or give each a row and a slide_id of its own"
+                f"the file holds {len(scenes)} scene{'s' * (len(scenes) > 1)}: {held}",
+                "choose one in a manifest's scene column, or give each a row and a slide_id of its own",
             )
         passed = f"passed over as an overview: {some([f'({one.words})' for one in overviews])}" if overviews else ""
         return scenes[(scene or 1) - 1], remarks(f"scene {scene} of {len(scenes)}" * (len(scenes) > 1), passed)

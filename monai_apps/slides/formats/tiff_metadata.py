@@ -55,7 +55,7 @@ def ome_root(tiff: TiffFile) -> Element:
     try:
         return ElementTree.fromstring(tiff.ome_metadata or "<OME/>")
     except (ParseError, ValueError) as error:
-        raise SlideError(f"its OME-XML is damaged ({error}); convert or export it again") from error
+        raise SlideError(f"its OME-XML is damaged ({error})", "convert or export it again") from error
 
 
 def metadata_file(tiff: TiffFile) -> str:
