@@ -1,6 +1,6 @@
 import gc
 import os
-import subprocess
+import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from filelock import FileLock
 from hypothesis import settings
+from matplotlib.figure import Figure
 from PIL import Image
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
@@ -22,16 +23,21 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 # The real tiles are too large for small slides, and the real networks too slow for a test.
 SMALL = {"tile_um": 64, "tile_px": 32}
 TINY_NETWORK = {"backbone": "test_resnet", "pretrained": False}
+PICTURE_SIZE = "monai_apps.reports.picture.LONG_SIDE_PX"
 
 
 def pytest_collection_modifyitems(items):
     """While one worker trains the shared bundles for the first module, the other takes the modules that need none."""
     waiting = {item.path for item in items if {"tumornet", "braf", "bap1", "three_classes"} & set(item.fixturenames)}
     items.sort(key=lambda item: (item.path.name != "test_predict.py", item.path in waiting))
+    for item in items:
+        if item.name == "test_what_is_passed_over_is_in_the_row_and_the_pictures":
+            item.fixturenames.append("full_pictures")
 
 
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection walks all of torch and MONAI again.
+    gc.set_threshold(20_000)  # At Python's 700, collecting takes a twentieth of a training.
 
 
 @pytest.fixture(scope="session")
@@ -88,10 +94,31 @@ def melapath(monkeypatch, capsys):
     return run
 
 
+@pytest.fixture(scope="session", autouse=True)
+def small_pictures():
+    """Draw every heat map and plot, but small, and without arranging a plot's panels.
+
+    The tests draw thousands, which at full size take a fifth of their time. See `full_pictures`.
+    """
+    from monai_apps.reports.picture import LONG_SIDE_PX
+
+    savefig = Figure.savefig
+
+    def save_small(figure, path, **options):
+        figure.set_layout_engine(None)
+        savefig(figure, path, **options | {"dpi": 30})
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PICTURE_SIZE, 200)
+        patch.setattr(Figure, "savefig", save_small)
+        yield SimpleNamespace(full_size=LONG_SIDE_PX, full_savefig=savefig)
+
+
 @pytest.fixture
-def small_pictures(monkeypatch):
-    """For tests that draw hundreds of heat maps, and look at none."""
-    monkeypatch.setattr("monai_apps.reports.picture.LONG_SIDE_PX", 400)
+def full_pictures(small_pictures, monkeypatch):
+    """Draw pictures as a user gets them, for a test that looks at one."""
+    monkeypatch.setattr(PICTURE_SIZE, small_pictures.full_size)
+    monkeypatch.setattr(Figure, "savefig", small_pictures.full_savefig)
 
 
 @pytest.fixture(scope="session")
@@ -235,11 +262,12 @@ def bags(once):
 @pytest.fixture(scope="session")
 def study(once, bags):
     """The default cross-validation, on features with a planted signal."""
+    from monai_apps.cli.main import app
 
     def fill(out):
         words = ["--target", "nras", "--classes", "wildtype,mutant", "--folds", "3", "--out", out, "--by", "age"]
         words += ["--time", "days", "--event", "event", "--label-source", "<b>planted</b>"]
-        subprocess.run(["melapath", "crossval", bags, *words], check=True)
+        assert not app(["crossval", str(bags), *map(str, words)], standalone_mode=False)
 
     return once("study", fill)
 
@@ -247,3 +275,35 @@ def study(once, bags):
 @pytest.fixture(scope="session")
 def on_features(study):
     return study / "model"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := os.environ.get("MELAPATH_CHROMIUM") or shutil.which("chromium")):
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+
+
+@pytest.fixture
+def page(browser):
+    """It fails the test on any error, dialog, or request to elsewhere."""
+    page, trouble = browser.new_page(viewport={"width": 1280, "height": 800}, reduced_motion="reduce"), []
+    page.on(
+        "dialog",
+        lambda dialog: (
+            dialog.accept() if "Withdraw" in dialog.message else (trouble.append(dialog.message), dialog.dismiss())
+        ),
+    )
+    page.on("pageerror", lambda error: trouble.append(error))
+    page.on("console", lambda message: "409" in message.text or trouble.append(message.text))
+
+    def is_own(url):
+        return url.startswith("http://127.0.0.1:") or url.partition("#")[0].endswith(".html")
+
+    page.on("request", lambda request: is_own(request.url) or trouble.append(request.url))
+    yield page
+    page.close()
+    assert trouble == []

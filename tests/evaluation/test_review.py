@@ -81,7 +81,7 @@ def evaluate(melapath, tmp_path):
     return run
 
 
-def test_evaluate_writes_the_reviewers_tables(evaluate, tmp_path):
+def test_evaluate_writes_the_reviewers_tables(evaluate, tmp_path, full_pictures):
     done = evaluate(lambda table: table.assign(sex=["F", "f", "M"] * 14), "--by", "Sex")
     assert "log-rank p = 4.2e-05; hazard ratio 4.82 (2.15 to 10.81)" in done.out
     assert pd.read_csv(tmp_path / "confusion.csv").patients.tolist() == [21, 4, 0, 17]

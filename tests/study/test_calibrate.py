@@ -13,8 +13,6 @@ from feature_builder import feature_cohort
 from monai_apps.bundle.trained import read_trained
 from monai_apps.stats.calibration import as_screen, fit_calibration, log_odds
 
-pytestmark = pytest.mark.usefixtures("small_pictures")
-
 CLASSES = ("wildtype", "mutant")
 
 

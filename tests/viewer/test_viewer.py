@@ -52,7 +52,12 @@ def write_full_size(path, patch):
 
 
 @pytest.fixture(scope="module")
-def scored(tmp_path_factory, pixels, braf):
+def model(braf):
+    return load_model(braf)
+
+
+@pytest.fixture(scope="module")
+def scored(tmp_path_factory, pixels, model):
     """A folder with a slide of 100,096 px, and its results. One nucleus lies alone, and one tile is inked."""
     folder, patch = tmp_path_factory.mktemp("full"), Image.new("RGB", (1792, 896), GLASS)
     patch.paste(Image.fromarray(pixels))
@@ -60,7 +65,7 @@ def scored(tmp_path_factory, pixels, braf):
     draw.circle((NUCLEUS - CORNER - 0.5).tolist(), RADIUS - 0.5, (70, 40, 130))
     draw.rectangle((512, 384, 639, 511), (20, 130, 70))
     case = SlideEntry(slide=write_full_size(folder / "a.svs", np.asarray(patch)), slide_id="a", patient="P1")
-    predict([case], [load_model(braf)], folder / "results")
+    predict([case], [model], folder / "results")
     return folder
 
 
@@ -73,9 +78,9 @@ def folder(scored, tmp_path):
 
 
 @pytest.fixture
-def small(tmp_path, case, braf):
+def small(tmp_path, case, model):
     cases = [SlideEntry(slide=shutil.copy(case.slide, tmp_path / "a.svs"), slide_id="a", patient="P1")]
-    predict(cases, [load_model(braf)], tmp_path / "results")
+    predict(cases, [model], tmp_path / "results")
     return tmp_path
 
 
@@ -283,9 +288,9 @@ def test_outlines_drawn_with_no_results_train_tumornet(serve, tmp_path, edited, 
     assert len(drawn) == len(pd.read_csv(trained / "eval/splits.csv")) == 8
 
 
-def test_the_round_trip_through_qupath_keeps_its_origin_and_the_first_answer(serve, tmp_path, pixels, braf):
+def test_the_round_trip_through_qupath_keeps_its_origin_and_the_first_answer(serve, tmp_path, pixels, model):
     case = SlideEntry(slide=write_leica(tmp_path / "a.scn", pixels, (384, 128), (2000, 1200)), slide_id="a")
-    model, results = load_model(braf), tmp_path / "results"
+    results = tmp_path / "results"
     first = predict([case], [model], results).tiles[0]
     exported = json.loads((results / "a/braf_tumor.geojson").read_text())["features"]
     edited = write_qupath(tmp_path / "a.geojson", *exported, feature(rectangle(512, 256, 768, 512), name="Ignore*"))
@@ -300,8 +305,8 @@ def test_the_round_trip_through_qupath_keeps_its_origin_and_the_first_answer(ser
     assert predict([replace(case, annotation=other)], [model], results).tiles[0] == first
 
 
-def test_the_manifest_of_corrections_follows_later_predictions(serve, small, braf, cohort, tmp_path_factory):
-    results, model, square = small / "results", load_model(braf), rectangle(256, 256, 896, 640)
+def test_the_manifest_of_corrections_follows_later_predictions(serve, small, model, cohort, tmp_path_factory):
+    results, square = small / "results", rectangle(256, 256, 896, 640)
     outline = write_qupath(small / "a.geojson", feature(rectangle(256, 256, 640, 640)))
     case = SlideEntry(slide=small / "a.svs", slide_id="a", patient="P2", annotation=outline)
     assert predict([case], [model], results).tiles[0] == 9
@@ -326,9 +331,9 @@ def test_the_manifest_of_corrections_follows_later_predictions(serve, small, bra
     assert Client(serve(results)).live["stale"]
 
 
-def test_models_in_different_tumours_each_show_their_own(page, serve, small, braf, bap1):
+def test_models_in_different_tumours_each_show_their_own(page, serve, small, model, bap1):
     results, outline = small / "results", write_qupath(small / "a.geojson", feature(rectangle(256, 256, 896, 640)))
-    predict([case := SlideEntry(slide=small / "a.svs", slide_id="a", annotation=outline)], [load_model(braf)], results)
+    predict([case := SlideEntry(slide=small / "a.svs", slide_id="a", annotation=outline)], [model], results)
     found = predict([replace(case, annotation=None)], [load_model(bap1)], results).tiles[0]
     page.goto(f"{serve(results)}/a/report.html")
     assert "different outlines" in page.inner_text(".words")
@@ -343,7 +348,7 @@ def test_models_in_different_tumours_each_show_their_own(page, serve, small, bra
     assert pd.read_csv(results / "predictions.csv").set_index("model").tiles.bap1 == pytest.approx(found, abs=2)
 
     other = write_qupath(small / "b.geojson", feature(rectangle(256, 256, 768, 640)))
-    predict([replace(case, annotation=other)], [load_model(braf)], results)
+    predict([replace(case, annotation=other)], [model], results)
     assert "Not scored in the new tumour" in (results / "a/report.html").read_text()
 
 
