@@ -1,18 +1,22 @@
-"""`melapath crossval`: the whole training once without each fold's patients, and once more on everyone."""
+"""`melapath crossval`: the whole training once without each fold's patients, and once more on everyone.
+
+A fold's model is fitted and scores its patients in memory. Only the last model, which is for use, is published.
+"""
 
 import gc
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import pandas as pd
 
-from monai_apps.base.errors import UserError
+from monai_apps.base.errors import Status, UserError
 from monai_apps.base.progress import say
+from monai_apps.bundle.config import Config
 from monai_apps.bundle.loading import with_scripts
-from monai_apps.bundle.trained import WRITTEN_FOLDERS, bundle_parts, read_trained
+from monai_apps.bundle.trained import bundle_parts, read_trained
 from monai_apps.cohort.manifest import SlideEntry, inputs_of
 from monai_apps.cohort.seen import CROSSVAL, SEEN_SPLITS
 from monai_apps.evaluation.chance import chance_caution
@@ -20,8 +24,9 @@ from monai_apps.evaluation.pairing import PAIRED_SCORES, nameless_scores
 from monai_apps.evaluation.review import Questions
 from monai_apps.evaluation.scores import LEVELS
 from monai_apps.output.files import Receipt, write_csv, write_text
-from monai_apps.output.ownership import claim, discard_matching
+from monai_apps.output.ownership import claim
 from monai_apps.pipeline.batch import Batch
+from monai_apps.pipeline.model import SlideModel
 from monai_apps.reports.cohort.evaluation import (
     STUDY_RECORD,
     Evaluation,
@@ -36,134 +41,198 @@ from monai_apps.results.prediction import Row
 from monai_apps.results.tables import write_tables
 from monai_apps.runtime import ranks
 from monai_apps.study.out_of_fold import pooled_rows, study_scores
-from monai_apps.study.plan import Fold, Plan, Recipe
+from monai_apps.study.plan import Fold, Plan
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
-from monai_apps.training.driver import fitted, train
+from monai_apps.training.driver import train
+from monai_apps.training.fit import fit
 from monai_apps.training.folder import close_progress
 from monai_apps.training.held_out import without_outlines
+from monai_apps.training.prepare import prepare
 from monai_apps.training.settings import Settings
 
+FOLDS = "folds"
+MODEL = "model"
+SPLITS = "splits.csv"
 FOLD_RECORD = ".fold.json"
 SHARED_NAMES = ("predictions.csv", "patients.csv", "metrics.csv")
-FOLDS, MODEL, SPLITS = "folds", "model", "splits.csv"
+"""The study's files whose names other commands use too."""
 OUT_OF_FOLD = f"scored out of fold, by a model that was made only to test the method; see {STUDY_PAGE}"
+PARAMETERS_OF_ONE_FOLD = ("cohort_digest", "tumornet")
+
+
+class FoldResult(TypedDict):
+    """What a finished fold keeps in its record: its patients' rows, and what scored them."""
+
+    rows: list[Row]
+    parameters: dict[str, Any]
+    mlflow_run: str
 
 
 @dataclass
 class Study:
+    """Runs a plan into the folder `out`. A study that is started again goes on after its last finished fold."""
+
     plan: Plan
     out: Path
     questions: Questions
     label_source: str = ""
+    digest: str = field(init=False)
+    parent_run: Run = field(init=False)
+    """The MLflow run in which those of the trainings are nested."""
+    frozen_encoder: Config = field(init=False, default_factory=dict)
+    """The first training loads it, and the later ones use the same."""
 
     def run(self) -> int:
-        """Returns the exit status: 1 if a slide failed."""
-        plan, name = self.plan, self.plan.task.name
+        """Run the study, print its figures, and return the exit status, which is 1 if a slide failed."""
+        plan = self.plan
         if ranks.launched() > 1:
-            raise UserError("crossval runs in one process; start it without torchrun")
+            raise UserError("crossval runs in one process", "start it without torchrun")
         if any(entry.split for entry in plan.everyone):
             say(f"{plan.manifest}: its split column is not used, since every labelled patient is cross-validated")
-        tables = [*SHARED_NAMES, PAIRED_SCORES, STUDY_PAGE, STUDY_RECORD, f"{FOLDS}/*/{SPLITS}"]
-        inputs = [*inputs_of(plan.everyone), *bundle_parts([plan.donor.root] if plan.donor else [])]
-        with claim(self.out, [*tables, *evaluation_files([name]), *review_files([name])], inputs):
-            self.version, folds = plan.digest, plan.all_folds
-            with self.open_parent() as self.parent, with_scripts(plan.settings.scripts.parent):
-                results = [self.score(fold) for fold in folds]
+        with claim(self.out, self.files_written(), self.inputs()):
+            self.digest = plan.digest
+            folds = plan.all_folds  # Drawn before the run starts, since they may be refused.
+            self.parent_run = self.start_parent_run()
+            with self.parent_run, with_scripts(plan.settings.scripts.parent):
+                results = [self.fold_result(fold) for fold in folds]
                 figures, lines = self.write_results(results)
-                say("\nThe model for use, on all patients")
-                train(self.settings("all", [], self.out / MODEL), figures.metrics)
-                self.parent.adopt(read_trained(self.out / MODEL).mlflow_run)
+                self.train_model_for_use(figures)
         print("\n".join([*lines, f"The study: {self.out / STUDY_PAGE}", f"Trained bundle: {self.out / MODEL}"]))
         return int(figures.metrics.failed.any())
 
-    def open_parent(self) -> Run:
-        """A study that is started again goes on in its own run."""
-        record = json.loads((self.out / STUDY_RECORD).read_bytes()) if (self.out / STUDY_RECORD).is_file() else {}
-        begun = any(self.out.glob(f"{FOLDS}/*/{FOLD_RECORD}")) or (self.out / MODEL).exists()
-        if record and record["digest"] != self.version and begun:
-            raise UserError(
-                f"{self.out}: holds a study with other settings or data, and even one mended slide changes every "
-                "fold; choose another --out, or delete this one"
-            )
-        if not record and (taken := [name for name in (MODEL, *SHARED_NAMES) if (self.out / name).exists()]):
-            raise UserError(f"{self.out / taken[0]} is not of this study; move it away, or choose another --out")
-        name = self.plan.recipe.keys.get("run_name") or self.out.resolve().name
-        parent = Run.start(name, resume=record["mlflow_run"] if record.get("digest") == self.version else None)
-        write_text(self.out / STUDY_RECORD, json.dumps({"digest": self.version, "mlflow_run": parent.id}))
-        return parent
+    def files_written(self) -> list[str]:
+        """Return glob patterns for the study's own files. Each training claims its folder itself."""
+        models = [self.plan.task.name]
+        tables = [*SHARED_NAMES, PAIRED_SCORES, STUDY_PAGE, STUDY_RECORD, f"{FOLDS}/*/{SPLITS}"]
+        return [*tables, *evaluation_files(models), *review_files(models)]
 
-    def settings(self, name: str, tested: Sequence[SlideEntry], root: Path) -> Settings:
-        """Of one whole training, after its TumorNet's if it needs one. Sites are kept apart only between folds."""
-        plan, folder = self.plan, self.out / FOLDS / name
-        write_csv(folder / SPLITS, pd.DataFrame(plan.splits_without(tested).items(), columns=["patient", "split"]))
+    def inputs(self) -> list[Path]:
+        given_bundles = [self.plan.donor.root] if self.plan.donor else []
+        return [*inputs_of(self.plan.everyone), *bundle_parts(given_bundles)]
+
+    def start_parent_run(self) -> Run:
+        """Start the study's MLflow run, or resume it. A folder that holds other results is refused."""
+        record_file = self.out / STUDY_RECORD
+        record = json.loads(record_file.read_bytes()) if record_file.is_file() else {}
+        earlier_run = None
+        if not record:
+            for name in (MODEL, *SHARED_NAMES):
+                if (self.out / name).exists():
+                    raise UserError(f"{self.out / name} is not of this study", "move it away, or choose another --out")
+        elif record["digest"] == self.digest:
+            earlier_run = record["mlflow_run"]
+        elif any(self.out.glob(f"{FOLDS}/*/{FOLD_RECORD}")) or (self.out / MODEL).exists():
+            cause = "holds a study with other settings or data, and even one mended slide changes every fold"
+            raise UserError(cause, "choose another --out, or delete this one", self.out)
+
+        run_name = self.plan.recipe.keys.get("run_name") or self.out.resolve().name
+        run = Run.start(run_name, resume=earlier_run)
+        write_text(record_file, json.dumps({"digest": self.digest, "mlflow_run": run.id}))
+        return run
+
+    def fold_result(self, fold: Fold) -> FoldResult:
+        """Fit a model without the fold's patients and score them with it, unless an earlier start has done so."""
+        root = self.out / FOLDS / fold.name
+        receipt = Receipt(root / FOLD_RECORD)
+        if earlier := receipt.read(self.digest):
+            self.parent_run.adopt(earlier["mlflow_run"])
+            return earlier
+
+        say(f"\nFold {self.plan.all_folds.index(fold) + 1} of {len(self.plan.all_folds)}")
+        gc.collect()  # The last fold's networks may still be in memory.
+        with prepare(self.settings_for(fold.name, fold.tested, root), self.frozen_encoder) as training:
+            if training is None:
+                raise UserError("holds a model that is not of this study", "choose another --out", root)
+            self.frozen_encoder = training.frozen_encoder
+            rows = score_out_of_fold(fit(training).model, fold.tested, root / "results")
+            result = FoldResult(rows=rows, parameters=training.parameters, mlflow_run=training.progress.mlflow_run)
+            result = json.loads(json.dumps(result, default=str))  # As a later start will read it.
+            receipt.write(self.digest, result, files=[])
+            close_progress(root)
+        return result
+
+    def train_model_for_use(self, figures: Evaluation) -> None:
+        """Train and publish the model on all patients, with the study's figures on its card."""
+        say("\nThe model for use, on all patients")
+        gc.collect()
+        root = self.out / MODEL
+        train(self.settings_for("all", tested=[], root=root), figures.metrics, self.frozen_encoder)
+        self.parent_run.adopt(read_trained(root).mlflow_run)
+
+    def settings_for(self, name: str, tested: Sequence[SlideEntry], root: Path) -> Settings:
+        """Return the settings of a training into `root` without the `tested` patients.
+
+        If it needs a TumorNet, train that first, on the same splits.
+        """
+        plan = self.plan
+        folder = self.out / FOLDS / name
+        splits = pd.DataFrame(plan.splits_without(tested).items(), columns=["patient", "split"])
+        write_csv(folder / SPLITS, splits)
         keys = {
             "manifest": plan.manifest,
             "seed": plan.seed,
             "study_splits": folder / SPLITS,
-            "keep_sites_apart": False,
+            "keep_sites_apart": False,  # Sites are kept apart only between the study's folds.
+            "parent_run": self.parent_run.id,
         }
+        if plan.trains_tumornet:
+            train(plan.tumornet.settings(**keys, output_dir=folder / "tumornet", run_name=f"{name}-tumornet"))
+            keys["tumornet"] = folder / "tumornet"
+        return plan.recipe.settings(**keys, output_dir=root, run_name=name)
 
-        def of(recipe: Recipe, root: Path, run_name: str, **more: Any) -> Settings:
-            return recipe.settings(**keys, **more, output_dir=root, run_name=run_name, parent_run=self.parent.id)
-
-        if not plan.trains_tumornet:
-            return of(plan.recipe, root, name)
-        train(of(plan.tumornet, folder / "tumornet", f"{name}-tumornet"))
-        return of(plan.recipe, root, name, tumornet=folder / "tumornet")
-
-    def score(self, fold: Fold) -> dict[str, Any]:
-        """The rows of the fold's patients, and what scored them. Its weights are not kept."""
-        root = self.out / FOLDS / fold.name
-        receipt = Receipt(root / FOLD_RECORD)
-        if result := receipt.read(self.version):
-            self.parent.adopt(result["mlflow_run"])
-            return result
-        say(f"\nFold {self.plan.all_folds.index(fold) + 1} of {len(self.plan.all_folds)}")
-        with fitted(self.settings(fold.name, fold.tested, root)) as done:
-            if done is None:
-                raise UserError(f"{root}: holds a model that is not of this study; choose another --out")
-            model, results = done.model, root / "results"
-            model.caution = OUT_OF_FOLD
-            batch = Batch([model])
-            entries = [without_outlines(entry, model.finder) for entry in fold.tested]
-            with batch.writing(entries, results):
-                rows = batch.rows(entries)
-            if leaked := [row["slide_id"] for row in rows if row["seen"] in SEEN_SPLITS]:
-                raise UserError(f"{leaked[0]} is known to a bundle that this training builds on; leave that bundle out")
-            facts = {"rows": rows, "parameters": done.parameters, "mlflow_run": done.progress.mlflow_run}
-            receipt.write(self.version, result := json.loads(json.dumps(facts, default=str)), [])
-            discard_matching(root, [f"{name}/**/*" for name in WRITTEN_FOLDERS])
-            close_progress(root)
-        gc.collect()
-        return result
-
-    def write_results(self, results: Sequence[dict[str, Any]]) -> tuple[Evaluation, list[str]]:
-        plan, out, parameters = self.plan, self.out, results[0]["parameters"]
-        by_fold: dict[str, list[Row]] = {
-            fold.name: own["rows"] for fold, own in zip(plan.all_folds, results, strict=True)
-        }
-        rows = pooled_rows(plan, by_fold, f"{CROSSVAL}-{self.version[:8]}")
+    def write_results(self, results: Sequence[FoldResult]) -> tuple[Evaluation, list[str]]:
+        """Write the study's tables and its page. Return its figures, and the lines to print at the end."""
+        plan = self.plan
+        out = self.out
+        by_fold = {fold.name: result["rows"] for fold, result in zip(plan.all_folds, results, strict=True)}
+        rows = pooled_rows(plan, by_fold, version=f"{CROSSVAL}-{self.digest[:8]}")
         scores = study_scores(plan, rows, by_fold, out / FOLDS)
+
         entries = [replace(entry, split="") for entry in plan.entries]
-        figures = write_evaluation(out, scores, entries, LEVELS[not plan.task.outlined :])
-        caution = "" if plan.task.outlined else chance_caution(results_of(plan.task, figures))
-        write_tables(out, [row | {"caution": caution * (row["status"] == "ok")} for row in rows.values()])
+        if plan.task.outlined:
+            figures = write_evaluation(out, scores, entries, LEVELS)
+            caution = ""
+        else:
+            figures = write_evaluation(out, scores, entries, ("slide", "patient"))
+            caution = chance_caution(results_of(plan.task, figures))
+        write_tables(out, [row | {"caution": caution if row["status"] == Status.OK else ""} for row in rows.values()])
         write_csv(out / PAIRED_SCORES, nameless_scores(scores[0]))
-        tables = write_review(out, scores, self.questions)
+        review = write_review(out, scores, self.questions)
+
         design = Design(plan.folds, plan.repeats, plan.seed, plan.sites_apart, plan.trains_tumornet, self.label_source)
-        write_study(out, design, parameters, plan.everyone, scores[0], rows, figures, tables, self.questions, caution)
-        self.record(results, figures, design)
-        lines = [figures.summary(), *survival_lines(tables), *([f"Caution: {caution}"] if caution else [])]
+        parameters = results[0]["parameters"]
+        write_study(out, design, parameters, plan.everyone, scores[0], rows, figures, review, self.questions, caution)
+        self.record(results, figures)
+
+        lines = [figures.summary(), *survival_lines(review)]
+        if caution:
+            lines.append(f"Caution: {caution}")
         return figures, lines
 
-    def record(self, results: Sequence[dict[str, Any]], figures: Evaluation, design: Design) -> None:
-        """Survival and subgroups rest on clinical values, which MLflow does not receive."""
-        own = {
-            key: value for key, value in results[0]["parameters"].items() if key not in ("cohort_digest", "tumornet")
+    def record(self, results: Sequence[FoldResult], figures: Evaluation) -> None:
+        """Send the figures to MLflow. Survival and subgroups rest on clinical values, which it does not receive."""
+        plan = self.plan
+        run = self.parent_run
+        parameters = {
+            key: value for key, value in results[0]["parameters"].items() if key not in PARAMETERS_OF_ONE_FOLD
         }
-        own |= {"study_folds": design.folds, "repeats": design.repeats, "keep_sites_apart": design.sites_apart}
-        self.parent.log(params=own, tags={"model": self.plan.task.name, "study": self.version}, metrics=figures.flat())
+        parameters |= {"study_folds": plan.folds, "repeats": plan.repeats, "keep_sites_apart": plan.sites_apart}
+        run.log(params=parameters, tags={"model": plan.task.name, "study": self.digest}, metrics=figures.flat())
         for file in (*figures.files, self.out / PAIRED_SCORES):
-            self.parent.upload(file, RESULTS_ARTIFACT)
-        for fold, result in zip(self.plan.all_folds, results, strict=True):
-            Run(self.parent.client, result["mlflow_run"]).log(metrics=flat_metrics(figures.metrics, fold.name))
+            run.upload(file, RESULTS_ARTIFACT)
+        for fold, result in zip(plan.all_folds, results, strict=True):
+            Run(run.client, result["mlflow_run"]).log(metrics=flat_metrics(figures.metrics, fold.name))
+
+
+def score_out_of_fold(model: SlideModel, tested: Sequence[SlideEntry], results: Path) -> list[Row]:
+    """Predict a fold's slides into a results folder, and return their rows. The model must have seen none of them."""
+    model.caution = OUT_OF_FOLD
+    entries = [without_outlines(entry, model.finder) for entry in tested]
+    batch = Batch([model])
+    with batch.writing(entries, results):
+        rows = batch.rows(entries)
+    for row in rows:
+        if row["seen"] in SEEN_SPLITS:
+            cause = f"{row['slide_id']} is known to a bundle that this training builds on"
+            raise UserError(cause, "leave that bundle out")
+    return rows

@@ -9,14 +9,17 @@ from monai_apps.runtime import ranks
 
 
 class ShuffledBatches:
-    """Full batches, in an order that depends on the seed and the epoch alone."""
+    """A batch sampler of full batches, in an order that depends on the seed and the epoch alone."""
 
     def __init__(self, dataset: Sized, batch_size: int, seed: int, tiles_per_epoch: int | None = None) -> None:
         if batch_size % ranks.count():
-            raise UserError(f"a batch_size of {batch_size} cannot be shared by {ranks.count()} ranks; give a multiple")
-        self.tiles = len(dataset)
-        self.batch_size = min(batch_size, self.tiles - self.tiles % ranks.count())
-        self.steps = max(1, min(self.tiles, tiles_per_epoch or self.tiles) // self.batch_size)
+            cause = f"a batch_size of {batch_size} cannot be shared by {ranks.count()} ranks"
+            raise UserError(cause, "give a multiple")
+        self.tile_count = len(dataset)
+        largest_shared_batch = self.tile_count - self.tile_count % ranks.count()
+        self.batch_size = min(batch_size, largest_shared_batch)
+        tiles_in_epoch = min(self.tile_count, tiles_per_epoch or self.tile_count)
+        self.steps = max(1, tiles_in_epoch // self.batch_size)
         self.seed = seed
         self.epoch = 0
 
@@ -27,12 +30,16 @@ class ShuffledBatches:
         return self.steps
 
     def __iter__(self) -> Iterator[list[int]]:
-        order = np.random.default_rng([self.seed, self.epoch]).permutation(self.tiles)
-        for batch in order[: self.steps * self.batch_size].reshape(self.steps, -1):
+        order = np.random.default_rng([self.seed, self.epoch]).permutation(self.tile_count)
+        batches = order[: self.steps * self.batch_size].reshape(self.steps, -1)
+        for batch in batches:
             yield list(ranks.my_share(batch.tolist()))
 
 
 def ordered_batches(dataset: Sized, batch_size: int) -> list[list[int]]:
-    """Every tile exactly once. torch's DistributedSampler repeats some, which would bend the metrics."""
-    mine = ranks.my_share(range(len(dataset)))
-    return [list(mine[start : start + batch_size]) for start in range(0, len(mine), batch_size)]
+    """Return this rank's batches for validation. Over all ranks, every tile is in exactly one.
+
+    torch's DistributedSampler repeats some tiles, which would bend the metrics.
+    """
+    share = ranks.my_share(range(len(dataset)))
+    return [list(share[start : start + batch_size]) for start in range(0, len(share), batch_size)]

@@ -13,33 +13,44 @@ from monai_apps.runtime import ranks
 from monai_apps.tracking.runs import Run
 
 SECONDS_BETWEEN_EPOCHS = 5
+"""Epochs that follow one another more quickly are not all printed."""
 
 
 class WeightAverage(ModelEmaV3):
-    """timm's moving average of weights and batch-norm statistics, in `module`. A `decay` of 0 is none."""
+    """timm's moving average of weights and batch-norm statistics, which stands in `module`.
+
+    With a `decay` of 0 there is no average, and `module` is a copy of the network after each epoch.
+    """
 
     def __init__(self, network: nn.Module, decay: float) -> None:
         super().__init__(network, decay)
+        # As an attribute, the network would become a part of this module and of its state.
         self.step = lambda engine: self.update(network, engine.state.iteration)
 
     def get_decay(self, step: int | None = None) -> float:
-        """TensorFlow's warm-up, so that a short run does not end with its initial weights."""
-        return min(self.decay, (1 + (step or 0)) / (10 + (step or 0)))
+        """Return the decay with TensorFlow's warm-up, so that a short run does not end with its initial weights."""
+        step = step or 0
+        return min(self.decay, (1 + step) / (10 + step))
 
     def attach(self, engine: Engine) -> None:
-        engine.add_event_handler(Events.ITERATION_COMPLETED if self.decay else Events.EPOCH_COMPLETED, self.step)
+        event = Events.ITERATION_COMPLETED if self.decay else Events.EPOCH_COMPLETED
+        engine.add_event_handler(event, self.step)
 
 
 class ShareBatchNorm:
-    """Before validating, give every rank the first one's batch-norm statistics: those are the ones saved."""
+    """A handler that gives every rank the first one's batch-norm statistics before validating: those are saved."""
 
-    def attach(self, engine: Any) -> None:
+    def attach(self, engine: Engine) -> None:
         if ranks.count() > 1:
-            engine.add_event_handler(Events.STARTED, lambda: [dist.broadcast(b, 0) for b in engine.network.buffers()])
+            engine.add_event_handler(Events.STARTED, self.broadcast)
+
+    def broadcast(self, engine: Any) -> None:
+        for buffer in engine.network.buffers():
+            dist.broadcast(buffer, src=0)
 
 
 class Curves:
-    """Each epoch's loss and validation metrics: printed, sent to MLflow, and kept for `eval/`."""
+    """A handler that prints each epoch's loss and validation metrics, sends them to MLflow and keeps them."""
 
     def __init__(self, validator: Engine, run: Run | None, stage: str = "tile", fold: int | None = None) -> None:
         self.validator = validator
@@ -47,6 +58,7 @@ class Curves:
         self.stage = stage
         self.fold = fold
         self.rows: list[dict[str, Any]] = []
+        self.learning_rate = 0.0
         self.last_line = time.monotonic()
 
     def attach(self, engine: Engine) -> None:
@@ -55,35 +67,42 @@ class Curves:
         engine.add_event_handler(Events.EPOCH_COMPLETED, self.record)
 
     def note_learning_rate(self, engine: Any) -> None:
+        """Note it as the epoch starts, since the scheduler has changed it by the end."""
         self.learning_rate = float(engine.optimizer.param_groups[0]["lr"])
 
     def show(self, engine: Engine, text: str) -> None:
+        """Print a line about the current epoch."""
         if ranks.is_writer():
             where = "" if self.fold is None else f"Fold {self.fold}, {self.stage} stage, "
             say(f"{where}epoch {engine.state.epoch} of {engine.state.max_epochs}: {text}")
         self.last_line = time.monotonic()
 
     def show_step(self, engine: Any) -> None:
+        """Print a line now and then, so that a long epoch is not silent."""
         if time.monotonic() - self.last_line > SECONDS_BETWEEN_LINES:
             self.show(engine, f"step {len(engine.losses)} of {engine.state.epoch_length}")
 
     def record(self, engine: Engine) -> None:
-        key = "val_f1" if "val_f1" in self.validator.state.metrics else "val_auc"
+        """Keep, send and print the figures of the epoch that has ended."""
+        epoch = engine.state.epoch
+        validation = self.validator.state.metrics
+        metric = "f1" if "val_f1" in validation else "auc"
+        train_loss = sum(ranks.from_all(engine.state.metrics["train_loss"])) / ranks.count()
+        score = validation[f"val_{metric}"]
         values = {
-            "train_loss": sum(ranks.from_all(engine.state.metrics["train_loss"])) / ranks.count(),
-            "val_loss": self.validator.state.metrics["val_loss"],
-            key: self.validator.state.metrics[key],
+            "train_loss": train_loss,
+            "val_loss": validation["val_loss"],
+            f"val_{metric}": score,
             "learning_rate": self.learning_rate,
         }
-        epoch = engine.state.epoch
-        self.rows.append({"fold": self.fold, "stage": self.stage, "epoch": epoch, "step": engine.state.iteration})
-        self.rows[-1] |= values
+        position = {"fold": self.fold, "stage": self.stage, "epoch": epoch, "step": engine.state.iteration}
+        self.rows.append(position | values)
         if self.run:
             prefix = "" if self.stage == "tile" else f"{self.stage}_"
-            self.run.log(metrics={prefix + key: value for key, value in values.items()}, step=epoch)
+            self.run.log(metrics={prefix + name: value for name, value in values.items()}, step=epoch)
         is_last = epoch == engine.state.max_epochs or engine.should_terminate
         if is_last or time.monotonic() - self.last_line > SECONDS_BETWEEN_EPOCHS:
-            self.show(engine, f"loss {values['train_loss']:.3f}, validation {key[4:].upper()} {values[key]:.3f}")
+            self.show(engine, f"loss {train_loss:.3f}, validation {metric.upper()} {score:.3f}")
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self.rows}

@@ -1,131 +1,114 @@
-"""`eval/`: the stored bundle, run on held-out slides exactly as `melapath predict` would run it."""
+"""Which slides a training holds out, and a model's answers for them as scores and as tables.
+
+Calibration, the evaluation, `melapath calibrate` and `melapath fuse` share this.
+"""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from monai_apps.base.errors import SlideError
 from monai_apps.base.progress import track
-from monai_apps.bundle.trained import SUMMARY, caution_of, read_summary
 from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.cohort.seen import Seen
-from monai_apps.evaluation.pairing import PAIRED_SCORES, nameless_scores
-from monai_apps.evaluation.scores import LEVELS, Scores, cohort_scores
-from monai_apps.output.files import write_csv
+from monai_apps.evaluation.scores import Scores, cohort_scores
 from monai_apps.pipeline.model import SlideModel
-from monai_apps.reports.cohort.evaluation import Evaluation, write_evaluation
-from monai_apps.reports.cohort.model_card import write_summary
-from monai_apps.reports.slide.writers import WriteDicom
 from monai_apps.results.prediction import Prediction
-from monai_apps.results.tables import SlideFolder, write_tables
+from monai_apps.results.tables import write_tables
 from monai_apps.runtime import ranks
 from monai_apps.tasks.task import Task
 from monai_apps.training.tiles import CohortTiles
 
-BY_OUTLINES = "outlines"
-Work = Sequence[tuple[SlideEntry, int | None]]
-"""Slides, each with the fold that held it out, or with None for the whole model."""
+UNFITTED_SPLITS = ("calibration", "test")
+"""The splits that no fold of an ensemble trains or validates on."""
+
 Answers = Mapping[str, Prediction]
+"""By slide id."""
+
+
+class HeldOutSlide(NamedTuple):
+    """A slide, and the fold of an ensemble that held it out. With None, the whole model scores it."""
+
+    entry: SlideEntry
+    fold: int | None
+
+
+def held_out_slides(tiles: CohortTiles) -> list[HeldOutSlide]:
+    """Return each fold's validation slides, and then the calibration and test slides."""
+    cohort = tiles.cohort
+    entries = [without_outlines(entry, cohort.tumornet) for entry in tiles.used_entries]
+    slides = []
+    for fold in cohort.fits:
+        validated = [entry for entry in entries if cohort.role(entry, fold) == "val"]
+        slides += [HeldOutSlide(replace(entry, split="val"), fold) for entry in validated]
+    slides += [HeldOutSlide(entry, fold=None) for entry in entries if entry.split in UNFITTED_SPLITS]
+    return slides
 
 
 def without_outlines(entry: SlideEntry, has_tumornet: object) -> SlideEntry:
-    """Without its outlines, if TumorNet can stand in for them."""
+    """Return the slide as a hospital would have it: with no outlines, if a TumorNet can stand in for them."""
     return replace(entry, annotation=None) if has_tumornet else entry
 
 
-def held_out(tiles: CohortTiles) -> Work:
-    cohort, entries = tiles.cohort, [without_outlines(entry, tiles.cohort.tumornet) for entry in tiles.used_entries]
-    pairs = ((entry, fold) for fold in cohort.fits for entry in entries)
-    validated = [(replace(entry, split="val"), fold) for entry, fold in pairs if cohort.role(entry, fold) == "val"]
-    return [*validated, *((entry, None) for entry in entries if entry.split in ("calibration", "test"))]
-
-
-def predict_all(model: SlideModel, work: Work, what: str) -> dict[str, Prediction]:
-    def predict(entry: SlideEntry, fold: int | None) -> Prediction:
+def predict_all(
+    model: SlideModel, slides: Sequence[tuple[SlideEntry, int | None]], activity: str
+) -> dict[str, Prediction]:
+    """Score each slide with the fold that stands beside it. The ranks share the work, and each gets every answer."""
+    share = ranks.my_share(slides)
+    answers = []
+    for entry, fold in track(share, len(share), activity):
         answer = model.only(fold).predict(entry)
-        return replace(answer, scores=answer.scores.pooled()) if answer.scores and pools(model, entry) else answer
+        if answer.scores and pools_tiles(model, entry):
+            answer = replace(answer, scores=answer.scores.pooled())
+        answers.append(answer)
+    return {answer.slide_id: answer for answer in ranks.rejoin(answers)}
 
-    mine = ranks.my_share(work)
-    answers = ranks.rejoin([predict(*one) for one in track(mine, len(mine), what)])
-    return {answer.slide_id: answer for answer in answers}
 
+def pools_tiles(model: SlideModel, entry: SlideEntry) -> bool:
+    """Return whether only the slide's pooled score is kept, and not that of each tile.
 
-def pools(model: SlideModel, entry: SlideEntry) -> bool:
-    """A slide's label is no truth for a tile of any tissue, and imported tiles may be too many to keep."""
+    A slide's label is no truth for a tile of any tissue, and imported tiles may be too many to keep.
+    """
     return model.takes_features(entry) or model.on_tissue
+
+
+def recalibrate_answers(answers: Answers, model: SlideModel) -> dict[str, Prediction]:
+    """Return answers that were given before calibration as the calibrated model would give them."""
+    recalibrated = {}
+    for slide_id, answer in answers.items():
+        probabilities = None if answer.score is None else model.rule.probabilities(answer.score)
+        recalibrated[slide_id] = replace(answer, rule=model.rule, probabilities=probabilities)
+    return recalibrated
 
 
 def labelled_scores(
     task: Task, scored: Sequence[tuple[SlideEntry, np.ndarray | None]]
 ) -> tuple[pd.DataFrame, np.ndarray]:
-    """Those slides that have a score, as `fit_rule` takes them."""
-    called = [(entry, score) for entry, score in scored if score is not None]
-    slides = pd.DataFrame([(entry.patient, entry.label(task)) for entry, _ in called], columns=["patient", "label"])
-    return slides, np.reshape([score for _, score in called], (-1, len(task.classes)))
+    """Return the patients and labels of the slides that have a score, and those scores, as `fit_rule` takes them."""
+    labels = []
+    scores = []
+    for entry, score in scored:
+        if score is not None:
+            labels.append((entry.patient, entry.label(task)))
+            scores.append(score)
+    return pd.DataFrame(labels, columns=["patient", "label"]), np.reshape(scores, (-1, len(task.classes)))
 
 
 def as_scores(entries: Sequence[SlideEntry], answers: Answers, with_tiles: bool = True) -> list[Scores]:
-    rows = {name: one.row() for name, one in answers.items()}
-    tiles = {name: one.scores for name, one in answers.items() if one.scores and with_tiles}
-    return cohort_scores(answers[entries[0].slide_id].task, entries, rows, tiles)
+    """Return the answers as the evaluation takes them: the whole model's scores, and then those of each variant."""
+    task = answers[entries[0].slide_id].task
+    rows = {slide_id: answer.row() for slide_id, answer in answers.items()}
+    tiles = {slide_id: answer.scores for slide_id, answer in answers.items() if answer.scores and with_tiles}
+    return cohort_scores(task, entries, rows, tiles)
 
 
 def write_answers(out: Path, entries: Sequence[SlideEntry], answers: Answers, seen: Seen, **cells: Any) -> None:
-    rows = [replace(answers[entry.slide_id], **cells).row() for entry in entries]
-    about = [{"patient": entry.patient, "seen": seen.verdict(entry), "split": entry.split} for entry in entries]
-    write_tables(out, [row | own for row, own in zip(rows, about, strict=True)])
-
-
-def evaluate_held_out(
-    model: SlideModel,
-    tiles: CohortTiles,
-    calibrating: Answers,
-    parameters: dict[str, Any],
-    splits: pd.DataFrame,
-    crossval: pd.DataFrame | None = None,
-) -> Evaluation | None:
-    """Returns the figures to the rank that writes. The slides that were `calibrating` are not scored again.
-
-    `crossval` is the metrics of the study that this model ends, which its card and its reports then give.
-    """
-    root, work, rule, figures = model.root, held_out(tiles), model.rule, None
-    answers = predict_all(model, [one for one in work if one[0].slide_id not in calibrating], "Evaluating")
-    for name, one in calibrating.items():
-        probabilities = None if one.score is None else rule.probabilities(one.score)
-        answers[name] = replace(one, rule=rule, probabilities=probabilities)
-    groups = {root / "eval": ([entry for entry, _ in work], answers)}
-    tested = [entry for entry in tiles.used_entries if entry.split in ("calibration", "test") and entry.annotation]
-    if tested and model.finder:
-        groups[root / "eval" / BY_OUTLINES] = (
-            tested,
-            predict_all(model, [(entry, None) for entry in tested], "Outlines"),
-        )
-    if ranks.is_writer():
-        scores, *others = [as_scores(*group) for group in groups.values()]
-        write_csv(root / "eval" / PAIRED_SCORES, nameless_scores(scores[0]))
-        scores += [replace(own[0], variant=BY_OUTLINES) for own in others]
-        levels = LEVELS[any(pools(model, entry) for entry, _ in work) :]
-        figures = write_evaluation(root / "eval", scores, tiles.entries_with_sites, levels)
-        figures = replace(figures, metrics=pd.concat([crossval, figures.metrics], ignore_index=True))
-        write_summary(root / SUMMARY, model.task, parameters, splits, figures)
-    ranks.wait_for_all()
-    # Only now is it known what must stand beside each call.
-    cells: dict[str, Any] = {"caution": caution_of(model.trained, read_summary(root)), "version": model.version}
-    seen, writers = Seen.by([root]), [one for one in model.writers if not isinstance(one, WriteDicom)]
-    fold_of = {entry.slide_id: fold for entry, fold in work}
-    for out, (entries, own) in groups.items():
-        for entry in ranks.my_share([entry for entry in entries if entry.has_pixels]):
-            with suppress(SlideError):  # Its row says so.
-                answer, survey = own[entry.slide_id], entry.survey()
-                if pools(model, entry):
-                    answer = model.only(fold_of.get(entry.slide_id)).predict(entry, survey)
-                SlideFolder(out, entry.slide_id, model.name).write(replace(answer, **cells), survey, "", writers)
-        if ranks.is_writer():
-            write_answers(out, entries, own, seen, **cells)
-    ranks.wait_for_all()
-    return figures
+    """Write the tables of slides and of patients, with each slide's split. `cells` replace fields of every answer."""
+    rows = []
+    for entry in entries:
+        row = replace(answers[entry.slide_id], **cells).row()
+        rows.append(row | {"patient": entry.patient, "seen": seen.verdict(entry), "split": entry.split})
+    write_tables(out, rows)

@@ -12,25 +12,38 @@ from monai_apps.bundle.trained import caution_of, read_summary, read_trained
 from monai_apps.evaluation.metrics import as_written
 from monai_apps.evaluation.pairing import PAIRED_SCORES
 from monai_apps.output.files import write_csv
-from monai_apps.reports.cohort.evaluation import Evaluation
+from monai_apps.reports.cohort.evaluation import Evaluation, flat_metrics
 from monai_apps.reports.cohort.model_card import write_model_card
 from monai_apps.reports.plots import plot_learning_curves
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
 from monai_apps.training.folder import Progress
+from monai_apps.training.prepare import Training
+
+
+def record_training(training: Training, figures: Evaluation) -> None:
+    """Record the curves, each fold's metrics and the bundle. Only the rank that writes calls this."""
+    assert training.run
+    record_curves(training.root, training.progress, training.run)
+    without_study = figures.metrics.query("split != 'crossval'")  # A study has folds of the same names.
+    for fold, fold_run in training.fold_runs.items():
+        fold_run.log(metrics=flat_metrics(without_study, f"fold{fold}"))
+    record_bundle(training.root, training.run, training.parameters, training.splits, figures)
 
 
 def record_bundle(root: Path, run: Run, settings: Mapping[str, Any], splits: pd.DataFrame, figures: Evaluation) -> None:
+    """Write the model card, and send the figures and the bundle to MLflow."""
     trained = read_trained(root)
-    write_model_card(
-        root / "docs/README.md", trained, settings, splits, figures, caution_of(trained, read_summary(root))
-    )
+    caution = caution_of(trained, read_summary(root))
+    write_model_card(root / "docs/README.md", trained, settings, splits, figures, caution)
+
     run.log(metrics=figures.flat())
+    # A fusion's categories are clinical values, which MLflow does not receive.
+    hides_sites = trained.fusion is not None and "site" in trained.fusion.categories
     for file in (*figures.files, root / "eval" / PAIRED_SCORES):
-        if file.name == "metrics.csv" and trained.fusion and "site" in trained.fusion.categories:
-            unsited = as_written(figures.metrics[figures.metrics.site == ""]).to_csv(
-                index=False
-            )  # Sites are its categories.
-            run.send(partial(run.client.log_text, run.id, unsited, f"{RESULTS_ARTIFACT}/{file.name}"))
+        if file.name == "metrics.csv" and hides_sites:
+            over_all_sites = figures.metrics[figures.metrics.site == ""]
+            text = as_written(over_all_sites).to_csv(index=False)
+            run.send(partial(run.client.log_text, run.id, text, f"{RESULTS_ARTIFACT}/{file.name}"))
         else:
             run.upload(file, RESULTS_ARTIFACT)
     for name, content in shareable_files(root):
@@ -38,17 +51,24 @@ def record_bundle(root: Path, run: Run, settings: Mapping[str, Any], splits: pd.
 
 
 def record_curves(root: Path, progress: Progress, run: Run) -> None:
-    trained, table, plot = read_trained(root), root / "eval/curves.csv", root / "eval/learning_curves.png"
-    curves = pd.DataFrame([row for fitted in progress.fitted.values() for row in fitted["curves"]])
+    """Write the learning curves as a table and as a plot, and send both to MLflow."""
+    trained = read_trained(root)
+    curves = pd.DataFrame([row for fold in progress.fitted.values() for row in fold["curves"]])
+    table = root / "eval/curves.csv"
+    plot = root / "eval/learning_curves.png"
     write_csv(table, curves.astype({"fold": "Int64"}))
     plot_learning_curves(plot, curves, trained.model, trained.note)
-    for file in (table, plot):
-        run.upload(file, RESULTS_ARTIFACT)
+    run.upload(table, RESULTS_ARTIFACT)
+    run.upload(plot, RESULTS_ARTIFACT)
 
 
 def closing_words(root: Path, figures: Evaluation, apart: Collection[str]) -> str:
-    """A finished bundle's figures, with what its calls promise."""
+    """Return a finished bundle's figures, with what its calls promise. The splits `apart` are shown as no test."""
     trained = read_trained(root)
-    notes = {"Calls": trained.calibration and trained.calibration.guarantee}
-    notes |= {"Caution": caution_of(trained, read_summary(root)), "Trained bundle": str(root)}
-    return "\n".join([figures.summary(apart), *(f"{name}: {text}" for name, text in notes.items() if text)])
+    lines = [figures.summary(apart)]
+    if trained.calibration and trained.calibration.guarantee:
+        lines.append(f"Calls: {trained.calibration.guarantee}")
+    if caution := caution_of(trained, read_summary(root)):
+        lines.append(f"Caution: {caution}")
+    lines.append(f"Trained bundle: {root}")
+    return "\n".join(lines)

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from ignite.engine import Events
+from ignite.engine import Engine, Events
 from monai.data import list_data_collate
 from monai.inferers import SimpleInferer
 from torch import nn
@@ -23,76 +23,123 @@ from monai_apps.training.tiles import CohortTiles
 from monai_apps.training.validation import KeepBest
 
 
+class StageResult(NamedTuple):
+    """A row of the curves for each epoch, and the validation metrics of the epoch that was kept."""
+
+    curves: list[dict[str, Any]]
+    best_metrics: dict[str, float]
+
+
 @dataclass
 class Stage:
-    """`weights` is `model` or `head`: what the evaluator's network is in the trained bundle."""
+    """A MONAI trainer with its evaluator, as an item of `stages` in train.yaml."""
 
     network: nn.Module
+    """The network that is trained. The evaluator's may be another, such as an average of its weights."""
     weights: str
+    """What the evaluator's network is in the trained bundle: `model` or `head`."""
     trainer: Any
     evaluator: Any
     name: str = "tile"
     patience: int | None = None
     keep_last: bool = False
-    """The last epoch's weights, and not the best one's, so that validation scores owe nothing to a choice."""
+    """Keep the last epoch's weights, and not the best one's, so that validation scores owe nothing to a choice."""
     saved: Mapping[str, Any] = field(default_factory=dict)
     """What else must be saved for a run to resume exactly."""
 
-    def run(self, checkpoint: Path, kept: Path, run: Run | None, fold: int | None) -> tuple[list[dict], dict]:
-        """Returns each epoch's curves, and the best epoch's metrics."""
-        trainer, network = self.trainer, self.evaluator.network
-        best, curves = (
-            KeepBest(self.evaluator, self.patience, self.keep_last),
-            Curves(self.evaluator, run, self.name, fold),
-        )
-        parts = {"network": self.network, "validated": network, "optimizer": trainer.optimizer, **self.saved}
-        parts |= {"best": best, "curves": curves} | ({"scaler": trainer.scaler} if trainer.scaler else {})
+    def run(self, checkpoint: Path, kept: Path, run: Run | None, fold: int | None) -> StageResult:
+        """Train, going on from `checkpoint` if it exists, and write the best weights to `kept`."""
+        best = KeepBest(self.evaluator, self.patience, self.keep_last)
+        curves = Curves(self.evaluator, run, self.name, fold)
+        stateful = {
+            "network": self.network,
+            "validated": self.evaluator.network,
+            "optimizer": self.trainer.optimizer,
+            **self.saved,
+            "best": best,
+            "curves": curves,
+        }
+        if self.trainer.scaler:
+            stateful["scaler"] = self.trainer.scaler
 
-        def save() -> None:
-            position = (trainer.state.epoch, trainer.state.iteration, bool(trainer.should_terminate))
-            if ranks.is_writer():
-                save_tensors({name: part.state_dict() for name, part in parts.items()} | {"at": position}, checkpoint)
+        best.attach(self.trainer)
+        curves.attach(self.trainer)
+        Checkpoint(checkpoint, stateful).attach(self.trainer)  # Last, so that it saves what the others did.
+        self.trainer.run()
 
-        def resume() -> None:
-            saved = torch.load(checkpoint, map_location="cpu", weights_only=True)
-            for name in parts.keys() & saved.keys():
-                parts[name].load_state_dict(saved[name])
-            trainer.state.epoch, trainer.state.iteration, stopped = saved["at"]
-            say(f"Resuming after epoch {trainer.state.epoch}")
-            if stopped:
-                trainer.terminate()
-
-        best.attach(trainer)
-        curves.attach(trainer)
-        trainer.add_event_handler(Events.EPOCH_COMPLETED, save)
-        if checkpoint.is_file():
-            trainer.add_event_handler(Events.STARTED, resume)
-        trainer.run()
-        for own in (network, self.network):  # The next stage builds on these.
-            own.load_state_dict(best.weights)
+        # The next stage builds on both networks.
+        self.evaluator.network.load_state_dict(best.weights)
+        self.network.load_state_dict(best.weights)
         if ranks.is_writer():
             save_tensors(best.weights, kept)
-        return curves.rows, best.metrics
+        return StageResult(curves.rows, best.metrics)
 
     @torch.no_grad()
     def require_same_path(self, config: Config, tiles: CohortTiles) -> None:
         """Refuse if the trained bundle's `config` would not give a tile what validation gives it."""
-        evaluator, network = self.evaluator, self.evaluator.network.eval()
+        self.evaluator.network.eval()
         if self.weights == "head":
-            same = type(evaluator.inferer) is SimpleInferer
+            is_same = type(self.evaluator.inferer) is SimpleInferer
         else:
-            ours = {"network": network, "device": evaluator.state.device, "plain": True, "head_def": None}
-            encoder, dataset = Parts(config | ours)["encoder"], evaluator.data_loader.dataset
-            rows = (0, len(dataset) - 1)
-            theirs = evaluator.prepare_batch(list_data_collate([dataset[row] for row in rows]), encoder.device)[0]
-            pixels = torch.stack([tiles.load(dataset.data[row])["image"] for row in rows])
-            inputs = encoder.prepare(pixels.to(encoder.device))
-            pairs = [(inputs, theirs), (encoder.outputs(network, theirs)[0], evaluator.inferer(theirs, network))]
-            if (outputs := pairs[1][1].shape[1]) != len(tiles.cohort.task.classes):
-                raise UserError(f"network_def has {outputs} outputs; give it one for each class, which @outputs counts")
-            same = all(one.shape == other.shape and torch.allclose(one, other, 1e-3, 1e-4) for one, other in pairs)
-        if not same:
+            is_same = self.scores_tiles_as(config, tiles)
+        if not is_same:
             raise UserError(
-                "validation has a step that the trained bundle cannot repeat; change tiles through preprocessing or "
-                "train#dataset#transform, and only a tile network's inferer, through validate#inferer"
+                "validation has a step that the trained bundle cannot repeat",
+                "change tiles through preprocessing or train#dataset#transform, "
+                "and only a tile network's inferer, through validate#inferer",
             )
+
+    def scores_tiles_as(self, config: Config, tiles: CohortTiles) -> bool:
+        """Return whether validation and the encoder of `config` agree on two tiles, before and after the network."""
+        evaluator = self.evaluator
+        network = evaluator.network
+        overrides = {"network": network, "device": evaluator.state.device, "plain": True, "head_def": None}
+        encoder = Parts(config | overrides)["encoder"]
+        dataset = evaluator.data_loader.dataset
+        rows = (0, len(dataset) - 1)
+
+        batch = list_data_collate([dataset[row] for row in rows])
+        validation_inputs = evaluator.prepare_batch(batch, encoder.device)[0]
+        pixels = torch.stack([tiles.load(dataset.data[row])["image"] for row in rows])
+        bundle_inputs = encoder.prepare(pixels.to(encoder.device))
+
+        bundle_logits = encoder.outputs(network, validation_inputs)[0]
+        validation_logits = evaluator.inferer(validation_inputs, network)
+        outputs = validation_logits.shape[1]
+        if outputs != len(tiles.cohort.task.classes):
+            raise UserError(f"network_def has {outputs} outputs", "give it one for each class, which @outputs counts")
+        return are_close(bundle_inputs, validation_inputs) and are_close(bundle_logits, validation_logits)
+
+
+def are_close(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second, rtol=1e-3, atol=1e-4)
+
+
+@dataclass
+class Checkpoint:
+    """A handler that saves a trainer's state after each epoch, and resumes from that file if it exists."""
+
+    file: Path
+    stateful: Mapping[str, Any]
+    """The objects to save, each of which has `state_dict` and `load_state_dict`."""
+
+    def attach(self, trainer: Engine) -> None:
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, self.save)
+        if self.file.is_file():
+            trainer.add_event_handler(Events.STARTED, self.resume)
+
+    def save(self, trainer: Engine) -> None:
+        if not ranks.is_writer():
+            return
+        state = {name: part.state_dict() for name, part in self.stateful.items()}
+        state["at"] = (trainer.state.epoch, trainer.state.iteration, bool(trainer.should_terminate))
+        save_tensors(state, self.file)
+
+    def resume(self, trainer: Engine) -> None:
+        state = torch.load(self.file, map_location="cpu", weights_only=True)
+        for name in self.stateful.keys() & state.keys():
+            self.stateful[name].load_state_dict(state[name])
+        trainer.state.epoch, trainer.state.iteration, had_stopped = state["at"]
+        say(f"Resuming after epoch {trainer.state.epoch}")
+        if had_stopped:
+            trainer.terminate()

@@ -111,17 +111,17 @@ def test_no_signal_is_said_to_be_chance_and_mostly_declined(melapath, tmp_path):
 
 
 def test_it_resumes_to_the_same_result_and_compares(melapath, study, bags, tmp_path, monkeypatch):
-    words, fitted, begun = ["crossval", bags, *NRAS, *SHORT], crossval.fitted, []
+    words, prepare, begun = ["crossval", bags, *NRAS, *SHORT], crossval.prepare, []
     melapath(*words, "--out", tmp_path / "whole")
 
-    def stopping(settings):
+    def stopping(settings, frozen_encoder):
         if len(begun) == 1:
             begun.append(None)
             raise KeyboardInterrupt
         begun.append(settings.config["run_name"])
-        return fitted(settings)
+        return prepare(settings, frozen_encoder)
 
-    monkeypatch.setattr(crossval, "fitted", stopping)
+    monkeypatch.setattr(crossval, "prepare", stopping)
     assert melapath(*words, "--out", tmp_path / "broken").status != 0
     assert melapath(*words, "--out", tmp_path / "broken").status == 0
     moved = shutil.move(tmp_path / "broken", tmp_path / "moved")

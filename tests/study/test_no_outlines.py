@@ -1,5 +1,7 @@
 """From slides with no outlines to a packaged model, and to files of features."""
 
+from pathlib import Path
+
 import h5py
 import numpy as np
 import pandas as pd
@@ -11,6 +13,8 @@ from PIL import Image
 import monai_apps
 from builders import glass, write_slide
 from dicom_builder import write_dicom_slide
+from monai_apps.bundle.trained import SHAREABLE_FOLDERS
+from monai_apps.networks import FrozenEncoder
 from monai_apps.runtime.encoder import TileEncoder
 
 pytestmark = pytest.mark.usefixtures("small_pictures")
@@ -35,11 +39,38 @@ def encoded(monkeypatch):
     return counts
 
 
-def test_a_study_needs_no_outlines_and_encodes_each_tile_once(melapath, unoutlined, encoded, pixels, tmp_path):
+@pytest.fixture
+def encoders(monkeypatch):
+    """Every frozen encoder that is built, whether from its source or from a bundle."""
+    built, init = [], FrozenEncoder.__init__
+    monkeypatch.setattr(
+        FrozenEncoder, "__init__", lambda self, *own, **more: built.append(1) or init(self, *own, **more)
+    )
+    return built
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """Every file that is written, even if it is removed again."""
+    files, replace = [], Path.replace
+    monkeypatch.setattr(Path, "replace", lambda self, to: files.append(Path(to)) or replace(self, to))
+    return files
+
+
+def test_a_study_needs_no_outlines_and_loads_writes_and_encodes_once(
+    melapath, unoutlined, encoded, encoders, written, pixels, tmp_path
+):
     out, cache = tmp_path / "study", f"feature_cache={tmp_path / 'cache'}"
     assert (
         melapath("crossval", unoutlined, "--target", "braf", "--folds", 2, *KEYS, "--set", cache, "--out", out).status
         == 0
+    )
+    in_folds = [file.relative_to(out / "folds") for file in written if file.is_relative_to(out / "folds")]
+    assert in_folds and not [file for file in in_folds if file.parts[1] in SHAREABLE_FOLDERS]
+    assert {file.name.partition("-")[0] for file in in_folds if file.suffix == ".pt"} == {"tile", "best_head"}
+    assert (len(encoders), [file for file in written if file.name == "model.pt"]) == (
+        1,
+        [out / "model/models/model.pt"],
     )
     rows = pd.read_csv(out / "predictions.csv")
     assert (sum(encoded), set(rows.tumor_from)) == (rows.tiles.sum(), {"tissue"})
