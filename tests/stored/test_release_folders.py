@@ -1,63 +1,47 @@
-"""Folders that release 0.1.0 wrote, by its own code from the history. It kept no ledger."""
+"""Folders that release 0.1.0 wrote, as `make_release_folders.py` stored them. It kept no ledger."""
 
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
+import tarfile
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from mlflow.entities import Metric, Param, RunTag
+from stored.make_release_folders import ARCHIVE, COMMANDS, TRAINING
 
-from builders import feature, rectangle, snapshot, write_qupath
+from builders import rectangle, snapshot
 from monai_apps.cohort.inputs import gather_entries
 from monai_apps.output.release_files import written_by_release
+from monai_apps.tracking.runs import Run
 from monai_apps.viewer.batch import ViewedBatch
 from monai_apps.viewer.server import Viewer
 
-RELEASE = "c4bb78b"
-STORED = Path(__file__).with_name("format1")
-BAP1, TUMORNET = str(STORED / "bap1"), str(STORED / "bap1/models/tumornet")
-COMMANDS = {
-    "predict": ["two.csv", "--model", TUMORNET, "--model", BAP1],
-    "tiles": ["two.csv", "--save"],
-    "evaluate": ["predict/predictions.csv", "--manifest", "two.csv"],
-    "explain": ["a.tif", "--model", BAP1, "--tiles", "1", "--steps", "2", "--samples", "1"],
-    "nuclei": ["two.csv"],
-    "overlap": ["two.csv", "--model", BAP1],
-    "package": ["--model", BAP1, "--no-image"],
-}
-TRAINING = {"folds": 2, "epochs": 1, "region_epochs": 2}
-SCRIPT = """
-import json, sys
-from monai_apps.cli.main import app
-from monai_apps.deploy.requirements import UNPINNED
-UNPINNED.add("openvino-telemetry")  # It reads today's dependencies.
-for name, words in json.loads(sys.argv[1]).items():
-    assert not app([name, *words, "--out", name], standalone_mode=False), name
-from monai_apps.training.launch import train
-train("bap1", ["quick"], json.loads(sys.argv[2]))
-"""
+BAP1, TUMORNET = "model", "model/models/tumornet"
 
 
 @pytest.fixture(scope="module")
-def written(tmp_path_factory, tiny):
-    code, folder = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("written")
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=STORED.parents[2], capture_output=True, check=False)
-    if archive.returncode:
-        pytest.skip(f"this checkout's history lacks the release, {RELEASE}")
-    subprocess.run(["tar", "x"], input=archive.stdout, cwd=code, check=True)
-    (folder / "a.tif").write_bytes((STORED / "slide.tif").read_bytes())
-    (folder / "b.tif").write_bytes((STORED / "slide.tif").read_bytes() + b"\0")
-    write_qupath(folder / "ihc.json", feature(rectangle(0, 0, 1200, 300), name="BAP1"))
-    (folder / "two.csv").write_text("slide,patient,bap1,ihc_annotation\na.tif,A,lost,ihc.json\nb.tif,B,retained,\n")
-    training = tiny | TRAINING | {"output_dir": str(folder.with_name("release-bap1")), "run_name": "release"}
-    command = [sys.executable, "-c", SCRIPT, json.dumps(COMMANDS), json.dumps(training, default=str)]
-    subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(code)}, check=True)
+def written(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("written")
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(folder, filter="data")
     assert not list(folder.rglob(".melapath.written"))
     return folder
+
+
+def log_the_releases_run(folder):
+    """Put the run of the stored training into this session's MLflow, as the release logged it."""
+    run = Run.start("release")
+    logged = json.loads((folder / "run.json").read_bytes())
+    run.client.log_batch(
+        run.id,
+        metrics=[Metric(key, value, 0, 0) for key, value in logged["metrics"].items()],
+        params=[Param(key, value) for key, value in logged["params"].items()],
+        tags=[RunTag(key, value) for key, value in logged["tags"].items()],
+    )
+    run.client.log_artifacts(run.id, folder / "artifacts")
+    run.end("FINISHED")
 
 
 @pytest.fixture
@@ -66,7 +50,8 @@ def folder(written, tmp_path, monkeypatch):
     return Path.cwd()
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+# These two cannot be run into their old folders: a manifest is the user's, and an old training is not trained again.
+@pytest.mark.parametrize("name", [name for name in COMMANDS if name not in ("manifest", "experiment")])
 def test_each_command_knows_its_folder_and_a_stranger_in_it(melapath, folder, name):
     files = [folder / name / file for file in snapshot(folder / name) if file.name != ".melapath.lock"]
     assert [file for file in files if not written_by_release(file)] == []
@@ -79,6 +64,7 @@ def test_each_command_knows_its_folder_and_a_stranger_in_it(melapath, folder, na
 
 
 def test_its_pictures_are_no_slides(folder):
+    shutil.rmtree("cohort")
     assert [case.slide_id for case in gather_entries([folder], skip=folder / "package")] == ["a", "b"]
 
 
@@ -105,8 +91,10 @@ def test_its_heat_map_of_a_replaced_slide_goes(melapath, folder, case):
     assert not list(Path("predict/a").glob("bap1*"))
 
 
-def test_its_training_opens_compares_and_upgrades_whole(melapath, written, fit, tiny, tmp_path):
-    old, new = written.with_name("release-bap1"), fit("bap1", **tiny, **TRAINING)
+def test_its_training_opens_compares_and_upgrades_whole(melapath, written, fit, tmp_path):
+    manifest = written / "cohort/cohort.csv"
+    old, new = written / "train", fit("bap1", manifest=manifest, **TRAINING)
+    log_the_releases_run(written / "run")
     assert melapath("upgrade", old, "--out", tmp_path / "upgraded").status == 0
     assert (
         snapshot(tmp_path / "upgraded/eval").items()
@@ -120,7 +108,7 @@ def test_its_training_opens_compares_and_upgrades_whole(melapath, written, fit, 
         False,
         4,
     )
-    judged = [old / "eval/predictions.csv", "--manifest", tiny["manifest"], "--out", tmp_path / "judged"]
+    judged = [old / "eval/predictions.csv", "--manifest", manifest, "--out", tmp_path / "judged"]
     assert melapath("evaluate", *judged).status == 0
     found, stored = (
         pd.read_csv(file / "metrics.csv")
@@ -130,7 +118,7 @@ def test_its_training_opens_compares_and_upgrades_whole(melapath, written, fit, 
         for file in (tmp_path / "judged", old / "eval")
     )
     pd.testing.assert_series_equal(found, stored)
-    melapath("predict", tiny["manifest"], "--model", tmp_path / "upgraded", "--out", tmp_path / "out")
+    melapath("predict", manifest, "--model", tmp_path / "upgraded", "--out", tmp_path / "out")
     tested = pd.read_csv(old / "eval/predictions.csv").query("split == 'test'").score
     assert pd.read_csv(tmp_path / "out/predictions.csv").score[-2:].tolist() == pytest.approx(tested.tolist(), abs=1e-4)
 
