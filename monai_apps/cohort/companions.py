@@ -1,4 +1,4 @@
-"""Files that lie among slides and are none to score: melapath's own pictures, masks, thumbnails and IHC."""
+"""Files that lie among slides and are not to be scored: melapath's own pictures, masks, thumbnails and IHC."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from monai_apps.output.release_files import written_by_release
+from monai_apps.output.conversion import is_old_picture
+
+Words = tuple[str, ...]
 
 PNG_MARK = {"Software": "melapath"}
 PLAIN_SUFFIXES = {".png", ".jpg", ".jpeg"}
@@ -17,92 +19,135 @@ LAST_WORD_OF_PICTURE = re.compile(r"(label|seg|annotation|map)s?")
 STAIN = re.compile(r"\w*ihc\d*|ve1|sox10|hmb45|melana|mart1|prame|ki67|mib1|pdl1|mitf|phh3")
 # These may as well be the study's name, a label or a case number.
 PERHAPS_STAIN = re.compile(r"n?bap1|braf|v600e|s100|cd\d+")
+# This is the gap in a name such as Ki-67, Melan A or PD-L1.
+GAP_IN_STAIN = re.compile(r"(?<![a-z])(sox|hmb|melan|mart|ki|mib|pd|bap)[-_ ](?=\d|a\b|l1)")
 HE = re.compile(r"(?<![a-z])(he|h&e|h_e|hne)(?![a-z])")
 
 
-def words_of(name: str) -> list[str]:
-    joined = re.sub(r"(?<![a-z])(sox|hmb|melan|mart|ki|mib|pd|bap)[-_ ](?=\d|a\b|l1)", r"\1", name.casefold())
-    return re.findall(r"[^\W_]+", joined)
-
-
-def folders_of(file: Path, folder: Path) -> list[str]:
-    """The words in the names of the folders between the two. One that also says H&E may hold anything."""
-    parts = [part for part in file.relative_to(folder).parts[:-1] if not HE.search(part.casefold())]
-    return [word for part in parts for word in words_of(part)]
-
-
-def is_set_aside(file: Path, folder: Path) -> bool:
-    """In a folder such as masks or IHC."""
-    return any(kind.fullmatch(word) for kind in (PICTURE, STAIN, PERHAPS_STAIN) for word in folders_of(file, folder))
-
-
 def is_own_picture(file: Path) -> bool:
+    """Return whether melapath drew this picture."""
     if file.suffix.lower() != ".png":
         return False
     with suppress(OSError, Image.DecompressionBombError), Image.open(file, formats=["PNG"]) as image:
-        return PNG_MARK.items() <= image.info.items() or written_by_release(file)
+        is_marked = PNG_MARK.items() <= image.info.items()
+        return is_marked or is_old_picture(file)
     return False
 
 
+def is_set_aside(file: Path, folder: Path) -> bool:
+    """Return whether the file lies in a folder such as `masks` or `IHC`, below `folder`."""
+    words = folder_words(file, folder)
+    return any(matching(pattern, words) for pattern in (PICTURE, STAIN, PERHAPS_STAIN))
+
+
 def is_named_as_picture(file: Path, folder: Path) -> bool:
-    """As a mask or a thumbnail, by its own name or that of a folder below `folder`."""
+    """Return whether an image is a mask or a thumbnail, by its own name or that of a folder below `folder`."""
     if file.suffix.lower() not in {*PLAIN_SUFFIXES, ".tif", ".tiff"}:
         return False
     words = words_of(file.stem)
-    anywhere = any(map(PICTURE.fullmatch, words + folders_of(file, folder)))
-    return anywhere or any(map(LAST_WORD_OF_PICTURE.fullmatch, words[-1:]))
-
-
-def stain_words(files: Sequence[Path], folder: Path) -> dict[Path, str]:
-    """For each slide that is IHC by its name, the word that says so.
-
-    A word that need not be a stain is one if some case has a slide with it and a slide without: P1_BAP1 beside P1_HE.
-    """
-    words = {file: words_of(file.stem) for file in files}
-    plain = [own for own in words.values() if not any(map(PERHAPS_STAIN.fullmatch, own[1:]))]
-    cases = {
-        tuple(own[:length])
-        for own in plain
-        for length in range(1, len(own) + 1)
-        if not own[length:][:1] or own[length].isalpha()
-    }
-    stains = {
-        word
-        for own in words.values()
-        for place, word in enumerate(own)
-        if PERHAPS_STAIN.fullmatch(word) and tuple(own[:place]) in cases and re.search(r"\d", own[place - 1])
-    }
-    in_stain_folder = {file: list(filter(PERHAPS_STAIN.fullmatch, folders_of(file, folder))) for file in files}
-    elsewhere = {
-        tuple(word for word in own if word != "he") for file, own in words.items() if not in_stain_folder[file]
-    }
-    stain_folders = {word for file, own in words.items() if tuple(own) in elsewhere for word in in_stain_folder[file]}
-    found = {}
-    for file, own in words.items():
-        marks = [
-            *filter(STAIN.fullmatch, own + folders_of(file, folder)),
-            *(word for word in own[1:] if word in stains),
-        ]
-        marks += [word for word in in_stain_folder[file] if word in stain_folders]
-        if marks and not HE.search(file.stem.casefold()):
-            found[file] = marks[0]
-    return found
+    if matching(PICTURE, words + folder_words(file, folder)):
+        return True
+    return bool(matching(LAST_WORD_OF_PICTURE, words[-1:]))
 
 
 def pictures_of_scans(files: Sequence[Path]) -> set[Path]:
-    """Those that are named after a scan among `files`, and are plain pictures or have no colour."""
-    scans = {tuple(words_of(file.stem)): file for file in files if file.suffix.lower() not in PLAIN_SUFFIXES}
-    starts = {name[:length] for name in scans for length in range(1, len(name))}
-    found = set()
+    """Return the files that are named after a scan among `files`, and are plain pictures or have no colour."""
+    scans = {words_of(file.stem): file for file in files if file.suffix.lower() not in PLAIN_SUFFIXES}
+    shortened_names = {start for name in scans for start in starts_of(name)[:-1]}
+    pictures = set()
     for file in files:
-        own = tuple(words_of(file.stem))
-        after_scan = own in starts or any(scans.get(own[:length], file) != file for length in range(1, len(own) + 1))
-        if after_scan and (file.suffix.lower() in PLAIN_SUFFIXES or is_colourless(file)):
-            found.add(file)
-    return found
+        name = words_of(file.stem)
+        starts_with_scan = any(start in scans and scans[start] != file for start in starts_of(name))
+        if not starts_with_scan and name not in shortened_names:
+            continue
+        if file.suffix.lower() in PLAIN_SUFFIXES or is_colourless(file):
+            pictures.add(file)
+    return pictures
 
 
 def is_colourless(file: Path) -> bool:
     with suppress(OSError, Image.DecompressionBombError), Image.open(file, formats=["TIFF"]) as image:
         return len(image.getbands()) == 1
     return False
+
+
+def stain_words(files: Sequence[Path], folder: Path) -> dict[Path, str]:
+    """Return, for each slide that is IHC by its name or its folder's, the word that says so."""
+    names = {file: words_of(file.stem) for file in files}
+    folders = {file: folder_words(file, folder) for file in files}
+    name_stains = stains_in_names(list(names.values()))
+    folder_stains = stains_in_folders(names, folders)
+
+    stain_of = {}
+    for file, name in names.items():
+        stains = matching(STAIN, name + folders[file])
+        stains += [word for word in name[1:] if word in name_stains]
+        stains += [word for word in folders[file] if word in folder_stains]
+        if stains and not HE.search(file.stem.casefold()):
+            stain_of[file] = stains[0]
+    return stain_of
+
+
+def stains_in_names(names: Sequence[Words]) -> set[str]:
+    """Return the doubtful words that are stains here, since a case has a slide with one and a slide without.
+
+    An example is P1_BAP1 beside P1_HE.
+    """
+    cases = set()
+    for name in names:
+        if matching(PERHAPS_STAIN, name[1:]):
+            continue
+        for start in starts_of(name):
+            # A case's name is the whole name, or ends before a word of letters.
+            if start == name or name[len(start)].isalpha():
+                cases.add(start)
+
+    stains = set()
+    for name in names:
+        for place, word in enumerate(name):
+            case = name[:place]
+            if PERHAPS_STAIN.fullmatch(word) and case in cases and re.search(r"\d", case[-1]):
+                stains.add(word)
+    return stains
+
+
+def stains_in_folders(names: dict[Path, Words], folders: dict[Path, Words]) -> set[str]:
+    """Return the doubtful words that are stains here, since a slide in a folder of that name has a namesake outside.
+
+    An example is BAP1/P1 beside P1_HE.
+    """
+    doubtful_words = {file: matching(PERHAPS_STAIN, words) for file, words in folders.items()}
+    names_outside = set()
+    for file, name in names.items():
+        if not doubtful_words[file]:
+            names_outside.add(tuple(word for word in name if word != "he"))
+
+    stains = set()
+    for file, name in names.items():
+        if name in names_outside:
+            stains.update(doubtful_words[file])
+    return stains
+
+
+def words_of(name: str) -> Words:
+    """Split a name into words in lower case. The name of a stain stays one word."""
+    without_gaps = GAP_IN_STAIN.sub(r"\1", name.casefold())
+    return tuple(re.findall(r"[^\W_]+", without_gaps))
+
+
+def folder_words(file: Path, folder: Path) -> Words:
+    """Return the words in the names of the folders between the two. One that also says H&E may hold anything."""
+    words: Words = ()
+    for name in file.relative_to(folder).parts[:-1]:
+        if not HE.search(name.casefold()):
+            words += words_of(name)
+    return words
+
+
+def starts_of(words: Words) -> list[Words]:
+    """Return the first word, the first two, and so on up to all of them."""
+    return [words[:length] for length in range(1, len(words) + 1)]
+
+
+def matching(pattern: re.Pattern[str], words: Words) -> list[str]:
+    return [word for word in words if pattern.fullmatch(word)]

@@ -1,8 +1,8 @@
 """A command changes only what melapath wrote, and none of its own inputs.
 
 Each command claims its output folder, and names what it may write there. Each write and removal then goes through
-`replacing` or `discard`, which keep the folder's ledger. This needs only the standard library until it locks, so that
-the packaged app can report a broken install.
+`replacing` or `discard`, which ask the folder's ledger and keep it up to date. This module needs only the standard
+library until it locks, so that the packaged app can report a broken install.
 """
 
 import glob
@@ -13,17 +13,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
-from monai_apps.base.digests import digest, sampled_digest
-from monai_apps.base.errors import Busy, UserError, listed
-from monai_apps.output.release_files import written_by_release
+from monai_apps.base.errors import Busy, Problem, UserError, listed
+from monai_apps.output.ledger import Ledger, absolute
 
 LOCK_NAME = ".melapath.lock"
-LEDGER_NAME = ".melapath.written"
 PARTIAL_PREFIX = ".partial-"
-
-
-def absolute(path: Path) -> Path:
-    return Path(os.path.abspath(path))  # noqa: PTH100 (a link inside the folder must stay inside it)
 
 
 class Output:
@@ -32,172 +26,100 @@ class Output:
     def __init__(self, folder: Path, inputs: Iterable[Path]) -> None:
         self.folder = folder
         self.root = absolute(folder)
-        self.given_inputs = list(inputs)
-        self.adopted: list[Path] = []
-        self.ledger = self.read_ledger()
+        self.inputs = list(inputs)
+        self.ledger = Ledger(folder)
 
     @cached_property
-    def inputs(self) -> set[Path]:
-        return {path.resolve() for path in self.given_inputs}
+    def resolved_inputs(self) -> set[Path]:
+        return {path.resolve() for path in self.inputs}
 
-    def read_ledger(self) -> dict[str, set[str]]:
-        """The contents that melapath has put at each place. Both are digests, since places name slides."""
-        ledger = defaultdict(set)
-        for file in self.root.glob(f"{LEDGER_NAME}*"):
-            for line in file.read_text(encoding="ascii", errors="replace").splitlines():
-                place, _, content = line.partition(" ")
-                ledger[place].add(content)
-        return ledger
-
-    def place(self, path: Path) -> str:
-        return digest(absolute(path).relative_to(self.root).as_posix())
-
-    def record(self, path: Path, source: Path) -> None:
-        place, content = self.place(path), sampled_digest(source)
-        if content not in self.ledger[place]:
-            self.ledger[place].add(content)
-            # One for each of torchrun's ranks, since appending is not atomic on a shared disk.
-            with (self.root / f"{LEDGER_NAME}{os.environ.get('RANK', '')}").open("a", encoding="ascii") as file:
-                file.write(f"\n{place} {content}")
-
-    def lists(self, path: Path) -> bool:
-        return bool(self.ledger.get(self.place(path)))
-
-    def objection(self, path: Path) -> str:
-        """Why `path` may not be replaced or removed, if there is a reason."""
-        if not os.path.lexists(path):
-            return ""
-        real = path.resolve()
-        if not self.inputs.isdisjoint([real, *real.parents]):
-            return "this command reads it"
-        if not path.is_file():
-            return "it is a folder, or a broken link"
-        if contents := self.ledger.get(self.place(path)):
-            return "" if sampled_digest(path) in contents else "it has been changed since melapath wrote it"
-        return "" if written_by_release(path, self.lists) else "melapath did not write it"
-
-    def existing(self, patterns: Iterable[str]) -> Iterator[Path]:
-        """What the patterns name, and any file that stands where they need a folder."""
-        by_folder = defaultdict(list)
-        for pattern in patterns:
-            by_folder[pattern.rpartition("/")[0]].append(pattern)
-        for folder, own in by_folder.items():
-            if folder and not self.glob(f"{folder}/"):
-                steps = [Path(folder), *Path(folder).parents[:-1]]
-                yield from (path for step in steps for path in self.glob(step.as_posix()) if not path.is_dir())
-                continue
-            for pattern in own:
-                yield from (path for path in self.glob(pattern) if not (pattern.endswith("**") and path.is_dir()))
-
-    def glob(self, pattern: str) -> list[Path]:
-        """Unlike `Path.glob`, without hidden files. Python's own bytecode is passed over too."""
-        names = glob.glob(pattern, root_dir=self.folder, recursive=True)  # noqa: PTH207
-        return [self.folder / name for name in sorted(names) if "__pycache__/" not in name]
-
-    def check(self, patterns: Iterable[str]) -> None:
+    def reserve(self, patterns: Iterable[str]) -> None:
+        """Refuse now if any file that the glob patterns name is not this command's to replace."""
         problems = []
-        for path in dict.fromkeys(self.existing(patterns)):
+        for path in dict.fromkeys(paths_in_the_way(self.folder, patterns)):
             if objection := self.objection(path):
-                problems.append(refusal(path, objection))
-            elif not self.lists(path):
-                self.adopted.append(path)
+                problems.append(overwrite_problem(path, objection))
+        if len(problems) == 1:
+            raise UserError.of(problems[0])
         if problems:
             raise UserError(listed(problems))
 
-    def reserve(self, patterns: Iterable[str]) -> None:
-        """Refuse now if any file that the patterns name is not this command's to replace."""
-        self.check(patterns)
-        self.adopt()
+    def objection(self, path: Path) -> str:
+        """Return why `path` may not be replaced or removed, or an empty text if it may."""
+        if not os.path.lexists(path):
+            return ""
+        resolved = path.resolve()
+        if not self.resolved_inputs.isdisjoint([resolved, *resolved.parents]):
+            return "this command reads it"
+        if not path.is_file():
+            return "it is a folder, or a broken link"
+        if not self.ledger.lists(path):
+            return "melapath did not write it"
+        if not self.ledger.is_unchanged(path):
+            return "it has been changed since melapath wrote it"
+        return ""
 
-    def adopt(self) -> None:
-        """Enter a release's files in the ledger. One may be known only by a neighbour that this run will replace."""
-        while self.adopted:
-            self.record(path := self.adopted.pop(), path)
-
-
-def refusal(path: Path, objection: str) -> str:
-    return f"{path} would be overwritten, and {objection}; move it away, or choose another output folder"
+    def objection_during_run(self, path: Path) -> str:
+        """Return the objection, unless the file is one that another rank or an inner claim has written meanwhile."""
+        if not self.objection(path):
+            return ""
+        self.ledger.read()
+        return self.objection(path)
 
 
 open_outputs: list[Output] = []
 
 
-def output_of(path: Path) -> Output | None:
-    """The innermost: an experiment's folder holds those of its trainings."""
-    place = absolute(path)
-    holding = [output for output in open_outputs if place.is_relative_to(output.root)]
-    return max(reversed(holding), key=lambda output: len(output.root.parts), default=None)
-
-
-def require_folder(folder: Path) -> None:
-    nearest = next(path for path in (folder, *absolute(folder).parents) if os.path.lexists(path))
-    if not nearest.is_dir():
-        raise UserError(f"{nearest} is a file, and the output needs a folder; choose another output folder")
-
-
-@contextmanager
-def locked(folder: Path, name: str = LOCK_NAME) -> Iterator[None]:
-    """The system drops the lock if this process dies."""
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(folder / name, timeout=0, thread_local=False)
-    try:
-        lock.acquire()
-    except Timeout as error:
-        raise Busy(f"{folder}: another run is writing here; wait for it, or choose another folder") from error
-    try:
-        yield
-    finally:
-        lock.release()
-
-
 @contextmanager
 def claim(folder: Path, writes: Iterable[str] = (), inputs: Iterable[Path] = (), lock: bool = True) -> Iterator[Output]:
-    """Refuse before any work if a file that `writes` names, as glob patterns, must stay; then keep other runs out."""
+    """Open an output folder for a command, and keep other runs out of it.
+
+    `writes` holds glob patterns of all that the command may write. If a file that they name must stay, the command is
+    refused before any work.
+    """
     require_folder(folder)
-    outer = [path for output in open_outputs for path in output.given_inputs]
-    output = Output(folder, [*outer, *inputs])
-    output.check(writes)
+    outer_inputs = [path for output in open_outputs for path in output.inputs]
+    output = Output(folder, [*outer_inputs, *inputs])
+    output.reserve(writes)
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             if lock:
                 stack.enter_context(locked(folder))
         except OSError as error:
-            raise UserError(f"{folder}: cannot write here ({error.strerror}); choose another folder") from error
-        output.adopt()
+            raise UserError(f"cannot write here ({error.strerror})", "choose another folder", folder) from error
         open_outputs.append(output)
         stack.callback(open_outputs.remove, output)
         yield output
 
 
-def in_folders(folders: Iterable[str], patterns: Iterable[str]) -> list[str]:
-    """For `claim`: the patterns in each folder. A folder's name is a user's text, and no pattern."""
-    patterns = list(patterns)
-    return [f"{glob.escape(folder)}/{pattern}" for folder in folders for pattern in patterns]
-
-
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary name, which becomes `path` only if the block ends well."""
-    output = output_of(path)
+    """Yield a temporary path to write to, which becomes `path` only if the block ends well."""
+    output = output_holding(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}-{path.name}")
+    partial = partial_path(path)
     try:
         yield partial
         if output:
-            if objection := output.objection(path):  # It has appeared, or been edited, since the claim.
-                raise UserError(refusal(path, objection))
-            output.record(path, partial)
+            # A stranger's file may have appeared since the claim, or one of ours may have been edited.
+            if objection := output.objection_during_run(path):
+                raise UserError.of(overwrite_problem(path, objection))
+            output.ledger.enter(path, source=partial)
+            output.ledger.save()
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
 def discard(paths: Iterable[Path]) -> None:
-    """Remove those that are melapath's and no input, and the folders that this leaves empty."""
-    owned = [(path, output) for path in paths if path.is_file() and (output := output_of(path))]
-    for path, output in [(path, output) for path, output in owned if not output.objection(path)]:
+    """Remove those of the files that are melapath's and no input, and the folders that this leaves empty."""
+    for path in list(paths):
+        output = output_holding(path) if path.is_file() else None
+        if output is None or output.objection_during_run(path):
+            continue
+        # This may be the table by which the other files of an old folder are known.
+        output.ledger.save()
         path.unlink(missing_ok=True)
         with suppress(OSError):
             for folder in absolute(path).relative_to(output.root).parents[:-1]:
@@ -205,4 +127,79 @@ def discard(paths: Iterable[Path]) -> None:
 
 
 def discard_matching(folder: Path, patterns: Iterable[str]) -> None:
+    """Discard the files in `folder` that the glob patterns name."""
     discard([path for pattern in patterns for path in folder.glob(pattern)])
+
+
+def in_folders(folders: Iterable[str], patterns: Iterable[str]) -> list[str]:
+    """Return the patterns in each of the folders, for `claim`. A folder's name is a user's text, and no pattern."""
+    patterns = list(patterns)
+    return [f"{glob.escape(folder)}/{pattern}" for folder in folders for pattern in patterns]
+
+
+def overwrite_problem(path: Path, objection: str) -> Problem:
+    """Return the problem of a file that stands in a command's way."""
+    return Problem(f"{path} would be overwritten, and {objection}", "move it away, or choose another output folder")
+
+
+def refusal(path: Path, objection: str) -> str:
+    """Return that problem as one line."""
+    return str(overwrite_problem(path, objection))
+
+
+def require_folder(folder: Path) -> None:
+    """Refuse an output folder if a file stands in its place, or in that of a folder above it."""
+    nearest = next(path for path in (folder, *absolute(folder).parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise UserError(f"{nearest} is a file, and the output needs a folder", "choose another output folder")
+
+
+@contextmanager
+def locked(folder: Path, name: str = LOCK_NAME) -> Iterator[None]:
+    """Hold the folder's lock, or raise `Busy`. The system drops the lock if this process dies."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / name, timeout=0, thread_local=False)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise Busy("another run is writing here", "wait for it, or choose another folder", folder) from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def partial_path(path: Path) -> Path:
+    """Return the hidden name under which this process writes a file until it is whole."""
+    return path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}-{path.name}")
+
+
+def output_holding(path: Path) -> Output | None:
+    """Return the innermost open output that holds `path`. An experiment's folder holds those of its trainings."""
+    place = absolute(path)
+    holding = [output for output in open_outputs if place.is_relative_to(output.root)]
+    return max(reversed(holding), key=lambda output: len(output.root.parts), default=None)
+
+
+def paths_in_the_way(root: Path, patterns: Iterable[str]) -> Iterator[Path]:
+    """Yield what the patterns name, and any file that stands where they need a folder."""
+    patterns_by_folder = defaultdict(list)
+    for pattern in patterns:
+        patterns_by_folder[pattern.rpartition("/")[0]].append(pattern)
+
+    for folder, folder_patterns in patterns_by_folder.items():
+        if folder and not visible_matches(root, f"{folder}/"):
+            for step in [Path(folder), *Path(folder).parents[:-1]]:
+                yield from (path for path in visible_matches(root, step.as_posix()) if not path.is_dir())
+            continue
+        for pattern in folder_patterns:
+            for path in visible_matches(root, pattern):
+                if not (pattern.endswith("**") and path.is_dir()):
+                    yield path
+
+
+def visible_matches(root: Path, pattern: str) -> list[Path]:
+    """Return what a pattern names. Unlike `Path.glob`, this passes over hidden files, and Python's bytecode too."""
+    names = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207
+    return [root / name for name in sorted(names) if "__pycache__/" not in name]

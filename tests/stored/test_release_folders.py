@@ -13,7 +13,7 @@ from stored.make_release_folders import ARCHIVE, COMMANDS, TRAINING
 
 from builders import rectangle, snapshot
 from monai_apps.cohort.inputs import gather_entries
-from monai_apps.output.release_files import written_by_release
+from monai_apps.output.ledger import Ledger
 from monai_apps.tracking.runs import Run
 from monai_apps.viewer.batch import ViewedBatch
 from monai_apps.viewer.server import Viewer
@@ -44,6 +44,12 @@ def log_the_releases_run(folder):
     run.end("FINISHED")
 
 
+def unknown_files(folder):
+    ledger = Ledger(folder)
+    names = [name for name in snapshot(folder) if name.name != ".melapath.lock"]
+    return [name.as_posix() for name in names if not ledger.is_unchanged(folder / name)]
+
+
 @pytest.fixture
 def folder(written, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(written, tmp_path / "copy"))
@@ -54,13 +60,19 @@ def folder(written, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", [name for name in COMMANDS if name not in ("manifest", "experiment")])
 def test_each_command_knows_its_folder_and_a_stranger_in_it(melapath, folder, name):
     files = [folder / name / file for file in snapshot(folder / name) if file.name != ".melapath.lock"]
-    assert [file for file in files if not written_by_release(file)] == []
+    assert unknown_files(folder / name) == []
     table = next(file for file in files if file.suffix in (".csv", ".yaml"))
     own = table.read_bytes()
     table.write_text("slide,note\nmine,mine\n")
     assert melapath(name, *COMMANDS[name], "--out", name).status == 2
     table.write_bytes(own)
     assert melapath(name, *COMMANDS[name], "--out", name).status == 0
+
+
+def test_its_other_folders_are_known_but_for_the_manifest_and_the_finished_bundles(written):
+    assert unknown_files(written / "manifest") == ["cohort.csv"]
+    assert {name.partition("/")[0] for name in unknown_files(written / "experiment")} == {"first", "second"}
+    assert {name.partition("/")[0] for name in unknown_files(written / "train")} == {"configs", "docs", "models"}
 
 
 def test_its_pictures_are_no_slides(folder):
