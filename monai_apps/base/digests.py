@@ -1,37 +1,43 @@
-"""Short names for values and for files' contents."""
+"""Short names for values and for the contents of files. They are stored, so none of them may ever change."""
 
 import hashlib
 import json
 from pathlib import Path
 
+DIGEST_LENGTH = 16
 WHOLE_BYTES = 4 * 2**20
-SAMPLES, SAMPLE_BYTES = 64, 2**14
+"""A file up to this size is read whole. Of a larger one, the samples come to a megabyte."""
+SAMPLES = 64
+SAMPLE_BYTES = 2**14
 
 
 def digest(*values: object) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    """Return a short digest of the values as JSON. The order of a mapping's keys does not count."""
+    text = json.dumps(values, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:DIGEST_LENGTH]
 
 
 def file_digest(path: Path) -> str:
+    """Return the SHA-256 of a whole file."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def sampled_digest(path: Path) -> str:
-    """Of all of a small file; of a large one, of its size and a megabyte spread from its start to its end."""
+    """Return a short digest of all of a small file, or of a large file's size and samples from its start to its end."""
     size = path.stat().st_size
     if size <= WHOLE_BYTES:
-        return file_digest(path)[:16]
+        return file_digest(path)[:DIGEST_LENGTH]
     hashed = hashlib.sha256(str(size).encode())
     with path.open("rb", buffering=0) as file:
         for number in range(SAMPLES):
             file.seek((size - SAMPLE_BYTES) * number // (SAMPLES - 1))
             hashed.update(file.read(SAMPLE_BYTES))
-    return hashed.hexdigest()[:16]
+    return hashed.hexdigest()[:DIGEST_LENGTH]
 
 
 def stamp(path: Path) -> tuple[str, int, int] | None:
-    """Tells versions of a file apart without reading it."""
+    """Return a file's path, size and time of change, which tell its versions apart unread. A missing file has none."""
     try:
         status = path.stat()
     except OSError:

@@ -1,4 +1,4 @@
-"""Ordered work on threads, a bounded number of results ahead of the consumer."""
+"""Threads and signals: how many cores there are, work that runs ahead of its consumer, and stopping cleanly."""
 
 import os
 import signal
@@ -8,21 +8,28 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-T = TypeVar("T")
-R = TypeVar("R")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+MAX_CORES = 16
 DEVICE_SETTING = "MELAPATH_DEVICE"
+"""The environment variable that chooses the device. It stands here so that naming it imports no torch."""
 
 
 def cores() -> int:
-    """The cores that this process may use, shared among the ranks that torchrun started on this machine."""
+    """Return how many cores this process may use. The ranks that torchrun started on this machine share them."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(16, allowed // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(1, min(MAX_CORES, allowed // ranks))
 
 
-def map_ahead(work: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> Iterator[R]:
-    """Like `map`. `Executor.map` would queue everything at once, and so hold a whole slide in memory."""
+def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None) -> Iterator[Result]:
+    """Yield `work(item)` for each item in order, while threads compute the next few.
+
+    `Executor.map` would queue everything at once, and so hold a whole slide in memory.
+    """
     threads = threads or cores()
-    pending: deque[Future[R]] = deque()
+    pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         try:
             for item in items:
@@ -38,19 +45,20 @@ def map_ahead(work: Callable[[T], R], items: Iterable[T], threads: int | None = 
 
 @contextmanager
 def stopped_by_signals() -> Iterator[None]:
-    """For a command that runs until it is stopped. SIGTERM is taken for Ctrl+C, and neither is an error."""
+    """End the block quietly at Ctrl+C or SIGTERM, for a command that runs until it is stopped."""
+    earlier_handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
 
     def stop(*_: object) -> None:
-        for number in earlier:
+        # A second signal must not interrupt the cleaning up.
+        for number in earlier_handlers:
             signal.signal(number, signal.SIG_IGN)
         raise KeyboardInterrupt
 
-    earlier = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
-    for number in earlier:
+    for number in earlier_handlers:
         signal.signal(number, stop)
     try:
         with suppress(KeyboardInterrupt):
             yield
     finally:
-        for number, handler in earlier.items():
+        for number, handler in earlier_handlers.items():
             signal.signal(number, handler)

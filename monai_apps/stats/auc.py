@@ -1,88 +1,129 @@
 """The AUC with DeLong's interval and paired test, as pROC computes them. A higher score always means class 1."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
 Z_95 = float(ndtri(0.975))
+ROUNDING_ERROR = 1e-12
 
 
-def outranked(scores: np.ndarray, sorted_others: np.ndarray) -> np.ndarray:
-    """How many of the others each score beats; a tie counts half."""
-    return (np.searchsorted(sorted_others, scores, "left") + np.searchsorted(sorted_others, scores, "right")) / 2
+class Placements(NamedTuple):
+    """For each row, the share of the other class that it is ranked correctly against. Each array's mean is the AUC."""
+
+    positive: np.ndarray
+    negative: np.ndarray
 
 
-def placements(labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    positive, negative = scores[labels == 1], scores[labels == 0]
-    return (
-        outranked(positive, np.sort(negative)) / len(negative),
-        1 - outranked(negative, np.sort(positive)) / len(positive),
-    )
+class RocCurve(NamedTuple):
+    """The points of a ROC curve, from (0, 0). The first point has no threshold, and the others' thresholds fall."""
 
-
-def auc(labels: np.ndarray, scores: np.ndarray) -> float:
-    return float(placements(labels, scores)[0].mean())
-
-
-def variance_of(positive: np.ndarray, negative: np.ndarray) -> float:
-    return float(positive.var(ddof=1) / len(positive) + negative.var(ddof=1) / len(negative))
-
-
-def delong_interval(labels: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
-    positive, negative = placements(labels, scores)
-    reach = Z_95 * variance_of(positive, negative) ** 0.5
-    return max(0.0, float(positive.mean() - reach)), min(1.0, float(positive.mean() + reach))
+    false_positive_rate: np.ndarray
+    true_positive_rate: np.ndarray
+    thresholds: np.ndarray
 
 
 @dataclass(frozen=True)
 class PairedTest:
+    """The difference between two AUCs on the same rows, and its two-sided test."""
+
     difference: float
     z: float | None
     """None where the AUCs differ and nothing varies, so that there is no test."""
     p: float | None
 
 
+def auc(labels: np.ndarray, scores: np.ndarray) -> float:
+    """Return the area under the ROC curve, for labels of 0 and 1."""
+    return float(placements(labels, scores).positive.mean())
+
+
 def mean_auc(labels: np.ndarray, scores: np.ndarray) -> float:
-    """`scores` is (rows, classes): the mean AUC of each class against the rest. Of two, the second's."""
-    first = int(scores.shape[1] == 2)
-    return float(np.mean([auc(labels == label, scores[:, label]) for label in range(first, scores.shape[1])]))
+    """Return the mean AUC of each class against the rest, for scores of (rows, classes). Of two, it is the second's."""
+    class_count = scores.shape[1]
+    classes = [1] if class_count == 2 else range(class_count)
+    return float(np.mean([auc(labels == label, scores[:, label]) for label in classes]))
 
 
-def influence(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Each row's part in `mean_auc`, from which DeLong's variance follows for any number of classes."""
-    parts = np.zeros(scores.shape)
-    for label, own in enumerate(labels == np.arange(scores.shape[1])[:, None]):
-        for rows, placed in zip((own, ~own), placements(own, scores[:, label]), strict=True):
-            parts[rows, label] = (placed - placed.mean()) / len(placed)
-    return parts.mean(1)
+def placements(labels: np.ndarray, scores: np.ndarray) -> Placements:
+    positive = scores[labels == 1]
+    negative = scores[labels == 0]
+    return Placements(
+        positive=count_wins(positive, np.sort(negative)) / len(negative),
+        negative=1 - count_wins(negative, np.sort(positive)) / len(positive),
+    )
+
+
+def count_wins(scores: np.ndarray, sorted_others: np.ndarray) -> np.ndarray:
+    """Return how many of the others each score beats. A tie counts half."""
+    return (np.searchsorted(sorted_others, scores, "left") + np.searchsorted(sorted_others, scores, "right")) / 2
+
+
+def variance_of(positive: np.ndarray, negative: np.ndarray) -> float:
+    """Return DeLong's variance of the AUC, from the placements of the two classes."""
+    return float(positive.var(ddof=1) / len(positive) + negative.var(ddof=1) / len(negative))
+
+
+def delong_interval(labels: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
+    """Return the AUC's 95% interval, for rows that are independent of each other."""
+    positive, negative = placements(labels, scores)
+    margin = Z_95 * variance_of(positive, negative) ** 0.5
+    area = positive.mean()
+    return max(0.0, float(area - margin)), min(1.0, float(area + margin))
 
 
 def paired_delong(labels: np.ndarray, first: np.ndarray, second: np.ndarray) -> PairedTest:
-    """The scores are those of class 1, or (rows, classes) for a test of the mean AUC."""
-    first, second = (np.column_stack([-own, own]) if own.ndim == 1 else own for own in (first, second))
-    parts, difference = (
-        influence(labels, first) - influence(labels, second),
-        mean_auc(labels, first) - mean_auc(labels, second),
-    )
-    spread = sum(parts[labels == label].var(ddof=1) * (labels == label).sum() for label in np.unique(labels)) ** 0.5
-    if spread < 1e-12:
-        return PairedTest(0.0, 0.0, 1.0) if abs(difference) < 1e-12 else PairedTest(difference, None, None)
-    return PairedTest(difference, difference / spread, float(2 * ndtr(-abs(difference / spread))))
+    """Test whether two AUCs differ. The scores are those of class 1, or (rows, classes) for a test of the mean AUC."""
+    first = scores_by_class(first)
+    second = scores_by_class(second)
+    difference = mean_auc(labels, first) - mean_auc(labels, second)
+
+    influences = influence(labels, first) - influence(labels, second)
+    variance = 0.0
+    for label in np.unique(labels):
+        in_class = labels == label
+        variance += influences[in_class].var(ddof=1) * in_class.sum()
+    standard_error = variance**0.5
+
+    if standard_error < ROUNDING_ERROR:
+        if abs(difference) < ROUNDING_ERROR:
+            return PairedTest(difference=0.0, z=0.0, p=1.0)
+        return PairedTest(difference, z=None, p=None)
+    z = difference / standard_error
+    return PairedTest(difference, z=z, p=float(2 * ndtr(-abs(z))))
 
 
-def roc_curve(
-    labels: np.ndarray, scores: np.ndarray, weights: np.ndarray | None = None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """False and true positive rates from (0, 0), and the falling thresholds of the points after the first."""
+def scores_by_class(scores: np.ndarray) -> np.ndarray:
+    """Return scores as (rows, classes). Those of class 1 alone rank class 0 in reverse."""
+    return np.column_stack([-scores, scores]) if scores.ndim == 1 else scores
+
+
+def influence(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Return each row's part in `mean_auc`, from which DeLong's variance follows for any number of classes."""
+    parts = np.zeros(scores.shape)
+    for label in range(scores.shape[1]):
+        in_class = labels == label
+        positive, negative = placements(in_class, scores[:, label])
+        parts[in_class, label] = (positive - positive.mean()) / len(positive)
+        parts[~in_class, label] = (negative - negative.mean()) / len(negative)
+    return parts.mean(axis=1)
+
+
+def roc_curve(labels: np.ndarray, scores: np.ndarray, weights: np.ndarray | None = None) -> RocCurve:
+    """Return the ROC curve, with a point for every different score."""
     from sklearn import metrics  # Prediction goes without scikit-learn.
 
-    false, true, thresholds = metrics.roc_curve(labels, scores, sample_weight=weights, drop_intermediate=False)
-    return false, true, thresholds[1:]
+    false_rate, true_rate, thresholds = metrics.roc_curve(
+        labels, scores, sample_weight=weights, drop_intermediate=False
+    )
+    return RocCurve(false_rate, true_rate, thresholds[1:])
 
 
 def nearest_corner_threshold(labels: np.ndarray, scores: np.ndarray) -> float:
-    """The threshold whose ROC point is nearest (0, 1), halfway between the two scores that it separates."""
-    false, true, thresholds = roc_curve(labels, scores)
-    best = int(np.argmin(np.hypot(false, 1 - true)[1:]))
-    return float(thresholds[best : best + 2].mean())
+    """Return the threshold whose ROC point is nearest (0, 1), halfway between the two scores that it separates."""
+    curve = roc_curve(labels, scores)
+    distances = np.hypot(curve.false_positive_rate, 1 - curve.true_positive_rate)
+    nearest = int(np.argmin(distances[1:]))
+    return float(curve.thresholds[nearest : nearest + 2].mean())

@@ -5,74 +5,91 @@ import pandas as pd
 
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS, log_odds
 
-LINE = ["calibration_slope", "calibration_intercept"]
-THRESHOLDS = np.arange(1, 20) / 20
-RISKS = np.arange(1, 100) / 100
+SLOPE = "calibration_slope"
+INTERCEPT = "calibration_intercept"
+LINE = [SLOPE, INTERCEPT]
+SHARES = ("sensitivity", "specificity", "precision", "npv")
+TABLE_THRESHOLDS = np.arange(1, 20) / 20
+CURVE_THRESHOLDS = np.arange(1, 100) / 100
 
 
 def share_interval(hits: np.ndarray, patients: np.ndarray) -> tuple[float, float]:
-    """Wilson's 95% interval. Slides of one patient count for less, the more alike they are."""
+    """Return Wilson's 95% interval for the share of hits. One patient's slides count for less if they are alike."""
     from statsmodels.stats.proportion import proportion_confint  # Prediction needs none of statsmodels.
 
-    share, codes = hits.mean(), pd.factorize(patients)[0]
-    variance = np.square(np.bincount(codes, hits - share)).sum() / len(hits) ** 2
-    count = min(len(hits), share * (1 - share) / variance) if variance > 1e-12 else codes.max() + 1
-    low, high = proportion_confint(share * count, count, method="wilson")
+    share = hits.mean()
+    patient_of_row, _ = pd.factorize(patients)
+    residual_of_patient = np.bincount(patient_of_row, weights=hits - share)
+    variance = np.square(residual_of_patient).sum() / len(hits) ** 2
+    patient_count = len(residual_of_patient)
+    effective_count = min(len(hits), share * (1 - share) / variance) if variance > 1e-12 else patient_count
+    low, high = proportion_confint(share * effective_count, effective_count, method="wilson")
     return float(np.clip(low, 0, share)), float(np.clip(high, share, 1))
 
 
-def shares(positive: np.ndarray, called: np.ndarray) -> dict[str, np.ndarray]:
-    """Among whom each figure counts the right answers."""
-    return {"sensitivity": positive, "specificity": ~positive, "precision": called, "npv": ~called}
+def rows_of_shares(positive: np.ndarray, called: np.ndarray) -> dict[str, np.ndarray]:
+    """Return, for each of `SHARES`, the rows among which it counts the right calls. One with no rows is left out."""
+    masks = (positive, ~positive, called, ~called)
+    return {name: rows for name, rows in zip(SHARES, masks, strict=True) if rows.any()}
 
 
 def share_intervals(positive: np.ndarray, called: np.ndarray, patients: np.ndarray) -> dict[str, float]:
-    figures: dict[str, float] = {}
-    for name, among in shares(positive, called).items():
-        if among.any():
-            ends = share_interval((positive == called)[among], patients[among])
-            figures |= dict(zip((f"{name}_low", f"{name}_high"), ends, strict=True))
+    """Return the ends of the interval of each of `SHARES`, as `<name>_low` and `<name>_high`."""
+    is_right = positive == called
+    figures = {}
+    for name, rows in rows_of_shares(positive, called).items():
+        figures[f"{name}_low"], figures[f"{name}_high"] = share_interval(is_right[rows], patients[rows])
     return figures
 
 
 def calibration_line(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, float]:
-    """The slope of the labels on the log odds, and the intercept at a slope of 1. Ideally they are 1 and 0."""
+    """Return the slope of the labels on the log odds, and the intercept at a slope of 1. Ideally they are 1 and 0."""
     from statsmodels.genmod.families import Binomial
     from statsmodels.genmod.generalized_linear_model import GLM
 
-    odds = log_odds(probabilities)
-    negative, positive = odds[labels == 0], odds[labels == 1]
+    logits = log_odds(probabilities)
+    negative = logits[labels == 0]
+    positive = logits[labels == 1]
     if min(len(negative), len(positive)) < MIN_PATIENTS_PER_CLASS:
         return {}
-    ones = np.ones((len(odds), 1))
-    fits = {LINE[1]: GLM(labels, ones, Binomial(), offset=odds)}
-    if positive.min() < negative.max() and negative.min() < positive.max():  # Or the slope has no finite value.
-        fits[LINE[0]] = GLM(labels, np.column_stack([ones, odds]), Binomial())
-    figures: dict[str, float] = {}
-    for name, model in fits.items():
+
+    ones = np.ones((len(logits), 1))
+    models = {INTERCEPT: GLM(labels, ones, Binomial(), offset=logits)}
+    # Unless the classes overlap, the slope has no finite value.
+    if positive.min() < negative.max() and negative.min() < positive.max():
+        models[SLOPE] = GLM(labels, np.column_stack([ones, logits]), Binomial())
+
+    figures = {}
+    for name, model in models.items():
         fit = model.fit()
-        figures |= dict(zip((name, f"{name}_low", f"{name}_high"), (fit.params[-1], *fit.conf_int()[-1]), strict=True))
+        figures[name] = fit.params[-1]
+        figures[f"{name}_low"], figures[f"{name}_high"] = fit.conf_int()[-1]
     return figures
 
 
 def threshold_table(rows: pd.DataFrame) -> pd.DataFrame:
-    """`rows` has patient, label and probability."""
-    positive, records = rows.label.to_numpy() == 1, []
-    for threshold in THRESHOLDS:
+    """Return `SHARES` and their intervals at a range of thresholds. `rows` has patient, label and probability."""
+    positive = rows.label.to_numpy() == 1
+    records = []
+    for threshold in TABLE_THRESHOLDS:
         called = rows.probability.to_numpy() >= threshold
-        figures = {
-            name: (positive == called)[own].mean() for name, own in shares(positive, called).items() if own.any()
-        }
-        intervals = share_intervals(positive, called, rows.patient.to_numpy())
-        records.append({"threshold": threshold, "called": int(called.sum())} | figures | intervals)
-    names = [f"{name}{end}" for name in shares(positive, positive) for end in ("", "_low", "_high")]
-    return pd.DataFrame(records, columns=["threshold", "called", *names])
+        is_right = positive == called
+        record = {"threshold": threshold, "called": int(called.sum())}
+        for name, counted in rows_of_shares(positive, called).items():
+            record[name] = is_right[counted].mean()
+        records.append(record | share_intervals(positive, called, rows.patient.to_numpy()))
+
+    columns = ["threshold", "called"]
+    for name in SHARES:
+        columns += [name, f"{name}_low", f"{name}_high"]
+    return pd.DataFrame(records, columns=columns)
 
 
 def decision_curve(rows: pd.DataFrame) -> pd.DataFrame:
-    """Vickers and Elkin's net benefit of acting from each probability up, and of acting on everyone."""
-    positive, cost = rows.label.to_numpy() == 1, RISKS / (1 - RISKS)
-    called = rows.probability.to_numpy() >= RISKS[:, None]
-    benefit = (called & positive).mean(1) - cost * (called & ~positive).mean(1)
-    everyone = positive.mean() - cost * (~positive).mean()
-    return pd.DataFrame({"threshold": RISKS, "net_benefit": benefit, "net_benefit_of_all": everyone})
+    """Return Vickers and Elkin's net benefit of acting from each probability up, and of acting on everyone."""
+    positive = rows.label.to_numpy() == 1
+    called = rows.probability.to_numpy() >= CURVE_THRESHOLDS[:, None]
+    cost_of_false_call = CURVE_THRESHOLDS / (1 - CURVE_THRESHOLDS)
+    benefit = (called & positive).mean(axis=1) - cost_of_false_call * (called & ~positive).mean(axis=1)
+    benefit_of_all = positive.mean() - cost_of_false_call * (~positive).mean()
+    return pd.DataFrame({"threshold": CURVE_THRESHOLDS, "net_benefit": benefit, "net_benefit_of_all": benefit_of_all})

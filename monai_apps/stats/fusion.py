@@ -15,19 +15,151 @@ from monai_apps.base.digests import digest
 from monai_apps.base.errors import NoCall, UserError, some
 
 IMAGE = "image score"
-"""As log odds. No manifest column has a space in its name, so this and the next cannot clash with one."""
+"""It is given as log odds. No manifest column has a space in its name, so this and the next cannot clash with one."""
 NUCLEAR_PREFIX = "nuclear "
 MAX_CATEGORIES = 30
 MAX_DEVIATIONS = 6
+"""A number that is further from the training's mean, in standard deviations, is taken for a mistake."""
 THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Fusion:
+    """A fitted regression. Trained bundles store these fields by name."""
+
+    intercept: float
+    numbers: dict[str, list[float]]
+    """For each column of numbers: the mean, the standard deviation, and the weight of the standardised value."""
+    categories: dict[str, dict[str, float]]
+    """For each column of categories, the weight of each value. In a bundle the values are hashed."""
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.numbers, *self.categories]
+
+    def score(self, facts: Mapping[str, object]) -> float:
+        """Return the probability for one slide's columns. A value that is missing or unlike training gives `NoCall`."""
+        absent = [column for column in self.columns if known(facts.get(column, "")) is None]
+        if absent:
+            raise NoCall(f"no value for {some(absent)}, which this model needs", "give a manifest with it")
+        logit = self.intercept
+        for column in self.numbers:
+            logit += self.number_term(column, facts[column])
+        for column in self.categories:
+            logit += self.category_term(column, facts[column])
+        return float(expit(logit))
+
+    def number_term(self, column: str, cell: object) -> float:
+        """Return what a number adds to the log odds."""
+        mean, deviation, weight = self.numbers[column]
+        number = finite_number(normalize(cell))
+        if number is None or (column != IMAGE and abs(number - mean) > MAX_DEVIATIONS * deviation):
+            raise NoCall(f"{column} is '{cell}', unlike anything in training (about {mean:.3g})", "check it")
+        return weight * (number - mean) / deviation
+
+    def category_term(self, column: str, cell: object) -> float:
+        """Return what a category adds to the log odds."""
+        weights = self.categories[column]
+        key = normalize(cell)
+        if salt := salt_of(weights):
+            key = hash_category(key, salt)
+        if key not in weights:
+            cause = f"{column} is '{cell}', none of the {len(weights)} values that the model was fitted on"
+            raise NoCall(cause, "check its spelling")
+        return weights[key]
+
+    def sealed(self) -> "Fusion":
+        """Return a copy whose categories are salted hashes, which can be looked up but not read.
+
+        A category may be a person's name.
+        """
+        salt = digest(self.intercept, self.numbers, self.categories)
+        categories = {}
+        for column, weights in self.categories.items():
+            if salt_of(weights):
+                categories[column] = weights
+            else:
+                hashed = {hash_category(value, salt): weight for value, weight in weights.items()}
+                categories[column] = dict(sorted(hashed.items()))
+        return replace(self, categories=categories)
+
+
+class Design:
+    """A table with no gaps as a design matrix: standardised numbers, then a column of 0 and 1 for each category."""
+
+    def __init__(self, table: pd.DataFrame) -> None:
+        self.numbers: dict[str, tuple[float, float]] = {}
+        """For each column of numbers, its mean and its standard deviation."""
+        self.categories: dict[str, list[str]] = {}
+        standardized = []
+        indicators = []
+        for name, cells in table.map(known).items():
+            column = str(name)
+            if cells.nunique() < 2 and column != IMAGE:
+                raise UserError(f"the column '{column}' has one value for all who can be fitted on", "leave it out")
+            numbers = cells.map(finite_number).astype(float)
+            # Sites are often numbered, and are categories all the same.
+            if column != "site" and numbers.notna().mean() > 0.5:
+                refuse_unclear_numbers(column, cells, numbers)
+                mean = float(numbers.mean())
+                deviation = float(numbers.std()) or 1.0
+                self.numbers[column] = (mean, deviation)
+                standardized.append((numbers - mean) / deviation)
+            else:
+                refuse_many_categories(column, cells)
+                self.categories[column] = sorted(cells.unique())
+                indicators += [cells == category for category in self.categories[column]]
+        self.matrix = np.column_stack([*standardized, *indicators]).astype(float)
+
+    def fit(self, labels: np.ndarray, weights: np.ndarray, rows: np.ndarray | slice = slice(None)) -> Fusion:
+        """Fit the regression on the chosen rows, or on all."""
+        from sklearn.linear_model import LogisticRegression
+
+        # The default ridge penalty stays, since these cohorts are small, and often separable.
+        regression = LogisticRegression(max_iter=1000)
+        regression.fit(self.matrix[rows], labels[rows], sample_weight=weights[rows])
+
+        # The coefficients come in the order of the matrix's columns.
+        coefficients = iter(regression.coef_[0].tolist())
+        numbers = {}
+        for column, (mean, deviation) in self.numbers.items():
+            numbers[column] = [mean, deviation, next(coefficients)]
+        categories = {}
+        for column, values in self.categories.items():
+            categories[column] = {value: next(coefficients) for value in values}
+        return Fusion(intercept=float(regression.intercept_[0]), numbers=numbers, categories=categories)
+
+
+def refuse_unclear_numbers(column: str, cells: pd.Series, numbers: pd.Series) -> None:
+    """Refuse a column of numbers that also holds a text, or whose commas may mark thousands as well as decimals."""
+    texts = cells[numbers.isna()]
+    if len(texts):
+        raise UserError(f"the column '{column}' holds numbers, and also '{texts.iloc[0]}'", "correct that")
+    with_comma = [cell for cell in cells if "," in cell]
+    if with_comma and all(THOUSANDS_OR_DECIMALS.fullmatch(cell) for cell in with_comma):
+        cause = f"in the column '{column}', '{with_comma[0]}' can be read two ways"
+        raise UserError(cause, "write it without a comma")
+
+
+def refuse_many_categories(column: str, cells: pd.Series) -> None:
+    """Refuse a column with too many categories to fit, such as one with fewer than two rows for each."""
+    limit = min(MAX_CATEGORIES, max(2, len(cells) // 2))
+    if cells.nunique() > limit:
+        raise UserError(f"the column '{column}' has {cells.nunique()} different texts", "group them, or give numbers")
+
+
+def normalize(cell: object) -> str:
+    return str(cell).strip().casefold()
+
+
 def known(cell: object) -> str | None:
-    text = str(cell).strip().casefold()
+    """Return a cell's text in lower case, or None if it marks a missing value."""
+    text = normalize(cell)
     return None if MISSING.fullmatch(text) else text
 
 
-def as_number(text: str) -> float | None:
+def finite_number(text: str) -> float | None:
+    """Return the number in a text, or None if it holds no finite one."""
     try:
         number = parse_number(text)
     except ValueError:
@@ -36,102 +168,14 @@ def as_number(text: str) -> float | None:
 
 
 @lru_cache(maxsize=1024)
-def seal(value: str, salt: str) -> str:
-    """Slow on purpose, against trying a list of names."""
-    return f"scrypt:{salt}:{hashlib.scrypt(value.encode(), salt=salt.encode(), n=2**14, r=8, p=1, dklen=16).hex()}"
+def hash_category(value: str, salt: str) -> str:
+    """Return a category's salted hash. It is slow on purpose, against trying a list of names."""
+    hashed = hashlib.scrypt(value.encode(), salt=salt.encode(), n=2**14, r=8, p=1, dklen=16)
+    return f"scrypt:{salt}:{hashed.hex()}"
 
 
 def salt_of(weights: Mapping[str, float]) -> str | None:
-    found = re.fullmatch(r"scrypt:(\w+):\w+", next(iter(weights)))
-    return found[1] if found else None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Fusion:
-    intercept: float
-    numbers: dict[str, list[float]]
-    """For each column: mean, standard deviation, and the weight of the standardised value."""
-    categories: dict[str, dict[str, float]]
-    """For each column, the weight of each value. In a bundle the values are `sealed`."""
-
-    def sealed(self) -> "Fusion":
-        """Values may be people's names. As salted hashes they can still be looked up, but not read."""
-        salt = digest(self.intercept, self.numbers, self.categories)
-        return replace(
-            self,
-            categories={
-                column: weights if salt_of(weights) else dict(sorted((seal(v, salt), w) for v, w in weights.items()))
-                for column, weights in self.categories.items()
-            },
-        )
-
-    @property
-    def columns(self) -> list[str]:
-        return [*self.numbers, *self.categories]
-
-    def score(self, facts: Mapping[str, object]) -> float:
-        values = {column: known(facts.get(column, "")) for column in self.columns}
-        if absent := [column for column, value in values.items() if value is None]:
-            raise NoCall(f"no value for {some(absent)}, which this model needs; give a manifest with it")
-        total = self.intercept
-        for column, (mean, deviation, weight) in self.numbers.items():
-            number = as_number(str(values[column]))
-            if number is None or (column != IMAGE and abs(number - mean) > MAX_DEVIATIONS * deviation):
-                raise NoCall(f"{column} is '{facts[column]}', unlike anything in training (about {mean:.3g}); check it")
-            total += weight * (number - mean) / deviation
-        for column, weights in self.categories.items():
-            key = seal(str(values[column]), salt) if (salt := salt_of(weights)) else str(values[column])
-            if key not in weights:
-                raise NoCall(
-                    f"{column} is '{facts[column]}', none of the {len(weights)} values that the model was fitted on; "
-                    "check its spelling"
-                )
-            total += weights[key]
-        return float(expit(total))
-
-
-class Design:
-    """A table of known values as a matrix: numbers standardised, and a column of 0 and 1 for each category."""
-
-    def __init__(self, table: pd.DataFrame) -> None:
-        self.numbers: dict[str, tuple[float, float]] = {}
-        self.categories: dict[str, list[str]] = {}
-        numeric, indicators = [], []
-        for column, cells in table.map(known).items():
-            name, numbers = str(column), cells.map(as_number).astype(float)
-            if cells.nunique() < 2 and name != IMAGE:
-                raise UserError(f"the column '{name}' has one value for all who can be fitted on; leave it out")
-            if name != "site" and numbers.notna().mean() > 0.5:
-                refuse_unclear_numbers(name, cells, numbers)
-                self.numbers[name] = (float(numbers.mean()), float(numbers.std()) or 1.0)
-                numeric.append((numbers - self.numbers[name][0]) / self.numbers[name][1])
-            elif cells.nunique() > min(MAX_CATEGORIES, max(2, len(cells) // 2)):
-                raise UserError(
-                    f"the column '{name}' has {cells.nunique()} different texts; group them, or give numbers"
-                )
-            else:
-                self.categories[name] = sorted(cells.unique())
-                indicators += [cells == category for category in self.categories[name]]
-        self.matrix = np.column_stack([*numeric, *indicators]).astype(float)
-
-    def fit(self, labels: np.ndarray, weights: np.ndarray, rows: np.ndarray | slice = slice(None)) -> Fusion:
-        from sklearn.linear_model import LogisticRegression
-
-        # With the default ridge penalty: these cohorts are small, and often separable.
-        regression = LogisticRegression(max_iter=1000).fit(self.matrix[rows], labels[rows], weights[rows])
-        found = iter(regression.coef_[0].tolist())
-        return Fusion(
-            intercept=float(regression.intercept_[0]),
-            numbers={column: [*scale, next(found)] for column, scale in self.numbers.items()},
-            categories={column: {name: next(found) for name in names} for column, names in self.categories.items()},
-        )
-
-
-def refuse_unclear_numbers(column: str, cells: pd.Series, numbers: pd.Series) -> None:
-    if numbers.isna().any():
-        raise UserError(
-            f"the column '{column}' holds numbers, and also '{cells[numbers.isna()].iloc[0]}'; correct that"
-        )
-    commas = [cell for cell in cells if "," in cell]
-    if commas and all(THOUSANDS_OR_DECIMALS.fullmatch(cell) for cell in commas):
-        raise UserError(f"in the column '{column}', '{commas[0]}' can be read two ways; write it without a comma")
+    """Return the salt of a column's hashed categories, or None if they are plain text."""
+    first_category = next(iter(weights))
+    match = re.fullmatch(r"scrypt:(\w+):\w+", first_category)
+    return match[1] if match else None

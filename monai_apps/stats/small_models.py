@@ -10,11 +10,12 @@ from sklearn.preprocessing import StandardScaler
 
 
 def logistic(seed: int = 0) -> Pipeline:
-    """Unpenalised, as R's glm."""
+    """Return a logistic regression with no penalty, as R's glm fits it."""
     regression = LogisticRegression(C=np.inf, tol=1e-10, max_iter=2000, random_state=seed)
     return make_pipeline(SimpleImputer(strategy="median"), VarianceThreshold(), StandardScaler(), regression)
 
 
 def random_forest(seed: int = 0) -> Pipeline:
-    forest = RandomForestClassifier(500, max_features="sqrt", random_state=seed)
+    """Return a random forest that is yet to be fitted."""
+    forest = RandomForestClassifier(n_estimators=500, max_features="sqrt", random_state=seed)
     return make_pipeline(SimpleImputer(strategy="median"), VarianceThreshold(), forest)

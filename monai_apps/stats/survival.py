@@ -1,4 +1,7 @@
-"""Time to an event in groups of patients. The tests and fits are statsmodels'."""
+"""Time to an event in groups of patients. The tests and fits are statsmodels'.
+
+`rows` is always a table with one row for each patient: `time`, and `event`, which is 0 where the time is censored.
+"""
 
 import warnings
 from typing import Any
@@ -10,67 +13,110 @@ from monai_apps.stats.bootstrap import RESAMPLES
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS
 
 COLUMNS = [
-    *("patients", "events", "logrank_p", "hazard_ratio", "hazard_ratio_low", "hazard_ratio_high"),
-    *("concordance", "concordance_low", "concordance_high", "note"),
+    "patients",
+    "events",
+    "logrank_p",
+    "hazard_ratio",
+    "hazard_ratio_low",
+    "hazard_ratio_high",
+    "concordance",
+    "concordance_low",
+    "concordance_high",
+    "note",
 ]
 PATIENTS_AT_ONCE = 512
+"""This bounds the memory of the table of pairs."""
 
 
-def kaplan_meier(rows: pd.DataFrame) -> pd.DataFrame:
-    """time, share, low and high, as steps up to the last follow-up. The band is Greenwood's, on the log-log scale."""
-    from statsmodels.duration.survfunc import SurvfuncRight
+def compare_survival(rows: pd.DataFrame, flagged: np.ndarray, risk: np.ndarray) -> dict[str, Any]:
+    """Return the figures of `COLUMNS` for the `flagged` patients against the others. `note` explains any gap.
 
-    with np.errstate(all="ignore"):
-        fit = SurvfuncRight(rows.time.to_numpy(), rows.event.to_numpy())
-        share = np.r_[1, fit.surv_prob]
-        width = np.exp(1.96 * np.nan_to_num(np.r_[0, fit.surv_prob_se] / (share * np.abs(np.log(share)))))
-    steps = pd.DataFrame(
-        {"time": np.r_[0, fit.surv_times], "share": share, "low": share**width, "high": share ** (1 / width)}
-    )
-    return pd.concat([steps, steps[-1:].assign(time=rows.time.max())], ignore_index=True)
+    A hazard ratio above 1 means that the events of the flagged patients come sooner.
+    """
+    time = rows.time.to_numpy(float)
+    event = rows.event.to_numpy(int)
+    figures: dict[str, Any] = {"patients": len(rows), "events": int(event.sum()), "note": ""}
+    if event.sum() < MIN_PATIENTS_PER_CLASS:
+        return figures | {"note": f"too few events (it takes {MIN_PATIENTS_PER_CLASS})"}
+
+    figures |= concordance(time, event, risk)
+    figures["logrank_p"] = logrank_p(rows, flagged)
+    if flagged.all() or not flagged.any():
+        return figures | {"note": "all patients are in one group"}
+    # Each group needs an event while some of the other are still at risk, or the ratio is 0 or infinite.
+    for group in (flagged, ~flagged):
+        others_last_time = time[~group].max()
+        if not (event[group] & (time[group] <= others_last_time)).any():
+            return figures | {"note": "one group has no event while the other is followed, so no hazard ratio"}
+    return figures | hazard_ratio(time, event, flagged)
+
+
+def hazard_ratio(time: np.ndarray, event: np.ndarray, flagged: np.ndarray) -> dict[str, float]:
+    """Return the hazard ratio of Cox's regression, with its 95% interval."""
+    from statsmodels.duration.hazard_regression import PHReg
+
+    with warnings.catch_warnings(action="ignore"):
+        fit = PHReg(time, flagged[:, None].astype(float), event, ties="efron").fit()
+    ratio, low, high = np.exp([fit.params[0], *fit.conf_int()[0]])
+    return {"hazard_ratio": ratio, "hazard_ratio_low": low, "hazard_ratio_high": high}
 
 
 def concordance(time: np.ndarray, event: np.ndarray, risk: np.ndarray) -> dict[str, float]:
-    """Harrell's, which statsmodels lacks: how often the earlier event of two is that with the higher risk."""
-    draws = np.random.default_rng(0).multinomial(len(time), np.full(len(time), 1 / len(time)), RESAMPLES)
-    counts, (agree, pairs) = np.vstack([np.ones(len(time)), draws]), np.zeros((2, 1 + RESAMPLES))
+    """Return Harrell's concordance with a bootstrap interval, or nothing if no two patients can be compared.
+
+    It is how often the earlier event of two is that of the patient with the higher risk. statsmodels lacks it.
+    """
+    patients = len(time)
+    draws = np.random.default_rng(0).multinomial(patients, np.full(patients, 1 / patients), RESAMPLES)
+    # The first row is the cohort itself, and the others are its resamples.
+    counts = np.vstack([np.ones(patients), draws])
+    pairs = np.zeros(len(counts))
+    concordant = np.zeros(len(counts))
+
     with_event = np.flatnonzero(event)
-    for own in np.array_split(with_event, len(with_event) // PATIENTS_AT_ONCE + 1):
-        later = (time[:, None] > time[own]) | ((time[:, None] == time[own]) & (event[:, None] == 0))
-        pairs += (counts @ later * counts[:, own]).sum(1)
-        agree += (counts @ (later * (1 + np.sign(risk[own] - risk[:, None])) / 2) * counts[:, own]).sum(1)
+    for earlier in np.array_split(with_event, len(with_event) // PATIENTS_AT_ONCE + 1):
+        # These are (all patients, earlier patients).
+        censored_that_day = (time[:, None] == time[earlier]) & (event[:, None] == 0)
+        outlives = (time[:, None] > time[earlier]) | censored_that_day
+        agreement = outlives * (1 + np.sign(risk[earlier] - risk[:, None])) / 2  # Equal risks count half.
+        pairs += (counts @ outlives * counts[:, earlier]).sum(axis=1)
+        concordant += (counts @ agreement * counts[:, earlier]).sum(axis=1)
     if not pairs[0]:
         return {}
-    low, high = np.quantile(agree[1:][pairs[1:] > 0] / pairs[1:][pairs[1:] > 0], [0.025, 0.975])
-    return {"concordance": agree[0] / pairs[0], "concordance_low": low, "concordance_high": high}
+
+    has_pairs = pairs[1:] > 0
+    low, high = np.quantile(concordant[1:][has_pairs] / pairs[1:][has_pairs], [0.025, 0.975])
+    return {"concordance": concordant[0] / pairs[0], "concordance_low": low, "concordance_high": high}
 
 
 def logrank_p(rows: pd.DataFrame, groups: np.ndarray) -> float | None:
+    """Return the p-value of the log-rank test between the groups, or None where there is no test."""
     from statsmodels.duration.survfunc import survdiff
 
     if len(set(groups)) < 2 or not rows.event.any():
         return None
     try:
-        return float(survdiff(rows.time.to_numpy(), rows.event.to_numpy(), groups)[1])
+        _, p = survdiff(rows.time.to_numpy(), rows.event.to_numpy(), groups)
     except np.linalg.LinAlgError:  # A group has nobody at risk at any event.
         return None
+    return float(p)
 
 
-def compare_survival(rows: pd.DataFrame, flagged: np.ndarray, risk: np.ndarray) -> dict[str, Any]:
-    """The `flagged` patients against the others. A hazard ratio above 1 means that their events come sooner."""
-    from statsmodels.duration.hazard_regression import PHReg
+def kaplan_meier(rows: pd.DataFrame) -> pd.DataFrame:
+    """Return the survival curve as steps up to the last follow-up, with the columns time, share, low and high.
 
-    time, event = rows.time.to_numpy(float), rows.event.to_numpy(int)
-    figures: dict[str, Any] = {"patients": len(rows), "events": int(event.sum()), "note": ""}
-    if event.sum() < MIN_PATIENTS_PER_CLASS:
-        return figures | {"note": f"too few events (it takes {MIN_PATIENTS_PER_CLASS})"}
-    figures |= concordance(time, event, risk) | {"logrank_p": logrank_p(rows, flagged)}
-    if flagged.all() or not flagged.any():
-        return figures | {"note": "all patients are in one group"}
-    # Each group needs an event while some of the other is still at risk, or the ratio is 0 or infinite.
-    if not all((event[own] & (time[own] <= time[~own].max())).any() for own in (flagged, ~flagged)):
-        return figures | {"note": "one group has no event while the other is followed, so no hazard ratio"}
-    with warnings.catch_warnings(action="ignore"):
-        fit = PHReg(time, flagged[:, None].astype(float), event, ties="efron").fit()
-    names = ("hazard_ratio", "hazard_ratio_low", "hazard_ratio_high")
-    return figures | dict(zip(names, np.exp([fit.params[0], *fit.conf_int()[0]]), strict=True))
+    The band is Greenwood's, on the log-log scale.
+    """
+    from statsmodels.duration.survfunc import SurvfuncRight
+
+    with np.errstate(all="ignore"):
+        fit = SurvfuncRight(rows.time.to_numpy(), rows.event.to_numpy())
+        share = np.r_[1, fit.surv_prob]
+        standard_error = np.r_[0, fit.surv_prob_se]
+        log_log_error = np.nan_to_num(standard_error / (share * np.abs(np.log(share))))
+        exponent = np.exp(1.96 * log_log_error)
+    steps = pd.DataFrame(
+        {"time": np.r_[0, fit.surv_times], "share": share, "low": share**exponent, "high": share ** (1 / exponent)}
+    )
+    last_follow_up = steps[-1:].assign(time=rows.time.max())
+    return pd.concat([steps, last_follow_up], ignore_index=True)
