@@ -5,6 +5,7 @@ import re
 import shutil
 import tarfile
 from pathlib import Path
+from uuid import uuid4
 
 import pandas as pd
 import pytest
@@ -31,8 +32,9 @@ def written(tmp_path_factory):
 
 
 def log_the_releases_run(folder):
-    """Put the run of the stored training into this session's MLflow, as the release logged it."""
-    run = Run.start("release")
+    """Put the run of the stored training into this session's MLflow, as the release logged it, and return its name."""
+    name = f"release-{uuid4().hex}"  # The database may be kept between test runs.
+    run = Run.start(name)
     logged = json.loads((folder / "run.json").read_bytes())
     run.client.log_batch(
         run.id,
@@ -42,6 +44,7 @@ def log_the_releases_run(folder):
     )
     run.client.log_artifacts(run.id, folder / "artifacts")
     run.end("FINISHED")
+    return name
 
 
 def unknown_files(folder):
@@ -106,7 +109,7 @@ def test_its_heat_map_of_a_replaced_slide_goes(melapath, folder, case):
 def test_its_training_opens_compares_and_upgrades_whole(melapath, written, fit, tmp_path):
     manifest = written / "cohort/cohort.csv"
     old, new = written / "train", fit("bap1", manifest=manifest, **TRAINING)
-    log_the_releases_run(written / "run")
+    run_name = log_the_releases_run(written / "run")
     assert melapath("upgrade", old, "--out", tmp_path / "upgraded").status == 0
     assert (
         snapshot(tmp_path / "upgraded/eval").items()
@@ -114,7 +117,7 @@ def test_its_training_opens_compares_and_upgrades_whole(melapath, written, fit, 
     )
     assert (tmp_path / "upgraded/docs/README.md").read_text() == (old / "docs/README.md").read_text()
     assert "epochs: 1" in (tmp_path / "upgraded/docs/train.yaml").read_text()
-    said = melapath("compare", "release", old, tmp_path / "upgraded", new, "--out", tmp_path / "compared")
+    said = melapath("compare", run_name, old, tmp_path / "upgraded", new, "--out", tmp_path / "compared")
     assert (said.status, "same patients" in said.out, len(pd.read_csv(tmp_path / "compared/ranking.csv"))) == (
         0,
         False,
