@@ -1,12 +1,13 @@
-"""Slides that are arriving in a folder or a manifest, and which of them are whole."""
+"""Follows the slides that are arriving in a folder or a manifest, and tells which of them are whole."""
 
 import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,37 +17,218 @@ from monai_apps.cohort.inputs import TABLE_SUFFIXES, gather_entries
 from monai_apps.cohort.manifest import MAX_ID_BYTES, UNSAFE_ID, SlideEntry
 from monai_apps.slides.formats.decoders import CorruptPixels, Incomplete
 from monai_apps.slides.formats.dicom import is_dicom, series_of
-from monai_apps.slides.slide import files_of
+from monai_apps.slides.slide import Slide, files_of
 
-# Levels of a series are sent one after another, with pauses.
-DICOM_SETTLES_LONGER = 5
+# A series must be quiet this many times as long as a file: its levels are sent one after another, with pauses.
+DICOM_SETTLE_FACTOR = 5
 # A file that looks unfinished, and has not changed for this long, is taken, and gets its failed row.
 PATIENCE_SECONDS = 600
-# Windows gives a copy its whole size at once, and fills it in.
+# Windows gives a copy its whole size at once, and fills it in. So this many zeros at the end mean "not yet".
 EMPTY_TAIL_BYTES = 2**16
 # Coarser than this, a series still lacks its finest level.
 COARSEST_SCAN_MPP = 1.0
+# An id leaves this much room for the digest that tells it from a namesake's.
+ID_SUFFIX_BYTES = 9
+
 Key = tuple[object, ...]
+"""Stands for one slide from look to look: (file,), (folder, DICOM series), or ("row", slide_id) in a manifest.
+
+Its text goes into the ids of namesakes, so it has to stay a plain tuple.
+"""
 
 
-def state_of(path: Path | str) -> tuple[object, ...] | None:
-    with suppress(OSError):
-        status = os.stat(path)  # noqa: PTH116 (it is called for every file, at every look)
-        return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return None
+class FileState(NamedTuple):
+    """What changes when a file is written to or replaced."""
+
+    path: str
+    size: int
+    modified_ns: int
+    changed_ns: int
 
 
-def states_in(source: Path, skip: Path) -> Iterator[object]:
-    yield state_of(source)
-    for folder, folders, files in os.walk(source):
-        folders[:] = sorted(name for name in folders if name[0] != "." and Path(folder, name).resolve() != skip)
-        yield from (state_of(f"{folder}/{name}") for name in sorted(files) if name[0] != ".")
+@dataclass
+class Arrival:
+    """One slide, and how long its files have been as they are."""
+
+    entry: SlideEntry
+    files: list[Path]
+    states: list[FileState | None] | None = None
+    since: float = field(default_factory=time.monotonic)
+    """When the files last changed, by the monotonic clock."""
+    unfinished: bool | None = None
+    """Whether the files look unfinished. It is None until they have been examined in their present state."""
+    taken: bool = False
+    """Whether the watcher has dealt with the slide in its present state."""
+
+    def look(self) -> None:
+        """Start to wait anew if one of the files has changed."""
+        states = [file_state(file) for file in self.files]
+        if states != self.states:
+            self.states = states
+            self.since = time.monotonic()
+            self.unfinished = None
+            self.taken = False
+
+    def is_ready(self, settle_seconds: float) -> bool:
+        """Return whether the slide has settled and looks whole, or has been waited for long enough."""
+        quiet_seconds = time.monotonic() - self.since
+        is_overdue = quiet_seconds > PATIENCE_SECONDS
+        if not all(map(os.path.exists, self.files)):
+            # A manifest's row is owed an answer, even if its file never comes.
+            return is_overdue and self.entry.manifest is not None
+        if self.entry.slide.is_dir() or is_dicom(self.entry.slide):
+            settle_seconds *= DICOM_SETTLE_FACTOR
+        if quiet_seconds < settle_seconds:
+            return False
+        if self.unfinished is None:
+            self.unfinished = looks_unfinished(self.entry)
+        return is_overdue or not self.unfinished
+
+
+class Arrivals:
+    """The slides in the watched folders and manifests, and the ids that they have been given.
+
+    `earlier` gives the slide's file, and its scan unless it failed, for each id that has results in `out`.
+    `options` go to `gather_entries`.
+    """
+
+    def __init__(
+        self,
+        sources: Callable[[], Sequence[Path]],
+        out: Path,
+        earlier: Mapping[str, tuple[str, str | None]],
+        **options: Any,
+    ) -> None:
+        self.sources = sources
+        self.out = out.resolve()
+        self.options = options
+        self.listing: list[list[FileState | None]] | None = None
+        """The state of every file in each source, at the last look."""
+        self.known: dict[Key, Arrival] = {}
+        self.ids: dict[Key, str] = {}
+        self.scans: dict[str, str | None] = {}
+        """The scan of each id that has an answer, which no other scan may replace. The ids are in lower case."""
+        for slide_id, (slide, scan) in earlier.items():
+            if slide:
+                self.ids[key_of(Path(slide))] = slide_id
+            if scan:
+                self.scans[slide_id.casefold()] = scan
+
+    def look(self) -> None:
+        """Notice what has changed. A manifest that cannot be read raises `UserError`, and changes nothing."""
+        listing = [list(states_under(source, skip=self.out)) for source in self.sources()]
+        if listing != self.listing:
+            self.known = self.find_arrivals()
+            self.listing = listing
+        for arrival in self.known.values():
+            arrival.look()
+
+    def whole(self, settle_seconds: float) -> list[tuple[Arrival, SlideEntry]]:
+        """Return the arrivals that are ready and not yet taken, the longest waiting first.
+
+        Each comes with its entry under the id that it is to be scored as.
+        """
+        ready = [key for key, arrival in self.known.items() if not arrival.taken and arrival.is_ready(settle_seconds)]
+        ready.sort(key=lambda key: self.known[key].since)
+        return [(self.known[key], self.assign_id(key, self.known[key].entry)) for key in ready]
+
+    def find_arrivals(self) -> dict[Key, Arrival]:
+        """Read the sources again. A slide whose entry and files are as before keeps its arrival, and so its clock."""
+        # A folder may hold thousands of series, so it is read only once for all of them.
+        series_in_folder = cache(files_by_key)
+        arrivals = {}
+        for source in self.sources():
+            try:
+                entries = gather_entries([source], skip=self.out, watched=True, **self.options)
+            except NoSlides:
+                continue
+            for entry in entries:
+                key = ("row", entry.slide_id) if source.suffix.lower() in TABLE_SUFFIXES else key_of(entry.slide)
+                is_series = len(key) == 2 and not entry.manifest
+                slide_files = series_in_folder(entry.slide.parent)[key] if is_series else files_of(entry.slide)
+                files = list(dict.fromkeys([*slide_files, *entry.files]))
+                previous = self.known.get(key)
+                if previous and previous.files == files and is_same_entry(previous.entry, entry):
+                    arrivals[key] = previous
+                else:
+                    arrivals[key] = Arrival(entry, files)
+        return arrivals
+
+    def assign_id(self, key: Key, entry: SlideEntry) -> SlideEntry:
+        """Return the entry under an id that is no other slide's. A manifest's ids are left as they are."""
+        if entry.manifest:
+            return entry
+        if key not in self.ids or self.belongs_to_another_scan(self.ids[key], entry):
+            self.ids[key] = self.new_id(key, entry)
+        return replace(entry, slide_id=self.ids[key])
+
+    def new_id(self, key: Key, entry: SlideEntry) -> str:
+        """Return the slide's default id if that is safe and free, and else that id with a digest after it."""
+        default = entry.slide_id.encode()[: MAX_ID_BYTES - ID_SUFFIX_BYTES].decode(errors="ignore")
+        in_use = {self.ids[other].casefold() for other in self.known if other in self.ids and other != key}
+        if UNSAFE_ID.search(default) or default.casefold() in in_use or self.belongs_to_another_scan(default, entry):
+            return f"{UNSAFE_ID.sub('_', default)}-{digest(str(key), entry.scan)[:6]}"
+        return default
+
+    def belongs_to_another_scan(self, slide_id: str, entry: SlideEntry) -> bool:
+        return self.scans.get(slide_id.casefold(), entry.scan) != entry.scan
+
+
+def is_same_entry(before: SlideEntry, after: SlideEntry) -> bool:
+    """Return whether two entries differ in nothing but their row, which moves when another is put above it."""
+    return replace(before, row=None) == replace(after, row=None)
 
 
 def key_of(slide: Path) -> Key:
-    """The same while a series grows, whichever of its files stands for it."""
-    series = is_dicom(slide) and series_of(slide)
-    return (slide.resolve().parent, series) if series else (slide.resolve(),)
+    """Return a key that stays the same while a series grows, whichever of its files stands for it."""
+    if is_dicom(slide) and (series := series_of(slide)):
+        return (slide.resolve().parent, series)
+    return (slide.resolve(),)
+
+
+def files_by_key(folder: Path) -> dict[Key, list[Path]]:
+    """Return the files of a folder, with those of one DICOM series together."""
+    groups = defaultdict(list)
+    for file in sorted(folder.glob("[!.]*")):
+        groups[key_of(file)].append(file)
+    return groups
+
+
+def file_state(path: Path | str) -> FileState | None:
+    """Return the state of a file, or None if it is gone."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (it is called for every file, at every look)
+    except OSError:
+        return None
+    return FileState(str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def states_under(source: Path, skip: Path) -> Iterator[FileState | None]:
+    """Yield the state of a source and, if it is a folder, that of every file in it that is not hidden or in `skip`."""
+    yield file_state(source)
+    for folder, subfolders, files in os.walk(source):
+        visible = [name for name in subfolders if not name.startswith(".")]
+        # os.walk descends into those that are left in this list.
+        subfolders[:] = sorted(name for name in visible if Path(folder, name).resolve() != skip)
+        for name in sorted(files):
+            if not name.startswith("."):
+                yield file_state(f"{folder}/{name}")
+
+
+def looks_unfinished(entry: SlideEntry) -> bool:
+    """Return whether more of the slide may still come. A file that is whole, but wrong, is not waited for."""
+    try:
+        if entry.slide.is_file() and has_empty_tail(entry.slide):
+            return True
+        if not entry.has_pixels:
+            return False
+        slide = entry.survey().slide
+        read_last_pixels(slide)
+        return slide.vendor == "dicom" and slide.mpp > COARSEST_SCAN_MPP
+    except (Incomplete, CorruptPixels, OSError):
+        return True
+    except (SlideError, NoCall):
+        return False
 
 
 def has_empty_tail(file: Path) -> bool:
@@ -55,117 +237,9 @@ def has_empty_tail(file: Path) -> bool:
         return not stream.read().strip(b"\0")
 
 
-def looks_unfinished(entry: SlideEntry) -> bool:
-    """A file that is whole, and wrong, does not wait."""
-    try:
-        if entry.slide.is_file() and has_empty_tail(entry.slide):
-            return True
-        if not entry.has_pixels:
-            return False
-        slide = entry.survey().slide
-        for number, level in enumerate(slide.levels):
-            corner = np.minimum(slide.size, np.multiply(level.size, level.downsample))
-            slide.read(np.hstack([corner - level.downsample, corner])[None], (1, 1), number)
-        return slide.vendor == "dicom" and slide.mpp > COARSEST_SCAN_MPP
-    except (Incomplete, CorruptPixels, OSError):
-        return True
-    except (SlideError, NoCall):
-        return False
-
-
-@dataclass
-class Arrival:
-    entry: SlideEntry
-    files: list[Path]
-    state: object = None
-    since: float = field(default_factory=time.monotonic)
-    unfinished: bool | None = None
-    taken: bool = False
-
-    def look(self) -> None:
-        if (state := [*map(state_of, self.files)]) != self.state:
-            self.state, self.since, self.unfinished, self.taken = state, time.monotonic(), None, False
-
-    def is_whole(self, settle: float) -> bool:
-        quiet = time.monotonic() - self.since
-        if not all(map(os.path.exists, self.files)):
-            return bool(self.entry.manifest) and quiet > PATIENCE_SECONDS
-        if quiet < settle * (DICOM_SETTLES_LONGER if self.entry.slide.is_dir() or is_dicom(self.entry.slide) else 1):
-            return False
-        if self.unfinished is None:
-            self.unfinished = looks_unfinished(self.entry)
-        return not self.unfinished or quiet > PATIENCE_SECONDS
-
-
-class Arrivals:
-    """`earlier` gives the slide's file, and its scan unless it failed, for each id that has results."""
-
-    def __init__(
-        self,
-        sources: Callable[[], Sequence[Path]],
-        out: Path,
-        earlier: Mapping[str, tuple[str, str | None]],
-        **options: object,
-    ) -> None:
-        self.sources, self.out, self.options = sources, out.resolve(), options
-        self.listing: object = None
-        self.known: dict[Key, Arrival] = {}
-        self.ids = {key_of(Path(slide)): name for name, (slide, _) in earlier.items() if slide}
-        self.scans: dict[str, str | None] = {name.casefold(): scan for name, (_, scan) in earlier.items() if scan}
-        """Of the ids that have an answer, which no other scan may replace."""
-
-    def look(self) -> None:
-        """Raises `UserError` for a manifest that cannot be read, and leaves the slides as they were."""
-        if (listing := [list(states_in(source, self.out)) for source in self.sources()]) != self.listing:
-            self.known = dict(self.listed())
-            self.listing = listing
-        for arrival in self.known.values():
-            arrival.look()
-
-    def listed(self) -> Iterator[tuple[Key, Arrival]]:
-        in_folder: dict[Path, dict[Key, list[Path]]] = {}
-        for source in self.sources():
-            with suppress(NoSlides):
-                for entry in gather_entries([source], skip=self.out, watched=True, **self.options):  # type: ignore[arg-type]
-                    key = ("row", entry.slide_id) if source.suffix.lower() in TABLE_SUFFIXES else key_of(entry.slide)
-                    if len(key) == 2 and not entry.manifest:  # A series. Its folder may hold thousands of others.
-                        if (folder := entry.slide.parent) not in in_folder:
-                            in_folder[folder] = by_series(folder)
-                        own = in_folder[folder][key]
-                    else:
-                        own = files_of(entry.slide)
-                    files = list(dict.fromkeys([*own, *entry.files]))
-                    arrival = self.known.get(key)
-                    same = (
-                        arrival
-                        and replace(arrival.entry, row=None) == replace(entry, row=None)
-                        and arrival.files == files
-                    )
-                    yield key, arrival if arrival and same else Arrival(entry, files)
-
-    def named(self, key: Key, entry: SlideEntry) -> SlideEntry:
-        """A manifest's ids are its own. In a folder, no other slide's id is ever taken."""
-        if entry.manifest:
-            return entry
-
-        def is_free(name: str) -> bool:
-            in_use = {self.ids[own].casefold() for own in self.known if own in self.ids and own != key}
-            return self.scans.get(name.casefold(), entry.scan) == entry.scan and name.casefold() not in in_use
-
-        if key not in self.ids or self.scans.get(self.ids[key].casefold(), entry.scan) != entry.scan:
-            plain = entry.slide_id.encode()[: MAX_ID_BYTES - 9].decode(errors="ignore")
-            other = f"{UNSAFE_ID.sub('_', plain)}-{digest(str(key), entry.scan)[:6]}"
-            self.ids[key] = plain if not UNSAFE_ID.search(plain) and is_free(plain) else other
-        return replace(entry, slide_id=self.ids[key])
-
-    def whole(self, settle: float) -> list[tuple[Arrival, SlideEntry]]:
-        """Those that are ready and not yet taken, the longest waiting first."""
-        ready = [(key, one) for key, one in self.known.items() if not one.taken and one.is_whole(settle)]
-        return [(one, self.named(key, one.entry)) for key, one in sorted(ready, key=lambda pair: pair[1].since)]
-
-
-def by_series(folder: Path) -> dict[Key, list[Path]]:
-    groups = defaultdict(list)
-    for file in sorted(folder.glob("[!.]*")):
-        groups[key_of(file)].append(file)
-    return groups
+def read_last_pixels(slide: Slide) -> None:
+    """Decode the bottom right pixel of every level, which raises an error if that part has not come yet."""
+    for number, level in enumerate(slide.levels):
+        corner = np.minimum(slide.size, np.multiply(level.size, level.downsample))
+        box = np.hstack([corner - level.downsample, corner])
+        slide.read(box[None], (1, 1), number)

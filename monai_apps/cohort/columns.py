@@ -1,4 +1,8 @@
-"""Column names as people write them. One that is taken for clinical data by mistake would change a result unseen."""
+"""Recognises melapath's columns under the names that people give them.
+
+A column that was taken for clinical data by mistake would change a result unseen. So another usual spelling is read
+as the column that it means, and a likely typing error is refused.
+"""
 
 import difflib
 import re
@@ -12,7 +16,6 @@ from monai_apps.base.progress import say
 
 IDENTIFIER = "(id|identifier|no|nr|num|number|code|barcode)"
 FILE = "(file|filename|path|filepath|xml|json|geojson)"
-# Of a name's letters and digits, less any final s; the likelier first. Each name is also a spelling of itself.
 SPELLINGS = {
     "slide": ["slide(file|path|filepath)"],
     "features": ["(feature|feat)s?(file|filename|path|filepath)?"],
@@ -24,50 +27,88 @@ SPELLINGS = {
     "split": ["(data|dataset)?split(name|set)?|(split)?train(val(idation)?)?test(split)?"],
     "site": [f"site(name|{IDENTIFIER})"],
 }
+"""Patterns for each column, with the likelier first. They match a name's letters and digits, less any final s."""
 # A shorter name is a slip away from real words: site from size, and slide from side.
-TYPOS_FROM_LETTERS, TYPO_LIKENESS = 7, 0.87
-
-
-def letters_of(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.replace("μ", "u"))
-
-
-def likelihood(name: str, column: str) -> int:
-    """How likely `name` is to mean `column`; 0 if it does not."""
-    patterns = [letters_of(column), *SPELLINGS.get(column, [])]
-    return next(
-        (len(patterns) - n for n, one in enumerate(patterns) if re.fullmatch(f"({one})s?", letters_of(name))), 0
-    )
-
-
-def meant_by(name: str, known: Collection[str]) -> str | None:
-    return next((column for column in known if likelihood(name, column)), None)
-
-
-def is_typo(name: str, column: str) -> bool:
-    typed, right = letters_of(name), letters_of(column)
-    swaps = [right[:at] + right[at + 1] + right[at] + right[at + 2 :] for at in range(len(right) - 1)]
-    if len(right) < TYPOS_FROM_LETTERS:
-        return typed in swaps
-    alike = difflib.SequenceMatcher(None, typed.removesuffix("id"), right).ratio() >= TYPO_LIKENESS
-    return typed in swaps or (alike and abs(len(typed.removesuffix("id")) - len(right)) <= 1)
+MIN_LETTERS_FOR_TYPOS = 7
+MIN_TYPO_SIMILARITY = 0.87
 
 
 def with_meant_columns(path: Path, table: pd.DataFrame, known: Collection[str]) -> pd.DataFrame:
-    """Add each of `known` that stands under another spelling. That one stays too: a fused model may ask for it."""
-    for column in (column for column in known if not any(table.get(column, []))):
-        # Beside an empty threshold, threshold_1 is that of a class.
-        by_class = f"{column}_" if column in table and "classes" in table else " "
-        others = [name for name in table if name not in known and not name.startswith(by_class)]
-        found = [
-            name for name in others if meant_by(name, known) == column and (column not in table or any(table[name]))
-        ]
-        found = [name for name in found if likelihood(name, column) == max(likelihood(one, column) for one in found)]
-        if rivals := [name for name in found if not table[name].equals(table[found[0]])]:
-            raise UserError(f"{path}: '{found[0]}' and '{rivals[0]}' could both be the {column}; name one '{column}'")
-        if found:
-            say(f"{path}: the column '{found[0]}' is read as '{column}'")
-            table = table.assign(**{column: table[found[0]]})
-        elif typos := [name for name in others if is_typo(name, column) and not meant_by(name, known)]:
-            raise UserError(f"{path}: is the column '{typos[0]}' meant as '{column}'? Name it so, or less alike")
+    """Add each of the `known` columns that is absent or empty, but stands under another spelling.
+
+    The column stays under that spelling too, since a fused model may ask for it.
+    """
+    for column in known:
+        if column in table and any(table[column]):
+            continue
+        others = unknown_columns(table, column, known)
+        spellings = likeliest_spellings(table, others, column, known)
+        if not spellings:
+            refuse_typos(path, others, column, known)
+            continue
+        first, *rivals = spellings
+        for rival in rivals:
+            if not table[rival].equals(table[first]):
+                raise UserError(f"'{first}' and '{rival}' could both be the {column}", f"name one '{column}'", path)
+        say(f"{path}: the column '{first}' is read as '{column}'")
+        table = table.assign(**{column: table[first]})
     return table
+
+
+def unknown_columns(table: pd.DataFrame, column: str, known: Collection[str]) -> list[str]:
+    """Return the names in the table that might stand for `column`."""
+    names = [name for name in table.columns if name not in known]
+    if column in table and "classes" in table:
+        # Beside an empty threshold, threshold_1 is that of a class.
+        return [name for name in names if not name.startswith(f"{column}_")]
+    return names
+
+
+def likeliest_spellings(table: pd.DataFrame, names: list[str], column: str, known: Collection[str]) -> list[str]:
+    """Return those of the names that are the likeliest to mean `column`. There are several only if they tie."""
+    spellings = [name for name in names if meant_by(name, known) == column]
+    if column in table:  # It is empty, and another empty column would add nothing.
+        spellings = [name for name in spellings if any(table[name])]
+    best = max((likelihood(name, column) for name in spellings), default=0)
+    return [name for name in spellings if likelihood(name, column) == best]
+
+
+def refuse_typos(path: Path, names: list[str], column: str, known: Collection[str]) -> None:
+    for name in names:
+        if is_typo(name, column) and not meant_by(name, known):
+            raise UserError(f"is the column '{name}' meant as '{column}'? Name it so, or less alike", path=path)
+
+
+def meant_by(name: str, known: Collection[str]) -> str | None:
+    """Return the first of the `known` columns that `name` is a spelling of."""
+    for column in known:
+        if likelihood(name, column):
+            return column
+    return None
+
+
+def likelihood(name: str, column: str) -> int:
+    """Return a rank for how likely `name` is to mean `column`: highest for its own letters, and 0 if it does not."""
+    patterns = [letters_and_digits(column), *SPELLINGS.get(column, [])]
+    for position, pattern in enumerate(patterns):
+        if re.fullmatch(f"({pattern})s?", letters_and_digits(name)):
+            return len(patterns) - position
+    return 0
+
+
+def is_typo(name: str, column: str) -> bool:
+    """Return whether `name` is `column` with two neighbouring letters swapped or, if it is long, with one slip."""
+    typed = letters_and_digits(name)
+    correct = letters_and_digits(column)
+    swaps = [correct[:at] + correct[at + 1] + correct[at] + correct[at + 2 :] for at in range(len(correct) - 1)]
+    if typed in swaps:
+        return True
+    if len(correct) < MIN_LETTERS_FOR_TYPOS:
+        return False
+    stem = typed.removesuffix("id")
+    similarity = difflib.SequenceMatcher(None, stem, correct).ratio()
+    return similarity >= MIN_TYPO_SIMILARITY and abs(len(stem) - len(correct)) <= 1
+
+
+def letters_and_digits(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.replace("μ", "u"))

@@ -1,4 +1,4 @@
-"""INPUT of a command: a manifest, slide files or folders."""
+"""Turns a command's INPUT into slide entries. An input is a manifest, a slide's file or a folder of slides."""
 
 import errno
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from monai_apps.base.errors import NoSlides, UserError, listed, some
+from monai_apps.base.errors import NoSlides, Problem, UserError, listed, some
 from monai_apps.base.progress import say
 from monai_apps.cohort.companions import is_named_as_picture, is_own_picture, pictures_of_scans, stain_words
 from monai_apps.cohort.manifest import SlideEntry, default_id, identity_problems, patient_from_name, read_manifest
@@ -21,6 +21,7 @@ SLIDE_SUFFIXES = {
     # These do not open, but a row that says so is better than a slide passed over in silence.
     *UNREAD,
 }
+NAME_THE_FILE = "to score it, name the file itself, or list it in a manifest"
 
 
 def gather_entries(
@@ -32,21 +33,21 @@ def gather_entries(
     skip: Path | None = None,
     watched: bool = False,
 ) -> list[SlideEntry]:
-    """`skip` is the output folder, whose pictures are not slides even if it lies in an input folder.
+    """Return an entry for every slide that the inputs name or hold.
 
-    A `watched` folder is read again and again, so nothing is said of it, and its ids may clash.
+    `skip` is the output folder, whose pictures are not slides even if it lies in an input folder. A `watched` folder
+    is read again and again, so nothing is said of it, and its ids may clash.
     """
     entries = []
     for path in inputs:
         if not path.exists():
-            raise UserError(f"{path}: no such file or folder; check the path")
+            raise UserError("no such file or folder", "check the path", path)
         if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
             entries += read_manifest(path, labelled=labelled, mpp=mpp, tumor_label=tumor_label)
-            continue
-        found = scans_in(path, skip, watched) if path.is_dir() else [SlideEntry(slide=path, slide_id=default_id(path))]
-        for entry in found:
-            features = entry.slide if entry.slide.suffix.lower() in FEATURE_SUFFIXES else None
-            entries.append(replace(entry, features=features, patient=patient_from_name(entry.slide), fallback_mpp=mpp))
+        elif path.is_dir():
+            entries += [complete_from_name(entry, mpp) for entry in entries_in_folder(path, skip, watched)]
+        else:
+            entries.append(complete_from_name(SlideEntry(slide=path, slide_id=default_id(path)), mpp))
     if watched:
         return entries
     if problems := identity_problems(entries):
@@ -58,12 +59,99 @@ def gather_entries(
     return entries
 
 
-def as_text(name: str) -> str:
+def complete_from_name(entry: SlideEntry, fallback_mpp: float | None) -> SlideEntry:
+    """Fill in what the file's name tells of a slide that has no row: its patient, and whether it holds features."""
+    features = entry.slide if entry.slide.suffix.lower() in FEATURE_SUFFIXES else None
+    return replace(entry, features=features, patient=patient_from_name(entry.slide), fallback_mpp=fallback_mpp)
+
+
+def entries_in_folder(folder: Path, skip: Path | None, watched: bool) -> list[SlideEntry]:
+    """Return the entries of a folder's slides.
+
+    A file that is named as a mask or a thumbnail is passed over, with a message. One that only may be no H&E slide
+    is set aside, so that it gets a row which says why.
+    """
+    root = folder.resolve()
+    slide_ids = dict(slides_in(folder, skip))
+    if watched:
+        # A watched folder holds many series, though only one may have come, so none is named after the folder.
+        for file in slide_ids:
+            if file.parent == root and is_dicom(file):
+                slide_ids[file] = default_id(file)
+
+    pictures = [file for file in slide_ids if is_named_as_picture(file, root)]
+    if len(pictures) == len(slide_ids):
+        raise NoSlides("by their names, only masks or thumbnails", "if they are slides, name the files", folder)
+    if pictures and not watched:
+        names = some([file.name for file in pictures])
+        say(f"{folder}: passed over as masks or thumbnails, by their names: {names}. To use one, name the file")
+
+    scans = sorted(slide_ids.keys() - pictures)
+    problems = reasons_to_set_aside(scans, root)
+    return [
+        SlideEntry(slide=scan, slide_id=as_utf8(slide_ids[scan]), set_aside=str(problems.get(scan, "")))
+        for scan in scans
+    ]
+
+
+def reasons_to_set_aside(scans: list[Path], root: Path) -> dict[Path, Problem]:
+    """Return a problem for each file that is not to be scored merely because it lies in the folder."""
+    problems = {}
+    for scan in pictures_of_scans(scans):
+        problems[scan] = Problem("named after a scan beside it, as a thumbnail or a mask is", NAME_THE_FILE)
+    for scan, word in stain_words(scans, root).items():
+        problems[scan] = Problem(f"not H&E, by '{word}' in its name", NAME_THE_FILE)
+    for scan in scans:
+        if as_utf8(str(scan)) != str(scan):
+            problems[scan] = Problem("its path is not UTF-8 text", "give it another name")
+    return problems
+
+
+def as_utf8(name: str) -> str:
+    """Return a file's name with a question mark for each byte that is not UTF-8."""
     return name.encode(errors="replace").decode()
 
 
-def is_loop(file: Path) -> bool:
-    """A link that leads back to itself."""
+def slides_in(folder: Path, skip: Path | None = None) -> list[tuple[Path, str]]:
+    """Return every slide at any depth, with its default id. In a folder with none, return every file of features."""
+    folder = folder.resolve()
+    found = usable_files(folder, skip)
+    slide_files = [file for file in found if file.suffix.lower() not in FEATURE_SUFFIXES]
+    files = slide_files or found
+    dicom_files = {file for file in files if is_dicom(file)}
+    slides = [(file, file.stem) for file in files if file not in dicom_files]
+    slides += series_ids(sorted(dicom_files), folder).items()
+    if not slides:
+        raise NoSlides("no slides in this folder", "name slide files, a folder of them or a manifest", folder)
+    return sorted(slides)
+
+
+def usable_files(root: Path, skip: Path | None) -> list[Path]:
+    """Return the files of slides and of features under `root`, except those that are hidden or melapath's output."""
+    skipped = skip.resolve() if skip else None
+    # The output folder is skipped only if it lies inside. It may also be the input folder, or hold it.
+    if skipped and root not in skipped.parents:
+        skipped = None
+    files = []
+    for file in sorted(root.rglob("*")):
+        if not is_slide_or_features(file) or file.is_dir() or is_link_loop(file):
+            continue
+        is_hidden = any(part.startswith(".") for part in file.relative_to(root).parts)
+        is_skipped = skipped is not None and file.is_relative_to(skipped)
+        if not (is_hidden or is_skipped or is_own_picture(file)):
+            files.append(file)
+    return files
+
+
+def is_slide_or_features(file: Path) -> bool:
+    if is_dicom(file):
+        return is_dicom_image(file)
+    suffix = file.suffix.lower()
+    return suffix in SLIDE_SUFFIXES or suffix in FEATURE_SUFFIXES
+
+
+def is_link_loop(file: Path) -> bool:
+    """Return whether the file is a link that leads back to itself."""
     try:
         file.stat()
     except OSError as error:
@@ -71,56 +159,26 @@ def is_loop(file: Path) -> bool:
     return False
 
 
-def scans_in(folder: Path, skip: Path | None, watched: bool = False) -> list[SlideEntry]:
-    """A mask is no slide, and is named. What may be one gets a row."""
-    slides, root = dict(slides_in(folder, skip)), folder.resolve()
-    if watched:  # Its series are many, though only one may have come.
-        slides |= {file: default_id(file) for file in slides if file.parent == root and is_dicom(file)}
-    pictures = [file for file in slides if is_named_as_picture(file, root)]
-    if len(pictures) == len(slides):
-        raise NoSlides(f"{folder}: by their names, only masks or thumbnails; if they are slides, name the files")
-    if pictures and not watched:
-        names = some([file.name for file in pictures])
-        say(f"{folder}: passed over as masks or thumbnails, by their names: {names}. To use one, name the file")
-    scans = sorted(slides.keys() - pictures)
-    doubts = dict.fromkeys(pictures_of_scans(scans), "named after a scan beside it, as a thumbnail or a mask is")
-    doubts |= {file: f"not H&E, by '{word}' in its name" for file, word in stain_words(scans, root).items()}
-    reasons = {
-        file: f"{doubt}; to score it, name the file itself, or list it in a manifest" for file, doubt in doubts.items()
-    }
-    for file in (file for file in scans if as_text(str(file)) != str(file)):
-        slides[file], reasons[file] = as_text(slides[file]), "its path is not UTF-8 text; give it another name"
-    return [SlideEntry(slide=file, slide_id=slides[file], set_aside=reasons.get(file, "")) for file in scans]
+def series_ids(files: list[Path], root: Path) -> dict[Path, str]:
+    """Group DICOM files into series, and return the default id of each, by its first file.
 
+    A series of several files that has a folder to itself is named after the folder. A PACS calls every patient's
+    folders and files the same, so namesakes with no suffix are named by their whole path.
+    """
+    all_series = series_in(files)
+    series_per_folder = Counter(series[0].parent for series in all_series)
+    ids = {}
+    named_after = {}
+    for first, *other_files in all_series:
+        if other_files and series_per_folder[first.parent] == 1:
+            named_after[first] = first.parent
+            ids[first] = first.parent.name
+        else:
+            named_after[first] = first
+            ids[first] = default_id(first)
 
-def slides_in(folder: Path, skip: Path | None = None) -> list[tuple[Path, str]]:
-    """Every slide at any depth, with its default id. In a folder with none, every file of features."""
-    folder = folder.resolve()
-    skip = skip.resolve() if skip and skip.resolve() != folder and skip.resolve().is_relative_to(folder) else None
-    found = [
-        file
-        for file in sorted(folder.rglob("*"))
-        if (is_dicom_image(file) if is_dicom(file) else file.suffix.lower() in SLIDE_SUFFIXES | FEATURE_SUFFIXES)
-        and not file.is_dir()
-        and not is_loop(file)
-        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
-        and not (skip and file.is_relative_to(skip))
-        and not is_own_picture(file)
-    ]
-    files = [file for file in found if file.suffix.lower() not in FEATURE_SUFFIXES] or found
-    dicom = set(filter(is_dicom, files))
-    slides = [(file, file.stem) for file in files if file not in dicom] + series_ids(sorted(dicom), folder)
-    if not slides:
-        raise NoSlides(f"{folder}: no slides in this folder; name slide files, a folder of them or a manifest")
-    return sorted(slides)
-
-
-def series_ids(files: list[Path], root: Path) -> list[tuple[Path, str]]:
-    """A PACS calls every patient's folders and files the same, so namesakes with no suffix get their whole path."""
-    series = series_in(files)
-    folders = Counter(levels[0].parent for levels in series)
-    named = {first: first.parent if others and folders[first.parent] == 1 else first for first, *others in series}
-    ids = {first: default_id(first) if place == first else place.name for first, place in named.items()}
-    counts = Counter(name.casefold() for name in ids.values())
-    twins = {first for first, name in ids.items() if counts[name.casefold()] > 1 and first.suffix.lower() != ".dcm"}
-    return [(first, "_".join(named[first].relative_to(root).parts) if first in twins else ids[first]) for first in ids]
+    uses = Counter(slide_id.casefold() for slide_id in ids.values())
+    for first, slide_id in ids.items():
+        if uses[slide_id.casefold()] > 1 and first.suffix.lower() != ".dcm":
+            ids[first] = "_".join(named_after[first].relative_to(root).parts)
+    return ids

@@ -1,4 +1,4 @@
-"""Tables as people save them: CSV, TSV or xlsx, with any usual separator, and perhaps a title above the header."""
+"""Reads tables as people save them: CSV, TSV or xlsx, with any usual separator and perhaps a title above the header."""
 
 import csv
 import io
@@ -6,8 +6,10 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 from ftfy import guess_bytes
@@ -16,119 +18,195 @@ from monai_apps.base.cells import column_name
 from monai_apps.base.errors import UserError, some
 from monai_apps.base.progress import say
 from monai_apps.cohort.columns import meant_by, with_meant_columns
-from monai_apps.cohort.workbooks import MERGED_ACROSS, sheets
+from monai_apps.cohort.workbooks import MERGED_ACROSS, visible_sheets
 from monai_apps.output.files import unescape
 
 MAX_ROWS = 100_000
 MAX_FILE_MB = 100
-HEADER_WITHIN = 30
+HEADER_WITHIN_ROWS = 30
 SEPARATORS = ",;\t|"
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+# The first cell of a row of totals, such as "Grand total", "Mean:" or "n = 80".
 TOTAL = re.compile(r"(?i)((grand |sub-?)?totals?( [a-z]+)?|sum|count|mean|average):?( [\d (n=)]*)?|n ?= ?\d+")
+# Any other cell of such a row: empty, or like "12", "40%" or "35 lost".
 FIGURE = re.compile(r"|\W*(n\s*=\s*)?\d[\d.,]*%?(\s[^.]*|\W*)", re.IGNORECASE)
-Rows = Iterator[tuple[int, list[str]]]
+
+NumberedRows = Iterator[tuple[int, list[str]]]
+"""Each row's number, as a spreadsheet shows it, and its cells."""
 
 
 class NoHeader(UserError):
     """No row names the wanted columns."""
 
 
+class HeaderRank(NamedTuple):
+    """How well a row would do as the header. The fields are compared in their order, and more is better."""
+
+    recognised_columns: int
+    exactly_spelled_columns: int
+    filled_cells: int
+
+
+@dataclass(frozen=True)
+class WantedColumns:
+    """The columns by which a table's header row is recognised. `read_table` describes them."""
+
+    required: Collection[str]
+    any_of: Collection[str]
+    known: Collection[str]
+
+    def rank(self, header: list[str]) -> HeaderRank | None:
+        """Return how well a row would do as the header, or None if it lacks a column that is needed."""
+        names = set(header) | {meant_by(name, self.known) for name in header}
+        if not names.issuperset(self.required):
+            return None
+        if self.any_of and names.isdisjoint(self.any_of):
+            return None
+        wanted = {*self.required, *self.any_of, *self.known}
+        return HeaderRank(
+            recognised_columns=len(wanted & names),
+            exactly_spelled_columns=len(wanted & set(header)),
+            filled_cells=sum(1 for name in header if name),
+        )
+
+    def describe(self) -> str:
+        """Return the needed columns for a message: "'patient' and 'bap1' or 'braf'"."""
+        needs = [repr(name) for name in self.required]
+        if self.any_of:
+            needs.append(" or ".join(repr(name) for name in self.any_of))
+        return " and ".join(needs)
+
+
 def read_table(
     path: Path, required: Collection[str], any_of: Collection[str] = (), known: Collection[str] = ()
 ) -> pd.DataFrame:
-    """Every cell as stripped text. The index is the row number that a spreadsheet shows.
+    """Return a table with every cell as stripped text. The index is the row number that a spreadsheet shows.
 
-    A column whose name nearly is one of `known` is read as that one, or refused.
+    The header must name all of `required`, and one of `any_of`. A column whose name nearly is one of `known` is read
+    as that one, or refused.
     """
     if not path.is_file():
-        raise UserError(f"{path}: no such file; check the path")
+        raise UserError("no such file", "check the path", path)
     if path.stat().st_size > MAX_FILE_MB * 1e6:
-        raise UserError(f"{path}: over {MAX_FILE_MB} MB; split the table")
-    is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
-    tables: dict[str, pd.DataFrame] = {}
+        raise UserError(f"over {MAX_FILE_MB} MB", "split the table", path)
+    read = read_workbook if path.suffix.lower() in WORKBOOK_SUFFIXES else read_delimited_text
     try:
-        for name, reading in sheets(path) if is_workbook else separations(path):
-            if found := find_header(enumerate(reading, 1), required, any_of, known):
-                tables[name] = body(path, *found)
-                if not is_workbook:
-                    break
+        table = read(path, WantedColumns(required, any_of, known))
     except (csv.Error, UnicodeError, zipfile.BadZipFile, KeyError, OSError) as error:
-        raise UserError(f"{path}: cannot be read as a table ({error}); save it again as CSV or .xlsx") from error
-    if not tables:
-        wanted = " and ".join(filter(None, [*map(repr, required), " or ".join(map(repr, any_of))]))
-        raise NoHeader(f"{path}: no header row with {wanted}{' on a visible sheet' * is_workbook}; add that column")
-    (first, table), *others = [pair for pair in tables.items() if len(pair[1])] or tables.items()
-    if rival := next((name for name, other in others if not other.equals(table)), None):
-        raise UserError(f"{path}: the sheets '{first}' and '{rival}' could both be meant; hide or remove one")
+        raise UserError(f"cannot be read as a table ({error})", "save it again as CSV or .xlsx", path) from error
     return with_meant_columns(path, table, known)
 
 
-def find_header(
-    rows: Rows, required: Collection[str], any_of: Collection[str], known: Collection[str]
-) -> tuple[list[str], Rows] | None:
-    """The row that names the most of our columns, since a title may name one too. And the rows below it."""
-    head, merits, ours = [], {}, {*required, *any_of, *known}
+def read_delimited_text(path: Path, wanted: WantedColumns) -> pd.DataFrame:
+    """Read a CSV or TSV file. Each separator is tried in turn, and only the right one yields the wanted header."""
+    text, _ = guess_bytes(path.read_bytes())
+    text = text.removeprefix("\ufeff")
+    first_lines = text.splitlines()[:HEADER_WITHIN_ROWS]
+    lines_with = {separator: sum(separator in line for line in first_lines) for separator in SEPARATORS}
+    # A header of one column fits every separator, so the most frequent goes first.
+    for separator in sorted(SEPARATORS, key=lambda separator: -lines_with[separator]):
+        rows = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True, strict=True)
+        table = table_in(path, rows, wanted)
+        if table is not None:
+            return table
+    raise NoHeader(f"no header row with {wanted.describe()}", "add that column", path)
+
+
+def read_workbook(path: Path, wanted: WantedColumns) -> pd.DataFrame:
+    """Read the visible sheet that has the wanted header. Refuse several such sheets, unless their rows are the same."""
+    tables = {}
+    for title, rows in visible_sheets(path):
+        table = table_in(path, rows, wanted)
+        if table is not None:
+            tables[title] = table
+    if not tables:
+        raise NoHeader(f"no header row with {wanted.describe()} on a visible sheet", "add that column", path)
+    titles_with_rows = [title for title, table in tables.items() if len(table)]
+    first, *others = titles_with_rows or tables
+    for other in others:
+        if not tables[other].equals(tables[first]):
+            raise UserError(f"the sheets '{first}' and '{other}' could both be meant", "hide or remove one", path)
+    return tables[first]
+
+
+def table_in(path: Path, rows: Iterable[list[str]], wanted: WantedColumns) -> pd.DataFrame | None:
+    """Return the table below the best header among the first rows, or None if no row can be the header.
+
+    The best header names the most of the wanted columns, since a title may name one too. Of equals, it is the first.
+    """
+    numbered_rows = enumerate(rows, 1)
+    first_rows = []
+    ranks: dict[int, HeaderRank] = {}
     try:
-        for number, cells in islice(rows, HEADER_WITHIN):
-            head.append((number, cells))
-            names = {*(header := header_of(cells)), *(meant_by(name, known) for name in header)}
-            if set(required) <= names and (not any_of or set(any_of) & names):
-                merits[number] = (len(ours & names), len(ours & set(header)), sum(map(bool, header)), -number)
-    except csv.Error:  # Quotes make no sense under the wrong separator.
-        if merits:
+        for number, cells in islice(numbered_rows, HEADER_WITHIN_ROWS):
+            first_rows.append((number, cells))
+            if rank := wanted.rank(as_header(cells)):
+                ranks[number] = rank
+    except csv.Error:
+        # Quotes make no sense under the wrong separator. Below a header, though, the fault is the file's.
+        if ranks:
             raise
-    if not merits:
+    if not ranks:
         return None
-    best = max(merits, key=merits.__getitem__)
-    return header_of(head[best - 1][1]), chain(head[best:], rows)
+    header_number = max(ranks, key=lambda number: ranks[number])
+    _, header_cells = first_rows[header_number - 1]
+    return build_table(path, as_header(header_cells), chain(first_rows[header_number:], numbered_rows))
 
 
-def header_of(cells: list[str]) -> list[str]:
+def as_header(cells: list[str]) -> list[str]:
     return ["" if cell == MERGED_ACROSS else column_name(cell) for cell in cells]
 
 
-def separations(path: Path) -> Iterator[tuple[str, Iterable[list[str]]]]:
-    """The file split by each separator. Only the right one yields the wanted header."""
-    text = guess_bytes(path.read_bytes())[0].removeprefix("\ufeff")
-    head = text.splitlines()[:HEADER_WITHIN]
-    # A header of one column fits every separator, so the most frequent goes first.
-    for separator in sorted(SEPARATORS, key=lambda sign: -sum(sign in line for line in head)):
-        lines = io.StringIO(text, newline=None)
-        yield separator, csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-
-
-def body(path: Path, header: list[str], rows: Rows) -> pd.DataFrame:
-    repeated = [name for name, count in Counter(header).items() if name and count > 1]
-    if repeated:
-        raise UserError(f"{path}: the column '{repeated[0]}' stands twice; remove or rename one")
-    records: dict[int, list[str]] = {}
-    for number, raw in rows:
-        cells = [unescape(cell.strip()) for cell in raw]
-        if not any(cells) or [column_name(cell) for cell in cells] == header:
-            continue
-        if any(cell not in ("", MERGED_ACROSS) for cell in cells[len(header) :]):
-            raise UserError(f"{path}: row {number} has more cells than the header; quote cells that hold the separator")
-        if len(records) == MAX_ROWS:
-            raise UserError(f"{path}: more than {MAX_ROWS:,} rows; split the table")
-        records[number] = (cells + [""] * len(header))[: len(header)]
+def build_table(path: Path, header: list[str], rows: NumberedRows) -> pd.DataFrame:
+    """Return the rows below a header as a table, without rows of totals and without columns that have no name."""
+    for name, count in Counter(header).items():
+        if name and count > 1:
+            raise UserError(f"the column '{name}' stands twice", "remove or rename one", path)
+    records = read_records(path, header, rows)
     table = pd.DataFrame(list(records.values()), index=list(records), columns=header, dtype=object)
     if totals := total_rows(records):
         say(f"{path}: passed over as totals: {some([f'row {number}' for number in totals])}")
         table = table.drop(index=totals)
-    table = table.loc[:, [bool(name) for name in header]]
-    if len(merged := table.index[(table == MERGED_ACROSS).any(axis=1)]):
-        raise UserError(f"{path}: row {merged[0]} has a cell merged across columns; unmerge it, and fill in each one")
+    table = table.loc[:, [name != "" for name in header]]
+    merged_rows = table.index[(table == MERGED_ACROSS).any(axis=1)]
+    if len(merged_rows):
+        raise UserError(
+            f"row {merged_rows[0]} has a cell merged across columns", "unmerge it, and fill in each one", path
+        )
     return table
 
 
+def read_records(path: Path, header: list[str], rows: NumberedRows) -> dict[int, list[str]]:
+    """Return one cell for each column, by row number. Empty rows and repeats of the header are skipped."""
+    width = len(header)
+    records: dict[int, list[str]] = {}
+    for number, raw_cells in rows:
+        cells = [unescape(cell.strip()) for cell in raw_cells]
+        if not any(cells) or [column_name(cell) for cell in cells] == header:
+            continue
+        if any(cell not in ("", MERGED_ACROSS) for cell in cells[width:]):
+            raise UserError(f"row {number} has more cells than the header", "quote cells that hold the separator", path)
+        if len(records) == MAX_ROWS:
+            raise UserError(f"more than {MAX_ROWS:,} rows", "split the table", path)
+        padding = [""] * (width - len(cells))
+        records[number] = cells[:width] + padding
+    return records
+
+
 def total_rows(records: dict[int, list[str]]) -> list[int]:
-    """Those that start with a word such as Total, and hold only figures beside it."""
-    found, values = {}, set()
-    for number, cells in records.items():
-        cells = ["" if cell == MERGED_ACROSS else cell for cell in cells]
-        place = next((place for place, cell in enumerate(cells) if cell), 0)
-        if TOTAL.fullmatch(word := cells.pop(place)):
-            if all(map(FIGURE.fullmatch, cells)):
-                found[number] = (place, word.casefold())
-            else:  # In this column it is a value, as of a total resection.
-                values.add((place, word.casefold()))
-    return [number for number, start in found.items() if start not in values]
+    """Return the numbers of the rows that start with a word such as Total, and hold only figures beside it."""
+    candidates = {}
+    ordinary_values = set()
+    for number, record in records.items():
+        cells = ["" if cell == MERGED_ACROSS else cell for cell in record]
+        first_filled = next((position for position, cell in enumerate(cells) if cell), 0)
+        word = cells.pop(first_filled)
+        if not TOTAL.fullmatch(word):
+            continue
+        word_in_column = (first_filled, word.casefold())
+        if all(FIGURE.fullmatch(cell) for cell in cells):
+            candidates[number] = word_in_column
+        else:
+            # In this column the word is a value, as of a total resection.
+            ordinary_values.add(word_in_column)
+    return [number for number, word_in_column in candidates.items() if word_in_column not in ordinary_values]
