@@ -1,1 +1,4 @@
-"""MLflow: runs, their comparison, and the registry."""
+"""Records trainings in MLflow, compares them, and keeps trained bundles in its registry.
+
+MLflow takes seconds to import, so it is imported only inside the functions that talk to it.
+"""

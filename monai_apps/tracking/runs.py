@@ -1,15 +1,15 @@
-"""One MLflow run. Once it has started, no fault of the server stops the work that it records."""
+"""Records one run in MLflow. Once the run has started, no fault of the server stops the work that it records."""
 
 import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from monai_apps.base.progress import say
 from monai_apps.base.version import code_version
-from monai_apps.tracking.client import connect, experiment_id, without_passwords
+from monai_apps.tracking.client import connect, find_or_create_experiment, safe_message
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -21,25 +21,37 @@ SECONDS_BETWEEN_TRIES = 60
 
 
 class Run:
-    """What cannot be sent waits, in order, and is tried again a minute later and at the end."""
+    """A run in MLflow. As a context manager, it ends with the status that its block earned.
+
+    A request that cannot be sent waits, and so do those after it. They are tried again a minute later, and at the end.
+    """
 
     def __init__(self, client: "MlflowClient", run_id: str) -> None:
         self.client = client
         self.id = run_id
-        self.waiting: list[Callable[[], object]] = []
+        self.unsent: list[Callable[[], object]] = []
         self.next_try = 0.0
         self.children: list[Run] = []
 
     def __enter__(self) -> "Run":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.end("KILLED" if kind is KeyboardInterrupt else "FAILED" if kind else "FINISHED")
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
+            self.end("FINISHED")
+        elif error_type is KeyboardInterrupt:
+            self.end("KILLED")
+        else:
+            self.end("FAILED")
 
     @classmethod
     def start(
         cls, name: str, parent: str | None = None, resume: str | None = None, experiment: str | None = None
     ) -> "Run":
+        """Start a run, or go on with the one whose id is `resume` if MLflow still has it.
+
+        `parent` is the id of a run to nest it in. Without one it goes into `experiment`, by default the user's.
+        """
         from mlflow.exceptions import MlflowException
 
         client = connect()
@@ -50,79 +62,97 @@ class Run:
                 return cls(client, resume)
             except MlflowException:
                 say(f"MLflow no longer has run {resume}, so a new one starts")
-        within = client.get_run(parent).info.experiment_id if parent else experiment_id(client, experiment)
-        tags = {"code_version": code_version()} | ({PARENT_TAG: parent} if parent else {})
-        return cls(client, client.create_run(within, tags=tags, run_name=name).info.run_id)
+        tags = {"code_version": code_version()}
+        if parent:
+            tags[PARENT_TAG] = parent
+            experiment_id = client.get_run(parent).info.experiment_id
+        else:
+            experiment_id = find_or_create_experiment(client, experiment)
+        return cls(client, client.create_run(experiment_id, tags=tags, run_name=name).info.run_id)
 
-    def nested(self, name: str, params: Mapping[str, Any]) -> "Run":
-        """The child of this name, which is new unless this run was resumed."""
-        child = Run(self.client, "")
+    def nested(self, name: str, params: Mapping[str, object]) -> "Run":
+        """Return the child run of this name, which is new unless this run was resumed. It ends when this run does."""
+        # The child learns its id from its first request, which may have to wait like any other.
+        child = Run(self.client, run_id="")
 
-        def find_or_create() -> None:
-            experiment = self.client.get_run(self.id).info.experiment_id
-            children = self.client.search_runs([experiment], f"tags.`{PARENT_TAG}` = '{self.id}'")
-            found = next((run for run in children if run.info.run_name == name), None)
-            child.id = (found or self.client.create_run(experiment, None, {PARENT_TAG: self.id}, name)).info.run_id
+        def fetch_id() -> None:
+            child.id = self.find_or_create_child(name)
 
-        child.send(find_or_create)
+        child.send(fetch_id)
         child.log(params=params)
         self.children.append(child)
         return child
 
+    def find_or_create_child(self, name: str) -> str:
+        """Return the id of the child run of this name."""
+        experiment_id = self.client.get_run(self.id).info.experiment_id
+        for child in self.client.search_runs([experiment_id], f"tags.`{PARENT_TAG}` = '{self.id}'"):
+            if child.info.run_name == name:
+                return child.info.run_id
+        return self.client.create_run(experiment_id, tags={PARENT_TAG: self.id}, run_name=name).info.run_id
+
     def adopt(self, run_id: str) -> None:
-        """Nest a run here that an earlier start of the same sweep finished."""
+        """Nest a run here that an earlier start of the same sweep or study finished."""
         with suppress(Exception):  # The run may be in another store, or deleted; its results are on disk.
             self.client.set_tag(run_id, PARENT_TAG, self.id)
-
-    def send(self, request: Callable[[], object]) -> None:
-        self.waiting.append(request)
-        if time.monotonic() >= self.next_try:
-            self.flush()
-
-    def flush(self) -> None:
-        while self.waiting:
-            try:
-                self.waiting[0]()
-            except Exception as error:  # Whatever went wrong with the record, the model matters more.
-                cause = without_passwords(" ".join(str(error).split()))[:150]
-                say(f"warning: MLflow does not answer ({cause}); the work goes on")
-                self.next_try = time.monotonic() + SECONDS_BETWEEN_TRIES
-                return
-            self.waiting.pop(0)
 
     def log(
         self,
         *,
-        params: Mapping[str, Any] = {},
-        tags: Mapping[str, Any] = {},
+        params: Mapping[str, object] = {},
+        tags: Mapping[str, object] = {},
         metrics: Mapping[str, float] = {},
         step: int = 0,
     ) -> None:
+        """Record parameters, tags and metrics in one request. A metric that is NaN or infinite is left out."""
         from mlflow.entities import Metric, Param, RunTag
 
-        now = int(time.time() * 1000)
-        batch = (
-            [Metric(key, float(value), now, step) for key, value in metrics.items() if math.isfinite(value)],
-            [Param(key, str(value)) for key, value in params.items()],
-            [RunTag(key, str(value)) for key, value in tags.items()],
-        )
-        self.send(lambda: self.client.log_batch(self.id, *batch))
+        now_ms = int(time.time() * 1000)
+        new_metrics = [
+            Metric(key, float(value), now_ms, step) for key, value in metrics.items() if math.isfinite(value)
+        ]
+        new_params = [Param(key, str(value)) for key, value in params.items()]
+        new_tags = [RunTag(key, str(value)) for key, value in tags.items()]
+        self.send(lambda: self.client.log_batch(self.id, new_metrics, new_params, new_tags))
 
     def upload(self, path: Path, folder: str | None = None) -> None:
+        """Add a file to the run's artifacts, in `folder` if one is given."""
         self.send(lambda: self.client.log_artifact(self.id, str(path), folder))
 
     def put_in_bundle(self, name: str, content: Path | str) -> None:
-        """At once, and with any error: for `send`, or for a caller that cannot do without it."""
-        place = PurePosixPath(BUNDLE_ARTIFACT, name)
+        """Upload a file or a text into the run's copy of the bundle.
+
+        Unlike the other methods, this one acts at once and raises any error. Wrap it in `send` if it may wait.
+        """
+        artifact = PurePosixPath(BUNDLE_ARTIFACT, name)
         if isinstance(content, str):
-            self.client.log_text(self.id, content, str(place))
+            self.client.log_text(self.id, content, str(artifact))
         else:
-            self.client.log_artifact(self.id, str(content), str(place.parent))
+            self.client.log_artifact(self.id, str(content), str(artifact.parent))
 
     def end(self, status: str = "FINISHED") -> None:
+        """End the run and its children, after a last try at whatever has not been sent."""
         for child in self.children:
             child.end(status)
-        self.waiting.append(lambda: self.client.set_terminated(self.id, status))
+        self.unsent.append(lambda: self.client.set_terminated(self.id, status))
         self.flush()
-        if self.waiting:
+        if self.unsent:
             say("warning: the MLflow run is incomplete; everything is in the output folder")
+
+    def send(self, request: Callable[[], object]) -> None:
+        """Make a request now or, if the server has lately failed, later."""
+        self.unsent.append(request)
+        if time.monotonic() >= self.next_try:
+            self.flush()
+
+    def flush(self) -> None:
+        """Make the waiting requests in their order, until one fails."""
+        while self.unsent:
+            request = self.unsent[0]
+            try:
+                request()
+            except Exception as error:  # Whatever went wrong with the record, the model matters more.
+                say(f"warning: MLflow does not answer ({safe_message(error, 150)}); the work goes on")
+                self.next_try = time.monotonic() + SECONDS_BETWEEN_TRIES
+                return
+            self.unsent.pop(0)
