@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -9,7 +10,10 @@ from PIL import Image
 
 from monai_apps.bundle.config import shipped
 from monai_apps.bundle.trained import read_trained
+from monai_apps.evaluation.metrics import read_metrics
+from monai_apps.experiments import cohort_size
 from monai_apps.experiments.plan import read_plan
+from monai_apps.stats.power_law import fit_power_law
 from monai_apps.tracking.client import connect
 
 TINY = ["--overlay", "quick", "--set", "tile_px=32", "--set", "tile_um=64", "--set", "max_steps=2"]
@@ -35,7 +39,14 @@ def test_a_sweep_of_tumornets_ends_with_its_table(melapath, tiny, tmp_path):
     assert (done.status, pd.read_csv(tmp_path / "out/table.csv").status.tolist()) == (0, ["finished"])
 
 
-def test_a_sweep_survives_a_failed_member_and_skips_finished_ones(melapath, edited, tmp_path):
+def test_a_sweep_survives_a_failed_member_and_skips_finished_ones(melapath, edited, tmp_path, monkeypatch):
+    fitted_points = []
+
+    def fit_and_record(sizes, aucs):
+        fitted_points.append((sizes, aucs))
+        return fit_power_law(sizes, aucs)
+
+    monkeypatch.setattr(cohort_size, "fit_power_law", fit_and_record)
     plan, out = tmp_path / "mine.yaml", tmp_path / "out"
     plan.write_text(
         "title: Mine\nmodel: braf\nreport: cohort_size\nmembers:\n  broken: {settings: {backbone: resnet1}}\n"
@@ -50,7 +61,12 @@ def test_a_sweep_survives_a_failed_member_and_skips_finished_ones(melapath, edit
     assert table.train_slides[:3].tolist() == [2, 4, 6]
     assert table.external_patients[:3].tolist() == [2] * 3
     assert "resnet1" in (out / "failures.csv").read_text()
-    assert pd.read_csv(out / "power_law.csv").basis.str.contains("extrapolation|no answer|within").all()
+    # The law is fitted to the three members that finished, at their own sizes.
+    assert pd.read_csv(out / "power_law.csv").target_auc.tolist() == [0.8, 0.9]
+    tested = read_metrics(out / "metrics.csv").query("split == 'test' and level == 'patient' and site == ''")
+    ((sizes, aucs),) = fitted_points
+    assert sizes.tolist() == [2, 4, 6]
+    assert aucs == pytest.approx(tested.query("variant == ''").auc.tolist())
     parent, weights = parent_of(out), (out / "share-1/models/model.pt").stat().st_mtime_ns
     assert {"table.csv", "roc.png", "cohort_size.png"} <= {f.path for f in connect().list_artifacts(parent.info.run_id)}
     member = connect().get_run(read_trained(out / "share-1").mlflow_run)
@@ -61,6 +77,29 @@ def test_a_sweep_survives_a_failed_member_and_skips_finished_ones(melapath, edit
     assert melapath(*command).status == 0
     assert (out / "share-1/models/model.pt").stat().st_mtime_ns == weights
     assert (parent_of(out).info.run_id, parent_of(out).info.status) == (parent.info.run_id, "FINISHED")
+
+
+def member_with(train_slides, auc):
+    row = SimpleNamespace(auc=auc, auc_low=auc - 0.1, auc_high=auc + 0.1, no_call=0, failed=0)
+    return SimpleNamespace(settings={"train_slides": train_slides}, note="", row=lambda *_: row)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "exponent", "slides", "bases"),
+    [
+        # 0.5 n^0.1 reaches 0.8 at 1.6^10 = 109.95 slides, and 0.9 at 1.8^10 = 357.05.
+        ((20, 60, 200), 0.1, [110, 358], ["within the measured range", "extrapolation, not a measurement"]),
+        ((20, 60, 200), -0.1, [], ["no answer: the AUC does not rise with the cohort, or hardly"] * 2),
+        ((20, 200), 0.1, [], ["no answer: a fit takes 3 different sizes"] * 2),
+    ],
+)
+def test_the_power_law_gives_the_cohort_that_an_auc_takes_and_says_on_what_basis(
+    tmp_path, sizes, exponent, slides, bases
+):
+    cohort_size.write_cohort_size_report(tmp_path, [member_with(size, 0.5 * size**exponent) for size in sizes], [])
+    table = pd.read_csv(tmp_path / "power_law.csv")
+    assert table.training_slides.dropna().tolist() == slides
+    assert table.basis.tolist() == bases
 
 
 def test_mlflow_run_ends_with_the_bap1_papers_tables(edited, tmp_path):
