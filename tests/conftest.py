@@ -11,6 +11,7 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 from matplotlib.figure import Figure
+from matplotlib.ticker import AutoLocator, NullLocator
 from PIL import Image
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
@@ -25,11 +26,44 @@ SMALL = {"tile_um": 64, "tile_px": 32}
 TINY_NETWORK = {"backbone": "test_resnet", "pretrained": False}
 PICTURE_SIZE = "monai_apps.reports.picture.LONG_SIDE_PX"
 
+SHARED_BUNDLES = {"tumornet", "braf", "bap1", "three_classes"}
+# The modules that take more than about half a minute, longest first. `pytest --durations=50` shows them.
+LONG_MODULES = [
+    "test_crossval",
+    "test_viewer",
+    "test_interruptions",
+    "test_monai_tools",
+    "test_containers",
+    "test_settings_that_ran",
+    "test_users_files",
+    "test_engines",
+    "test_fusion",
+    "test_foundation",
+    "test_release_folders",
+    "test_sweeps",
+    "test_no_outlines",
+    "test_ranks",
+    "test_watch",
+]
+
 
 def pytest_collection_modifyitems(items):
-    """While one worker trains the shared bundles for the first module, the other takes the modules that need none."""
-    waiting = {item.path for item in items if {"tumornet", "braf", "bap1", "three_classes"} & set(item.fixturenames)}
-    items.sort(key=lambda item: (item.path.name != "test_predict.py", item.path in waiting))
+    """Order the modules so that neither of two workers stands idle.
+
+    The first trains the shared bundles, and meanwhile the other worker takes long modules that need none. The short
+    modules come last, so that both workers end together.
+    """
+    waiting = {item.path for item in items if SHARED_BUNDLES & set(item.fixturenames)}
+
+    def turn(item):
+        module = item.path.stem
+        if module == "test_predict":
+            return (0,)
+        if module in LONG_MODULES:
+            return (1, item.path in waiting, LONG_MODULES.index(module))
+        return (2,)
+
+    items.sort(key=turn)
     for item in items:
         if item.name == "test_what_is_passed_over_is_in_the_row_and_the_pictures":
             item.fixturenames.append("full_pictures")
@@ -96,7 +130,7 @@ def melapath(monkeypatch, capsys):
 
 @pytest.fixture(scope="session", autouse=True)
 def small_pictures():
-    """Draw every heat map and plot, but small, and without arranging a plot's panels.
+    """Draw every heat map and plot, but small, and without matplotlib's automatic layout and ticks.
 
     The tests draw thousands, which at full size take a fifth of their time. See `full_pictures`.
     """
@@ -106,6 +140,10 @@ def small_pictures():
 
     def save_small(figure, path, **options):
         figure.set_layout_engine(None)
+        for axes in figure.axes:
+            for axis in (axes.xaxis, axes.yaxis):
+                if isinstance(axis.get_major_locator(), AutoLocator):
+                    axis.set_major_locator(NullLocator())
         savefig(figure, path, **options | {"dpi": 30})
 
     with pytest.MonkeyPatch.context() as patch:

@@ -140,13 +140,11 @@ def test_the_tables_of_an_earlier_nuclei_run_go_and_its_slides_stay(melapath, ed
         return table[:9].drop(columns=["bap1", "split"])
 
     out, cohort = tmp_path / "out", edited(two_slides_for_one)
-    melapath("nuclei", cohort, "--out", out)
+    melapath("nuclei", cohort, "--segmenter", "paper", "--out", out)
     before = pd.read_csv(out / "features.csv").set_index(["patient", "objects", "region"]).drop(columns="braf")
     assert (out / "models/braf_logistic/metrics.csv").is_file()
-    assert (
-        melapath("nuclei", edited(lambda table: table[:1].drop(columns=["bap1", "braf", "split"])), "--out", out).status
-        == 0
-    )
+    unlabelled = edited(lambda table: table[:1].drop(columns=["bap1", "braf", "split"]))
+    assert melapath("nuclei", unlabelled, "--segmenter", "paper", "--out", out).status == 0
     assert [file.name for file in sorted(out.glob("[!.]*")) if "synthetic" not in file.name] == [
         "features.csv",
         "slides.csv",
