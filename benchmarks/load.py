@@ -2,11 +2,13 @@
 
 import time
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 import pandas as pd
 import psutil
+from PIL import Image
 
 from common import Out, new_app, peak_gb, print_table, reference
 from monai_apps.bundle.loading import load_model
@@ -14,17 +16,18 @@ from monai_apps.cohort.manifest import SlideEntry, read_manifest
 from monai_apps.cohort.splits import with_splits
 from monai_apps.demo.cohort import write_slide
 from monai_apps.evaluation.review import Questions
-from monai_apps.explain.pathomics import Pathomics
+from monai_apps.nuclei.objects import Paper
+from monai_apps.nuclei.pathomics import Pathomics
 from monai_apps.pipeline.batch import predict
 from monai_apps.study.crossval import Study
 from monai_apps.study.plan import Plan, Recipe, recipe_for
 from props import tissue_patch, untrained_bundle, write_large_slide
 
 app = new_app()
-SMALL_NETWORK = {"backbone": "resnet18", "tile_px": 32}
+SMALL_NETWORK: dict[str, Any] = {"backbone": "resnet18", "tile_px": 32}
 
 
-def skin(mpp: float = 0.5) -> object:
+def skin(mpp: float = 0.5) -> Image.Image:
     return tissue_patch(reference("slides/CMU-1-Small-Region.svs"), mpp)
 
 
@@ -106,11 +109,11 @@ def manifest(out: Out) -> None:
 
 @app.command()
 def nuclei(out: Out) -> None:
-    """`melapath nuclei` on ever larger slides."""
+    """`melapath nuclei --segmenter paper` on ever larger slides."""
     rows, patch = [], skin()
     for shape in ((1, 1), (2, 2)):
         slide, start = write_large_slide(out / "large.svs", patch, np.ones(shape, bool), 0.5), time.perf_counter()
-        Pathomics(out / "results", None, 1.3).run([SlideEntry(slide=slide, slide_id="large")], [])
+        Pathomics(out / "results", None, Paper()).run([SlideEntry(slide=slide, slide_id="large")], [])
         rows.append(pd.read_csv(Path(out) / "results/slides.csv")[["tiles", "nuclei"]].iloc[0].to_dict() | state(start))
     print_table(rows)
 

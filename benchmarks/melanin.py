@@ -45,7 +45,9 @@ class RandMelanin(PerTile):
 
 def pigmented(entry: SlideEntry, density: float, granular: bool) -> Change:
     """Melanin in the outlined tumour alone: evenly, or in clumps of 2 to 6 µm. Not `RandMelanin`'s drawing."""
-    left, top, right, bottom = map(round, entry.survey().tumor.bounds)
+    tumor = entry.survey().tumor
+    assert tumor is not None, f"{entry.slide_id} has no outline"
+    left, top, right, bottom = map(round, tumor.bounds)
 
     def change(image: Image.Image) -> Image.Image:
         random, amount = np.random.default_rng(0), Image.new("F", (right - left, bottom - top), 0.3 if granular else 1)

@@ -1,6 +1,7 @@
 """Large slides made of real tissue, and bundles that need no training."""
 
 from pathlib import Path
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -40,7 +41,7 @@ def tissue_patch(source: Path, mpp: float) -> Image.Image:
     return Image.fromarray(mosaic.swapaxes(1, 2).reshape(across * TILE, -1, 3)).resize((PATCH, PATCH))
 
 
-def stored_tiles(image: Image.Image) -> list[list[bytes]]:
+def stored_tiles(image: Image.Image) -> list[list[Any]]:
     pixels = np.asarray(image)
     starts = range(0, len(pixels), TILE)
     return [[imagecodecs.jpeg8_encode(pixels[y : y + TILE, x : x + TILE], level=75) for x in starts] for y in starts]
@@ -94,14 +95,15 @@ def fit_probe(network: TileClassifier) -> None:
     last.bias[:] = torch.tensor([0, probe.intercept_[0]])
 
 
-def untrained_bundle(model: str, root: Path, probe: bool = False, **settings: object) -> Path:
+def untrained_bundle(model: str, root: Path, probe: bool = False, **settings: Any) -> Path:
     """The paper's network and tiles; for BAP1, one fold."""
     source, folds, target = recipe(model, "inference.yaml") | settings, [0] * (model == "bap1"), BUILT_IN[model]
     names = ("tiling", "tile_steps", "tile_transform", "network_def", "head_def", "preprocessing", "inferer")
-    parts = {name: source[name] for name in (*names, "feature_kind") if name in source}
-    config = trained_config(model, source, parts, len(folds))
+    used = {name: source[name] for name in (*names, "feature_kind") if name in source}
+    config = trained_config(model, source, used, len(folds))
     write_configs(root, model, config)
-    network, tiling = (parts := Parts(config))["network_def"], parts["tiling"]
+    parts = Parts(config)
+    network, tiling = parts["network_def"], parts["tiling"]
     with torch.no_grad():
         # Real batch-norm statistics: with the initial ones, activations overflow.
         for module in network.modules():

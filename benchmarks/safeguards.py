@@ -15,6 +15,7 @@ from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.manifest import SlideEntry, read_manifest
 from monai_apps.demo.cohort import generate_cohort, write_slide
 from monai_apps.evaluation.site_check import check_sites
+from monai_apps.pipeline.model import SlideModel
 from monai_apps.stats.auc import auc
 from monai_apps.stats.calibration import fit_calibration
 from monai_apps.tiling.grid import boxes_of, cover_of_boxes
@@ -92,7 +93,7 @@ def stain(
             )
 
 
-def outcome(entry: SlideEntry, model: object) -> str:
+def outcome(entry: SlideEntry, model: SlideModel) -> str:
     answer = model.predict(entry)
     return "call" if answer.status == "ok" else answer.reason.partition(":")[0]
 

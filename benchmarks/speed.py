@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -53,6 +54,7 @@ DEVICE = default_device()
 GPU = DEVICE.type == "cuda"
 GPU_COHORT, ROUNDS = 6, 3
 DINO = "facebook/dinov2-small"
+MELAPATH = Path(sys.executable).with_name("melapath")
 
 
 def rate(work: Callable[[], int]) -> float:
@@ -62,6 +64,12 @@ def rate(work: Callable[[], int]) -> float:
     if GPU:
         torch.cuda.synchronize()
     return count / (time.perf_counter() - start)
+
+
+def seconds_to_run(command: list[str | Path]) -> float:
+    start = time.perf_counter()
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - start
 
 
 def build_entry(out: Path, mpp: float, patches: int) -> SlideEntry:
@@ -106,6 +114,7 @@ def stock_monai(entry: SlideEntry, root: Path, tiles: pd.DataFrame, size: int) -
 def network_alone(model: SlideModel) -> float:
     """From bytes that are already on the device, with the check of familiarity."""
     encoder, size = model.encoder, model.trained.tile_px
+    assert encoder is not None and size is not None
     tiles = torch.randint(256, (encoder.batch_size, size, size, 3), dtype=torch.uint8, device=DEVICE)
 
     def run(batches: int) -> int:
@@ -121,7 +130,9 @@ def jpeg_alone(reader: TileReader, cells: np.ndarray) -> float:
     request = reader.request(cells[:1])
     with tifffile.TiffFile(reader.slide.path) as tiff:
         page = tiff.pages[request.level]
-        stored = [data for data, _ in tiff.filehandle.read_segments(page.dataoffsets[:8], page.databytecounts[:8])]
+        stored: list[Any] = [
+            data for data, _ in tiff.filehandle.read_segments(page.dataoffsets[:8], page.databytecounts[:8])
+        ]
 
     def decode(_: int) -> int:
         return sum(imagecodecs.jpeg8_decode(data).size for data in stored * 25) // 3
@@ -134,7 +145,7 @@ def jpeg_alone(reader: TileReader, cells: np.ndarray) -> float:
 def openslide_tile_by_tile(entry: SlideEntry, tiles: pd.DataFrame) -> float:
     slide, some = openslide.OpenSlide(entry.slide), list(tiles[: 1000 * cores()].itertuples())
 
-    def read(tile: tuple) -> int:
+    def read(tile: Any) -> int:
         return np.asarray(slide.read_region((tile.x, tile.y), 0, (tile.width, tile.height)).convert("RGB")).ndim // 3
 
     return rate(lambda: sum(map_ahead(read, some)))
@@ -155,6 +166,7 @@ def prediction_once(name: str, entry: SlideEntry, model: SlideModel, out: Path) 
         figures["melapath, one slide"] = rate(lambda: slide_to_result(entry, model, out / "results"))
     figures["melapath"] = rate(lambda: slide_to_result(entry, model, out / "results", GPU_COHORT if GPU else 1))
     tiles = pd.read_csv(out / "results" / "0" / f"{name}_tiles.csv")
+    assert model.tiling is not None
     reader, cells = TileReader(entry.survey().slide, model.tiling), tiles[["col", "row"]].to_numpy()
     figures["stock MONAI"] = stock_monai(entry, model.root, tiles, 224 if name == "bap1" else 299)
     figures["JPEG decoding alone"] = jpeg_alone(reader, cells)
@@ -216,7 +228,7 @@ def watching(out: Path) -> dict[str, float]:
     skin, root = reference("slides/CMU-1-Small-Region.svs"), untrained_bundle("tumornet", out / "tumornet", probe=True)
     shutil.rmtree(folder := out / "watching", ignore_errors=True)
     (folder / "in").mkdir(parents=True)
-    command = [Path(sys.executable).with_name("melapath"), "predict", "--model", root, "--out"]
+    command: list[str | Path] = [MELAPATH, "predict", "--model", root, "--out"]
 
     def until(file: Path, words: str = "") -> int:
         while not (file.is_file() and words in file.read_text()):
@@ -224,7 +236,7 @@ def watching(out: Path) -> dict[str, float]:
         return 1
 
     def cold(number: int) -> float:
-        return 1 / rate(lambda: subprocess.run([*command, folder / str(number), skin], check=True) and 1)
+        return seconds_to_run([*command, folder / str(number), skin])
 
     def arriving(number: int) -> float:
         os.truncate(shutil.copy(skin, folder / f"in/s{number}.svs"), skin.stat().st_size + number)
@@ -310,8 +322,7 @@ def main(
     }
     for part in only.split(","):
         print_table([{part: name, "figure": value} for name, value in parts[part]().items()])
-    command = [Path(sys.executable).with_name("melapath"), "--help"]
-    print(f"melapath --help: {1 / rate(lambda: subprocess.run(command, capture_output=True, check=True) and 1):.2f} s")
+    print(f"melapath --help: {seconds_to_run([MELAPATH, '--help']):.2f} s")
     print(f"Peak memory of this run, baselines included: {peak_gb():.1f} GB")
 
 

@@ -52,7 +52,8 @@ def look(out: Out, slide: str = "pyramid", screens: int = 300) -> None:
     random, start = np.random.default_rng(0), time.perf_counter()
     server = subprocess.Popen(["melapath", "view", out / "results", "--port", "0"], stderr=subprocess.PIPE, text=True)
     try:
-        address = re.search(r"http://\S+", server.stderr.readline())[0]
+        assert server.stderr is not None
+        address = re.findall(r"http://\S+", server.stderr.readline())[0]
         rows, process = (
             [{"what": "the command starts", "seconds": time.perf_counter() - start}],
             psutil.Process(server.pid),

@@ -10,6 +10,7 @@ import shutil
 import tempfile
 from contextlib import chdir
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -23,7 +24,7 @@ from monai_apps.demo.cohort import generate_cohort
 from monai_apps.viewer.batch import ViewedBatch
 from monai_apps.viewer.server import Viewer
 
-NARROW_RESNET = {"channels": [8] * 4, "stem_width": 8, "stem_type": "deep"}
+NARROW_RESNET: dict[str, Any] = {"channels": [8] * 4, "stem_width": 8, "stem_type": "deep"}
 SMALL_TILES = "--manifest cohort/cohort.csv --set tile_um=64 --set tile_px=32 --set epochs=8"
 SMALL_NETWORK = "--overlay quick --set backbone=resnet10t --set pretrained=false --set learning_rate=0.01 " + " ".join(
     f"--set 'network_def#{key}={value}'" for key, value in NARROW_RESNET.items()
