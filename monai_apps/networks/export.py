@@ -9,12 +9,17 @@ from torch import nn
 
 
 class Traced(nn.Module):
-    """`ckpt_export` scripts a network, which Hugging Face's and some of timm's do not allow. A trace always works."""
+    """A tile network that hands TorchScript a trace of itself.
+
+    `ckpt_export` scripts a network, which Hugging Face's and some of timm's do not allow. A trace always works.
+    """
 
     example_px: int
+    """The side of the tiles that the network is traced on."""
 
     def __prepare_scriptable__(self) -> nn.Module:
-        example = torch.rand(2, 3, self.example_px, self.example_px, device=next(self.parameters()).device)
+        device = next(self.parameters()).device
+        example = torch.rand(2, 3, self.example_px, self.example_px, device=device)
         with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
             return nn.Sequential(torch.jit.trace(self, example, check_trace=False))
 
@@ -28,13 +33,19 @@ class Folds(nn.Module):
         self.num_features = getattr(member, "num_features", 0)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return torch.stack([member(inputs).softmax(1) for member in self.members]).mean(0).log()
+        probabilities = torch.stack([member(inputs).softmax(1) for member in self.members])
+        return probabilities.mean(0).log()
 
 
 def members_of(network: nn.Module) -> list[Any]:
+    """Return the members of an ensemble. Any other network is its own only member."""
     return list(network.members) if isinstance(network, Folds) else [network]
 
 
 def joined_weights(folds: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
-    """Those of `Folds`, from each member's."""
-    return {f"members.{place}.{key}": value for place, own in enumerate(folds) for key, value in own.items()}
+    """Return the state dict of a `Folds`, from the state dict of each member."""
+    weights = {}
+    for fold, member_weights in enumerate(folds):
+        for key, tensor in member_weights.items():
+            weights[f"members.{fold}.{key}"] = tensor
+    return weights

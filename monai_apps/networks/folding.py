@@ -1,6 +1,7 @@
-"""Batch norm folded into the convolutions before it, for prediction."""
+"""Folding each batch norm into the convolution before it, which makes prediction faster."""
 
 import copy
+from typing import NamedTuple
 
 import torch
 from timm.layers import BatchNormAct2d
@@ -8,32 +9,55 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 
+class FoldablePair(NamedTuple):
+    """A convolution, and the batch norm that takes its output unchanged."""
+
+    conv: nn.Conv2d
+    norm: nn.BatchNorm2d
+
+
 @torch.no_grad()
 def fold_batch_norm(network: nn.Module, example: torch.Tensor) -> nn.Module:
-    """A faster copy of a network in eval mode, or the network itself if the copy answers `example` differently.
-
-    The pairs are found by watching one pass, since torch.fx does not see through timm's fused norm and activation.
-    """
+    """Return a folded copy of a network in eval mode, or the network itself if the copy answers `example` otherwise."""
     if not any(isinstance(module, nn.BatchNorm2d) for module in network.modules()):
         return network
     folded = copy.deepcopy(network)
     names = {module: name for name, module in folded.named_modules()}
-    pairs: list[tuple[nn.Conv2d, nn.BatchNorm2d]] = []
-    latest: list[tuple[nn.Conv2d, torch.Tensor]] = []
+    expected, pairs = run_and_find_pairs(folded, example)
+    for conv, norm in pairs:
+        activation = getattr(norm, "act", nn.Identity())  # timm's fused layer holds its activation, which must stay.
+        folded.set_submodule(names[conv], fuse_conv_bn_eval(conv, norm))
+        folded.set_submodule(names[norm], activation)
+    if torch.allclose(folded(example), expected, rtol=1e-2, atol=1e-2):
+        return folded
+    return network
+
+
+def run_and_find_pairs(network: nn.Module, example: torch.Tensor) -> tuple[torch.Tensor, list[FoldablePair]]:
+    """Return the network's output for `example`, and the pairs that hooks saw during that pass.
+
+    torch.fx would be the usual tool, but it does not see through timm's fused norm and activation.
+    """
+    pairs: list[FoldablePair] = []
+    last_conv: nn.Conv2d | None = None
+    last_output: torch.Tensor | None = None
 
     def after_conv(conv: nn.Conv2d, _inputs: object, output: torch.Tensor) -> None:
-        latest[:] = [(conv, output)]
+        nonlocal last_conv, last_output
+        last_conv = conv
+        last_output = output
 
     def before_norm(norm: nn.BatchNorm2d, inputs: tuple[torch.Tensor]) -> None:
-        pairs.extend((conv, norm) for conv, output in latest if output is inputs[0])
+        if last_conv is not None and inputs[0] is last_output:
+            pairs.append(FoldablePair(last_conv, norm))
 
-    hooks = [module.register_forward_hook(after_conv) for module in names if type(module) is nn.Conv2d]
-    norms = [module for module in names if type(module) in (nn.BatchNorm2d, BatchNormAct2d)]
-    hooks += [norm.register_forward_pre_hook(before_norm) for norm in norms]
-    expected = folded(example)
+    hooks = []
+    for module in network.modules():
+        if type(module) is nn.Conv2d:
+            hooks.append(module.register_forward_hook(after_conv))
+        elif type(module) in (nn.BatchNorm2d, BatchNormAct2d):
+            hooks.append(module.register_forward_pre_hook(before_norm))
+    output = network(example)
     for hook in hooks:
         hook.remove()
-    for conv, norm in pairs:
-        folded.set_submodule(names[conv], fuse_conv_bn_eval(conv, norm))
-        folded.set_submodule(names[norm], getattr(norm, "act", nn.Identity()))
-    return folded if torch.allclose(folded(example), expected, rtol=1e-2, atol=1e-2) else network
+    return output, pairs

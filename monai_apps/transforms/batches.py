@@ -9,7 +9,7 @@ from monai.transforms import Transform
 
 
 class ToUnitRange(Transform):
-    """uint8 to float32 from 0 to 1. The network normalises further, as its weights require."""
+    """Turn uint8 into float32 from 0 to 1. The network normalises further, as its weights require."""
 
     def __call__(self, data: torch.Tensor) -> torch.Tensor:
         return data / 255
@@ -28,6 +28,7 @@ class CenterCrop(Transform):
 
 
 def to_device(images: torch.Tensor, device: torch.device | str | None) -> torch.Tensor:
+    """Move a batch to the device. From pinned memory, the copy to a GPU runs while the thread goes on."""
     if torch.device(device or "cpu").type == "cuda":
         return images.pin_memory().to(device, non_blocking=True)
     return images.to(device)
@@ -46,4 +47,6 @@ class PrepareOnDevice(PrepareBatch):
         non_blocking: bool = False,
         **kwargs: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.transform(to_device(batchdata["image"], device)), batchdata["label"].to(device)
+        images = self.transform(to_device(batchdata["image"], device))
+        labels = batchdata["label"].to(device)
+        return images, labels

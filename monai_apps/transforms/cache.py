@@ -12,51 +12,66 @@ import numpy as np
 from monai_apps.slides.slide import Slide
 from monai_apps.tiling.grid import Tiling
 
+Cell = tuple[int, int]
+GridKey = tuple[Slide, float, int]
 
-def key_of(slide: Slide, tiling: Tiling) -> tuple[object, ...]:
-    """The rest of a tiling says which tiles count, and changes no pixel."""
+
+def grid_key(slide: Slide, tiling: Tiling) -> GridKey:
+    """Return all that decides a cell's pixels. The rest of a tiling only says which tiles count."""
     return slide, tiling.tile_um, tiling.tile_px
 
 
 class TileCache:
-    """One nameless file, which the system removes when the process ends, however it ends.
+    """Keeps tiles in one nameless file, which the system removes when the process ends, however it ends.
 
-    It grows to `gigabytes` or half the free disk, whichever is less. Tiles beyond that are read from their slides.
+    It grows to `gigabytes` or half the free disk, whichever is less, and the ranks share that. Tiles beyond it are
+    read from their slides.
     """
 
     def __init__(self, folder: Path | str, gigabytes: float = 100) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
-        ranks = int(os.environ.get("WORLD_SIZE", 1))
-        self.limit = min(gigabytes * 1e9, shutil.disk_usage(folder).free / 2) / ranks
+        rank_count = int(os.environ.get("WORLD_SIZE", 1))
+        self.max_bytes = min(gigabytes * 1e9, shutil.disk_usage(folder).free / 2) / rank_count
         self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it lives as long as the cache)
-        self.size = 0
-        self.offsets: dict[tuple[object, ...], dict[tuple[int, int], int]] = {}
+        self.used_bytes = 0
+        self.offsets: dict[GridKey, dict[Cell, int]] = {}
         self.lock = threading.Lock()
-        self.owner = os.getpid()
+        self.owner_pid = os.getpid()
 
     def put(self, slide: Slide, tiling: Tiling, cells: np.ndarray, pixels: np.ndarray) -> None:
+        """Store those of the tiles that are new, for as long as there is room."""
         # Forked loader workers share the file but not the index, so they only read.
-        if os.getpid() != self.owner:
+        if os.getpid() != self.owner_pid:
             return
+        offsets = self.offsets.setdefault(grid_key(slide, tiling), {})
         for (col, row), tile in zip(cells.tolist(), pixels, strict=True):
-            if (col, row) in self.offsets.get(key_of(slide, tiling), {}):
+            if (col, row) in offsets:
                 continue
-            with self.lock:
-                offset = self.size
-                if offset + tile.nbytes > self.limit:
-                    return
-                self.size += tile.nbytes
-            try:
-                written = os.pwrite(self.file.fileno(), tile.tobytes(), offset)
-            except OSError:
-                written = 0
-            if written < tile.nbytes:
-                self.limit = 0
+            offset = self.append(tile)
+            if offset is None:
                 return
-            self.offsets.setdefault(key_of(slide, tiling), {})[col, row] = offset
+            offsets[col, row] = offset
+
+    def append(self, tile: np.ndarray) -> int | None:
+        """Write a tile at the end of the file and return its offset, or None if there is no room."""
+        with self.lock:
+            offset = self.used_bytes
+            if offset + tile.nbytes > self.max_bytes:
+                return None
+            self.used_bytes += tile.nbytes
+        try:
+            written = os.pwrite(self.file.fileno(), tile.tobytes(), offset)
+        except OSError:
+            written = 0
+        if written < tile.nbytes:
+            self.max_bytes = 0  # The disk is full, so the cache stops growing.
+            return None
+        return offset
 
     def get(self, slide: Slide, tiling: Tiling, col: int, row: int) -> np.ndarray | None:
-        offset = self.offsets.get(key_of(slide, tiling), {}).get((col, row))
+        """Return a tile as uint8 (px, px, 3), or None if it is not stored."""
+        offsets = self.offsets.get(grid_key(slide, tiling), {})
+        offset = offsets.get((col, row))
         if offset is None:
             return None
         tile = np.empty((tiling.tile_px, tiling.tile_px, 3), np.uint8)
@@ -64,5 +79,5 @@ class TileCache:
         return tile
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned worker cannot share the file, and goes without."""
+        """Pickle as None: a spawned worker cannot share the file, and goes without a cache."""
         return type(None), ()

@@ -11,7 +11,8 @@ import transformers
 
 from monai_apps.features.cache import read_bag
 from monai_apps.networks import AttentionPool, FrozenEncoder, load_encoder
-from monai_apps.networks.foundation import PRESETS, create_timm
+from monai_apps.networks.foundation import create_timm
+from monai_apps.networks.presets import PRESETS
 from monai_apps.runtime.encoder import TileEncoder
 from monai_apps.training.features import padded
 
@@ -64,7 +65,7 @@ def test_virchow2_joins_the_class_token_and_the_mean_of_the_patches_without_regi
 
 def test_uni2_has_the_published_size():
     with torch.device("meta"):
-        network = create_timm("vit_giant_patch14_224", PRESETS["uni2"]["options"])
+        network = create_timm("vit_giant_patch14_224", PRESETS["uni2"].options)
     assert round(sum(weights.numel() for weights in network.parameters()) / 1e6) == 681
 
 

@@ -28,11 +28,11 @@ def test_imagenet_weights_give_timms_own_features():
 
 
 def test_transfer_takes_all_but_the_head_and_refuses_another_backbone(tmp_path):
-    donor = TileClassifier("resnet18")
-    torch.save(donor.state_dict(), tmp_path / "w.pt")
+    source = TileClassifier("resnet18")
+    torch.save(source.state_dict(), tmp_path / "w.pt")
     network = load_pretrained(TileClassifier("resnet18"), str(tmp_path / "w.pt"))
-    assert torch.equal(network.backbone.conv1.weight, donor.backbone.conv1.weight)
-    assert not torch.equal(network.backbone.fc.weight, donor.backbone.fc.weight)
+    assert torch.equal(network.backbone.conv1.weight, source.backbone.conv1.weight)
+    assert not torch.equal(network.backbone.fc.weight, source.backbone.fc.weight)
     with pytest.raises(UserError, match="not weights of resnet34"):
         load_pretrained(TileClassifier("resnet34"), str(tmp_path / "w.pt"))
 
