@@ -1,11 +1,9 @@
-"""Tile networks on a device: a slide's tiles in, logits and features out."""
+"""Tile networks on a device: a slide's tiles go in, and their logits and features come out."""
 
 import copy
-import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,58 +12,49 @@ from monai.utils import convert_to_tensor
 from torch import nn
 
 from monai_apps.base.errors import UserError
-from monai_apps.base.progress import say
 from monai_apps.networks.classifier import TileClassifier, WithFeatures
 from monai_apps.networks.export import members_of
 from monai_apps.networks.familiarity import appearance_of
 from monai_apps.networks.folding import fold_batch_norm
 from monai_apps.networks.foundation import FrozenEncoder
-from monai_apps.runtime.bag import Bag, corrected_by_halves
+from monai_apps.runtime.bag import Bag
 from monai_apps.runtime.devices import usable
-from monai_apps.runtime.engines import (
-    FEATURE_TOLERANCE,
-    TOLERANCE,
-    Engine,
-    built_in_tiles,
-    compile_networks,
-    engines_to_try,
-    probability_shift,
-)
-from monai_apps.runtime.feeding import on_threads, over_tiles
-from monai_apps.runtime.openvino_engine import CompiledNetwork
-from monai_apps.tiling.grid import Tiling, cells_of
+from monai_apps.runtime.engines import TOLERANCE, Engine, engines_to_try
+from monai_apps.runtime.feeding import map_over_tiles
+from monai_apps.runtime.openvino_engine import CompiledNetworks, compile_networks
+from monai_apps.runtime.self_check import SelfCheck, ShiftMeasure, correct_by_halves, network_shift, worst_shift
+from monai_apps.tiling.grid import Tiling
 from monai_apps.tiling.reader import TileReader
 from monai_apps.tiling.selection import Tiles
 from monai_apps.transforms.stain import restain
 
-# For each core. Larger batches leave the caches, and smaller ones spend their time on the weights.
+# A batch for one core. Larger batches leave the caches, and smaller ones spend their time on the weights.
 CPU_BATCH_PIXELS = 4 * 299**2
 GPU_BYTES_PER_PIXEL = 2000
-MAX_BATCH, ENGINE_BATCH = 256, 4
-SAMPLED_TILES, ALL_EXACT_TILES = 32, 128
+MAX_BATCH = 256
+OPENVINO_BATCH = 4
+# Under bfloat16, a slide with no more tiles than this is encoded wholly in float32.
+MAX_EXACT_TILES = 128
+FIRST_SAMPLE_TILES = 32
 # The worst of four halves is about 1.5 standard errors, so the tolerance is then 2.5 of them.
 SAMPLE_MARGIN = 0.6
 
 
-def own_shift(reference: Bag, trial: Bag) -> float:
-    """For want of a head and a calibration. Features count against their own tolerance."""
-    if reference.logits.numel():
-        return probability_shift(reference.logits.mean(1).numpy(), trial.logits.mean(1).numpy())
-    return (
-        float((trial.features - reference.features).norm() / reference.features.norm()) * TOLERANCE / FEATURE_TOLERANCE
-    )
+class TileOutputs(NamedTuple):
+    """One network's outputs, with a row for each tile. Either may have no columns."""
 
-
-def fitting_batch(device: torch.device, tile_px: int) -> int:
-    pixels = torch.cuda.mem_get_info(device)[0] / GPU_BYTES_PER_PIXEL if device.type == "cuda" else CPU_BATCH_PIXELS
-    fitting = max(1, min(MAX_BATCH, int(pixels / tile_px**2)))
-    return fitting - fitting % ENGINE_BATCH or fitting
+    logits: torch.Tensor
+    features: torch.Tensor
 
 
 class TileEncoder:
-    """`tile_transform` takes {"image": one tile}, as a dataset's does, and `preprocessing` a batch on the device.
+    """Runs a tile network, or each member of an ensemble, in the fastest engine that passes the self-check.
 
-    Features are kept only `with_features`: a large slide's fill the memory. `plain` is float32 with no fast path.
+    Args:
+        preprocessing: Takes a batch of uint8 tiles on the device, and returns the network's input.
+        tile_transform: Takes {"image": one tile}, as a dataset's transform does. It comes before `preprocessing`.
+        with_features: Keep a classifier's features beside its logits. Those of a large slide fill the memory.
+        plain: Run in float32 under torch, with no faster engine and no folded batch norm.
     """
 
     def __init__(
@@ -79,147 +68,181 @@ class TileEncoder:
         with_features: bool = False,
         plain: bool = False,
     ) -> None:
-        self.asked_for, self.tiling, self.with_features = usable(device), tiling, with_features
-        self.preprocessing, self.tile_transform = preprocessing, tile_transform
+        self.requested_device = usable(device)
+        self.tiling = tiling
+        self.preprocessing = preprocessing
+        self.tile_transform = tile_transform
         self.inferer = inferer or SimpleInferer()
-        self.networks = [one.eval() for one in members_of(network)]
-        converts = type(self.inferer) is SimpleInferer and {*map(type, self.networks)} <= {
-            TileClassifier,
-            FrozenEncoder,
-        }
-        self.paths = [Engine(self.asked_for)] if plain else engines_to_try(self.asked_for, tiling.tile_px, converts)
-        self.engines: dict[torch.dtype, dict[nn.Module, CompiledNetwork]] = {}
-        self.rejected: list[str] = []
-        self.shift = 0.0
-        self.take(self.paths[-1])
-        shape, generator = (2, 3, tiling.tile_px, tiling.tile_px), torch.Generator().manual_seed(0)
-        noise = torch.randint(256, shape, dtype=torch.uint8, generator=generator).to(self.device)
-        self.example = self.prepare(noise)
-        if not all(torch.equal(self.example, self.prepare(noise)) for _ in range(4)):
-            raise UserError("a step of the preprocessing is random, so answers would vary; move it to the augmentation")
-        self.reference = self.on_built_in_tiles() if len(self.paths) > 1 else None
-        if not plain:
-            self.networks = [fold_batch_norm(one, self.example[:1]) for one in self.networks]
-        self.try_next_path()
-        self.require(own_shift)
+        self.with_features = with_features
+        self.networks = [member.eval() for member in members_of(network)]
+        self.compiled_networks: CompiledNetworks = {}
 
-    def take(self, path: Engine) -> None:
-        self.path, self.device, self.batch_size = path, path.device, fitting_batch(path.device, self.tiling.tile_px)
-        for network in self.networks:
-            network.to(path.device)
-        if path.openvino and path.precision not in self.engines:
-            tiles = self.example[[0] * min(ENGINE_BATCH, self.batch_size)]
-            self.engines = compile_networks({one: self.wanted_of(one) for one in self.networks}, tiles, path.precision)
-
-    def try_next_path(self) -> None:
-        self.take(self.paths.pop(0))
-        if self.path.openvino and not self.engines:
-            self.take(self.paths[-1])
-            self.paths = []
-        self.trials = [self.on_built_in_tiles()] if self.paths else []
-        if self.path.precision == torch.bfloat16:
-            self.trials = corrected_by_halves(self.trials[0], self.on_built_in_tiles(exact=True))
-
-    def worst_shift(self, reference: Bag, trials: Sequence[Bag]) -> float:
-        side = math.isqrt(len(reference.cells) - 1) + 1
-        cells = cells_of(np.ones((side, side)))[: len(reference.cells)]  # A head is given them as neighbours.
-        reference, *trials = (replace(bag, cells=cells) for bag in (reference, *trials))
-        return max(self.shift_of(reference, trial) if trial.is_finite else 1 for trial in trials)
-
-    def require(self, shift_of: Callable[[Bag, Bag], float]) -> None:
-        """Go on to slower paths until one agrees with float32 on the CPU. `shift_of` takes that bag first."""
-        self.shift_of = shift_of
-        while self.reference and self.trials:
-            self.shift = self.worst_shift(self.reference, self.trials)
-            if self.shift <= TOLERANCE:
-                return
-            self.rejected.append(f"{self.path}, which moves a close case by {self.shift:.3f} ({TOLERANCE} is allowed)")
-            self.try_next_path()
-            say(f"This model runs in {self.path}, and not in {self.rejected[-1]}")
-        self.shift = 0
-
-    def on_built_in_tiles(self, exact: bool = False) -> Bag:
-        tiles = built_in_tiles(self.tiling)
-        cells, parts = cells_of(np.ones((4, len(tiles) // 4))), np.array_split(np.arange(len(tiles)), 4)
-
-        def encode(part: np.ndarray) -> Bag:
-            return self.encode_batch(cells[part], tiles[part].to(self.device), exact, retry=False)
-
-        return Bag.joined(on_threads(encode, parts, self.device))
-
-    def only(self, place: int) -> "TileEncoder":
-        """For one fold. Folds share a frozen encoder."""
-        alone = copy.copy(self)
-        alone.networks, alone.shift_of = [self.networks[place % len(self.networks)]], own_shift
-        return alone
-
-    def prepare(self, pixels: torch.Tensor) -> torch.Tensor:
-        if self.tile_transform:
-            tiles = [self.tile_transform({"image": tile.clone()})["image"] for tile in pixels.cpu()]
-            pixels = convert_to_tensor(torch.stack(list(map(convert_to_tensor, tiles))), device=self.device)
-        return convert_to_tensor(self.preprocessing(pixels))
-
-    def wanted_of(self, network: nn.Module) -> nn.Module:
-        return WithFeatures(network) if self.with_features and isinstance(network, TileClassifier) else network
-
-    def outputs(
-        self, network: Any, inputs: torch.Tensor, precision: torch.dtype = torch.float32
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Logits and features."""
-        if self.path.openvino and not torch.is_grad_enabled():  # Saliency needs torch.
-            both = self.engines[precision][network](inputs)
+        if plain:
+            engines = [Engine(self.requested_device)]
         else:
-            with (
-                nullcontext()
-                if precision == torch.float32
-                else torch.autocast(self.device.type, precision, cache_enabled=False)
-            ):
-                both = self.inferer(inputs, self.wanted_of(network))
-        classes = 0 if isinstance(network, FrozenEncoder) else getattr(network, "num_classes", both.shape[1])
-        return both[:, :classes], both[:, classes:]
+            engines = engines_to_try(self.requested_device, tiling.tile_px, allow_openvino=self.suits_openvino())
+        self.use_engine(engines[-1])
+        self.example = self.example_input()
+        # The check takes its reference before batch norm is folded, so that it covers the folding too.
+        self.self_check = SelfCheck(self, engines)
+        if not plain:
+            self.networks = [fold_batch_norm(member, self.example[:1]) for member in self.networks]
+        self.self_check.try_next_engine(self)
+        self.require(network_shift)
 
-    @torch.no_grad()
-    def encode_batch(self, cells: np.ndarray, pixels: torch.Tensor, exact: bool = False, retry: bool = True) -> Bag:
-        """`pixels` is uint8 (n, 3, px, px), on the device. `exact` is float32, as is a `retry` after an overflow."""
-        if len(pixels) <= self.batch_size:
-            try:
-                inputs, precision = self.prepare(pixels), torch.float32 if exact else self.path.precision
-                outputs = [self.outputs(network, inputs, precision) for network in self.networks]
-                logits, features = (torch.stack(own, dim=1).float().cpu() for own in zip(*outputs, strict=True))
-                bag = Bag(cells, logits, features, appearance_of(pixels).cpu())
-                overflowed = retry and precision != torch.float32 and not bag.is_finite
-                return self.encode_batch(cells, pixels, exact=True) if overflowed else bag
-            except torch.OutOfMemoryError:
-                if len(pixels) == 1:
-                    raise
-                self.batch_size = len(pixels) // 2
-        # Outside the handler, whose traceback would keep the failed batch in memory.
-        parts = [np.s_[start : start + self.batch_size] for start in range(0, len(pixels), self.batch_size)]
-        return Bag.joined([self.encode_batch(cells[part], pixels[part], exact, retry) for part in parts])
+    def suits_openvino(self) -> bool:
+        """Return whether a trace can stand in for the networks. A user's own network or inferer stays with torch."""
+        if type(self.inferer) is not SimpleInferer:
+            return False
+        return all(type(network) in (TileClassifier, FrozenEncoder) for network in self.networks)
 
-    def read(self, tiles: Tiles, exact: bool) -> Bag:
+    def example_input(self) -> torch.Tensor:
+        """Return the network's input for two tiles of noise. Refuse a preprocessing whose result varies."""
+        shape = (2, 3, self.tiling.tile_px, self.tiling.tile_px)
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randint(256, shape, dtype=torch.uint8, generator=generator).to(self.device)
+        example = self.prepare(noise)
+        if not all(torch.equal(example, self.prepare(noise)) for _ in range(4)):
+            cause = "a step of the preprocessing is random, so answers would vary"
+            raise UserError(cause, "move it to the augmentation")
+        return example
+
+    def use_engine(self, engine: Engine) -> None:
+        """Move the networks to an engine. If they do not convert for OpenVINO, `compiled_networks` is left empty."""
+        self.path = engine
+        self.device = engine.device
+        self.batch_size = fitting_batch_size(engine.device, self.tiling.tile_px)
+        for network in self.networks:
+            network.to(engine.device)
+        if engine.openvino and engine.precision not in self.compiled_networks:
+            modules = {network: self.module_to_run(network) for network in self.networks}
+            first_tile_repeated = [0] * min(OPENVINO_BATCH, self.batch_size)
+            self.compiled_networks = compile_networks(modules, self.example[first_tile_repeated], engine.precision)
+
+    def require(self, measure_shift: ShiftMeasure) -> None:
+        """Go on to slower engines until one agrees with float32 on the CPU, by this measure."""
+        self.measure_shift = measure_shift
+        self.self_check.find_passing_engine(self, measure_shift)
+
+    @property
+    def rejected(self) -> list[str]:
+        """A sentence for each faster engine that failed the self-check."""
+        return self.self_check.rejected
+
+    def only(self, fold: int) -> "TileEncoder":
+        """Return an encoder that runs one fold's network alone. All folds share a frozen encoder."""
+        encoder = copy.copy(self)
+        encoder.networks = [self.networks[fold % len(self.networks)]]
+        encoder.self_check = copy.copy(self.self_check)
+        encoder.measure_shift = network_shift
+        return encoder
+
+    def encode(self, tiles: Tiles) -> Bag:
+        """Read and encode the chosen tiles of a slide."""
+        if self.path.precision != torch.bfloat16:
+            return self.read_and_encode(tiles, exact=False)
+        if len(tiles.cells) <= MAX_EXACT_TILES:
+            return self.read_and_encode(tiles, exact=True)
+        return self.remove_bias(self.read_and_encode(tiles, exact=False), tiles)
+
+    def read_and_encode(self, tiles: Tiles, exact: bool) -> Bag:
+        """Encode the tiles in the engine's precision, or in float32 if `exact`."""
         reader = TileReader.of(tiles.survey, self.tiling)
 
         def encode(cells: np.ndarray, pixels: torch.Tensor) -> Bag:
             return self.encode_batch(cells, restain(pixels, tiles.stain), exact)
 
-        bag = Bag.joined(over_tiles(encode, reader, tiles.cells, self.device, lambda: self.batch_size))
-        return replace(bag, remark=reader.remark, left_out=reader.left_out)
+        batches = map_over_tiles(encode, reader, tiles.cells, self.device, batch_size=lambda: self.batch_size)
+        return replace(Bag.joined(batches), remark=reader.remark, left_out=reader.left_out)
 
-    def encode(self, tiles: Tiles) -> Bag:
-        """bfloat16 moves a slide's tiles all one way, so a sample is scored in float32 too, and the rest moved back.
+    def remove_bias(self, bag: Bag, tiles: Tiles) -> Bag:
+        """Return a slide's bag without the bias of bfloat16, which moves all its tiles the same way.
 
-        The sample grows until its halves agree on how far.
+        A sample is encoded in float32 too, and every tile is moved back by the sample's mean error. The sample doubles
+        until its halves agree on that error, or until it is the whole slide.
         """
-        if self.path.precision != torch.bfloat16 or len(tiles.cells) <= ALL_EXACT_TILES:
-            return self.read(tiles, exact=self.path.precision == torch.bfloat16)
-        bag, size = self.read(tiles, exact=False), SAMPLED_TILES
-        order, true = np.random.default_rng(0).permutation(len(bag.cells)), bag.rows(np.arange(0))
+        order = np.random.default_rng(0).permutation(len(bag.cells))
+        exact = bag.rows(np.arange(0))  # The sample starts empty.
+        sample_size = FIRST_SAMPLE_TILES
         while True:
-            new = self.read(replace(tiles, cells=bag.cells[order[len(true.cells) : size]]), exact=True)
-            rough, true = bag.rows(np.sort(order[:size])), Bag.joined([true, new])
-            if size >= len(order):
-                return replace(true, remark=bag.remark, left_out=bag.left_out)
-            if self.worst_shift(true, corrected_by_halves(rough, true)) <= SAMPLE_MARGIN * TOLERANCE:
-                return bag.correct(rough.less(true))
-            size *= 2
+            new_cells = bag.cells[order[len(exact.cells) : sample_size]]
+            addition = self.read_and_encode(replace(tiles, cells=new_cells), exact=True)
+            exact = Bag.joined([exact, addition])
+            if sample_size >= len(order):
+                return replace(exact, remark=bag.remark, left_out=bag.left_out)
+            rough = bag.rows(np.sort(order[:sample_size]))
+            if worst_shift(exact, correct_by_halves(rough, exact), self.measure_shift) <= SAMPLE_MARGIN * TOLERANCE:
+                bag.subtract_mean(rough.errors_against(exact))
+                return bag
+            sample_size *= 2
+
+    @torch.no_grad()
+    def encode_batch(self, cells: np.ndarray, pixels: torch.Tensor, exact: bool = False, retry: bool = True) -> Bag:
+        """Encode uint8 tiles (n, 3, px, px) that are on the device. A batch too large for its memory is split.
+
+        `exact` asks for float32. With `retry`, a batch that overflows in a lower precision is done again in float32.
+        """
+        if len(pixels) <= self.batch_size:
+            precision = torch.float32 if exact else self.path.precision
+            try:
+                bag = self.run_networks(cells, pixels, precision)
+                if retry and precision != torch.float32 and not bag.is_finite:
+                    return self.encode_batch(cells, pixels, exact=True)
+                return bag
+            except torch.OutOfMemoryError:
+                if len(pixels) == 1:
+                    raise
+                self.batch_size = len(pixels) // 2
+        # This stands outside the handler, whose traceback would keep the failed batch in memory.
+        size = self.batch_size
+        parts = [slice(start, start + size) for start in range(0, len(pixels), size)]
+        return Bag.joined([self.encode_batch(cells[part], pixels[part], exact, retry) for part in parts])
+
+    def run_networks(self, cells: np.ndarray, pixels: torch.Tensor, precision: torch.dtype) -> Bag:
+        """Run every network on one batch, and bring the outputs to the CPU."""
+        inputs = self.prepare(pixels)
+        outputs = [self.outputs(network, inputs, precision) for network in self.networks]
+        return Bag(
+            cells=cells,
+            logits=torch.stack([output.logits for output in outputs], dim=1).float().cpu(),
+            features=torch.stack([output.features for output in outputs], dim=1).float().cpu(),
+            appearance=appearance_of(pixels).cpu(),
+        )
+
+    def prepare(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Return the network's input for a batch of uint8 tiles."""
+        if self.tile_transform:
+            transformed = [self.tile_transform({"image": tile.clone()})["image"] for tile in pixels.cpu()]
+            batch = torch.stack([convert_to_tensor(tile) for tile in transformed])
+            pixels = convert_to_tensor(batch, device=self.device)
+        return convert_to_tensor(self.preprocessing(pixels))
+
+    def outputs(self, network: nn.Module, inputs: torch.Tensor, precision: torch.dtype = torch.float32) -> TileOutputs:
+        """Run one of the networks on prepared inputs."""
+        if self.path.openvino and not torch.is_grad_enabled():  # Saliency needs torch's gradients.
+            columns = self.compiled_networks[precision][network](inputs)
+        elif precision == torch.float32:
+            columns = self.inferer(inputs, self.module_to_run(network))
+        else:
+            with torch.autocast(self.device.type, precision, cache_enabled=False):
+                columns = self.inferer(inputs, self.module_to_run(network))
+        classes = 0 if isinstance(network, FrozenEncoder) else getattr(network, "num_classes", columns.shape[1])
+        return TileOutputs(logits=columns[:, :classes], features=columns[:, classes:])
+
+    def module_to_run(self, network: nn.Module) -> nn.Module:
+        """Return the network, wrapped so that it gives its features too if those are wanted."""
+        if self.with_features and isinstance(network, TileClassifier):
+            return WithFeatures(network)
+        return network
+
+
+def fitting_batch_size(device: torch.device, tile_px: int) -> int:
+    """Return how many tiles fit a GPU's free memory or a core's caches, in whole batches of OpenVINO's if they can."""
+    pixels: float = CPU_BATCH_PIXELS
+    if device.type == "cuda":
+        free_bytes, _ = torch.cuda.mem_get_info(device)
+        pixels = free_bytes / GPU_BYTES_PER_PIXEL
+    tiles = max(1, min(MAX_BATCH, int(pixels / tile_px**2)))
+    if tiles < OPENVINO_BATCH:
+        return tiles
+    return tiles - tiles % OPENVINO_BATCH

@@ -1,88 +1,58 @@
-"""The ways to run a tile network, the fastest first, and the check that each must pass against float32 on the CPU."""
+"""The engines that can run a tile network, and how far one may differ from float32 on the CPU."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from scipy.special import softmax
-from torch import nn
 
-from monai_apps.runtime.openvino_engine import MIN_TILE_PX, CompiledNetwork, compiled, converted, has_bfloat16
-from monai_apps.synthetic.section import Look, Section
-from monai_apps.tiling.grid import Tiling
+from monai_apps.runtime.devices import CPU
+from monai_apps.runtime.openvino_engine import MIN_TILE_PX, has_bfloat16
 
-CPU = torch.device("cpu")
 TOLERANCE = 0.005
-"""In a slide's probability."""
-# Of features for which there is no head yet, as a share of their length.
+"""How far an engine may move a slide's probability."""
 FEATURE_TOLERANCE = 0.05
-CHECKED_TILES = 16
-# The largest tile that is drawn, in µm. Wider ones are enlarged.
-DRAWN_UM = 256
+"""How far an engine may move features that have no head yet, as a share of their length."""
 
 
 @dataclass(frozen=True)
 class Engine:
+    """One way to run a network: on a device, in a precision, and under OpenVINO or torch."""
+
     device: torch.device
     precision: torch.dtype = torch.float32
     openvino: bool = False
 
     def __str__(self) -> str:
         precision = str(self.precision).removeprefix("torch.")
-        return f"{precision} under {'OpenVINO' if self.openvino else 'torch'} on {self.device}"
+        library = "OpenVINO" if self.openvino else "torch"
+        return f"{precision} under {library} on {self.device}"
 
 
 REFERENCE = Engine(CPU)
+"""The engine that all others are checked against, and the last resort."""
 
 
-def engines_to_try(device: torch.device, tile_px: int, converts: bool) -> list[Engine]:
-    on_gpu = (
-        [Engine(device, torch.float16), Engine(device)] if device.type == "cuda" else [Engine(device)] * (device != CPU)
-    )
-    precisions = (
-        [torch.bfloat16, torch.float32][not has_bfloat16() :]
-        if converts and tile_px >= MIN_TILE_PX and device == CPU
-        else []
-    )
-    return [*on_gpu, *(Engine(CPU, precision, openvino=True) for precision in precisions), REFERENCE]
-
-
-def compile_networks(
-    networks: Mapping[nn.Module, nn.Module], tiles: torch.Tensor, precision: torch.dtype
-) -> dict[torch.dtype, dict[nn.Module, CompiledNetwork]]:
-    """In `precision` and in float32. Empty if a network does not convert. `networks` gives what each is run as."""
-    engines: dict[torch.dtype, dict[nn.Module, CompiledNetwork]] = {precision: {}, torch.float32: {}}
-    for network, whole in networks.items():
-        if (model := converted(whole, tiles)) is None:
-            return {}
-        for own, by_network in engines.items():
-            by_network[network] = compiled(model, own)
-    return engines
-
-
-def built_in_tiles(tiling: Tiling) -> torch.Tensor:
-    """Drawn H&E, as uint8 (tiles, 3, px, px)."""
-    random, side, tiles = np.random.default_rng(0), min(max(tiling.tile_um, 64), DRAWN_UM), []
-    for number in range(CHECKED_TILES):
-        look = Look(
-            large_round_nuclei=bool(number % 2),
-            crowded_nuclei=bool(number // 2 % 2),
-            misleading_share=0,
-            haematoxylin=random.uniform(0.7, 1.4),
-            eosin=random.uniform(0.7, 1.6),
-            melanin=random.random() ** 2,
-            tint=(1, 1, 1),
-        )
-        drawn = np.asarray(Section((side, side), 0.5, look, random).render().resize((tiling.tile_px,) * 2))
-        tiles.append((drawn + random.normal(0, 5, drawn.shape)).clip(0, 255).astype(np.uint8))
-    return torch.from_numpy(np.array(tiles)).permute(0, 3, 1, 2)
+def engines_to_try(device: torch.device, tile_px: int, allow_openvino: bool) -> list[Engine]:
+    """Return the engines for a device, the fastest first. The last is always `REFERENCE`."""
+    engines = []
+    if device.type == "cuda":
+        engines.append(Engine(device, torch.float16))
+    if device != CPU:
+        engines.append(Engine(device, torch.float32))
+    elif allow_openvino and tile_px >= MIN_TILE_PX:
+        if has_bfloat16():
+            engines.append(Engine(CPU, torch.bfloat16, openvino=True))
+        engines.append(Engine(CPU, torch.float32, openvino=True))
+    return [*engines, REFERENCE]
 
 
 def probability_shift(reference: np.ndarray, trial: np.ndarray) -> float:
-    """How far a slide of these tiles would move if it were a close case. Both are (tiles, classes), as logits.
+    """Return how far a slide of these tiles would move, from `reference` to `trial`, if it were a close case.
 
-    A model may be certain of drawn tiles, and then no error would show in their own probabilities.
+    Both hold logits, shaped (tiles, classes). They are centred first: a model may be certain of drawn tiles, and then
+    no error would show in their probabilities.
     """
-    centre = np.median(reference, 0)
-    return float(np.abs((softmax(trial - centre, -1) - softmax(reference - centre, -1)).mean(0)).max())
+    centre = np.median(reference, axis=0)
+    tile_shifts = softmax(trial - centre, axis=-1) - softmax(reference - centre, axis=-1)
+    return float(np.abs(tile_shifts.mean(axis=0)).max())

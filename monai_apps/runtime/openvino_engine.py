@@ -1,10 +1,11 @@
-"""Networks under OpenVINO, which is faster than torch on a CPU."""
+"""Networks under OpenVINO, which is faster than torch on a CPU. It converts them from a TorchScript trace."""
 
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,17 @@ import torch.nn.functional as F
 from torch import nn
 
 CompiledNetwork = Callable[[torch.Tensor], torch.Tensor]
+CompiledNetworks = dict[torch.dtype, dict[nn.Module, CompiledNetwork]]
+"""For each precision, the compiled form of each network."""
+
 # On smaller tiles a slide is often scored before the conversion, a few seconds, has paid for itself.
 MIN_TILE_PX = 128
-PRECISIONS = {torch.bfloat16: "bf16", torch.float32: "f32"}
+PRECISION_NAMES = {torch.bfloat16: "bf16", torch.float32: "f32"}
 
 
 @cache
-def openvino() -> Any:
-    # Importing OpenVINO sends an event to its makers, unless it cannot find this package.
+def import_openvino() -> ModuleType:
+    """Import OpenVINO without its telemetry, which would send an event to its makers if it could be imported."""
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
@@ -28,47 +32,74 @@ def openvino() -> Any:
 
 
 @cache
-def core() -> Any:
-    return openvino().Core()
+def openvino_core() -> Any:
+    return import_openvino().Core()
 
 
 def has_bfloat16() -> bool:
-    """In hardware. Emulated, it is slower than float32."""
-    return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES") and (
-        torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    )
+    """Return whether the CPU has bfloat16 in hardware. Emulated, it is slower than float32."""
+    if "BF16" not in openvino_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        return False
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def compile_networks(
+    modules: Mapping[nn.Module, nn.Module], example: torch.Tensor, precision: torch.dtype
+) -> CompiledNetworks:
+    """Compile the networks both in `precision` and in float32. The result is empty if one does not convert.
+
+    `modules` maps each network to the module that is run for it, which may be a wrapper.
+    """
+    compiled: CompiledNetworks = {precision: {}, torch.float32: {}}
+    for network, module in modules.items():
+        model = convert_network(module, example)
+        if model is None:
+            return {}
+        for dtype, by_network in compiled.items():
+            by_network[network] = compile_model(model, dtype)
+    return compiled
 
 
 @torch.no_grad()
-def converted(network: nn.Module, tiles: torch.Tensor) -> Any:
-    """None for a network that does not convert. It will take batches the size of `tiles`."""
+def convert_network(network: nn.Module, example: torch.Tensor) -> Any:
+    """Return OpenVINO's model of a network, for batches shaped like `example`, or None if it does not convert."""
+    example = example.contiguous()
     try:
         with warnings.catch_warnings(action="ignore"):
-            traced = torch.jit.trace(network, tiles.contiguous(), check_trace=False, strict=False)
-            return openvino().convert_model(traced, example_input=tiles.contiguous(), input=list(tiles.shape))
+            traced = torch.jit.trace(network, example, check_trace=False, strict=False)
+            return import_openvino().convert_model(traced, example_input=example, input=list(example.shape))
     except Exception:  # The tracer's errors and OpenVINO's share no other base.
         return None
 
 
-def compiled(model: Any, precision: torch.dtype) -> CompiledNetwork:
-    """Each thread that calls it gets one core."""
-    threads, own, size = torch.get_num_threads(), threading.local(), model.input(0).shape[0]
+def compile_model(model: Any, precision: torch.dtype) -> CompiledNetwork:
+    """Return a function that runs a converted model on a batch of any size. Each calling thread gets one core."""
+    threads = torch.get_num_threads()
     settings = {
         "NUM_STREAMS": threads,
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": PRECISIONS[precision],
+        "INFERENCE_PRECISION_HINT": PRECISION_NAMES[precision],
+        "ENABLE_CPU_PINNING": False,
+        "ENABLE_HYPER_THREADING": True,
     }
-    network = core().compile_model(
-        model, "CPU", settings | {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}
-    )
+    compiled = openvino_core().compile_model(model, "CPU", settings)
+    batch_size = model.input(0).shape[0]
+    this_thread = threading.local()
 
     def run(tiles: torch.Tensor) -> torch.Tensor:
-        if not hasattr(own, "request"):
-            own.request = network.create_infer_request()
-        parts = [
-            F.pad(part, (0, 0) * 3 + (0, size - len(part))) if len(part) < size else part for part in tiles.split(size)
-        ]
-        outputs = [own.request.infer([part.contiguous().numpy()], share_inputs=True)[0] for part in parts]
+        if not hasattr(this_thread, "request"):
+            this_thread.request = compiled.create_infer_request()
+        outputs = []
+        for batch in tiles.split(batch_size):
+            inputs = pad_batch(batch, batch_size).contiguous().numpy()
+            outputs.append(this_thread.request.infer([inputs], share_inputs=True)[0])
         return torch.from_numpy(np.concatenate(outputs)[: len(tiles)])
 
     return run
+
+
+def pad_batch(tiles: torch.Tensor, size: int) -> torch.Tensor:
+    """Add tiles of zeros to a short batch, since a converted model takes batches of one size only."""
+    if len(tiles) >= size:
+        return tiles
+    return F.pad(tiles, (0, 0, 0, 0, 0, 0, 0, size - len(tiles)))  # The pairs count from the last axis.

@@ -1,4 +1,4 @@
-"""Work shared among the processes that torchrun starts. With one process, all of this does nothing."""
+"""Work shared among the processes that torchrun starts, its ranks. With one process, all of this does nothing."""
 
 import atexit
 import os
@@ -14,23 +14,33 @@ from monai_apps.runtime.devices import default_device
 
 T = TypeVar("T")
 # A rank with small slides may wait long for one with large slides.
-PATIENCE = timedelta(hours=24)
+TIMEOUT = timedelta(hours=24)
 
 
 def launched() -> int:
+    """Return how many processes were started, whether or not they have joined a group."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def join() -> None:
-    if launched() > 1 and not dist.is_initialized():
-        if on_gpu := (device := default_device()).type == "cuda":
-            torch.cuda.set_device(device)
-        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=PATIENCE)
+    """Join the group of ranks, if several were started and this one has not joined yet."""
+    if launched() <= 1 or dist.is_initialized():
+        return
+    device = default_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        backend = "cpu:gloo,cuda:nccl"
+    else:
+        backend = "gloo"
+    dist.init_process_group(backend, timeout=TIMEOUT)
 
 
 @contextmanager
 def together() -> Iterator[None]:
-    """Leaving the group waits for every rank under NCCL, so a rank that has failed must exit without doing so."""
+    """Leave the group at exit, but only if the block ends without an error.
+
+    Under NCCL, leaving waits for every rank, so a rank that has failed must exit without doing so.
+    """
     atexit.unregister(dist.destroy_process_group)
     yield
     if dist.is_initialized():
@@ -38,23 +48,38 @@ def together() -> Iterator[None]:
 
 
 def rank() -> int:
+    """Return this process's number in the group, from 0."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def count() -> int:
+    """Return how many ranks the group has."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def is_writer() -> bool:
+    """Return whether this is the one rank that writes the files that all share."""
     return rank() == 0
 
 
 def my_share(items: Sequence[T]) -> Sequence[T]:
+    """Return this rank's items, when they are dealt out in turn."""
     return items[rank() :: count()]
 
 
+def rejoin(results: Sequence[T]) -> list[T]:
+    """Take this rank's results for `my_share`, and return those of all ranks in the order of the items."""
+    shares = from_all(results)
+    total = sum(len(share) for share in shares)
+    in_order = []
+    for index in range(total):
+        position, owner = divmod(index, len(shares))
+        in_order.append(shares[owner][position])
+    return in_order
+
+
 def from_all(value: T) -> list[T]:
-    """Every rank's value, in order of rank. No rank goes on until all have come this far."""
+    """Return every rank's value, in order of rank. No rank goes on until all have come this far."""
     if count() == 1:
         return [value]
     values: list[Any] = [None] * count()
@@ -62,11 +87,6 @@ def from_all(value: T) -> list[T]:
     return values
 
 
-def rejoin(results: Sequence[T]) -> list[T]:
-    """The results for `my_share` of every rank, in the order of the items."""
-    shares = from_all(results)
-    return [shares[place % count()][place // count()] for place in range(sum(map(len, shares)))]
-
-
 def wait_for_all() -> None:
+    """Wait until every rank has come this far."""
     from_all(None)

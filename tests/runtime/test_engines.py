@@ -13,8 +13,7 @@ from monai_apps.base.errors import UserError
 from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.networks import TileClassifier
-from monai_apps.runtime import devices
-from monai_apps.runtime import engines as paths
+from monai_apps.runtime import devices, engines, openvino_engine
 from monai_apps.runtime.encoder import TileEncoder
 from monai_apps.runtime.openvino_engine import has_bfloat16
 from monai_apps.tiling.grid import Tiling
@@ -26,19 +25,27 @@ def converting(once, fit, tiny):
     return once("converting", lambda out: fit("tumornet", out, **tiny | {"tile_px": 128}, max_steps=1))
 
 
-def test_openvino_scores_real_tissue_as_torch_does_and_leaves_gradients_to_it(converting, skin):
+def tile_probabilities(model, slide):
+    return model.predict(SlideEntry(slide=slide, slide_id="skin")).tiles.probability
+
+
+@pytest.fixture(scope="module")
+def expected(converting, skin):
+    """The tiles' probabilities in plain float32."""
+    return tile_probabilities(load_model(converting, "cpu", plain=True), skin)
+
+
+def test_openvino_scores_real_tissue_as_torch_does_and_leaves_gradients_to_it(converting, skin, expected):
     plain, fast = (load_model(converting, "cpu", plain=plain) for plain in (True, False))
     assert (plain.encoder.path.openvino, fast.encoder.path.openvino) == (False, True)
     assert (fast.encoder.path.precision == torch.bfloat16) == has_bfloat16()
-    expected, found = (
-        model.predict(SlideEntry(slide=skin, slide_id="skin")).tiles.probability for model in (plain, fast)
-    )
+    found = tile_probabilities(fast, skin)
     assert len(found) > 128 and expected.std() > 1e-4
     assert found.mean() == pytest.approx(expected.mean(), abs=0.001) and found.corr(expected) > 0.99
     assert fast.encoder.outputs(fast.encoder.networks[0], torch.rand(1, 3, 128, 128))[0].requires_grad
 
 
-def test_folds_under_a_u_net_take_the_fast_path_too(fit, tiny, pixels, tmp_path):
+def test_folds_under_a_u_net_take_the_fast_engine_too(fit, tiny, pixels, tmp_path):
     root = fit("bap1", tmp_path / "bundle", **tiny | {"tile_px": 128, "tile_um": 96}, folds=2, max_steps=1)
     plain, fast = (load_model(root, "cpu", plain=plain) for plain in (True, False))
     assert fast.encoder.path.openvino
@@ -57,16 +64,16 @@ def test_openvino_cannot_report_its_use(converting):
 
 def with_error(monkeypatch, errors):
     """Engines whose first logit is wrong by what `errors` gives for their precision and a tile's mean."""
-    compiled = paths.compiled
+    compile_model = openvino_engine.compile_model
 
     def wrong(model, precision):
-        engine = compiled(model, torch.float32)
+        engine = compile_model(model, torch.float32)
         return lambda tiles: (
             engine(tiles) + errors.get(precision, lambda mean: 0)(tiles.mean((1, 2, 3))[:, None]) * torch.tensor([1, 0])
         )
 
-    monkeypatch.setattr(paths, "compiled", wrong)
-    monkeypatch.setattr(paths, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(openvino_engine, "compile_model", wrong)
+    monkeypatch.setattr(engines, "has_bfloat16", lambda: True)
 
 
 @pytest.mark.parametrize(
@@ -77,30 +84,26 @@ def with_error(monkeypatch, errors):
         ({torch.bfloat16: lambda mean: 0, torch.float32: lambda mean: 0.03}, "float32 under torch"),
     ],
 )
-def test_a_path_that_disagrees_is_not_used_and_the_run_says_so(converting, monkeypatch, capsys, errors, used):
+def test_an_engine_that_disagrees_is_not_used_and_the_run_says_so(converting, monkeypatch, capsys, errors, used):
     with_error(monkeypatch, errors)
     encoder = load_model(converting, "cpu").encoder
     assert (str(encoder.path), len(encoder.rejected)) == (f"{used} on cpu", len(errors))
     assert f"runs in {used} on cpu, and not in" in capsys.readouterr().err
 
 
-def test_what_bfloat16_adds_to_every_tile_is_taken_off_again(converting, skin, monkeypatch):
+def test_what_bfloat16_adds_to_every_tile_is_taken_off_again(converting, skin, expected, monkeypatch):
     with_error(monkeypatch, {torch.bfloat16: lambda mean: 0.1})
-    plain, fast = (load_model(converting, "cpu", plain=plain) for plain in (True, False))
+    fast = load_model(converting, "cpu")
     assert fast.encoder.path.precision == torch.bfloat16
-    expected, found = (
-        model.predict(SlideEntry(slide=skin, slide_id="skin")).tiles.probability for model in (plain, fast)
-    )
+    found = tile_probabilities(fast, skin)
     assert found.to_numpy() == pytest.approx(expected.to_numpy(), abs=1e-4)
 
 
-def test_a_slide_on_which_bfloat16_is_erratic_is_scored_in_float32(converting, skin, monkeypatch):
+def test_a_slide_on_which_bfloat16_is_erratic_is_scored_in_float32(converting, skin, expected, monkeypatch):
     with_error(monkeypatch, errors := {})
-    plain, fast = (load_model(converting, "cpu", plain=plain) for plain in (True, False))
+    fast = load_model(converting, "cpu")
     errors[torch.bfloat16] = lambda mean: (1e3 * mean).sin()
-    expected, found = (
-        model.predict(SlideEntry(slide=skin, slide_id="skin")).tiles.probability for model in (plain, fast)
-    )
+    found = tile_probabilities(fast, skin)
     assert found.to_numpy() == pytest.approx(expected.to_numpy(), abs=1e-4)
 
 
@@ -109,7 +112,7 @@ def test_a_network_that_converts_wrongly_or_not_at_all_stays_with_torch(fault):
     torch.manual_seed(0)
     network = TileClassifier("test_resnet").eval()
     network.backbone.conv1.register_forward_pre_hook(lambda _, inputs: 100 * fault(inputs[0]))
-    assert TileEncoder(network, Tiling(64, 128), "cpu", lambda tiles: tiles / 255).path == paths.REFERENCE
+    assert TileEncoder(network, Tiling(64, 128), "cpu", lambda tiles: tiles / 255).path == engines.REFERENCE
 
 
 def no_kernel(*_, **__):
@@ -159,7 +162,7 @@ def test_the_doctor_runs_a_model_and_a_wrong_device_is_refused(melapath, convert
 FAILING_RANK = """
 import sys, time
 import torch.distributed as dist
-from monai_apps.inference import ranks
+from monai_apps.runtime import ranks
 
 dist.is_initialized = lambda: True
 dist.destroy_process_group = lambda: time.sleep(600)  # As under NCCL, while another rank has not come to it.

@@ -1,8 +1,10 @@
 """Two CPU processes under torchrun."""
 
+import json
 import os
 import subprocess
 import sys
+import uuid
 
 import pandas as pd
 import pytest
@@ -23,23 +25,48 @@ TORCHRUN = [
 ]
 
 
-def torchrun(*words):
-    subprocess.run([*TORCHRUN, *map(str, words)], check=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+# Both commands run in the same two processes, which so import MONAI only once.
+TRAIN_THEN_PREDICT = """
+import json, runpy, sys
+
+from monai_apps.cli.main import main
+from monai_apps.runtime import ranks
+
+(_, module, *training), prediction = json.loads(sys.argv[1])
+sys.argv = [module, *training]
+runpy.run_module(module, run_name="__main__")
+
+# Training has left the ranks in a group. Started alone, prediction would have to join one itself.
+joined, join = [], ranks.join
+ranks.join = lambda: joined.append(join())
+sys.argv = ["melapath", *prediction]
+try:
+    main()
+finally:
+    assert joined and ranks.count() == 2
+"""
+
+
+def train_then_predict(training, prediction):
+    script = ["--no-python", sys.executable, "-c", TRAIN_THEN_PREDICT, json.dumps([training, prediction], default=str)]
+    subprocess.run([*TORCHRUN, *script], check=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
 
 
 def test_two_ranks_train_one_bundle_and_predict_as_one_does(command, tiny, melapath, tmp_path):
     bundle = tmp_path / "bundle"
+    run_name = f"two ranks {uuid.uuid4()}"  # MELAPATH_TEST_MODELS keeps the runs of earlier test runs.
     settings = tiny | {
         "output_dir": bundle,
         "folds": 2,
         "fold": 0,
         "epochs": 2,
         "region_epochs": 2,
-        "run_name": "two ranks",
+        "run_name": run_name,
     }
-    torchrun(*command("bap1", ["quick", "multi_gpu"], **settings))
+    prediction = ["predict", tiny["manifest"], "--model", bundle, "--out"]
+    train_then_predict(command("bap1", ["quick", "multi_gpu"], **settings), [*prediction, tmp_path / "two"])
     client = connect()
-    (run,) = client.search_runs([client.get_experiment_by_name("melapath").experiment_id], "run_name = 'two ranks'")
+    (run,) = client.search_runs([client.get_experiment_by_name("melapath").experiment_id], f"run_name = '{run_name}'")
     assert run.info.run_id == read_trained(bundle).mlflow_run
 
     # The AUC that chose each stage's weights is that of all validation tiles, each counted once.
@@ -52,8 +79,7 @@ def test_two_ranks_train_one_bundle_and_predict_as_one_does(command, tiny, melap
     for stage, column in (("tile", "probability_independent"), ("region", "probability")):
         assert best[stage] == pytest.approx(auc(tiles.label.to_numpy(int), tiles[column].to_numpy()), abs=2e-3)
 
-    torchrun("--no-python", "melapath", "predict", tiny["manifest"], "--model", bundle, "--out", tmp_path / "two")
-    melapath("predict", tiny["manifest"], "--model", bundle, "--out", tmp_path / "one")
+    melapath(*prediction, tmp_path / "one")
     one, two = (pd.read_csv(tmp_path / name / "predictions.csv") for name in ("one", "two"))
     assert len(one) == 8
     pd.testing.assert_frame_equal(one, two, atol=1e-3)

@@ -24,7 +24,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["tumornet", "braf", "bap1"])
-def test_the_fast_paths_stay_near_plain_float32_on_real_tissue(request, reference, skin, name, device):
+def test_the_fast_engines_stay_near_plain_float32_on_real_tissue(request, reference, skin, name, device):
     case, root = SlideEntry(slide=skin, slide_id="skin"), request.getfixturevalue(name)
     routes = [{"device": "cpu", "plain": True}, {"device": device}]
     plain, fast = (load_model(root, **route).predict(case).tiles for route in routes)
