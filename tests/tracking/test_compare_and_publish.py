@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pandas as pd
 import pytest
@@ -10,8 +11,20 @@ from monai_apps.tracking.client import connect
 from monai_apps.tracking.registry import model_folder
 
 
-def test_compare_ranks_on_validation_and_pairs_patients(melapath, fit, tiny, braf, cohort, tmp_path):
-    weak = fit("braf", **tiny | {"manifest": cohort}, max_steps=1, learning_rate=1e-7)
+@pytest.fixture
+def weak(braf, tmp_path_factory):
+    """The results of a rival on the same patients: other scores, worse in validation, and perfect in test."""
+    folder = tmp_path_factory.mktemp("weak")
+    results = shutil.copytree(braf / "eval", folder / "eval")
+    for name in ("predictions.csv", "paired_scores.csv"):
+        scores = pd.read_csv(results / name, dtype={"patients": str})
+        scores.assign(probability=(2 * scores.probability - 1).abs()).to_csv(results / name, index=False)
+    metrics = pd.read_csv(results / "metrics.csv")
+    metrics.assign(auc=(metrics.split == "test").astype(float)).to_csv(results / "metrics.csv", index=False)
+    return folder
+
+
+def test_compare_ranks_on_validation_and_pairs_patients(melapath, weak, braf, cohort, tmp_path):
     result = melapath("compare", weak, read_trained(braf).mlflow_run, "--out", tmp_path)
     assert result.status == 0
     assert pd.read_csv(tmp_path / "ranking.csv").run.tolist() == ["braf", str(weak)]
@@ -19,8 +32,15 @@ def test_compare_ranks_on_validation_and_pairs_patients(melapath, fit, tiny, bra
     labels = (pd.read_csv(cohort).query("split == 'test'").braf == "mutant").to_numpy(int)
     expected = paired_delong(labels, *(table.probability.to_numpy() for table in tested))
     (row,) = pd.read_csv(tmp_path / "paired_tests.csv").query("split == 'test'").itertuples()
+    assert expected.difference != 0
     assert (row.patients, row.auc_difference) == pytest.approx((8, expected.difference))
     assert row.p == pytest.approx(expected.p or float("nan"), nan_ok=True)
+
+
+def test_separate_trainings_on_one_cohort_are_paired(melapath, untaught, frozen, tmp_path):
+    result = melapath("compare", untaught, frozen, "--out", tmp_path)
+    assert result.status == 0 and "not validated on the same patients" not in result.out
+    assert pd.read_csv(tmp_path / "paired_tests.csv").query("split == 'test'").patients.tolist() == [2]
 
 
 def test_compare_says_when_the_patients_differ(melapath, untaught, braf, bap1, tmp_path):

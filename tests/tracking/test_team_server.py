@@ -27,6 +27,12 @@ def free_port():
         return server.getsockname()[1]
 
 
+@pytest.fixture(autouse=True)
+def no_retries(monkeypatch):
+    """A server that a test has stopped does not come back, and each request to it would wait for seconds."""
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+
+
 @pytest.fixture
 def postgresql():
     initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
@@ -56,12 +62,12 @@ def team_server(database, folder):
     )
     server = subprocess.Popen(["bash", shipped("mlflow") / "server.sh", settings], cwd=folder, start_new_session=True)
     try:
-        for _ in range(240):
+        for _ in range(1200):
             with suppress(requests.ConnectionError):
                 requests.get(f"http://127.0.0.1:{port}/health", timeout=60)
                 break
             assert server.poll() is None
-            time.sleep(0.5)
+            time.sleep(0.1)
         yield server, port
     finally:
         with suppress(ProcessLookupError):
