@@ -17,8 +17,6 @@ from monai_apps.bundle.trained import SHAREABLE_FOLDERS
 from monai_apps.networks import FrozenEncoder
 from monai_apps.runtime.encoder import TileEncoder
 
-pytestmark = pytest.mark.usefixtures("small_pictures")
-
 TABLES = [("cohort.csv", "braf"), ("embeddings.csv", "feature_511")]
 BACKBONE = "resnet18.tv_in1k"
 KEYS = [word for key in (f"backbone={BACKBONE}", "tile_um=64", "tile_px=32") for word in ("--set", key)]
@@ -89,8 +87,11 @@ def test_a_study_needs_no_outlines_and_loads_writes_and_encodes_once(
     assert "all tissue" in report and "Neoplasm" not in report
 
 
-def test_the_papers_recipe_takes_all_tissue_only_when_told(melapath, unoutlined, tmp_path):
-    words = ["train", "braf", "--overlay", "quick", "--manifest", unoutlined, *KEYS, "--set", "max_steps=1"]
+def test_the_papers_recipe_takes_all_tissue_only_when_told(melapath, edited, tmp_path):
+    manifest = edited(lambda table: table.loc[[0, 1, 12, 15]].drop(columns="annotation"))
+    keys = ["backbone=test_resnet", "pretrained=false", "tile_um=64", "tile_px=32", "max_steps=1"]
+    words = ["train", "braf", "--overlay", "quick", "--manifest", manifest]
+    words += [word for key in keys for word in ("--set", key)]
     refused = melapath(*words, "--out", tmp_path / "a")
     assert (refused.status, "--region tissue" in refused.err) == (2, True)
     assert melapath(*words, "--set", "region=tissue", "--out", tmp_path / "b").status == 0
@@ -124,7 +125,8 @@ def test_features_accumulate_and_train_a_model_that_also_reads_slides(melapath, 
     assert melapath("features", unoutlined, *OPTIONS, "--out", out).status == 0
     first = sum(encoded)
     assert melapath("features", unoutlined, *OPTIONS, "--out", out).status == 0
-    words = ["--overlay", "foundation", "--manifest", out / "cohort.csv", *KEYS, "--out", tmp_path / "model"]
+    words = ["--overlay", "foundation", "--manifest", out / "cohort.csv", *KEYS, "--set", "epochs=2"]
+    words += ["--out", tmp_path / "model"]
     assert melapath("train", "braf", *words).status == 0
     assert sum(encoded) == first == pd.read_csv(out / "slides.csv").tiles.sum()
     model = monai_apps.load(tmp_path / "model")
