@@ -17,31 +17,41 @@ from monai_apps.bundle.sharing import copy_shareable
 from monai_apps.bundle.trained import segmenter_folder
 from monai_apps.cohort.manifest import SlideEntry, read_manifest
 from monai_apps.cohort.splits import shuffled
-from monai_apps.nuclei.labelled import pictures_of
+from monai_apps.nuclei.figures import draw_outlines
+from monai_apps.nuclei.labelled_pictures import LabelledPicture, read_labelled_pictures
 from monai_apps.nuclei.matching import match, pooled
-from monai_apps.nuclei.objects import Paper, Window
-from monai_apps.nuclei.pictures import outlined
+from monai_apps.nuclei.object_files import TilePlace
+from monai_apps.nuclei.objects import Paper, Segmenter, Window
 from monai_apps.nuclei.segment import MPP
 from monai_apps.nuclei.shapes import Shapes
-from monai_apps.nuclei.slide import Tile, measure_tile
+from monai_apps.nuclei.slide import measure_tile
 from monai_apps.slides.reader import open_slide
+from monai_apps.slides.slide import Slide
 
 app = new_app()
+SCAN_MPP = 0.25
+TIMED_BOX = np.array([200, 200, 798, 798])
+"""One tile, with room for its margin, in a picture of MoNuSeg."""
+TIMED_REPEATS = 5
+
+
+def labels_file(picture: Path) -> Path:
+    return picture.with_name(f"{picture.stem}_labels.png")
 
 
 @app.command()
 def manifest(out: Out) -> None:
-    """MoNuSeg's 30 patients, in an order that a hash gives: 6 to test on, 4 to validate on, and 20 to learn from."""
-    files = {file.name[:12]: file for file in reference("nuclei/monuseg").glob("*.jpg")}
-    rows = [
-        {"slide": files[name], "nuclei": files[name].with_name(f"{files[name].stem}_labels.png"), "split": split}
-        for name, split in zip(shuffled(list(files), 0), ["test"] * 6 + ["val"] * 4 + ["train"] * 20, strict=True)
-    ]
+    """Split MoNuSeg's 30 patients in an order that a hash gives: 6 to test on, 4 to validate on, 20 to learn from."""
+    file_of_patient = {file.name[:12]: file for file in reference("nuclei/monuseg").glob("*.jpg")}
+    splits = ["test"] * 6 + ["val"] * 4 + ["train"] * 20
+    rows = []
+    for patient, split in zip(shuffled(list(file_of_patient), 0), splits, strict=True):
+        file = file_of_patient[patient]
+        # At 0.25, the median nucleus of hospital HE's three pictures would be 3 µm wide, half a red cell.
+        mpp = 0.5 if "TCGA-HE" in file.name else SCAN_MPP
+        rows.append({"slide": file, "nuclei": labels_file(file), "split": split, "mpp": mpp})
     out.mkdir(parents=True, exist_ok=True)
-    # At 0.25, the median nucleus of hospital HE's three pictures would be 3 µm wide, half a red cell.
-    pd.DataFrame(rows).assign(mpp=[0.5 if "TCGA-HE" in row["slide"].name else 0.25 for row in rows]).to_csv(
-        out / "monuseg.csv", index=False
-    )
+    pd.DataFrame(rows).to_csv(out / "monuseg.csv", index=False)
 
 
 @app.command()
@@ -52,55 +62,76 @@ def ship(trained: Path) -> None:
     copy_shareable(trained, shipped("models") / "nuclei")
 
 
-def consep() -> list[SlideEntry]:
-    files = sorted(reference("nuclei/consep").glob("*.jpg"))
+def consep_entries() -> list[SlideEntry]:
     return [
-        SlideEntry(
-            slide=one, slide_id="", patient=one.stem[:-4], mpp=0.25, nuclei=one.with_name(f"{one.stem}_labels.png")
-        )
-        for one in files
+        SlideEntry(slide=file, slide_id="", patient=file.stem[:-4], mpp=SCAN_MPP, nuclei=labels_file(file))
+        for file in sorted(reference("nuclei/consep").glob("*.jpg"))
     ]
+
+
+def score_segmenter(segmenter: Segmenter, pictures: list[LabelledPicture]) -> dict[str, float]:
+    counts = []
+    for picture in pictures:
+        objects = segmenter.finder(Window.of(picture.pixels, whole_only=False))()
+        counts.append({"patient": picture.entry.patient} | match(picture.labels, objects.labels["nuclei"]))
+    return pooled(pd.DataFrame(counts))
+
+
+def cpu_seconds_per_tile(segmenter: Segmenter, slides: list[Slide]) -> float:
+    windows = [Window.around(slide, TIMED_BOX, segmenter.margin) for slide in slides] * TIMED_REPEATS
+    start = time.process_time()
+    for window in windows:
+        place = TilePlace(
+            cell=(0, 0),
+            region="",
+            window_corner=window.corner,
+            window_box=window.box,
+            level0_per_pixel=MPP / SCAN_MPP,
+            qupath_origin=(0, 0),
+        )
+        measure_tile(place, segmenter.finder(window))
+    return (time.process_time() - start) / len(windows)
 
 
 @app.command()
 def test(out: Out, segmenter: str = "", split: str = "test") -> None:
-    """Object F1 on MoNuSeg's held-out patients and on CoNSeP, and the CPU time of a tile with its margin."""
+    """Print object F1 on MoNuSeg's held-out patients and on CoNSeP, and the CPU time of a tile with its margin."""
     manifest(out)
     torch.set_num_threads(1)
     segmenters = {"network": load_segmenter(segmenter_folder(segmenter), "cpu"), "paper": Paper()}
-    cohorts = {f"MoNuSeg {split}": [entry for entry in read_manifest(out / "monuseg.csv") if entry.split == split]}
-    cohorts |= {"CoNSeP": consep()} if split == "test" else {}
+    monuseg = [entry for entry in read_manifest(out / "monuseg.csv") if entry.split == split]
+    cohorts = {f"MoNuSeg {split}": monuseg}
+    if split == "test":
+        cohorts["CoNSeP"] = consep_entries()
     rows = []
     for cohort, entries in cohorts.items():
-        pictures = [picture for entry in entries for picture in pictures_of(entry)]
-        for name, one in segmenters.items():
-            found = (one.finder(Window.of(own.pixels, whole_only=False))().labels["nuclei"] for own in pictures)
-            counts = [{"patient": own.entry.patient} | match(own.labels, next(found)) for own in pictures]
-            rows.append({"data": cohort, "segmenter": name} | pooled(pd.DataFrame(counts)))
+        pictures = [picture for entry in entries for picture in read_labelled_pictures(entry)]
+        for name, candidate in segmenters.items():
+            rows.append({"data": cohort, "segmenter": name} | score_segmenter(candidate, pictures))
     print_table(rows)
-    slides = [open_slide(entry.slide, 0.25) for entry in cohorts[f"MoNuSeg {split}"]]
-    for name, one in segmenters.items():
-        windows = [Window.around(slide, np.array([200, 200, 798, 798]), one.margin) for slide in slides] * 5
-        start = time.process_time()
-        for window in windows:
-            measure_tile(Tile((0, 0), "", window.corner, window.box), one.finder(window), 2, (0, 0))
-        print(f"{name}: {(time.process_time() - start) / len(windows):.3f} CPU seconds a tile, with its features")
+    slides = [open_slide(entry.slide, SCAN_MPP) for entry in monuseg]
+    for name, candidate in segmenters.items():
+        print(f"{name}: {cpu_seconds_per_tile(candidate, slides):.3f} CPU seconds a tile, with its features")
 
 
 @app.command()
 def melanoma(out: Out, segmenter: str = "") -> None:
-    """The one real melanoma, under the paper's recipe and under the network."""
-    slide, panels = open_slide(reference("slides/puma_melanoma_094.png"), 0.23), []
-    window = replace(Window.around(slide, np.array([0, 0, *slide.size], float), 0), whole_only=False)
-    for one in (Paper(), load_segmenter(segmenter_folder(segmenter))):
-        objects = one.finder(window)()
-        like = objects.lymphocyte_like(Shapes(objects.labels["nuclei"]).features(MPP))
-        print(
-            f"{one.name}: {objects.labels['nuclei'].max()} nuclei; lymphocyte-like: {like is not None and like.sum()}"
-        )
-        panels += [outlined(window, objects, "nuclei"), np.full((len(window.pixels), 8, 3), 255, np.uint8)]
+    """Draw the one real melanoma with the nuclei of the paper's recipe, and beside it with the network's."""
+    slide = open_slide(reference("slides/puma_melanoma_094.png"), 0.23)
+    whole_picture = np.array([0, 0, *slide.size], float)
+    window = replace(Window.around(slide, whole_picture, margin=0), whole_only=False)
+    panels = []
+    for candidate in (Paper(), load_segmenter(segmenter_folder(segmenter))):
+        objects = candidate.finder(window)()
+        labels = objects.labels["nuclei"]
+        lymphocyte_like = objects.lymphocyte_like(Shapes(labels).features(MPP))
+        lymphocytes = "not told" if lymphocyte_like is None else lymphocyte_like.sum()
+        print(f"{candidate.name}: {labels.max()} nuclei; lymphocyte-like: {lymphocytes}")
+        panels.append(draw_outlines(window, objects, "nuclei"))
+    left, right = panels
+    gap = np.full((len(left), 8, 3), 255, np.uint8)
     out.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(np.hstack(panels[:-1])).save(out / "melanoma-nuclei.jpg", quality=92, subsampling=0)
+    Image.fromarray(np.hstack([left, gap, right])).save(out / "melanoma-nuclei.jpg", quality=92, subsampling=0)
 
 
 if __name__ == "__main__":

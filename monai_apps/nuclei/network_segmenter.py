@@ -1,4 +1,4 @@
-"""A trained `nuclei` bundle's steps: a window's pixels, to three maps, to nuclei."""
+"""A trained `nuclei` bundle as a segmenter: from a window's pixels to three probability maps, and then to nuclei."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -15,22 +15,26 @@ from torch import nn
 from monai_apps.base.digests import digest
 from monai_apps.base.errors import SlideError
 from monai_apps.bundle.loading import Bundle
-from monai_apps.nuclei.objects import STRIDE, Finder, Segmenter, Window, screened, split_nuclei
+from monai_apps.nuclei.objects import STRIDE, Finder, Segmenter, Window, split_nuclei
+from monai_apps.nuclei.screening import screen_nuclei
 from monai_apps.runtime.devices import usable
 from monai_apps.runtime.feeding import one_core_each
 
 
 class PaddedInferer(Inferer):
-    """For pictures of any size."""
+    """Runs a U-Net on pictures of any size, by padding them to a multiple of its stride and cropping the output."""
 
     def __call__(self, inputs: torch.Tensor, network: Callable[..., torch.Tensor], *_: object) -> torch.Tensor:  # type: ignore[override]
         height, width = inputs.shape[-2:]
-        padded = F.pad(inputs, (0, -width % STRIDE, 0, -height % STRIDE), "replicate")
-        return network(padded.contiguous(memory_format=torch.channels_last))[..., :height, :width]
+        padded = F.pad(inputs, (0, -width % STRIDE, 0, -height % STRIDE), mode="replicate")
+        outputs = network(padded.contiguous(memory_format=torch.channels_last))
+        return outputs[..., :height, :width]
 
 
 @dataclass(kw_only=True, eq=False)
 class NucleusFinder(Segmenter):
+    """The segmenter that a `nuclei` bundle's inference.yaml builds from its steps."""
+
     bundle: Bundle
     preprocessing: Callable[[torch.Tensor], torch.Tensor]
     network: nn.Module
@@ -38,7 +42,8 @@ class NucleusFinder(Segmenter):
     device: torch.device | str
 
     def __post_init__(self) -> None:
-        self.root, self.device = self.bundle.root, usable(self.device)
+        self.root = self.bundle.root
+        self.device = usable(self.device)
         self.network.to(self.device).eval()
 
     @property
@@ -47,19 +52,25 @@ class NucleusFinder(Segmenter):
 
     @property
     def name(self) -> str:  # type: ignore[override]
-        changed = f"-{self.identity[:4]}" * bool(self.bundle.changed)
-        return f"{self.bundle.summary.get('name', 'nuclei')} {self.bundle.trained.version}{changed}"
+        """The bundle's title and version, with a suffix if its settings were changed after training."""
+        title = self.bundle.summary.get("name", "nuclei")
+        name = f"{title} {self.bundle.trained.version}"
+        return f"{name}-{self.identity[:4]}" if self.bundle.changed else name
 
     def on_threads(self) -> AbstractContextManager[object]:
         return one_core_each()
 
-    @torch.no_grad()
-    def maps(self, pixels: np.ndarray) -> np.ndarray:
-        torch.get_num_threads()  # This makes a new thread take up the setting of `on_threads`.
-        inputs = convert_to_tensor(self.preprocessing(torch.tensor(pixels, device=self.device).permute(2, 0, 1)[None]))
-        if not (logits := self.inferer(inputs, self.network)[0]).isfinite().all():
-            raise SlideError("the segmenter gives no finite score; train it again")
-        return logits.softmax(0).contiguous().cpu().numpy()
-
     def finder(self, window: Window) -> Finder:
-        return partial(screened, window, partial(split_nuclei, self.maps(window.pixels)))
+        maps = self.probability_maps(window.pixels)
+        return partial(screen_nuclei, window, partial(split_nuclei, maps))
+
+    @torch.no_grad()
+    def probability_maps(self, pixels: np.ndarray) -> np.ndarray:
+        """Return the probabilities of background, inside and edge, with the shape (3, height, width)."""
+        torch.get_num_threads()  # This makes a new thread take up the setting of `on_threads`.
+        batch = torch.tensor(pixels, device=self.device).permute(2, 0, 1)[None]
+        inputs = convert_to_tensor(self.preprocessing(batch))
+        logits = self.inferer(inputs, self.network)[0]
+        if not logits.isfinite().all():
+            raise SlideError("the segmenter gives no finite score", "train it again")
+        return logits.softmax(0).contiguous().cpu().numpy()

@@ -1,4 +1,7 @@
-"""What every segmenter has in common. Pixels are 0.5 µm wide, and count from the slide's origin."""
+"""The interface of a segmenter: it takes a `Window` of a slide, and gives the `Objects` in it.
+
+Pixels here are 0.5 µm wide, unless they are called level-0 pixels. A box is (left, top, right, bottom).
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,141 +12,150 @@ import numpy as np
 from scipy import ndimage
 from skimage.segmentation import watershed
 
-from monai_apps.nuclei.segment import KINDS, MPP, OTSU_FACTOR, Segmentation, edge_values, fill_objects, keeping
+from monai_apps.nuclei.label_images import fill_objects, keep_objects
+from monai_apps.nuclei.segment import KINDS, MPP, OTSU_FACTOR, Segmentation
 from monai_apps.slides.slide import Slide
 
 PAPER = "paper"
-# Windows start at multiples of this, so that a network gives a nucleus the same outline from both sides of an edge.
+"""The name of the BRAF paper's segmenter."""
 STRIDE = 8
-MIN_AREA_UM2, MIN_SEED_UM2 = 4, 1
-MAX_DOUBT = 0.3
-"""A nucleus' mean probability of being background."""
-DENSITY = -np.log(np.arange(1, 257, dtype=np.float32) / 256)
-# Melanin takes at least as much blue as red, and nearly as much as green. Neither stain comes close.
-BROWN, PIGMENT_DENSITY = 0.9, 0.8
-# Blood takes less red than this share of its green.
-BLOOD = 0.4
-LYMPHOCYTE_UM2, LYMPHOCYTE_ECCENTRICITY, LYMPHOCYTE_DENSITY = (8, 40), 0.85, 0.8
-"""The last is in red light, above that of the palest quarter of the window, since stains differ."""
+"""Windows start at multiples of this, so that a network outlines a nucleus alike from both sides of a tile's edge."""
+MIN_AREA_UM2 = 4
+MIN_SEED_UM2 = 1
+MAX_BACKGROUND_PROBABILITY = 0.3
+"""The limit for the mean over the pixels of a network's nucleus."""
+LYMPHOCYTE_MIN_UM2 = 8
+LYMPHOCYTE_MAX_UM2 = 40
+LYMPHOCYTE_MAX_ECCENTRICITY = 0.85
 
 
 @dataclass(frozen=True)
 class Window:
-    """A box with the pixels round it. `corner` is that of `pixels`, and `box` counts from there."""
+    """The pixels of a tile, with a margin round it in which the nuclei on its edge are whole."""
 
     pixels: np.ndarray
     corner: np.ndarray
+    """The (x, y) of the top left corner of `pixels`, from the slide's origin."""
     box: np.ndarray
+    """Where the tile lies within `pixels`."""
     whole_only: bool = True
     """Whether to keep only nuclei that are whole, and have their centre in the box."""
 
     @classmethod
     def of(cls, pixels: np.ndarray, corner: tuple[float, float] = (0, 0), whole_only: bool = True) -> "Window":
-        return cls(pixels, np.array(corner), np.array([0, 0, *pixels.shape[1::-1]]), whole_only)
+        """Return a window with no margin, whose box is all of `pixels`."""
+        height, width = pixels.shape[:2]
+        return cls(pixels, corner=np.array(corner), box=np.array([0, 0, width, height]), whole_only=whole_only)
 
     @classmethod
     def around(cls, slide: Slide, box: np.ndarray, margin: int) -> "Window":
-        """`box` is in level-0 pixels."""
+        """Read `box`, which is in level-0 pixels, with as much of the margin as lies on the slide."""
         scale = MPP / slide.mpp
         if not margin:
-            size = ((box[2:] - box[:2]) / scale).round().astype(int).tolist()
-            return cls.of(slide.read(box[None], tuple(size))[0], tuple(box[:2] / scale))
+            size = ((box[2:] - box[:2]) / scale).round().astype(int)
+            pixels = slide.read(box[None], tuple(size.tolist()))[0]
+            return cls.of(pixels, corner=tuple(box[:2] / scale))
+
         box = (box / scale).round().astype(int)
-        low = ((box[:2] - margin) // STRIDE * STRIDE).clip(0)
-        high = np.minimum(-(-(box[2:] + margin) // STRIDE) * STRIDE, np.divide(slide.size, scale) + 1e-6).astype(int)
-        return cls(slide.read(np.r_[low, high][None] * scale, tuple((high - low).tolist()))[0], low, box - [*low, *low])
+        slide_size = np.divide(slide.size, scale) + 1e-6
+        start = np.floor((box[:2] - margin) / STRIDE) * STRIDE
+        stop = np.ceil((box[2:] + margin) / STRIDE) * STRIDE
+        start = start.clip(min=0).astype(int)
+        stop = np.minimum(stop, slide_size).astype(int)
+        level0_box = np.concatenate([start, stop]) * scale
+        pixels = slide.read(level0_box[None], tuple((stop - start).tolist()))[0]
+        return cls(pixels, corner=start, box=box - np.tile(start, 2))
 
     def inside(self, image: np.ndarray) -> np.ndarray:
+        """Return the tile's part of an image that has the window's size."""
         left, top, right, bottom = self.box
         return image[top:bottom, left:right]
 
 
 @dataclass(frozen=True)
 class Objects:
-    """Label images over a window, by kind of object."""
+    """What a segmenter found in a window."""
 
     labels: dict[str, np.ndarray]
+    """A label image for each kind of object."""
     pigment: np.ndarray
-    dark: np.ndarray | None = None
-    """For each nucleus, whether it is as dark as a lymphocyte. The paper does not ask."""
-    brown: int = 0
-    """How many were dropped as pigment."""
+    """An image that is not 0 where there is pigment."""
+    is_dark: np.ndarray | None = None
+    """For each nucleus, whether it is as dark as a lymphocyte. The paper's segmenter does not tell."""
+    brown_count: int = 0
+    """How many objects were dropped as pigment."""
 
     def lymphocyte_like(self, features: dict[str, np.ndarray]) -> np.ndarray | None:
-        if self.dark is None:
+        """Return for each nucleus whether it is dark, small and round, or None if the segmenter does not tell."""
+        if self.is_dark is None:
             return None
-        small = (LYMPHOCYTE_UM2[0] <= features["area_um2"]) & (features["area_um2"] <= LYMPHOCYTE_UM2[1])
-        return self.dark & small & (features["eccentricity"] <= LYMPHOCYTE_ECCENTRICITY)
+        area = features["area_um2"]
+        is_small = (area >= LYMPHOCYTE_MIN_UM2) & (area <= LYMPHOCYTE_MAX_UM2)
+        is_round = features["eccentricity"] <= LYMPHOCYTE_MAX_ECCENTRICITY
+        return self.is_dark & is_small & is_round
 
 
 Finder = Callable[[], Objects]
-"""What is left of the work. It can be sent to a helper process."""
+"""The rest of a window's segmentation. It can be pickled, and so be run in a helper process."""
 
 
 class Segmenter:
-    """`name` stands in results, and `identity` tells whether they can be kept."""
+    """A way to find nuclei. `segmenter.finder(window)()` gives the objects in a window."""
 
     name: str
+    """What results call this segmenter."""
     identity: str
+    """An earlier result is kept only while this stays the same."""
     kinds: tuple[str, ...] = ("nuclei",)
     margin = 39
-    """Half the width of a very large nucleus, and some surroundings for a network."""
+    """The pixels to read round a tile: half the width of a very large nucleus, and some context for a network."""
+    marks_lymphocytes = True
+    otsu_factor: float | None = None
 
     def finder(self, window: Window) -> Finder:
+        """Do the part of the work that needs this process, such as running a network, and return the rest."""
         raise NotImplementedError
 
     def on_threads(self) -> AbstractContextManager[object]:
-        """Within it, `finder` is called from one thread for each core."""
+        """Return a context within which `finder` may be called from one thread for each core."""
         return nullcontext()
 
 
 class Paper(Segmenter):
-    name, kinds, margin = PAPER, KINDS, 0
+    """The BRAF paper's CellProfiler pipeline, which sees each tile by itself."""
+
+    name = PAPER
+    kinds = KINDS
+    margin = 0
+    marks_lymphocytes = False
+    otsu_factor: float
 
     def __init__(self, otsu_factor: float = OTSU_FACTOR) -> None:
-        self.otsu_factor, self.identity = otsu_factor, f"{PAPER} {otsu_factor}"
+        self.otsu_factor = otsu_factor
+        self.identity = f"{PAPER} {otsu_factor}"
 
     def finder(self, window: Window) -> Finder:
-        return partial(by_the_paper, window.pixels, self.otsu_factor)
+        return partial(segment_as_paper, window.pixels, self.otsu_factor)
 
 
-def by_the_paper(pixels: np.ndarray, otsu_factor: float) -> Objects:
+def segment_as_paper(pixels: np.ndarray, otsu_factor: float) -> Objects:
     segmentation = Segmentation(pixels, otsu_factor)
-    return Objects({kind: segmentation.objects(kind) for kind in KINDS}, segmentation.pigment)
+    return Objects(labels={kind: segmentation.objects(kind) for kind in KINDS}, pigment=segmentation.pigment)
 
 
 def split_nuclei(maps: np.ndarray) -> np.ndarray:
-    """From the probabilities of background, inside and edge. Each inside grows over the edge round it."""
-    seeds = ndimage.label(maps[1] > 0.5)[0]
-    seeds = keeping(seeds, np.bincount(seeds.ravel()) >= MIN_SEED_UM2 / MPP**2)
-    labels = watershed(-maps[1].astype(np.float32), seeds, mask=maps[0] < 0.5)
-    areas, doubt = np.bincount(labels.ravel()), np.bincount(labels.ravel(), maps[0].ravel())
-    return fill_objects(keeping(labels, (areas >= MIN_AREA_UM2 / MPP**2) & (doubt <= MAX_DOUBT * areas)))
+    """Return a label image from a network's probabilities of background, inside and edge.
 
+    Each nucleus' inside is a seed, which grows over the edge round it.
+    """
+    background = maps[0]
+    inside = maps[1]
+    seeds, _ = ndimage.label(inside > 0.5)
+    seeds = keep_objects(seeds, np.bincount(seeds.ravel()) >= MIN_SEED_UM2 / MPP**2)
+    labels = watershed(-inside.astype(np.float32), seeds, mask=background < 0.5)
 
-def is_brown(red: np.ndarray, green: np.ndarray, blue: np.ndarray) -> np.ndarray:
-    """In optical density. Blood passes too, and is no nucleus either."""
-    return (blue >= BROWN * green) & (blue >= red)
-
-
-def pigment_in(density: np.ndarray) -> np.ndarray:
-    """The paper's threshold also takes any dark H&E for pigment."""
-    red, green, blue = density
-    return ndimage.binary_opening(is_brown(red, green, blue) & (blue > PIGMENT_DENSITY) & (red > BLOOD * green))
-
-
-def screened(window: Window, label: Callable[[], np.ndarray]) -> Objects:
-    labels, density = label(), DENSITY[np.moveaxis(window.pixels, -1, 0)]
-    y, x = np.nonzero(labels)
-    areas = np.bincount(owners := labels[y, x], minlength=1)
-    red, green, blue, across, down = (
-        np.bincount(owners, values, len(areas)) / areas.clip(1) for values in (*density[:, y, x], x + 0.5, y + 0.5)
-    )
-    kept, (left, top, right, bottom) = areas >= MIN_AREA_UM2 / MPP**2, window.box
-    if window.whole_only:
-        kept &= (left <= across) & (across < right) & (top <= down) & (down < bottom)
-        kept[edge_values(labels)] = False
-    brown = kept & is_brown(red, green, blue)
-    kept &= ~brown
-    dark = red - np.quantile(density[0, ::2, ::2], 0.25) >= LYMPHOCYTE_DENSITY
-    return Objects({"nuclei": keeping(labels, kept)}, pigment_in(density), dark[kept], int(brown.sum()))
+    areas = np.bincount(labels.ravel())
+    background_sums = np.bincount(labels.ravel(), weights=background.ravel())
+    is_large = areas >= MIN_AREA_UM2 / MPP**2
+    is_confident = background_sums <= MAX_BACKGROUND_PROBABILITY * areas
+    return fill_objects(keep_objects(labels, is_large & is_confident))

@@ -1,159 +1,203 @@
-"""A slide's nuclei, tile by tile in helper processes. Only sums are kept, so memory does not grow with the slide."""
+"""Measuring a slide's nuclei, tile by tile in helper processes.
 
-import json
+Only sums are kept, so memory does not grow with the slide. Sums also add up over a patient's slides.
+"""
+
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from monai_apps.base.parallel import map_ahead
-from monai_apps.nuclei.objects import PAPER, Finder, Objects, Segmenter, Window
+from monai_apps.nuclei.object_files import TilePlace, csv_rows, geojson_features, open_object_files
+from monai_apps.nuclei.objects import Finder, Objects, Segmenter, Window
 from monai_apps.nuclei.segment import MPP
 from monai_apps.nuclei.shapes import FEATURES, Shapes
-from monai_apps.output.ownership import replacing
 from monai_apps.slides.formats.decoders import CorruptPixels
 from monai_apps.slides.isolation import isolated
 from monai_apps.slides.slide import Slide
 from monai_apps.tiling.grid import Tiling, at, boxes_of
 from monai_apps.tiling.reader import TileReader
 
-TILING = Tiling(299 * MPP, 299)
+TILING = Tiling(tile_um=299 * MPP, tile_px=299)
 SAMPLED_TILES = 48
-PER_TILE = {"objects_per_tile": "objects", "object_area_per_tile_um2": "area_um2"}
-ALL_FEATURES = [*FEATURES, *PER_TILE]
+"""How many tiles a fused model measures on each slide."""
+ALL_FEATURES = [*FEATURES, "objects_per_tile", "object_area_per_tile_um2"]
+"""The paper's 18 features."""
+PIGMENT_PER_TILE = "pigment_per_tile_um2"
 LYMPHOCYTE_SHARE = "lymphocyte_like_share"
-OBJECT_COLUMNS = ["region", "col", "row", "x", "y", *FEATURES]
-Sums = dict[str, dict[str, dict[str, float]]]
-"""By kind of object, then by region: the counts of `tile_sums`, and each feature's sum."""
+
+Sums = dict[str, float]
+"""What `sum_tile` gives for one tile, or the total of that over many."""
+SlideSums = dict[str, dict[str, Sums]]
+"""A slide's sums by kind of object, and then by region."""
 
 
-@dataclass(frozen=True)
-class Tile:
-    cell: tuple[int, int]
+class SlideMeasurement(NamedTuple):
+    """A slide's sums, and the grid cells of the tiles that went into them."""
+
+    sums: SlideSums
+    cells: np.ndarray
+
+
+class TileMeasurement(NamedTuple):
+    """One kind of object in one tile: its sums, and its text for the slide's files."""
+
+    kind: str
     region: str
-    corner: np.ndarray
-    box: np.ndarray
-    """These two are its window's."""
+    sums: Sums
+    csv_rows: str
+    geojson_features: str
 
 
-def tile_sums(objects: Objects, features: dict[str, np.ndarray], box: np.ndarray) -> dict[str, float]:
-    """`objects` and the features' sums leave out the lymphocyte-like nuclei."""
-    like, (left, top, right, bottom) = objects.lymphocyte_like(features), box
-    others = features if like is None else {name: values[~like] for name, values in features.items()}
-    counts = {"tiles": 1, "objects": len(others["area_um2"])}
-    counts |= {} if like is None else {"lymphocytes": int(like.sum()), "brown": objects.brown}
-    pigment = {"pigment_um2": np.count_nonzero(objects.pigment[top:bottom, left:right]) * MPP**2}
-    return counts | pigment | {name: float(values.sum()) for name, values in others.items()}
+class TissueTile(NamedTuple):
+    """A tile that has been read, and is yet to be segmented."""
 
-
-def count_of(sums: dict[str, float]) -> int:
-    return int(sums["objects"] + sums.get("lymphocytes", 0))
-
-
-def means(sums: dict[str, float]) -> dict[str, float]:
-    """The paper's 18 features, the pigment, and the share of lymphocyte-like nuclei."""
-    per_object = {name: sums[name] / sums["objects"] if sums["objects"] else np.nan for name in FEATURES}
-    per_tile = PER_TILE | {"pigment_per_tile_um2": "pigment_um2"}
-    share = {LYMPHOCYTE_SHARE: sums.get("lymphocytes", np.nan) / (count_of(sums) or np.nan)}
-    return per_object | {name: sums[total] / sums["tiles"] for name, total in per_tile.items()} | share
-
-
-def measure_tile(
-    tile: Tile, finder: Finder, scale: float, qupath_origin: tuple[int, int]
-) -> dict[str, tuple[dict, str, str]]:
-    """For each kind of object: its sums, its rows of CSV, and its features for GeoJSON."""
-    objects, results = finder(), {}
-    for kind, labels in objects.labels.items():
-        shapes = Shapes(labels)
-        like = objects.lymphocyte_like(features := shapes.features(MPP))
-        table = np.column_stack([((shapes.centres + tile.corner) * scale).round(1), *features.values()]).round(4)
-        start = f"{tile.region},{tile.cell[0]},{tile.cell[1]},"
-        ends = ["\n"] * len(table) if like is None else [f",{int(own)}\n" for own in like]
-        rows = "".join(start + ",".join(map(str, row)) + end for row, end in zip(table.tolist(), ends, strict=True))
-        outlines = []
-        for number, ring in enumerate(shapes.outlines() if kind == "nuclei" else []):
-            coordinates = [((ring + tile.corner) * scale - qupath_origin).round(1).tolist()]
-            name = "Lymphocyte-like" if like is not None and like[number] else "Nucleus"
-            properties = {"objectType": "detection", "classification": {"name": f"{name}: {tile.region}"}}
-            geometry = {"type": "Polygon", "coordinates": coordinates}
-            outlines.append(json.dumps({"type": "Feature", "geometry": geometry, "properties": properties}))
-        results[kind] = tile_sums(objects, features, tile.box), rows, ",\n".join(outlines)
-    return results
-
-
-def window_of(slide: Slide, box: np.ndarray, pixels: np.ndarray, margin: int) -> Window:
-    """The tile's own `pixels` serve if it needs no margin, or if that does not decode."""
-    with suppress(CorruptPixels):
-        if margin:
-            return Window.around(slide, box, margin)
-    return Window.of(pixels, tuple(box[:2] * slide.mpp / MPP))
-
-
-def region_of(cover: np.ndarray | None, cells: np.ndarray) -> list[str]:
-    """A tile with some tumour is `border`: as `other`, its nuclei would pass the tumour's traits to normal tissue."""
-    if cover is None:
-        return ["tissue"] * len(cells)
-    return np.select([at(cover, cells) > 0.5, at(cover, cells) > 0], ["tumor", "border"], "other").tolist()
+    cell: np.ndarray
+    pixels: np.ndarray
+    region: str
 
 
 def measure_slide(
     reader: TileReader, cells: np.ndarray, cover: np.ndarray | None, segmenter: Segmenter, folder: Path
-) -> tuple[Sums, np.ndarray]:
-    """Write a table for each kind of object, and nuclei.geojson. Also returns the cells that were measured."""
-    measured, slide, kinds = [cells[:0]], reader.slide, segmenter.kinds
+) -> SlideMeasurement:
+    """Measure the tiles at `cells` that pass the reader's checks, and write their objects into `folder`.
 
-    def tiles() -> Iterator[tuple[np.ndarray, np.ndarray, str]]:
-        for own, pixels in reader.tissue_tiles(cells):
-            measured.append(own)
-            yield from zip(own, pixels, region_of(cover, own), strict=True)
+    `cover` is the share of tumour in each cell of the grid, or None if the tumour is not known.
+    """
+    slide = reader.slide
+    measured_cells = [cells[:0]]
 
-    def measure(found: tuple[np.ndarray, np.ndarray, str]) -> tuple[str, dict]:
-        cell, pixels, region = found
-        window = window_of(slide, reader.grid.boxes(cell[None])[0], pixels, segmenter.margin)
-        tile = Tile(tuple(cell.tolist()), region, window.corner, window.box)
-        return region, isolated(measure_tile, tile, segmenter.finder(window), MPP / slide.mpp, slide.bounds_origin)
+    def read_tiles() -> Iterator[TissueTile]:
+        for batch_cells, batch_pixels in reader.tissue_tiles(cells):
+            measured_cells.append(batch_cells)
+            yield from map(TissueTile, batch_cells, batch_pixels, tile_regions(cover, batch_cells))
 
-    sums: dict[str, dict[str, Counter[str]]] = {kind: defaultdict(Counter) for kind in kinds}
-    with segmenter.on_threads(), ExitStack() as stack:
-        *tables, geojson = (
-            stack.enter_context(stack.enter_context(replacing(folder / name)).open("w", encoding="utf-8"))
-            for name in (*(f"{kind}.csv" for kind in kinds), "nuclei.geojson")
+    def measure(tile: TissueTile) -> list[TileMeasurement]:
+        box = reader.grid.boxes(tile.cell[None])[0]
+        window = tile_window(slide, box, tile.pixels, segmenter.margin)
+        place = TilePlace(
+            cell=tuple(tile.cell.tolist()),
+            region=tile.region,
+            window_corner=window.corner,
+            window_box=window.box,
+            level0_per_pixel=MPP / slide.mpp,
+            qupath_origin=slide.bounds_origin,
         )
-        for table in tables:
-            table.write(",".join(OBJECT_COLUMNS + ["lymphocyte_like"] * (segmenter.name != PAPER)) + "\n")
-        about = json.dumps({"segmenter": segmenter.name})
-        geojson.write(f'{{"type": "FeatureCollection", "metadata": {about}, "features": [')
-        separator = "\n"
-        for region, results in map_ahead(measure, tiles()):
-            for table, (kind, (own, rows, outlines)) in zip(tables, results.items(), strict=True):
-                sums[kind][region].update(own)
-                table.write(rows)
-                if outlines:
-                    geojson.write(separator + outlines)
-                    separator = ",\n"
-        geojson.write("]}\n")
-    return {kind: {region: dict(own) for region, own in sums[kind].items()} for kind in kinds}, np.vstack(measured)
+        return isolated(measure_tile, place, segmenter.finder(window))
+
+    totals: dict[str, dict[str, Counter[str]]] = {kind: defaultdict(Counter) for kind in segmenter.kinds}
+    with segmenter.on_threads(), open_object_files(folder, segmenter) as files:
+        for measurements in map_ahead(measure, read_tiles()):
+            for measurement in measurements:
+                totals[measurement.kind][measurement.region].update(measurement.sums)
+                files.append(measurement.kind, measurement.csv_rows, measurement.geojson_features)
+
+    sums: SlideSums = {}
+    for kind, by_region in totals.items():
+        sums[kind] = {region: dict(total) for region, total in by_region.items()}
+    return SlideMeasurement(sums, np.vstack(measured_cells))
 
 
-def nuclear_sums(finder: Finder, box: np.ndarray) -> dict[str, float]:
+def tile_regions(cover: np.ndarray | None, cells: np.ndarray) -> list[str]:
+    """Return `tumor`, `border` or `other` for each cell, or `tissue` if the tumour is not known.
+
+    A tile with some tumour is `border`. As `other`, its nuclei would pass the tumour's traits to normal tissue.
+    """
+    if cover is None:
+        return ["tissue"] * len(cells)
+    tumor_share = at(cover, cells)
+    return np.select([tumor_share > 0.5, tumor_share > 0], ["tumor", "border"], default="other").tolist()
+
+
+def tile_window(slide: Slide, box: np.ndarray, pixels: np.ndarray, margin: int) -> Window:
+    """Return the window round a tile. The tile's `pixels` serve if it needs no margin, or if that does not decode."""
+    if margin:
+        with suppress(CorruptPixels):
+            return Window.around(slide, box, margin)
+    return Window.of(pixels, corner=tuple(box[:2] * slide.mpp / MPP))
+
+
+def measure_tile(place: TilePlace, finder: Finder) -> list[TileMeasurement]:
+    """Finish a tile's segmentation, and measure each kind of object. This runs in a helper process."""
     objects = finder()
-    return tile_sums(objects, Shapes(objects.labels["nuclei"]).features(MPP), box)
+    measurements = []
+    for kind, labels in objects.labels.items():
+        shapes = Shapes(labels)
+        features = shapes.features(MPP)
+        lymphocyte_like = objects.lymphocyte_like(features)
+        measurements.append(
+            TileMeasurement(
+                kind=kind,
+                region=place.region,
+                sums=sum_tile(objects, features, place.window_box),
+                csv_rows=csv_rows(place, shapes, features, lymphocyte_like),
+                geojson_features=geojson_features(place, shapes, lymphocyte_like) if kind == "nuclei" else "",
+            )
+        )
+    return measurements
+
+
+def sum_tile(objects: Objects, features: dict[str, np.ndarray], box: np.ndarray) -> Sums:
+    """Return a tile's counts, its area of pigment, and the sum of each feature.
+
+    Lymphocyte-like nuclei are counted apart. They are neither in the count of `objects` nor in the features' sums.
+    """
+    lymphocyte_like = objects.lymphocyte_like(features)
+    if lymphocyte_like is not None:
+        features = {name: values[~lymphocyte_like] for name, values in features.items()}
+    sums: Sums = {"tiles": 1, "objects": len(features["area_um2"])}
+    if lymphocyte_like is not None:
+        sums["lymphocytes"] = int(lymphocyte_like.sum())
+        sums["brown"] = objects.brown_count
+    left, top, right, bottom = box
+    sums["pigment_um2"] = np.count_nonzero(objects.pigment[top:bottom, left:right]) * MPP**2
+    for name, values in features.items():
+        sums[name] = float(values.sum())
+    return sums
+
+
+def object_count(sums: Sums) -> int:
+    """Return the number of objects, with the lymphocyte-like ones."""
+    return int(sums["objects"] + sums.get("lymphocytes", 0))
+
+
+def mean_features(sums: Sums) -> dict[str, float]:
+    """Return the paper's 18 features, the pigment, and the share of lymphocyte-like nuclei."""
+    objects = sums["objects"]
+    tiles = sums["tiles"]
+    means = {name: sums[name] / objects if objects else np.nan for name in FEATURES}
+    means["objects_per_tile"] = objects / tiles
+    means["object_area_per_tile_um2"] = sums["area_um2"] / tiles
+    means[PIGMENT_PER_TILE] = sums["pigment_um2"] / tiles
+    all_objects = object_count(sums)
+    means[LYMPHOCYTE_SHARE] = sums.get("lymphocytes", np.nan) / all_objects if all_objects else np.nan
+    return means
 
 
 def sampled_features(slide: Slide, tiles: pd.DataFrame, segmenter: Segmenter) -> dict[str, float]:
-    """The features of the nuclei around the centres of an even sample of a model's tiles."""
+    """Return the mean features of the nuclei around the centres of an even sample of a model's tiles."""
     TileReader(slide, TILING)  # Refuses a scan that is too coarse.
-    boxes = boxes_of(tiles)[np.linspace(0, len(tiles) - 1, min(SAMPLED_TILES, len(tiles))).astype(int)]
+    sample = np.linspace(0, len(tiles) - 1, min(SAMPLED_TILES, len(tiles))).astype(int)
+    boxes = boxes_of(tiles)[sample]
     side = TILING.tile_um / slide.mpp
-    corners = ((boxes[:, :2] + boxes[:, 2:] - side) / 2).clip(0, np.subtract(slide.size, side).clip(min=0))
+    last_corner = np.subtract(slide.size, side).clip(min=0)
+    corners = ((boxes[:, :2] + boxes[:, 2:] - side) / 2).clip(0, last_corner)
 
-    def measure(corner: np.ndarray) -> dict[str, float]:
-        window = Window.around(slide, np.r_[corner, corner + side], segmenter.margin)
-        return isolated(nuclear_sums, segmenter.finder(window), window.box)
+    def measure(corner: np.ndarray) -> Sums:
+        window = Window.around(slide, np.concatenate([corner, corner + side]), segmenter.margin)
+        return isolated(sum_nuclei, segmenter.finder(window), window.box)
 
     with segmenter.on_threads():
-        return means(pd.DataFrame(map_ahead(measure, corners)).sum().to_dict())
+        sums_by_tile = pd.DataFrame(map_ahead(measure, corners))
+    return mean_features(sums_by_tile.sum().to_dict())
+
+
+def sum_nuclei(finder: Finder, box: np.ndarray) -> Sums:
+    """Finish a tile's segmentation, and return the sums of its nuclei alone. This runs in a helper process."""
+    objects = finder()
+    return sum_tile(objects, Shapes(objects.labels["nuclei"]).features(MPP), box)

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from builders import write_slide
 from monai_apps.cohort.manifest import SlideEntry
-from monai_apps.nuclei import pathomics
+from monai_apps.nuclei import slide_result
 from monai_apps.nuclei.objects import Paper
 from monai_apps.nuclei.segment import KINDS, Segmentation
 from monai_apps.nuclei.shapes import FEATURES, Shapes
@@ -39,7 +39,10 @@ def test_features_match_cellprofiler_4(reference, kind):
     for tile, expected in pd.read_csv(folder / f"{kind}_objects.csv").groupby("tile"):
         shapes = Shapes(read(folder / kind / f"{tile}.png"))
         for name, values in shapes.features(mpp=1).items():
-            assert values == pytest.approx(expected[FEATURES[name][0]].to_numpy(), rel=1e-6, abs=1e-5), (tile, name)
+            assert values == pytest.approx(expected[FEATURES[name].cellprofiler_name].to_numpy(), rel=1e-6, abs=1e-5), (
+                tile,
+                name,
+            )
         assert shapes.centres - 0.5 == pytest.approx(expected[["Center_X", "Center_Y"]].to_numpy(), abs=1e-5)
         assert all(shapely.Polygon(ring).is_valid for ring in shapes.outlines())
 
@@ -50,10 +53,13 @@ def test_the_commands_outlines_hold_cellprofilers_pixels(melapath, reference, tm
     for file in (folder / "cp3.1.8/nuclei").iterdir():
         expected, geojson = read(file), tmp_path / file.stem / "nuclei.geojson"
         theirs += int(expected.max())
+        y, x = np.indices(expected.shape) + 0.5
         for one in json.loads(geojson.read_text())["features"] if geojson.exists() else []:
-            inside = shapely.contains_xy(
-                shapely.geometry.shape(one["geometry"]), *np.indices(expected.shape)[::-1] + 0.5
-            )
+            outline = shapely.geometry.shape(one["geometry"])
+            left, top, right, bottom = outline.bounds
+            in_box = (left <= x) & (x <= right) & (top <= y) & (y <= bottom)  # Trying every pixel is slow.
+            inside = np.zeros_like(in_box)
+            inside[in_box] = shapely.contains_xy(outline, x[in_box], y[in_box])
             match = expected == np.bincount(expected[inside]).argmax()
             matched += (inside & match).sum() / (inside | match).sum() >= 0.9
     assert matched >= 0.99 * theirs, (tmp_path / "slides.csv").read_text()
@@ -89,8 +95,12 @@ def test_sizes_are_microns_and_places_are_the_slides_on_any_scanner(melapath, tm
 
 
 def test_a_finished_slide_is_kept_only_under_the_same_settings(melapath, tmp_path, monkeypatch):
-    command, calls, measure = ["nuclei", discs(tmp_path / "a.svs", 0.5), "--out", tmp_path], [], pathomics.measure_slide
-    monkeypatch.setattr(pathomics, "measure_slide", lambda *args: calls.append(1) or measure(*args))
+    command, calls, measure = (
+        ["nuclei", discs(tmp_path / "a.svs", 0.5), "--out", tmp_path],
+        [],
+        slide_result.measure_slide,
+    )
+    monkeypatch.setattr(slide_result, "measure_slide", lambda *args: calls.append(1) or measure(*args))
     counts = [melapath(*command, *more).status or len(calls) for more in ([], [], ["--otsu-factor", 1.1])]
     assert counts == [1, 1, 2]
 

@@ -18,7 +18,7 @@ from monai_apps.base.errors import SlideError, UserError
 from monai_apps.bundle.loading import load_model, load_segmenter
 from monai_apps.bundle.trained import read_trained, segmenter_folder
 from monai_apps.cohort.manifest import SlideEntry
-from monai_apps.nuclei.labelled import pictures_of
+from monai_apps.nuclei.labelled_pictures import read_labelled_pictures
 from monai_apps.nuclei.matching import match, pooled
 from monai_apps.nuclei.objects import Window
 from monai_apps.tracking.client import connect
@@ -76,7 +76,7 @@ def test_the_shipped_network_on_held_out_patients_and_on_the_melanoma(melapath, 
         labels = file.with_name(f"{file.stem}_labels.png")
         case = SlideEntry(slide=file, slide_id="", mpp=0.5 if "HE" in patient else 0.25, nuclei=labels)
         assert case.scan not in (root / "models/seen.json").read_text()
-        found = segmenter.finder(Window.of((picture := pictures_of(case)[0]).pixels, whole_only=False))()
+        found = segmenter.finder(Window.of((picture := read_labelled_pictures(case)[0]).pixels, whole_only=False))()
         rows.append({"patient": patient} | match(picture.labels, found.labels["nuclei"]))
     card = json.loads((root / "docs/summary.json").read_text())["results"][0]
     assert pooled(pd.DataFrame(rows))["f1"] == pytest.approx(card["f1"], abs=0.003)
@@ -143,27 +143,29 @@ def labelled(folder, name, kind, seed=0):
 
 
 def test_label_images_and_both_kinds_of_outline_give_the_same_nuclei(tmp_path):
-    first, *others = (pictures_of(labelled(tmp_path, "a", kind))[0].labels for kind in ("png", "xml", "geojson"))
+    first, *others = (
+        read_labelled_pictures(labelled(tmp_path, "a", kind))[0].labels for kind in ("png", "xml", "geojson")
+    )
     for labels in others:
         assert match(first, labels)["matched"] == 25 and ((first > 0) != (labels > 0)).mean() < 0.005
 
 
 def test_labels_as_people_save_them_give_the_same_nuclei_or_a_message(tmp_path):
-    truth = pictures_of(case := labelled(tmp_path, "a", "png"))[0].labels
+    truth = read_labelled_pictures(case := labelled(tmp_path, "a", "png"))[0].labels
     Image.fromarray(np.where(truth, truth % 7 + 1, 0).astype(np.uint8)).convert("P").save(case.nuclei)
-    assert match(truth, pictures_of(case)[0].labels) == {"labelled": 25, "found": 25, "matched": 25}
+    assert match(truth, read_labelled_pictures(case)[0].labels) == {"labelled": 25, "found": 25, "matched": 25}
     Image.fromarray((255 * (truth > 0)).astype(np.uint8)).save(tmp_path / "lossy.jpg")
     Image.open(tmp_path / "lossy.jpg").save(case.nuclei)
     with pytest.raises(SlideError, match="JPEG"):
-        pictures_of(case)
+        read_labelled_pictures(case)
     features = json.loads((case := labelled(tmp_path, "a", "geojson")).nuclei.read_text())["features"]
     merged = features[0] | {
         "geometry": {"type": "MultiPolygon", "coordinates": [one["geometry"]["coordinates"] for one in features]}
     }
     write_qupath(case.nuclei, merged, feature(rectangle(0, 0, 150, 3)))
-    assert match(truth, pictures_of(case)[0].labels)["matched"] == 25
+    assert match(truth, read_labelled_pictures(case)[0].labels)["matched"] == 25
     write_qupath(case.nuclei, merged, feature(rectangle(0, 0, 200, 200), rectangle(40, 40, 80, 80)))
-    assert (pictures_of(case)[0].labels == -1).sum() == 40 * 40
+    assert (read_labelled_pictures(case)[0].labels == -1).sum() == 40 * 40
 
 
 def test_an_archived_slide_keeps_what_another_segmenter_found(melapath, tmp_path):
@@ -183,9 +185,9 @@ def test_on_a_slide_only_an_outlined_area_is_taken_for_labelled(tmp_path):
         nuclei=write_qupath(tmp_path / "a.json", one := feature(ring(450, 150, 10))),
     )
     with pytest.raises(SlideError, match="outline each area"):
-        pictures_of(case)
+        read_labelled_pictures(case)
     write_qupath(case.nuclei, one, feature(ring(450, 150, 100)))
-    (picture,) = pictures_of(case)
+    (picture,) = read_labelled_pictures(case)
     assert (picture.labels.shape, picture.labels[0, 0], picture.labels[100, 50], picture.labels[100, 100]) == (
         (200, 200),
         -1,

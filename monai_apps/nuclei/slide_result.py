@@ -1,0 +1,182 @@
+"""One slide's part of `melapath nuclei`: find its tumour, measure its nuclei, and keep the result beside its files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.ndimage import binary_dilation
+
+from monai_apps.base.digests import digest, stamp
+from monai_apps.base.errors import NoCall, SlideError, Status, remarks
+from monai_apps.base.progress import say
+from monai_apps.base.version import code_version
+from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.nuclei.figures import SampleTile, write_overlays
+from monai_apps.nuclei.imported_segmenter import IMPORTED, ImportedNuclei
+from monai_apps.nuclei.object_files import GEOJSON_FILE
+from monai_apps.nuclei.objects import PAPER, Segmenter
+from monai_apps.nuclei.segment import KINDS
+from monai_apps.nuclei.slide import TILING, measure_slide, object_count, tile_regions, tile_window
+from monai_apps.output.files import Receipt
+from monai_apps.output.ownership import discard
+from monai_apps.tiling.grid import Grid
+from monai_apps.tiling.reader import NO_TILE_PROBLEM, TileReader
+from monai_apps.tiling.survey import Survey
+
+if TYPE_CHECKING:
+    from monai_apps.pipeline.model import TumorFinder
+
+RECEIPT_FILE = ".nuclei.json"
+OVERLAYS_FILE = "overlays.png"
+SLIDE_FILES = (*(f"{kind}.csv" for kind in KINDS), GEOJSON_FILE, OVERLAYS_FILE)
+OVERLAY_TILES = {"tumor": 4, "other": 2, "border": 1, "tissue": 6}
+"""How many tiles of each region the overlays show."""
+MIN_TILED_SHARE = 0.8
+"""If whole tiles cover less of a picture than this, its row says so."""
+BORDER_COVER = 0.01
+"""A share of tumour that makes a tile `border`."""
+
+SlideResult = dict[str, Any]
+"""A slide's row of slides.csv, with its `sums` and what it was made from. Its receipt stores it as JSON."""
+
+
+class TumorCover(NamedTuple):
+    """Where a slide's tumour is."""
+
+    shares: np.ndarray | None
+    """The share of tumour in each cell of the grid, or None if the tumour is not known."""
+    source: str
+    remark: str
+
+
+def read_stored_result(folder: Path) -> SlideResult:
+    """Return the result in a slide's folder, whatever it was made from. It is empty if there is none."""
+    return Receipt(folder / RECEIPT_FILE).read(None) or {}
+
+
+@dataclass(frozen=True)
+class SlideMeasurer:
+    """Measures slides, with one way of finding the tumour and one of finding the nuclei."""
+
+    tumornet: "TumorFinder | None"
+    segmenter: Segmenter | None
+    """With None, each slide's nuclei are read from the file in the manifest's `nuclei` column."""
+
+    @property
+    def method(self) -> dict[str, str | float | None]:
+        """The columns that tell how the nuclei were found. Every result and both tables hold them."""
+        if self.segmenter is None:
+            return {"otsu_factor": None, "segmenter": IMPORTED}
+        return {"otsu_factor": self.segmenter.otsu_factor, "segmenter": self.segmenter.name}
+
+    def has_same_method(self, result: SlideResult) -> bool:
+        """Return whether a result's nuclei were found in this way. One that names no segmenter is the paper's."""
+        result = {"segmenter": PAPER} | result
+        return all(key in result and result[key] == value for key, value in self.method.items())
+
+    def result_for(self, entry: SlideEntry, folder: Path) -> SlideResult:
+        """Return the stored result if it still holds, or else measure the slide. A failure gives a row too."""
+        inputs = self.inputs_digest(entry)
+        names = {"slide_id": entry.slide_id, "patient": entry.patient}
+        slide_path = str(entry.slide.resolve())
+        if not entry.slide.exists():
+            earlier = read_stored_result(folder)
+            if earlier.get("slide") == slide_path and self.has_same_method(earlier):
+                say(f"{entry.slide_id}: {entry.slide} is no longer there; its earlier result stays")
+                return earlier | names
+
+        receipt = Receipt(folder / RECEIPT_FILE)
+        up_to_date = receipt.read(inputs)
+        if up_to_date is not None:
+            return up_to_date | names
+
+        files = [folder / name for name in SLIDE_FILES]
+        if entry.slide.exists():
+            discard([receipt.path, *files])
+        try:
+            result = self.measure(entry, folder) | {"slide": slide_path} | self.method
+            receipt.write(inputs, result, files)
+        except (SlideError, NoCall) as error:
+            say(f"{entry.slide_id}: {error.status}: {error}")
+            result = {"status": error.status, "reason": str(error)}
+        return result | names
+
+    def inputs_digest(self, entry: SlideEntry) -> str:
+        """Return the digest of all that shapes a slide's result."""
+        tumornet = self.tumornet.identity if self.tumornet and not entry.annotation else None
+        nuclei = self.segmenter.identity if self.segmenter else stamp(Path(str(entry.nuclei)))
+        return digest(entry.fingerprint(), tumornet, nuclei, code_version())
+
+    def measure(self, entry: SlideEntry, folder: Path) -> SlideResult:
+        """Write the slide's files into `folder`, and return its result."""
+        survey = entry.survey()
+        reader = TileReader.of(survey, TILING)
+        survey.require_scorable(TILING)
+        tumor = self.find_tumor(survey, reader.grid)
+        notes = [tumor.remark]
+        cells = survey.tissue_cells(reader.grid)
+        segmenter = self.segmenter
+        if segmenter is None:
+            segmenter = ImportedNuclei(Path(str(entry.nuclei)), survey)
+            notes.append(segmenter.remark)
+            occupied = segmenter.cells_with_nuclei(cells, reader.grid.step)
+            if len(occupied) < len(cells):
+                notes.append(f"{len(cells) - len(occupied)} tiles hold no detection, and are left out")
+            cells = occupied
+
+        sums, cells = measure_slide(reader, cells, tumor.shares, segmenter, folder)
+        if not len(cells):
+            raise NoCall.of(NO_TILE_PROBLEM)
+        regions = tile_regions(tumor.shares, cells)
+        samples = sample_tiles(reader, cells, regions, segmenter.margin)
+        write_overlays(folder / OVERLAYS_FILE, entry.slide_id, samples, segmenter)
+
+        tiled_share = reader.grid.cols * reader.grid.rows * reader.grid.step**2 / np.prod(survey.slide.size)
+        if tiled_share < MIN_TILED_SHARE:
+            notes.append(f"whole tiles cover only {tiled_share:.0%} of the picture")
+        totals = pd.DataFrame(sums["nuclei"].values()).sum()
+        if totals.get("brown"):
+            notes.append(f"{totals.brown:.0f} brown objects were taken for pigment")
+        counts = {kind: sum(map(object_count, by_region.values())) for kind, by_region in sums.items()}
+        return {
+            "status": Status.OK,
+            "reason": remarks(*notes, reader.remark, survey.slide.remark),
+            "tumor_from": tumor.source,
+            "tiles": len(cells),
+            "tumor_tiles": regions.count("tumor") if tumor.source else None,
+            **counts,
+            "lymphocyte_like": int(totals.lymphocytes) if "lymphocytes" in totals else None,
+            "sums": sums,
+            "scan": entry.scan,
+            "synthetic": survey.slide.synthetic,
+        }
+
+    def find_tumor(self, survey: Survey, grid: Grid) -> TumorCover:
+        """Return the tumour from the slide's outlines, or else from the TumorNet."""
+        if outlines := survey.outlined:
+            return TumorCover(grid.cover_by_shape(outlines.shape), source="outlines", remark=outlines.remark)
+        if self.tumornet is None:
+            remark = "no outline and no TumorNet, so tumour is not told from other tissue"
+            return TumorCover(None, source="", remark=remark)
+        found = self.tumornet.find(survey)
+        if found.objection:
+            raise NoCall(found.objection)
+        shares = found.cover(grid)
+        # TumorNet passes over tiles that are less than half tumour, and those lie beside the ones that it finds.
+        near_tumor = binary_dilation(shares > 0.5, np.ones((3, 3)))
+        return TumorCover(np.maximum(shares, BORDER_COVER * near_tumor), source="tumornet", remark=found.remark)
+
+
+def sample_tiles(reader: TileReader, cells: np.ndarray, regions: list[str], margin: int) -> list[SampleTile]:
+    """Return a few tiles of each region for the overlays. They are drawn at random, and are the same in every run."""
+    order = np.random.default_rng(0).permutation(len(cells))
+    regions_in_order = np.array(regions)[order]
+    boxes = reader.grid.boxes(cells)
+    samples = []
+    for region, count in OVERLAY_TILES.items():
+        for index in order[regions_in_order == region][:count]:
+            pixels = reader.read(cells[[index]])[0]
+            samples.append(SampleTile(region, tile_window(reader.slide, boxes[index], pixels, margin)))
+    return samples
