@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,113 +15,172 @@ from monai_apps.explain.registration import register
 from monai_apps.slides.reader import open_slide
 
 app = new_app()
+# The H&E picture, the IHC picture, and the scale from the landmarks' coordinates to the pictures' pixels.
 PAIRS = {
     "kidney": ("rat_kidney/Rat-Kidney_HE", "rat_kidney/Rat-Kidney_PanCytokeratin", 1),
     "lung": ("lung/He", "lung/CD31-3", 0.1),
 }
-Marked = tuple[np.ndarray, np.ndarray]
-"""Pixels, and landmarks as (x, y)."""
+LANDMARKS = 69
+MPP = 5
+DAMAGE = {
+    "as it is": set(),
+    "faded": {"faded"},
+    "patchy": {"patchy"},
+    "torn": {"torn"},
+    "bent": {"bent"},
+    "patchy, torn and bent": {"patchy", "torn", "bent"},
+}
 
 
-def read(name: str, scale: float) -> Marked:
-    marks = pd.read_csv(reference(f"registration/{name}.csv"))[["X", "Y"]].to_numpy()[:69] * scale
-    return np.asarray(Image.open(reference(f"registration/{name}.jpg")).convert("RGB"), float), marks
+class Section(NamedTuple):
+    """A picture, and its landmarks as (x, y)."""
+
+    pixels: np.ndarray
+    landmarks: np.ndarray
 
 
-def waves(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
-    """Smooth, with a spread of 1 and about four hills across."""
+class Trial(NamedTuple):
+    """Two sections to register."""
+
+    name: str
+    he: Section
+    ihc: Section
+    belong_together: bool
+
+
+def read_section(name: str, scale: float) -> Section:
+    pixels = np.asarray(Image.open(reference(f"registration/{name}.jpg")).convert("RGB"), float)
+    landmarks = pd.read_csv(reference(f"registration/{name}.csv"))[["X", "Y"]].to_numpy()
+    return Section(pixels, landmarks[:LANDMARKS] * scale)
+
+
+def glass_colour(pixels: np.ndarray) -> np.ndarray:
+    return np.percentile(pixels, 95, axis=(0, 1))
+
+
+def random_waves(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+    """Return a smooth field with a spread of 1 and about four hills across."""
     coarse = random.normal(size=(6, 6))
     field = ndimage.zoom(coarse, np.divide(shape[:2], 6), order=3)
     return (field - field.mean()) / field.std()
 
 
-def spoilt(ihc: Marked, how: str, random: np.random.Generator) -> Marked:
-    (pixels, marks), glass = ihc, np.percentile(ihc[0], 95, axis=(0, 1))
-    rows, cols = np.indices(pixels.shape[:2])
-    if "bent" in how:
-        shifts = [0.012 * pixels.shape[1] * waves(pixels.shape, random) for _ in range(2)]
-        places = [rows + shifts[1], cols + shifts[0]]
-        pixels = np.dstack(
-            [ndimage.map_coordinates(own, places, order=1, mode="nearest") for own in pixels.transpose(2, 0, 1)]
-        )
-        start = marks
-        for _ in range(10):
-            marks = start - np.column_stack([ndimage.map_coordinates(own, marks.T[::-1], order=1) for own in shifts])
-    strength = np.full(pixels.shape[:2], 0.25 if "faded" in how else 1.0)
-    if "patchy" in how:
-        strength *= np.exp(0.9 * waves(pixels.shape, random) - 0.7).clip(0.03, 1.5)
-    if "torn" in how:
-        across = (
-            np.cos(angle := random.uniform(0, 2 * np.pi)) * cols
-            + np.sin(angle) * rows
-            + 20 * waves(pixels.shape, random)
-        )
-        strength *= across < np.quantile(across[pixels.mean(-1) < glass.mean() - 20], 0.6)
-    pixels = glass * (pixels.clip(1) / glass) ** strength[..., None]
-    return pixels + random.normal(0, 2, pixels.shape), marks
+def bend(section: Section, random: np.random.Generator) -> Section:
+    height, width = section.pixels.shape[:2]
+    shift_x = 0.012 * width * random_waves((height, width), random)
+    shift_y = 0.012 * width * random_waves((height, width), random)
+    rows, cols = np.indices((height, width))
+    sources = [rows + shift_y, cols + shift_x]
+    channels = np.moveaxis(section.pixels, -1, 0)
+    pixels = np.dstack([ndimage.map_coordinates(channel, sources, order=1, mode="nearest") for channel in channels])
+    # The field tells where each pixel came from, so a landmark's new place is found by iteration.
+    landmarks = section.landmarks
+    for _ in range(10):
+        shifts = [ndimage.map_coordinates(field, landmarks.T[::-1], order=1) for field in (shift_x, shift_y)]
+        landmarks = section.landmarks - np.column_stack(shifts)
+    return Section(pixels, landmarks)
 
 
-def turned(ihc: Marked, angle: float) -> Marked:
-    glass = tuple(np.percentile(ihc[0], 95, axis=(0, 1)).astype(int).tolist())
-    image = Image.fromarray(ihc[0].clip(0, 255).astype(np.uint8))
-    result = image.rotate(angle, Image.Resampling.BICUBIC, expand=True, fillcolor=glass)
-    moved = (ihc[1] - np.divide(image.size, 2)) @ [1, 1j] * np.exp(-1j * np.radians(angle))
-    return np.asarray(result), np.column_stack([moved.real, moved.imag]) + np.divide(result.size, 2)
+def left_after_tear(tissue: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Return the side of a wavy line that holds 60% of the tissue."""
+    rows, cols = np.indices(tissue.shape)
+    angle = random.uniform(0, 2 * np.pi)
+    across = np.cos(angle) * cols + np.sin(angle) * rows + 20 * random_waves(tissue.shape, random)
+    return across < np.quantile(across[tissue], 0.6)
 
 
-def shuffled(pixels: np.ndarray, inside: np.ndarray, random: np.random.Generator, side: int = 48) -> np.ndarray:
-    """The same texture, in pieces from anywhere `inside`."""
-    places, result = np.argwhere(ndimage.minimum_filter(inside, side + 2, mode="constant")) - side // 2, pixels.copy()
-    for row, col in np.ndindex(len(pixels) // side, pixels.shape[1] // side):
-        y, x = random.choice(places)
-        result[row * side :][:side, col * side :][:, :side] = np.rot90(
-            pixels[y : y + side, x : x + side], random.integers(4)
-        )
-    return result
+def spoil(section: Section, damage: set[str], random: np.random.Generator) -> Section:
+    """Return the section with each kind of damage, and some noise."""
+    glass = glass_colour(section.pixels)
+    pixels, landmarks = bend(section, random) if "bent" in damage else section
+    stain_strength = np.full(pixels.shape[:2], 0.25 if "faded" in damage else 1.0)
+    if "patchy" in damage:
+        stain_strength *= np.exp(0.9 * random_waves(pixels.shape, random) - 0.7).clip(0.03, 1.5)
+    if "torn" in damage:
+        stain_strength *= left_after_tear(pixels.mean(axis=-1) < glass.mean() - 20, random)
+    pixels = glass * (pixels.clip(1) / glass) ** stain_strength[..., None]
+    return Section(pixels + random.normal(0, 2, pixels.shape), landmarks)
 
 
-def trials(seed: int) -> Iterator[tuple[str, Marked, Marked, bool]]:
-    """A name, the H&E, the IHC, and whether they belong together."""
+def rotate(section: Section, degrees: float) -> Section:
+    glass = tuple(glass_colour(section.pixels).astype(int).tolist())
+    image = Image.fromarray(section.pixels.clip(0, 255).astype(np.uint8))
+    rotated = image.rotate(degrees, Image.Resampling.BICUBIC, expand=True, fillcolor=glass)
+    from_centre = (section.landmarks - np.divide(image.size, 2)) @ [1, 1j] * np.exp(-1j * np.radians(degrees))
+    landmarks = np.column_stack([from_centre.real, from_centre.imag]) + np.divide(rotated.size, 2)
+    return Section(np.asarray(rotated), landmarks)
+
+
+def shuffle_inside(section: Section, random: np.random.Generator, side: int = 48) -> Section:
+    """Return the section with its outline kept, and its inside made of squares from anywhere in it."""
+    pixels = section.pixels
+    stained = ndimage.uniform_filter(pixels.mean(axis=-1), 25) < np.percentile(pixels, 95) - 12
+    inside = ndimage.binary_erosion(ndimage.binary_fill_holes(stained), iterations=15)
+    corners = np.argwhere(ndimage.minimum_filter(inside, side + 2, mode="constant")) - side // 2
+    mosaic = pixels.copy()
+    for row, col in np.ndindex(pixels.shape[0] // side, pixels.shape[1] // side):
+        y, x = random.choice(corners)
+        square = np.rot90(pixels[y : y + side, x : x + side], random.integers(4))
+        mosaic[row * side : (row + 1) * side, col * side : (col + 1) * side] = square
+    return Section(np.where(inside[..., None], mosaic, pixels), section.landmarks)
+
+
+def columns(section: Section, kept: slice) -> Section:
+    """Return a part of the picture. Its landmarks are of no more use."""
+    return Section(section.pixels[:, kept], section.landmarks)
+
+
+def trials(seed: int) -> Iterator[Trial]:
     random = np.random.default_rng(seed)
-    pairs = {name: (read(he, scale), read(ihc, scale)) for name, (he, ihc, scale) in PAIRS.items()}
-    for (name, (he, ihc)), (_, stranger) in zip(pairs.items(), reversed(pairs.values()), strict=True):
-        for how in ("as it is", "faded", "patchy", "torn", "bent", "patchy, torn and bent"):
-            yield f"{name}, {how}", he, turned(spoilt(ihc, how, random), random.uniform(0, 360)), True
-        half = he[0].shape[1] // 2
-        stained = ndimage.uniform_filter(ihc[0].mean(-1), 25) < np.percentile(ihc[0], 95) - 12
-        inside = ndimage.binary_erosion(ndimage.binary_fill_holes(stained), iterations=15)
-        others = {
-            "the other organ": (he, stranger),
-            "its other half": ((he[0][:, : half - 30], he[1]), (ihc[0][:, half + 30 :], ihc[1])),
-            "its other half, from the right": ((he[0][:, half + 30 :], he[1]), (ihc[0][:, : half - 30], ihc[1])),
-            "its outline, with the inside shuffled": (
-                he,
-                (np.where(inside[..., None], shuffled(ihc[0], inside, random), ihc[0]), ihc[1]),
-            ),
+    he_sections = {organ: read_section(he, scale) for organ, (he, _, scale) in PAIRS.items()}
+    ihc_sections = {organ: read_section(ihc, scale) for organ, (_, ihc, scale) in PAIRS.items()}
+    for organ, other_organ in zip(PAIRS, reversed(PAIRS), strict=True):
+        he = he_sections[organ]
+        ihc = ihc_sections[organ]
+        for name, damage in DAMAGE.items():
+            spoilt = spoil(ihc, damage, random)
+            yield Trial(f"{organ}, {name}", he, rotate(spoilt, random.uniform(0, 360)), belong_together=True)
+
+        middle = he.pixels.shape[1] // 2
+        left = slice(None, middle - 30)
+        right = slice(middle + 30, None)
+        mismatches = {
+            "the other organ": (he, ihc_sections[other_organ]),
+            "its other half": (columns(he, left), columns(ihc, right)),
+            "its other half, from the right": (columns(he, right), columns(ihc, left)),
+            "its outline, with the inside shuffled": (he, shuffle_inside(ihc, random)),
         }
-        for how, (fixed, moving) in others.items():
-            yield f"{name}, {how}", fixed, turned(moving, random.uniform(0, 360)), False
+        for name, (fixed, moving) in mismatches.items():
+            yield Trial(f"{organ}, {name}", fixed, rotate(moving, random.uniform(0, 360)), belong_together=False)
+
+
+def run_trial(trial: Trial, he_file: Path, ihc_file: Path) -> dict[str, object]:
+    """Save both pictures, register them, and return the trial's row of the table."""
+    Image.fromarray(trial.he.pixels.astype(np.uint8)).save(he_file, compress_level=1)
+    Image.fromarray(trial.ihc.pixels.astype(np.uint8)).save(ihc_file, compress_level=1)
+    ihc_points = np.column_stack([trial.ihc.landmarks, np.ones(len(trial.ihc.landmarks))])
+
+    def median_error(affine: np.ndarray) -> float:
+        return np.median(np.linalg.norm(ihc_points @ affine - trial.he.landmarks, axis=1))
+
+    row: dict[str, object] = {"trial": trial.name}
+    if trial.belong_together:
+        row["best"] = median_error(np.linalg.lstsq(ihc_points, trial.he.landmarks)[0])
+    try:
+        registration = register(open_slide(he_file, MPP), open_slide(ihc_file, MPP))
+    except SlideError as error:
+        return row | {"outcome": f"refused: {error.problem.located_cause}"}
+    return row | {"outcome": registration.describe(), "error": median_error(registration.ihc_to_he[:2].T)}
 
 
 @app.command()
 def main(out: Out, seed: int = 1) -> None:
     """Errors are the landmarks' medians, in pixels of the H&E. `best` is that of an affine map fitted to them."""
-    rows = []
     out.mkdir(parents=True, exist_ok=True)
-    for number, (name, he, ihc, belong) in enumerate(trials(seed)):
-        files = [Path(out, f"{seed}-{number}-{stain}.png") for stain in ("he", "ihc")]
-        for file, (pixels, _) in zip(files, (he, ihc), strict=True):
-            Image.fromarray(pixels.astype(np.uint8)).save(file, compress_level=1)
-        marks, row = np.column_stack([ihc[1], np.ones(len(ihc[1]))]), {"trial": name}
-        if belong:
-            row["best"] = np.median(np.linalg.norm(marks @ np.linalg.lstsq(marks, he[1])[0] - he[1], axis=1))
-        try:
-            found = register(*(open_slide(file, 5) for file in files))
-            row["outcome"] = found.describe()
-            row["error"] = np.median(np.linalg.norm(marks @ found.ihc_to_he[:2].T - he[1], axis=1))
-        except SlideError as error:
-            row["outcome"] = f"refused: {str(error).partition(';')[0]}"
-        rows.append(row)
+    rows = [
+        run_trial(trial, he_file=out / f"{seed}-{number}-he.png", ihc_file=out / f"{seed}-{number}-ihc.png")
+        for number, trial in enumerate(trials(seed))
+    ]
     print_table(rows)
 
 
