@@ -21,17 +21,26 @@ from monai_apps.tasks.task import BAP1, BRAF
 
 DEMO_PATIENTS = {"train": 16, "val": 8, "test": 12}
 DEMO_SIZE_UM = (2560, 1920)
+PYRAMID_DOWNSAMPLES = (1, 4, 16)
+TIFF_TILE_PX = 256
+JPEG_QUALITY = 80
 
 
 @dataclass(frozen=True)
 class Scanner:
+    """An imagined scanner, with the formats in which its site keeps slides and outlines."""
+
     name: str
-    suffix: str
+    slide_suffix: str
+    outline_suffix: str
     mpp: float
     tint: tuple[float, float, float]
 
 
-SCANNERS = (Scanner("scanner A", ".svs", 0.5, (1, 1, 1)), Scanner("scanner B", ".tif", 0.43, (0.9, 1.05, 1.12)))
+SCANNERS = (
+    Scanner("scanner A", slide_suffix=".svs", outline_suffix=".xml", mpp=0.5, tint=(1, 1, 1)),
+    Scanner("scanner B", slide_suffix=".tif", outline_suffix=".geojson", mpp=0.43, tint=(0.9, 1.05, 1.12)),
+)
 
 
 def generate_cohort(
@@ -43,19 +52,22 @@ def generate_cohort(
     misleading_share: float = 0,
     seed: int = 0,
 ) -> Path:
-    """Write one slide for each patient, and return the manifest.
+    """Write one slide for each patient, and return the manifest. `patients` gives their number in each split.
 
     BRAF mutants get larger, rounder tumour nuclei, and BAP1 loss more crowded ones. Without `signal`, patients differ
     in the same ways, but by lot.
     """
+    splits = [split for split, count in patients.items() for _ in range(count)]
 
-    def generate(numbered: tuple[int, str]) -> dict[str, str]:
-        number, split = numbered
+    def write_patient(number: int) -> dict[str, str]:
+        """Write a patient's slide and outline, and return their row of the manifest."""
         random = np.random.default_rng([seed, number])
         # Any eight patients in a row hold every combination of the two labels and the scanner.
-        mutant, lost, scanner = number % 2, number // 2 % 2, SCANNERS[number.bit_count() % 2]
-        large, crowded = (mutant, lost) if signal else random.integers(2, size=2)
-        look = Look(
+        braf_class = number % 2
+        bap1_class = number // 2 % 2
+        scanner = SCANNERS[number.bit_count() % 2]
+        large, crowded = (braf_class, bap1_class) if signal else random.integers(2, size=2)
+        appearance = Look(
             large_round_nuclei=bool(large),
             crowded_nuclei=bool(crowded),
             misleading_share=misleading_share,
@@ -64,40 +76,55 @@ def generate_cohort(
             melanin=random.random() ** 2,
             tint=scanner.tint,
         )
-        section, name = Section(size_um, scanner.mpp, look, random), f"synthetic-{number:03d}"
-        slide = f"slides/{name}{scanner.suffix}"
-        annotation = f"outlines/{name}{'.xml' if scanner.suffix == '.svs' else '.geojson'}"
+        section = Section(size_um, scanner.mpp, appearance, random)
+        slide = f"slides/synthetic-{number:03d}{scanner.slide_suffix}"
+        annotation = f"outlines/synthetic-{number:03d}{scanner.outline_suffix}"
         write_slide(folder / slide, section.render(), scanner.mpp)
         write_outline(folder / annotation, shapely.transform(section.tumor, lambda points: points / scanner.mpp))
-        labels = {"bap1": BAP1.classes[lost], "braf": BRAF.classes[mutant]}
-        row = {"slide": slide, "patient": f"P{number:03d}", "annotation": annotation, "split": split}
-        return row | {"site": scanner.name} | labels
+        return {
+            "slide": slide,
+            "patient": f"P{number:03d}",
+            "annotation": annotation,
+            "split": splits[number],
+            "site": scanner.name,
+            "bap1": BAP1.classes[bap1_class],
+            "braf": BRAF.classes[braf_class],
+        }
 
-    splits = [split for split, count in patients.items() for _ in range(count)]
-    rows = track(map_ahead(generate, enumerate(splits)), len(splits), "Drawing slides")
-    write_csv(folder / "cohort.csv", pd.DataFrame(list(rows)))
-    return folder / "cohort.csv"
+    rows = track(map_ahead(write_patient, range(len(splits))), len(splits), "Drawing slides")
+    manifest = folder / "cohort.csv"
+    write_csv(manifest, pd.DataFrame(list(rows)))
+    return manifest
+
+
+def aperio_description(width: int, height: int, mpp: float) -> str:
+    """Return the TIFF description of an Aperio slide, which states its scale, and here also that it is synthetic."""
+    return f"Aperio Image Library\n{width}x{height}|MPP = {mpp}|Title = {SYNTHETIC_MARK}"
 
 
 def write_slide(path: Path, image: Image.Image, mpp: float) -> None:
-    """As Aperio does, with the scale in the description, or as a plain pyramid with resolution tags."""
-    aperio = f"Aperio Image Library\n{image.width}x{image.height}|MPP = {mpp}|Title = {SYNTHETIC_MARK}"
+    """Write a pyramid: as Aperio does if the name ends in .svs, and otherwise as a plain TIFF with resolution tags."""
+    is_aperio = path.suffix == ".svs"
+    description = aperio_description(image.width, image.height, mpp) if is_aperio else SYNTHETIC_MARK
     with replacing(path) as partial, tifffile.TiffWriter(partial) as tiff:
-        for shrink in (1, 4, 16):
+        for downsample in PYRAMID_DOWNSAMPLES:
+            pixels_per_cm = 1e4 / mpp / downsample
+            is_marked_as_reduced = downsample > 1 and not is_aperio
             tiff.write(
-                np.asarray(image.reduce(shrink)),
-                tile=(256, 256),
+                np.asarray(image.reduce(downsample)),
+                tile=(TIFF_TILE_PX, TIFF_TILE_PX),
                 compression="jpeg",
-                compressionargs={"level": 80},
-                description=aperio if path.suffix == ".svs" else SYNTHETIC_MARK,
-                resolution=(1e4 / mpp / shrink,) * 2,
+                compressionargs={"level": JPEG_QUALITY},
+                description=description,
+                resolution=(pixels_per_cm, pixels_per_cm),
                 resolutionunit="CENTIMETER",
-                subfiletype=int(shrink > 1 and path.suffix != ".svs"),
+                subfiletype=int(is_marked_as_reduced),
                 metadata=None,
             )
 
 
 def write_outline(path: Path, tumor: shapely.Polygon) -> None:
+    """Write a tumour's outline: as ImageScope does if the name ends in .xml, and otherwise as QuPath does."""
     if path.suffix == ".xml":
         vertices = "".join(f'<Vertex X="{x:.1f}" Y="{y:.1f}"/>' for x, y in tumor.exterior.coords)
         region = f'<Regions><Region Type="0"><Vertices>{vertices}</Vertices></Region></Regions>'

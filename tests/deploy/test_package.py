@@ -12,7 +12,8 @@ import pandas as pd
 import pytest
 
 from builders import glass, write_slide
-from monai_apps.deploy.package import image_commands, stage
+from monai_apps.deploy.package import image_commands
+from monai_apps.deploy.staging import stage
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the Deploy SDK is for Linux")
 CHECKOUT = Path(__file__).parents[2]

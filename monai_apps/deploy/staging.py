@@ -1,0 +1,137 @@
+"""Writing a package's folder, from which the app runs and the image is built.
+
+app/        the part of melapath that prediction needs, its pinned requirements, and the files of `staged/`
+models/     a shareable copy of each trained bundle
+final/      the Dockerfile of the image's last layer
+SHA256SUMS  the checksum of each file in app/ and models/
+"""
+
+import json
+import shutil
+from collections.abc import Collection, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from monai_apps.base.digests import file_digest
+from monai_apps.base.errors import UserError
+from monai_apps.base.version import code_version
+from monai_apps.bundle.config import shipped
+from monai_apps.bundle.sharing import copy_shareable
+from monai_apps.bundle.trained import (
+    INFERENCE_CONFIG,
+    SEGMENTER_FOLDER,
+    TRAINING_CONFIG,
+    TUMORNET_FOLDER,
+    Trained,
+    bundle_parts,
+    read_config,
+    read_finished,
+)
+from monai_apps.deploy.requirements import pinned_requirements
+from monai_apps.output.files import copy_file, write_text
+from monai_apps.output.ownership import claim, discard_matching
+from monai_apps.tiling.selection import TISSUE
+
+SOURCE_FOLDER = Path(__file__).parents[1]
+STAGED_FOLDER = SOURCE_FOLDER / "deploy/staged"
+LEFT_OUT_OF_APP = ("staged", "bundles", "models", "mlflow", "training", "study", "demo", "explain", "viewer", "cli")
+TRAINING_RECORDS = tuple(
+    f"{folder}{name}"
+    for folder in ("", f"{TUMORNET_FOLDER}/", f"{SEGMENTER_FOLDER}/")
+    for name in (TRAINING_CONFIG, "docs/train.yaml")
+)
+"""The files that tell how a bundle, and each bundle inside it, was trained. The app does without them."""
+CHECKSUMS_FILE = "SHA256SUMS"
+PACKAGE_FILES = ("app/**", "models/**", "final/**", CHECKSUMS_FILE)
+IMAGE_USER = "holoscan"
+# The packager installs into its user's home, and its COPY keeps the modes that files had here.
+FINAL_LAYER = f"""ARG BASE
+FROM ${{BASE}}
+RUN python3 -c pass
+USER root
+RUN find /home/{IMAGE_USER} /opt/holoscan /etc/holoscan /var/holoscan/tools ! -type l \\
+    \\( ! -perm -o=r -o -perm -u=x ! -perm -o=x \\) -exec chmod a+rX {{}} +
+USER {IMAGE_USER}
+ENV PYTHONUSERBASE=/home/{IMAGE_USER}/.local
+ENTRYPOINT ["/bin/sh", "/opt/holoscan/app/entrypoint.sh"]
+"""
+
+
+def stage(bundles: Sequence[Path], out: Path) -> None:
+    """Write the package of these trained bundles into `out`, in place of any earlier one."""
+    models = {root: read_finished(root) for root in bundles}
+    if len({trained.model.casefold() for trained in models.values()}) < len(bundles):
+        raise UserError("two models of one kind would write the same files", "package them separately")
+    configs = {root: read_config(root, trained) for root, trained in models.items()}
+    require_usable_on_bare_slides(models, configs)
+    extras = {"deploy"}
+    if any(needs_transformers(config) for config in configs.values()):
+        extras.add("foundation")
+    requirements = pinned_requirements(extras)
+
+    with claim(out, PACKAGE_FILES, bundle_parts(bundles)):
+        # An earlier package goes whole, so that none of its models is left in this one.
+        discard_matching(out, [pattern.replace("**", "**/*") for pattern in PACKAGE_FILES])
+        write_app(out / "app", requirements)
+        for root, trained in models.items():
+            copy_shareable(root, out / "models" / trained.model, leave_out=TRAINING_RECORDS)
+        write_text(out / "final/Dockerfile", FINAL_LAYER)
+        write_checksums(out)
+
+
+def require_usable_on_bare_slides(models: Mapping[Path, Trained], configs: Mapping[Path, dict[str, Any]]) -> None:
+    """Refuse a model that needs features or outlines. A hospital has only slides."""
+    packages_tumornet = any(trained.task.outlined for trained in models.values())
+    for root, trained in models.items():
+        if trained.tile_px is None:
+            raise UserError(
+                f"{root} takes features, and a hospital has slides",
+                "train it again with --set backbone=NAME, the encoder that made them",
+            )
+        needs_tumor = configs[root].get("region") != TISSUE
+        if needs_tumor and not trained.has_tumornet and not packages_tumornet:
+            cause = f"{root} holds no TumorNet, and a hospital's slides have no outlines"
+            raise UserError(cause, "add one with --model")
+
+
+def needs_transformers(config: dict[str, Any]) -> bool:
+    """Return whether the network's encoder is a `transformers` model, whose description holds its config."""
+    return "config" in json.loads(config["network_def"].get("description", "{}"))
+
+
+def write_app(app: Path, requirements: list[str]) -> None:
+    """Write a folder that Python can run, with no melapath installed."""
+    for file in files_in(STAGED_FOLDER):
+        copy_file(file, app / file.name)
+        shutil.copymode(file, app / file.name)
+    code = app / SOURCE_FOLDER.name
+    for file in files_in(SOURCE_FOLDER, without=LEFT_OUT_OF_APP):
+        copy_file(file, code / file.relative_to(SOURCE_FOLDER))
+    recipes = shipped("bundles")
+    for file in recipes.glob(f"*/{INFERENCE_CONFIG}"):  # An older bundle is opened with today's steps.
+        copy_file(file, code / file.relative_to(recipes.parent))
+
+    settings = yaml.safe_load((STAGED_FOLDER / "app.yaml").read_bytes())
+    settings["application"]["version"] = version("melapath")
+    write_text(app / "app.yaml", yaml.safe_dump(settings))
+    write_text(app / "requirements.txt", "\n".join(requirements) + "\n")
+    # With this the app knows its version without being installed.
+    metadata = f"Metadata-Version: 2.1\nName: melapath\nVersion: {code_version()}\n"
+    write_text(app / "melapath.dist-info/METADATA", metadata)
+
+
+def write_checksums(out: Path) -> None:
+    """Write the list that `sha256sum --check` reads."""
+    files = [*files_in(out / "app"), *files_in(out / "models")]
+    lines = [f"{file_digest(file)}  {file.relative_to(out).as_posix()}\n" for file in files]
+    write_text(out / CHECKSUMS_FILE, "".join(lines))
+
+
+def files_in(folder: Path, without: Collection[str] = ()) -> list[Path]:
+    """Return the files at any depth, in order, less hidden ones, Python's caches, and the folders named `without`."""
+    skipped = {"__pycache__", *without}
+    files = [file for file in sorted(folder.rglob("[!.]*")) if file.is_file()]
+    return [file for file in files if skipped.isdisjoint(file.relative_to(folder).parts)]
