@@ -1,6 +1,7 @@
-"""Decoders run in helper processes, so that one that crashes or hangs costs one slide and no other.
+"""Runs decoders in helper processes, so that one that crashes or hangs costs one slide and no other.
 
-Each thread that is reading borrows one helper.
+Each thread that is reading borrows one helper. The call and its result are pickled over a socket. Pixels come back
+through the helper's outbox, memory that it shares with its parent, which is faster.
 """
 
 import atexit
@@ -18,7 +19,8 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any, TypeVar
+from io import BufferedIOBase
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -28,40 +30,81 @@ from monai_apps.base.parallel import cores
 T = TypeVar("T")
 TIMEOUT_SECONDS = 120.0
 OUTBOX_BYTES = 64 * 2**20
-HELPER_SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-# Or glibc gives each block back to the system, and having it zeroed again takes a third as long as decoding.
-HELPER_SETTINGS |= {"MALLOC_MMAP_THRESHOLD_": str(OUTBOX_BYTES), "MALLOC_TRIM_THRESHOLD_": str(2 * OUTBOX_BYTES)}
-outbox: np.ndarray | None = None
-"""In a helper, memory that it shares with its parent. Pixels cross it faster than they do a socket."""
+HELPER_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    # Otherwise glibc gives each block back to the system, and zeroing it again takes a third as long as decoding.
+    "MALLOC_MMAP_THRESHOLD_": str(OUTBOX_BYTES),
+    "MALLOC_TRIM_THRESHOLD_": str(2 * OUTBOX_BYTES),
+}
 
 
-def shared_file() -> IO[bytes]:
-    # Not in /dev/shm, which has only 64 MB in a container. conda's Python has no memfd_create.
-    return os.fdopen(os.memfd_create("outbox"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+class Reply(NamedTuple):
+    """What a helper sends back: the result of a call, or the error that it raised."""
+
+    result: Any = None
+    error: SlideError | None = None
+
+
+# The parent's side.
+
+
+def isolated(function: Callable[..., T], *arguments: Any) -> T:
+    """Call a module-level function in a helper process, and return a copy of its result."""
+    with borrow_result(function, *arguments) as result:
+        return copy.deepcopy(result)
+
+
+@contextmanager
+def borrow_result(function: Callable[..., T], *arguments: Any) -> Iterator[T]:
+    """Call a module-level function in a helper process, and yield its result without copying it.
+
+    Any `result_pixels` in the result last only as long as the `with` block.
+    """
+    with helper_slots:
+        try:
+            helper = idle.pop()
+        except IndexError:
+            helper = Helper()
+        try:
+            reply = helper.call(function, arguments)
+        except (EOFError, OSError, pickle.UnpicklingError) as error:
+            helper.stop()
+            fate = f"hung for {TIMEOUT_SECONDS:g} s" if isinstance(error, TimeoutError) else "crashed"
+            raise SlideError(f"the decoder {fate}", "the file is probably damaged: copy or scan it again") from error
+        try:
+            if reply.error is not None:
+                raise reply.error
+            yield reply.result
+        finally:
+            idle.append(helper)
 
 
 class Helper:
+    """A helper process, with the socket and the shared memory that lead to it."""
+
     def __init__(self) -> None:
-        self.socket, theirs = socket.socketpair()
-        with theirs, shared_file() as file:
-            file.truncate(OUTBOX_BYTES)
-            self.outbox = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+        self.socket, helper_socket = socket.socketpair()
+        with helper_socket, open_outbox_file() as outbox_file:
+            outbox_file.truncate(OUTBOX_BYTES)
+            self.outbox = map_outbox(outbox_file.fileno())
+            program = f"from {__name__} import serve; serve({helper_socket.fileno()}, {outbox_file.fileno()})"
             self.process = subprocess.Popen(
-                [sys.executable, "-c", f"from {__name__} import serve; serve({theirs.fileno()}, {file.fileno()})"],
-                pass_fds=[theirs.fileno(), file.fileno()],
+                [sys.executable, "-c", program],
+                pass_fds=[helper_socket.fileno(), outbox_file.fileno()],
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), **HELPER_SETTINGS},
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), **HELPER_ENVIRONMENT},
             )
         self.stream = self.socket.makefile("rwb")
 
-    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
-        """Pixels in the result are a view of the outbox, which the next call overwrites."""
+    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Reply:
+        """Return the reply to one call. Pixels in it are a view of the outbox, which the next call overwrites."""
         self.socket.settimeout(TIMEOUT_SECONDS)
         pickle.dump((function, arguments), self.stream, protocol=5)
         self.stream.flush()
-        shared = pickle.load(self.stream)
-        return pickle.load(self.stream, buffers=[self.outbox[:size] for size in shared])
+        sizes_in_outbox = pickle.load(self.stream)
+        return pickle.load(self.stream, buffers=[self.outbox[:size] for size in sizes_in_outbox])
 
     def stop(self) -> None:
         self.process.kill()
@@ -69,15 +112,31 @@ class Helper:
         self.socket.close()
 
 
+def open_outbox_file() -> IO[bytes]:
+    """Return a file with no name to back an outbox. It is not in /dev/shm, which has only 64 MB in a container."""
+    if hasattr(os, "memfd_create"):  # conda's Python lacks it.
+        return os.fdopen(os.memfd_create("outbox"), "r+b")
+    return tempfile.TemporaryFile()
+
+
+def map_outbox(descriptor: int) -> np.ndarray:
+    return np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+
+
+def new_helper_slots() -> threading.Semaphore:
+    # One more than there are cores, so that a decoder that hangs does not hold up the other slides.
+    return threading.Semaphore(cores() + 1)
+
+
 idle: list[Helper] = []
-# One more than there are cores, so that a decoder that hangs does not hold up the other slides.
-turns = threading.Semaphore(cores() + 1)
+helper_slots = new_helper_slots()
 
 
 def forget_helpers() -> None:
-    global turns
+    """Start afresh in a forked process, which must not talk to its parent's helpers."""
+    global helper_slots
     idle.clear()
-    turns = threading.Semaphore(cores() + 1)
+    helper_slots = new_helper_slots()
 
 
 os.register_at_fork(after_in_child=forget_helpers)
@@ -89,75 +148,57 @@ def stop_helpers() -> None:
         idle.pop().stop()
 
 
-@contextmanager
-def borrowed(function: Callable[..., T], *arguments: Any) -> Iterator[T]:
-    """Call a module-level function in a helper process. Any `result_pixels` that it gives last only for the block."""
-    with turns:
-        try:
-            helper = idle.pop()
-        except IndexError:
-            helper = Helper()
-        try:
-            result, error = helper.call(function, arguments)
-        except (EOFError, OSError, pickle.UnpicklingError) as cause:
-            helper.stop()
-            what = f"hung for {TIMEOUT_SECONDS:g} s" if isinstance(cause, TimeoutError) else "crashed"
-            raise SlideError(f"the decoder {what}", "the file is probably damaged: copy or scan it again") from cause
-        try:
-            if error is not None:
-                raise error
-            yield result
-        finally:
-            idle.append(helper)
+# The helper's side.
+
+outbox: np.ndarray | None = None
+"""The memory that this process shares with its parent, if it is a helper."""
 
 
-def isolated(function: Callable[..., T], *arguments: Any) -> T:
-    """`borrowed`, with a result to keep."""
-    with borrowed(function, *arguments) as result:
-        return copy.deepcopy(result)
+def serve(socket_descriptor: int, outbox_descriptor: int) -> None:
+    """Answer the parent's calls until it closes the socket. This is a helper's main function."""
+    global outbox
+    outbox = map_outbox(outbox_descriptor)
+    # These are sent to the whole process group, and the parent ends its helpers itself.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.modules["cupy"] = None  # type: ignore[assignment]  # cuCIM reads without it, and it takes 200 MB.
+    with tempfile.TemporaryFile() as printed, socket.socket(fileno=socket_descriptor).makefile("rwb") as stream:
+        os.dup2(printed.fileno(), 1)  # For `bytes_printed`.
+        while stream.peek(1):  # type: ignore[attr-defined]
+            function, arguments = pickle.load(stream)
+            try:
+                reply = Reply(result=function(*arguments))
+            except SlideError as error:
+                reply = Reply(error=error)
+            except Exception as error:  # Decoders raise anything on a damaged file, and not all of it pickles.
+                reply = Reply(error=SlideError(f"cannot be read ({error!r})", "copy or scan it again"))
+            send_reply(reply, stream)
 
 
-def bytes_printed() -> int:
-    """How much native code has printed in this helper. cuCIM reports a corrupt JPEG tile in no other way."""
-    ctypes.CDLL(None).fflush(None)
-    return os.fstat(1).st_size
+def send_reply(reply: Reply, stream: BufferedIOBase) -> None:
+    """Send a reply to the parent. Of an array that lies in the outbox, only the size is sent."""
+    sizes_in_outbox = []
 
-
-def result_pixels(*shape: int) -> np.ndarray:
-    """An empty uint8 array, for the one large result of a call."""
-    size = math.prod(shape)
-    return np.empty(shape, np.uint8) if outbox is None or size > OUTBOX_BYTES else outbox[:size].reshape(shape)
-
-
-def send(answer: object, stream: Any) -> None:
-    shared = []
-
-    def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+    def must_be_pickled(buffer: pickle.PickleBuffer) -> bool:
         if outbox is None or not np.may_share_memory(np.asarray(buffer.raw()), outbox):
             return True
-        shared.append(buffer.raw().nbytes)
+        sizes_in_outbox.append(buffer.raw().nbytes)
         return False
 
-    pickled = pickle.dumps(answer, protocol=5, buffer_callback=stays_in_band)
-    stream.write(pickle.dumps(shared) + pickled)
+    pickled = pickle.dumps(reply, protocol=5, buffer_callback=must_be_pickled)
+    stream.write(pickle.dumps(sizes_in_outbox) + pickled)
     stream.flush()
 
 
-def serve(descriptor: int, shared: int) -> None:
-    global outbox
-    outbox = np.frombuffer(mmap.mmap(shared, 0), np.uint8)
-    for number in (signal.SIGINT, signal.SIGTERM):  # They are sent to the whole group, and the parent ends this one.
-        signal.signal(number, signal.SIG_IGN)
-    sys.modules["cupy"] = None  # type: ignore[assignment]  # cuCIM reads without it, and it takes 200 MB.
-    with tempfile.TemporaryFile() as printed, socket.socket(fileno=descriptor).makefile("rwb") as stream:
-        os.dup2(printed.fileno(), 1)
-        while stream.peek(1):  # type: ignore[attr-defined]
-            function, arguments = pickle.load(stream)
-            answer: tuple[Any, Exception | None]
-            try:
-                answer = function(*arguments), None
-            except SlideError as error:
-                answer = None, error
-            except Exception as error:  # Decoders raise anything on a damaged file, and not all of it pickles.
-                answer = None, SlideError(f"cannot be read ({error!r})", "copy or scan it again")
-            send(answer, stream)
+def result_pixels(*shape: int) -> np.ndarray:
+    """Return an empty uint8 array for the one large result of a call. It lies in the outbox if it fits there."""
+    size = math.prod(shape)
+    if outbox is None or size > OUTBOX_BYTES:
+        return np.empty(shape, np.uint8)
+    return outbox[:size].reshape(shape)
+
+
+def bytes_printed() -> int:
+    """Return how much native code has printed in this helper. cuCIM reports a corrupt JPEG tile in no other way."""
+    ctypes.CDLL(None).fflush(None)
+    return os.fstat(1).st_size

@@ -1,4 +1,4 @@
-"""The one place where slide pixels change size. This code runs in the helpers of `isolation`."""
+"""The one place where slide pixels change size. This code runs in the helper processes of `isolation`."""
 
 import math
 from dataclasses import dataclass
@@ -9,68 +9,91 @@ import numpy as np
 from PIL import Image
 
 from monai_apps.slides.formats.containers import open_decoder
+from monai_apps.slides.formats.header import Size
 from monai_apps.slides.isolation import result_pixels
 
+# The bicubic kernel reaches this many pixels to each side.
 BICUBIC_REACH = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """Neighbouring boxes (left, top, right, bottom) of one size, in fractional pixels of `level`."""
+    """All that a helper process needs to read some neighbouring boxes of one size."""
 
     path: Path
     decoder: str
     level: int
-    level_size: tuple[int, int]
+    """The number by which the decoder knows the level."""
+    level_size: Size
     level_mpp: float
     boxes: np.ndarray
-    size: tuple[int, int]
+    """A row of (left, top, right, bottom) for each box, in fractional pixels of the level."""
+    size: Size
     """The width and height that each box is resampled to."""
 
     @property
-    def as_stored(self) -> bool:
-        """Whether the boxes are whole stored pixels, of the size that is asked for."""
-        boxes = np.clip(self.boxes, 0, self.level_size * 2)
-        aligned = np.allclose(boxes, boxes.round(), rtol=0, atol=1e-3)
-        return aligned and np.allclose(boxes[:, 2:] - boxes[:, :2], self.size, rtol=0, atol=1e-2)
+    def clipped_boxes(self) -> np.ndarray:
+        """The boxes, cut off at the level's edges."""
+        width, height = self.level_size
+        return np.clip(self.boxes, 0, (width, height, width, height))
+
+    @property
+    def needs_resampling(self) -> bool:
+        """Whether the boxes are anything but whole stored pixels, of the size that is asked for."""
+        boxes = self.clipped_boxes
+        if not np.allclose(boxes, boxes.round(), rtol=0, atol=1e-3):
+            return True
+        return not np.allclose(boxes[:, 2:] - boxes[:, :2], self.size, rtol=0, atol=1e-2)
 
     @property
     def margin(self) -> int:
-        """Room for the kernel, so that a box's pixels do not depend on which others were read with it."""
-        return math.ceil(BICUBIC_REACH * max((self.boxes[0, 2] - self.boxes[0, 0]) / self.size[0], 1) - 1e-6) + 1
+        """The room that the kernel needs, so that a box's pixels do not depend on which others are read with it."""
+        left, _, right, _ = self.boxes[0]
+        shrink = (right - left) / self.size[0]
+        return math.ceil(BICUBIC_REACH * max(shrink, 1) - 1e-6) + 1
 
 
 class Block:
-    """The stored pixels around a request's boxes, decoded once."""
+    """The stored pixels around all of a request's boxes, which are decoded once."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        boxes = np.clip(request.boxes, 0, request.level_size * 2)
-        self.as_stored = request.as_stored
-        boxes, margin = (boxes.round(), 0) if self.as_stored else (boxes, request.margin)
-        self.start = np.maximum(np.floor(boxes[:, :2].min(axis=0)) - margin, 0).astype(int)
-        stop = np.minimum(np.ceil(boxes[:, 2:].max(axis=0)) + margin, request.level_size).astype(int)
-        decoder = open_decoder(request.path, request.decoder)
-        self.pixels = decoder.read(request.level, *self.start.tolist(), *(stop - self.start).tolist())
-        self.boxes = boxes - np.tile(self.start, 2)
+        self.needs_resampling = request.needs_resampling
+        if self.needs_resampling:
+            boxes = request.clipped_boxes
+            margin = request.margin
+        else:
+            boxes = request.clipped_boxes.round()
+            margin = 0
+        top_left = np.maximum(np.floor(boxes[:, :2].min(axis=0)) - margin, 0).astype(int)
+        bottom_right = np.minimum(np.ceil(boxes[:, 2:].max(axis=0)) + margin, request.level_size).astype(int)
+        x, y = top_left.tolist()
+        width, height = (bottom_right - top_left).tolist()
+        self.pixels = open_decoder(request.path, request.decoder).read(request.level, x, y, width, height)
+        self.boxes = boxes - (x, y, x, y)  # From here on they count from the block's corner.
 
     @cached_property
     def image(self) -> Image.Image:
         return Image.fromarray(self.pixels)
 
-    def stored(self, number: int) -> np.ndarray:
-        left, top, right, bottom = self.boxes[number].round().astype(int)
+    def crop(self, index: int) -> np.ndarray:
+        """Return a view of the stored pixels in one box."""
+        left, top, right, bottom = self.boxes[index].round().astype(int)
         return self.pixels[top:bottom, left:right]
 
-    def resampled(self, numbers: np.ndarray) -> np.ndarray:
-        size = self.request.size
-        tiles = result_pixels(len(numbers), size[1], size[0], 3)
-        for tile, number in zip(tiles, numbers, strict=True):
-            box = tuple(self.boxes[number].tolist())
-            source = self.stored(number) if self.as_stored else self.image.resize(size, Image.Resampling.BICUBIC, box)
-            tile[:] = np.asarray(source)
+    def resample(self, indices: np.ndarray) -> np.ndarray:
+        """Return some of the boxes at the requested size, as uint8 (n, height, width, 3)."""
+        width, height = self.request.size
+        tiles = result_pixels(len(indices), height, width, 3)
+        for tile, index in zip(tiles, indices, strict=True):
+            if self.needs_resampling:
+                box = tuple(self.boxes[index].tolist())
+                tile[:] = np.asarray(self.image.resize((width, height), Image.Resampling.BICUBIC, box))
+            else:
+                tile[:] = self.crop(index)
         return tiles
 
 
 def read_boxes(request: Request) -> np.ndarray:
-    return Block(request).resampled(np.arange(len(request.boxes)))
+    """Return all of a request's boxes, as uint8 (n, height, width, 3)."""
+    return Block(request).resample(np.arange(len(request.boxes)))

@@ -1,49 +1,69 @@
-"""A slide's microns per pixel: stated and plausible, or refused."""
+"""A slide's microns per pixel (mpp). A scale that is missing or implausible is refused, and never guessed."""
 
 import math
 
 from monai_apps.base.errors import SlideError
 from monai_apps.slides.formats.header import StatedScale
 
-OVERRIDE = "give the true µm per pixel in a manifest's mpp column"
-FIX = f"{OVERRIDE}, or with --mpp, which serves only slides with no usable scale"
-# Light microscopes stop near 0.1; from 40 on lie the 72 to 600 dpi that image editors write by default.
-PLAUSIBLE_MPP = (0.08, 40.0)
+GIVE_MPP_IN_MANIFEST = "give the true µm per pixel in a manifest's mpp column"
+GIVE_MPP = f"{GIVE_MPP_IN_MANIFEST}, or with --mpp, which serves only slides with no usable scale"
+# Light microscopes stop near 0.1.
+MIN_MPP = 0.08
+# From here on lie the 72 to 600 dpi that image editors write by default.
+MAX_MPP = 40.0
 # mpp x objective power is near 10, and 4.6 on scanners that call 0.23 µm "20x". A tenfold error falls outside.
-PLAUSIBLE_MPP_TIMES_POWER = (3.0, 25.0)
+MIN_MPP_TIMES_POWER = 3.0
+MAX_MPP_TIMES_POWER = 25.0
+# A pixel's width and height may differ by this share.
 MAX_ANISOTROPY = 0.02
 
 
 def resolve_mpp(stated: StatedScale, override: float | None, fallback: float | None) -> float:
-    """`override` is about this one slide. `fallback` is about a batch, so the file's own scale comes before it."""
+    """Return the scale at which a slide is read.
+
+    `override` is given for this one slide, so it comes before the file's scale. `fallback` is given for a whole batch,
+    so it comes after.
+    """
     if override is not None:
-        return plausible(override)
+        return check_given_mpp(override)
     try:
-        return usable_mpp(stated)
+        return check_stated_mpp(stated)
     except SlideError:
         if fallback is None:
             raise
-    return plausible(fallback)
+    return check_given_mpp(fallback)
 
 
-def plausible(given: float) -> float:
-    low, high = PLAUSIBLE_MPP
-    if not low <= given <= high:
-        raise SlideError(f"an mpp of {given:g} is outside {low:g} to {high:g} µm per pixel", "correct it")
-    return given
+def is_plausible_mpp(mpp: float) -> bool:
+    return MIN_MPP <= mpp <= MAX_MPP
 
 
-def usable_mpp(stated: StatedScale) -> float:
-    low, high = PLAUSIBLE_MPP
-    x, y, power = stated.x, stated.y, stated.power
-    if x is None or y is None:
-        one = "the file states its scale in one direction only"
-        only = f"the file states a {power:g}x objective, but no µm per pixel" if power else stated.absence
-        raise SlideError(f"{one if x or y else only}", FIX)
-    if not low <= x <= high:
-        raise SlideError(f"the file states {x:.4g} µm per pixel, which no scanner gives", FIX)
-    if not math.isclose(x, y, rel_tol=MAX_ANISOTROPY):
-        raise SlideError(f"the file states pixels of {x:.4g} by {y:.4g} µm, which are not square", FIX)
-    if power and not PLAUSIBLE_MPP_TIMES_POWER[0] <= x * power <= PLAUSIBLE_MPP_TIMES_POWER[1]:
-        raise SlideError(f"the file states {x:.4g} µm per pixel and a {power:g}x objective, which disagree", FIX)
-    return x
+def check_given_mpp(mpp: float) -> float:
+    """Return the scale that a user gave, or raise `SlideError` if it is implausible."""
+    if not is_plausible_mpp(mpp):
+        raise SlideError(f"an mpp of {mpp:g} is outside {MIN_MPP:g} to {MAX_MPP:g} µm per pixel", "correct it")
+    return mpp
+
+
+def check_stated_mpp(stated: StatedScale) -> float:
+    """Return the scale that a file states, or raise `SlideError` if it is missing or implausible."""
+    if stated.x is None or stated.y is None:
+        raise SlideError(describe_missing_scale(stated), GIVE_MPP)
+    mpp = stated.x
+    if not is_plausible_mpp(mpp):
+        raise SlideError(f"the file states {mpp:.4g} µm per pixel, which no scanner gives", GIVE_MPP)
+    if not math.isclose(stated.x, stated.y, rel_tol=MAX_ANISOTROPY):
+        cause = f"the file states pixels of {stated.x:.4g} by {stated.y:.4g} µm, which are not square"
+        raise SlideError(cause, GIVE_MPP)
+    if stated.power and not MIN_MPP_TIMES_POWER <= mpp * stated.power <= MAX_MPP_TIMES_POWER:
+        cause = f"the file states {mpp:.4g} µm per pixel and a {stated.power:g}x objective, which disagree"
+        raise SlideError(cause, GIVE_MPP)
+    return mpp
+
+
+def describe_missing_scale(stated: StatedScale) -> str:
+    if stated.x or stated.y:
+        return "the file states its scale in one direction only"
+    if stated.power:
+        return f"the file states a {stated.power:g}x objective, but no µm per pixel"
+    return stated.why_missing

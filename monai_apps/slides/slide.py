@@ -10,7 +10,7 @@ import numpy as np
 from monai_apps.base.digests import digest, stamp
 from monai_apps.base.errors import remarks
 from monai_apps.slides.formats.dicom import dicom_files, files_of_series, is_dicom
-from monai_apps.slides.formats.header import Level, Size
+from monai_apps.slides.formats.header import Pyramid, Size
 from monai_apps.slides.isolation import isolated
 from monai_apps.slides.resample import Request, read_boxes
 
@@ -18,23 +18,30 @@ from monai_apps.slides.resample import Request, read_boxes
 LEVEL_TOLERANCE = 1.02
 # The side of a block in stored pixels: 33 MB, and few stored tiles cut by its edge.
 BLOCK_PX = 3300
+# A block of a file in strips is as wide as it can be, with the same area and at least this many rows.
+MIN_BLOCK_ROWS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class Slide:
-    """Holds no open file, so it can be pickled, forked and kept by the thousand."""
+    """One focal plane of one scan. It holds no open file, so it can be pickled, forked and kept by the thousand."""
 
     path: Path
     mpp: float
+    """The microns per pixel of level 0, at which the slide is read."""
     file_mpp: float | None
-    """What the file states, usable or not."""
+    """The microns per pixel that the file states, usable or not."""
     decoder: str
-    levels: tuple[Level, ...]
+    """A key of `formats.containers.DECODERS`."""
+    levels: Pyramid
     bounds: tuple[int, int, int, int] | None
+    """The scanned area's x, y, width and height, if it is not the whole of level 0."""
     vendor: str
     synthetic: bool
+    """Whether the demo drew it."""
     in_strips: bool
-    reading: str
+    """Whether the pixels are stored in strips as wide as the slide, and not in tiles."""
+    file_remark: str
     """What was chosen or passed over in the file."""
 
     @property
@@ -56,63 +63,80 @@ class Slide:
 
     @property
     def scale_remark(self) -> str:
+        """A remark if the slide is read at another scale than its file states."""
         if self.file_mpp is None or math.isclose(self.mpp, self.file_mpp, rel_tol=1e-3):
             return ""
         return f"read at the given {self.mpp:.4g} µm per pixel, though the file states {self.file_mpp:.4g}"
 
     @property
     def remark(self) -> str:
-        return remarks(self.reading, self.scale_remark)
+        return remarks(self.file_remark, self.scale_remark)
 
-    def fingerprint(self) -> str:
-        return digest(file_stamps(self.path), self.mpp, self.levels)
+    def read(self, boxes: np.ndarray, size: Size, level: int | None = None) -> np.ndarray:
+        """Return neighbouring boxes of one size, each resampled to `size`, as uint8 (n, height, width, 3).
 
-    def downsample(self, level: int) -> np.ndarray:
-        return np.array(self.levels[level].downsample)
-
-    def level_for(self, shrink: float) -> int:
-        """The coarsest level that is fine enough for a picture `shrink` times smaller than level 0."""
-        fine = [n for n, level in enumerate(self.levels) if min(level.downsample) <= shrink * LEVEL_TOLERANCE]
-        return max(fine, default=0)
-
-    def block_size(self, shrink: float) -> np.ndarray:
-        """The width and height, in level-0 pixels, of a block that is worth reading at once."""
-        level = self.levels[self.level_for(shrink)]
-        # A strip is decoded across the whole slide, whatever part of it is wanted.
-        width = max(BLOCK_PX, min(level.size[0], BLOCK_PX**2 // 64)) if self.in_strips else BLOCK_PX
-        return np.array([width, BLOCK_PX**2 / width]) * min(level.downsample)
+        A box is (left, top, right, bottom). With no `level`, the coarsest one that is fine enough is read.
+        """
+        return isolated(read_boxes, self.request(boxes, size, level))
 
     def request(self, boxes: np.ndarray, size: Size, level: int | None = None) -> Request:
-        own = self.levels[self.level_for((boxes[0, 2] - boxes[0, 0]) / size[0]) if level is None else level]
+        """Return what a helper process needs to carry out a `read`."""
+        if level is None:
+            left, _, right, _ = boxes[0]
+            level = self.level_for(shrink=(right - left) / size[0])
+        source = self.levels[level]
+        downsample_x, downsample_y = source.downsample
         return Request(
             path=self.path,
             decoder=self.decoder,
-            level=own.raster,
-            level_size=own.size,
-            level_mpp=self.mpp * min(own.downsample),
-            boxes=boxes / (own.downsample * 2),
+            level=source.raster,
+            level_size=source.size,
+            level_mpp=self.mpp * min(source.downsample),
+            boxes=boxes / (downsample_x, downsample_y, downsample_x, downsample_y),
             size=size,
         )
 
-    def read(self, boxes: np.ndarray, size: Size, level: int | None = None) -> np.ndarray:
-        """Neighbouring boxes (left, top, right, bottom) of one size, as uint8 (n, height, width, 3)."""
-        return isolated(read_boxes, self.request(boxes, size, level))
+    def downsample(self, level: int) -> np.ndarray:
+        """Return how many times smaller than level 0 a level is, in x and in y."""
+        return np.array(self.levels[level].downsample)
+
+    def level_for(self, shrink: float) -> int:
+        """Return the coarsest level that is fine enough for a picture `shrink` times smaller than level 0."""
+        limit = shrink * LEVEL_TOLERANCE
+        fine_enough = [number for number, level in enumerate(self.levels) if min(level.downsample) <= limit]
+        return max(fine_enough, default=0)
+
+    def block_size(self, shrink: float) -> np.ndarray:
+        """Return the width and height, in level-0 pixels, of a block that is worth reading at once."""
+        level = self.levels[self.level_for(shrink)]
+        area = BLOCK_PX**2
+        width = BLOCK_PX
+        if self.in_strips:  # A strip is decoded across the whole slide, whatever part of it is wanted.
+            width = max(BLOCK_PX, min(level.size[0], area // MIN_BLOCK_ROWS))
+        return np.array([width, area / width]) * min(level.downsample)
+
+    def fingerprint(self) -> str:
+        """Return a digest that changes with the slide's files, its scale, its scene and its focal plane."""
+        # Users' caches are named by this digest, so the text must stay as it is, whatever becomes of `Level`.
+        levels = [
+            f"Level(raster={level.raster}, size={level.size}, downsample={level.downsample})" for level in self.levels
+        ]
+        return digest(file_stamps(self.path), self.mpp, levels)
 
 
 def files_of(path: Path) -> list[Path]:
-    """DICOM and MIRAX keep their pixels in other files than the one that is named."""
+    """Return all the files of a slide. DICOM and MIRAX keep their pixels in other files than the one that is named."""
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an unreadable or overlong path)
         return dicom_files(path) or [path]
     if is_dicom(path):
         return files_of_series(path) or [path]
     if path.suffix.lower() == ".mrxs":
         # Slidedat.ini holds the scale. Results may lie in this folder too.
-        return [
-            path,
-            *sorted(file for file in path.with_suffix("").glob("*") if file.suffix.lower() in (".dat", ".ini")),
-        ]
+        parts = [file for file in path.with_suffix("").glob("*") if file.suffix.lower() in (".dat", ".ini")]
+        return [path, *sorted(parts)]
     return [path]
 
 
 def file_stamps(path: Path) -> list[object]:
+    """Return the path, size and time of each of a slide's files."""
     return [stamp(file) for file in files_of(path)]

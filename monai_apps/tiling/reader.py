@@ -1,6 +1,7 @@
-"""Tiles, read in blocks on threads."""
+"""Reads a slide's tiles in blocks, on several threads, and leaves out those that are not fit to score."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -8,110 +9,161 @@ import pandas as pd
 from monai_apps.base.errors import NoCall, Problem, SlideError
 from monai_apps.base.parallel import map_ahead
 from monai_apps.slides.formats.decoders import CorruptPixels
-from monai_apps.slides.isolation import borrowed
+from monai_apps.slides.glass import Glass
+from monai_apps.slides.isolation import borrow_result
 from monai_apps.slides.resample import Request
 from monai_apps.slides.slide import Slide
-from monai_apps.tiling.glass import Glass
 from monai_apps.tiling.grid import Grid, Tiling, cover_of_boxes
-from monai_apps.tiling.quality import BLURRED, GLASS, GOOD, INK, UNREADABLE, screen
+from monai_apps.tiling.quality import BLURRED, GLASS, GOOD, INK, UNREADABLE, screen_block
 from monai_apps.tiling.survey import Survey
-from monai_apps.tiling.tissue import MAX_UNREADABLE_SHARE
 
-# One corrupt stored tile touches up to four of ours, however small the slide.
-ALWAYS_TOLERATED = 4
-SCATTERED = 6
+# A slide fails if a greater share of its tiles does not decode.
+MAX_UNREADABLE_SHARE = 0.05
+# This many may always fail to decode: one corrupt stored tile touches up to four of ours, however small the slide.
+TOLERATED_UNREADABLE = 4
+# Cells are read one by one if the box around them holds over this many times as many.
+MAX_BLOCK_WASTE = 6
 NO_TILE_PROBLEM = Problem("no tissue that fills a tile", "scan a larger piece, or test the case in the usual way")
 NO_WHOLE_TILE = str(NO_TILE_PROBLEM)
+
 TileSink = Callable[[np.ndarray, np.ndarray], None]
+"""Takes some cells and their pixels."""
+
+
+class ScreenedCells(NamedTuple):
+    """Cells that were read together, each with its verdict."""
+
+    cells: np.ndarray
+    verdicts: list[str]
+    pixels: np.ndarray | None
+    """The tiles whose verdict is wanted, or None if there are none."""
 
 
 class TileReader:
+    """Reads the cells of one slide's grid. It remembers which ones its last reading left out."""
+
     def __init__(self, slide: Slide, tiling: Tiling, glass: Glass | None = None, keep_blurred: bool = False) -> None:
         self.slide = slide
         self.glass = glass or Glass()
         self.tiling = tiling
         self.grid = Grid.over(slide, tiling)
-        self.wanted = (GOOD, BLURRED) if keep_blurred else (GOOD,)
+        self.tile_size = (tiling.tile_px, tiling.tile_px)
+        self.wanted_verdicts = (GOOD, BLURRED) if keep_blurred else (GOOD,)
+        # The cells with each flaw, as (col, row).
         self.flawed: dict[str, list[tuple[int, int]]] = {UNREADABLE: [], INK: [], BLURRED: []}
 
     @classmethod
     def of(cls, survey: Survey, tiling: Tiling, keep_blurred: bool = False) -> "TileReader":
-        """One that judges tiles against the slide's own glass."""
-        return cls(survey.slide, tiling, survey.overview.glass, keep_blurred)
-
-    def request(self, cells: np.ndarray) -> Request:
-        return self.slide.request(self.grid.boxes(cells), (self.tiling.tile_px, self.tiling.tile_px))
+        """Return a reader that judges tiles against the glass that the survey found."""
+        return cls(survey.slide, tiling, glass=survey.overview.glass, keep_blurred=keep_blurred)
 
     def read(self, cells: np.ndarray) -> np.ndarray:
-        """Neighbouring cells as uint8 (n, tile_px, tile_px, 3)."""
-        return self.slide.read(self.grid.boxes(cells), (self.tiling.tile_px, self.tiling.tile_px))
+        """Return neighbouring cells, unjudged, as uint8 (n, tile_px, tile_px, 3)."""
+        return self.slide.read(self.grid.boxes(cells), self.tile_size)
 
-    def blocks(self, cells: np.ndarray) -> list[np.ndarray]:
-        across, down = (
-            (self.slide.block_size(self.grid.step / self.tiling.tile_px) // self.grid.step).astype(int).clip(1)
-        )
-        block = cells[:, 1] // down * self.grid.cols + cells[:, 0] // across
-        order = np.argsort(block, kind="stable")
-        blocks = np.split(cells[order], np.flatnonzero(np.diff(block[order])) + 1) if len(cells) else []
-        return [part for own in blocks for part in (own[:, None] if self.are_scattered(own) else [own])]
-
-    def are_scattered(self, cells: np.ndarray) -> bool:
-        """Then most of a block round them would be decoded in vain."""
-        return not self.slide.in_strips and bool(np.prod(np.ptp(cells, axis=0) + 1) > SCATTERED * len(cells))
+    def request(self, cells: np.ndarray) -> Request:
+        """Return what a helper process needs to read neighbouring cells."""
+        return self.slide.request(self.grid.boxes(cells), self.tile_size)
 
     def tissue_tiles(self, cells: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield (cells, pixels) for those of `cells` that decode and are fit to score, in a fixed order."""
-        self.flawed = {verdict: [] for verdict in self.flawed}
-        unreadable, read = self.flawed[UNREADABLE], 0
-        for parts in map_ahead(self.read_screened, self.blocks(cells)):
-            for block, verdicts, pixels in parts:
-                for verdict, (col, row) in zip(verdicts, block.tolist(), strict=True):
-                    self.flawed.get(verdict, []).append((col, row))
-                read += sum(verdict not in (GLASS, UNREADABLE) for verdict in verdicts)
-                if pixels is not None:
-                    yield block[np.isin(verdicts, self.wanted)], pixels
-            if len(unreadable) > max(ALWAYS_TOLERATED, MAX_UNREADABLE_SHARE * len(cells)):
-                break
-        else:
-            if read >= len(unreadable):
-                return
-        raise SlideError(f"{len(unreadable)} or more of its {len(cells)} tiles do not decode", "copy or scan it again")
+        """Yield (cells, pixels) for those of `cells` that decode and are fit to score, in a fixed order.
 
-    def read_screened(self, cells: np.ndarray) -> list[tuple[np.ndarray, list[str], np.ndarray | None]]:
-        try:
-            with borrowed(screen, self.request(cells), self.tiling, self.glass, self.wanted) as (verdicts, pixels):
-                return [(cells, verdicts, pixels.copy() if len(pixels) else None)]
-        except CorruptPixels:
-            if len(cells) == 1:
-                return [(cells, [UNREADABLE], None)]
-            return [part for half in np.array_split(cells, 2) for part in self.read_screened(half)]
+        Raise `SlideError` as soon as too many do not decode, or at the end if they outnumber the tissue that did.
+        """
+        self.flawed = {verdict: [] for verdict in self.flawed}
+        unreadable = self.flawed[UNREADABLE]
+        max_unreadable = max(TOLERATED_UNREADABLE, MAX_UNREADABLE_SHARE * len(cells))
+        tissue_count = 0
+        for parts in map_ahead(self.read_screened, self.blocks(cells)):
+            for part in parts:
+                self.record_flaws(part)
+                tissue_count += sum(verdict not in (GLASS, UNREADABLE) for verdict in part.verdicts)
+                if part.pixels is not None:
+                    yield part.cells[np.isin(part.verdicts, self.wanted_verdicts)], part.pixels
+            if len(unreadable) > max_unreadable:
+                break
+        if len(unreadable) > max_unreadable or len(unreadable) > tissue_count:
+            cause = f"{len(unreadable)} or more of its {len(cells)} tiles do not decode"
+            raise SlideError(cause, "copy or scan it again")
 
     def kept_cells(self, cells: np.ndarray, sink: TileSink | None = None) -> np.ndarray:
-        """The cells that `tissue_tiles` yields. Their pixels go to `sink`."""
-        kept = [cells[:0]]
+        """Return the cells that `tissue_tiles` yields. Their pixels go to `sink`."""
+        kept = [cells[:0]]  # So that there is something to stack if no cell is kept.
         for block, pixels in self.tissue_tiles(cells):
             kept.append(block)
             if sink:
                 sink(block, pixels)
         return np.vstack(kept)
 
+    def blocks(self, cells: np.ndarray) -> list[np.ndarray]:
+        """Group cells into blocks that are each worth decoding in one piece."""
+        if len(cells) == 0:
+            return []
+        block_size = self.slide.block_size(shrink=self.grid.step / self.tiling.tile_px)
+        cols_per_block, rows_per_block = (block_size // self.grid.step).astype(int).clip(min=1)
+        cols, rows = cells.T
+        block_numbers = (rows // rows_per_block) * self.grid.cols + cols // cols_per_block
+        order = np.argsort(block_numbers, kind="stable")
+        starts = np.flatnonzero(np.diff(block_numbers[order])) + 1
+        blocks = []
+        for block in np.split(cells[order], starts):
+            if self.are_scattered(block):
+                blocks.extend(np.split(block, len(block)))
+            else:
+                blocks.append(block)
+        return blocks
+
+    def are_scattered(self, cells: np.ndarray) -> bool:
+        """Return whether most of a box around the cells would be decoded in vain."""
+        if self.slide.in_strips:  # A strip is decoded whole in any case.
+            return False
+        cells_in_box = np.prod(np.ptp(cells, axis=0) + 1)
+        return bool(cells_in_box > MAX_BLOCK_WASTE * len(cells))
+
+    def read_screened(self, cells: np.ndarray) -> list[ScreenedCells]:
+        """Read and judge one block. If it does not decode, halve it until the corrupt cells stand alone."""
+        request = self.request(cells)
+        try:
+            with borrow_result(screen_block, request, self.tiling, self.glass, self.wanted_verdicts) as result:
+                verdicts, pixels = result
+                return [ScreenedCells(cells, verdicts, pixels.copy() if len(pixels) else None)]
+        except CorruptPixels:
+            if len(cells) == 1:
+                return [ScreenedCells(cells, [UNREADABLE], pixels=None)]
+            first_half, second_half = np.array_split(cells, 2)
+            return self.read_screened(first_half) + self.read_screened(second_half)
+
+    def record_flaws(self, screened: ScreenedCells) -> None:
+        for verdict, (col, row) in zip(screened.verdicts, screened.cells.tolist(), strict=True):
+            if verdict in self.flawed:
+                self.flawed[verdict].append((col, row))
+
+    @property
+    def left_out_cells(self) -> dict[str, list[tuple[int, int]]]:
+        """The flawed cells that the last reading passed over, by their verdict."""
+        return {verdict: cells for verdict, cells in self.flawed.items() if verdict not in self.wanted_verdicts}
+
     @property
     def left_out(self) -> pd.DataFrame:
-        """The places of the tiles that the last reading passed over, each with its `reason`."""
-        flawed = {verdict: own for verdict, own in self.flawed.items() if verdict not in self.wanted}
-        cells = np.array([cell for own in flawed.values() for cell in own], int).reshape(-1, 2)
-        return self.grid.table(cells).assign(reason=[verdict for verdict, own in flawed.items() for _ in own])
+        """The places of those cells, each with its verdict as its `reason`."""
+        all_cells = []
+        reasons = []
+        for verdict, cells in self.left_out_cells.items():
+            all_cells += cells
+            reasons += [verdict] * len(cells)
+        return self.grid.table(np.array(all_cells, int).reshape(-1, 2)).assign(reason=reasons)
 
     @property
     def remark(self) -> str:
-        counts = [f"{len(own)} {verdict}" for verdict, own in self.flawed.items() if own and verdict not in self.wanted]
+        """How many cells the last reading passed over, and why."""
+        counts = [f"{len(cells)} {verdict}" for verdict, cells in self.left_out_cells.items() if cells]
         return f"tiles left out: {', '.join(counts)}" if counts else ""
 
 
 def list_tiles(survey: Survey, reader: TileReader, sink: TileSink | None = None) -> pd.DataFrame:
-    """Every tissue tile, row by row, with its share of outlined tumour (NaN with no annotation)."""
+    """Return a table of every tissue tile, row by row, with its share of outlined tumour (NaN with no annotation)."""
     cells = reader.kept_cells(survey.tissue_cells(reader.grid), sink)
-    if not len(cells):
+    if len(cells) == 0:
         raise NoCall.of(NO_TILE_PROBLEM)
     tiles = reader.grid.table(cells)
     tumor = survey.tumor

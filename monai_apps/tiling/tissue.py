@@ -1,144 +1,109 @@
-"""Where the tissue is, on an overview of the slide, so that glass is never decoded at full size."""
+"""What a slide's overview tells of its tissue: which tiles may hold some, its area, and whether it is H&E."""
 
-import itertools
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import shapely
 
-from monai_apps.base.errors import NoCall, Problem, SlideError
-from monai_apps.base.parallel import map_ahead
-from monai_apps.slides.formats.decoders import CorruptPixels
+from monai_apps.base.errors import NoCall, Problem
 from monai_apps.slides.slide import Slide
-from monai_apps.tiling.glass import Glass, find_glass
+from monai_apps.slides.tissue_map import MIN_CHROMA, OVERVIEW_PX, TissueMap, map_tissue  # noqa: F401
 from monai_apps.tiling.grid import Grid
-from monai_apps.tiling.quality import ink_mask
+from monai_apps.tiling.ink import ink_mask
 from monai_apps.tiling.stain import pigment_density
 
-# The long side: at least the first, if the slide has as many, and at most the second.
-OVERVIEW_PX = (1200, 2048)
-MIN_CHROMA = 10
-# Generous, since it only decides which tiles are worth decoding.
+# The least share of tissue in a tile. It is generous, since it only decides which tiles are worth decoding.
 MIN_OVERVIEW_TISSUE = 0.15
-# Low, since melanin can hide most of a tumour's stain.
+# The least share of the stained pixels that are pink or purple. It is low, since melanin can hide most of the stain.
 MIN_PINK_SHARE = 0.05
-MAX_UNREADABLE_SHARE = 0.05
-SMALLEST_RETRY_PX = 256
-SAMPLED_PIXELS, FEW_SAMPLES = 50_000, 20
-DARK = 40
+# About this many tissue pixels are enough to estimate a share.
+SAMPLED_PIXELS = 50_000
+# A shape that would hold fewer of those samples than this could be missed by them all.
+FEW_SAMPLES = 20
+# In grey levels: a pixel whose channels are all below the first is black, and a picture with less chroma than the
+# second is grey.
+BLACK_BELOW = 40
+GREY_CHROMA_BELOW = 3
 CHECK_FILE = "check that this is the H&E section's scan"
 
 
-@dataclass(frozen=True)
-class Overview:
-    """The whole slide, small. Made from the scan itself, never from its label or macro image."""
-
-    pixels: np.ndarray
-    tissue: np.ndarray
-    step_x: float
-    step_y: float
-    level: int
-    glass: Glass
+@dataclass(frozen=True, kw_only=True)
+class Overview(TissueMap):
+    """A slide's tissue map, with the measures that tiling takes of it. Areas are in level-0 pixels."""
 
     def likely_tissue(self, grid: Grid) -> np.ndarray:
+        """Return a mask over the grid, of the tiles that are worth decoding."""
         return grid.cover_by_mask(self.tissue, self.step_x, self.step_y) >= MIN_OVERVIEW_TISSUE
-
-    def tissue_area_in(self, shape: shapely.Geometry) -> float:
-        """In level-0 pixels."""
-        every, steps = self.stride, (self.step_x, self.step_y)
-        if shape.area < FEW_SAMPLES * every**2 * math.prod(steps):  # They could all miss it.
-            parts = shapely.get_parts(shape)
-            cols, rows = (shapely.get_coordinates(shapely.point_on_surface(parts)) // steps).astype(int).T
-            return float(shapely.area(parts) @ self.tissue[rows, cols])
-        rows, cols = np.nonzero(self.tissue[::every, ::every])
-        inside = shapely.contains_xy(shape, (cols * every + 0.5) * self.step_x, (rows * every + 0.5) * self.step_y)
-        return float(inside.sum() * every**2 * math.prod(steps))
 
     @property
     def tissue_area(self) -> float:
         return float(np.count_nonzero(self.tissue) * self.step_x * self.step_y)
 
-    @cached_property
-    def pigment(self) -> np.ndarray:
-        return pigment_density(self.pixels)
+    def tissue_area_in(self, shape: shapely.Geometry) -> float:
+        """Estimate the area of the tissue inside a shape."""
+        stride = self.stride
+        pixel_area = self.step_x * self.step_y
+        if shape.area < FEW_SAMPLES * stride**2 * pixel_area:
+            # Each part of a small shape is judged by one point inside it.
+            parts = shapely.get_parts(shape)
+            points = shapely.get_coordinates(shapely.point_on_surface(parts))
+            cols, rows = (points // (self.step_x, self.step_y)).astype(int).T
+            return float(shapely.area(parts) @ self.tissue[rows, cols])
+        rows, cols = np.nonzero(self.tissue[::stride, ::stride])
+        inside = shapely.contains_xy(shape, (cols * stride + 0.5) * self.step_x, (rows * stride + 0.5) * self.step_y)
+        return float(inside.sum() * stride**2 * pixel_area)
 
     @cached_property
     def stride(self) -> int:
-        """Every so many rows and columns hold enough tissue pixels to estimate a share."""
+        """The step between rows, and between columns, that leaves about `SAMPLED_PIXELS` of tissue."""
         return max(1, int((np.count_nonzero(self.tissue) / SAMPLED_PIXELS) ** 0.5))
 
     @cached_property
+    def pigment(self) -> np.ndarray:
+        """The optical density of melanin in each pixel."""
+        return pigment_density(self.pixels)
+
+    @cached_property
     def stain_problem(self) -> Problem | None:
+        """Why the slide shows no H&E tissue, or None if it does."""
         sample = np.s_[:: self.stride, :: self.stride]
-        pixels = self.glass.whitened(np.ascontiguousarray(self.pixels[sample]))
-        dark = (pixels.max(axis=-1) < DARK).mean() > 0.5
-        colours = pixels[self.tissue[sample]]
-        # Pen, and the grey edge of a coverslip, may cover far more than a biopsy does.
-        stained = colours[(np.ptp(colours, axis=-1) >= MIN_CHROMA) & ~ink_mask(colours)]
-        red, green, blue = stained.astype(np.int16).T
-        pink = (red - green >= 3) & (blue - green >= 3) & (green >= 15)
-        if pink.sum() > max(MIN_PINK_SHARE * len(stained), MIN_PINK_SHARE**2 * len(colours)):
-            return None
-        if dark:
-            return Problem("not H&E, or scanned too dark: most of the slide is black, as in fluorescence", CHECK_FILE)
-        if not len(colours):
-            return Problem("no tissue found", "check that the scan covers the section")
-        if np.ptp(pixels, axis=-1).max() < 3:
-            return Problem("not H&E in its colours: the picture is grey", "scan or export it in colour")
-        if not len(stained):
-            return Problem(
-                "no tissue found, or not H&E: all on the glass is grey, black, blue or green, as pen is", CHECK_FILE
-            )
-        return Problem(f"not H&E, or faded: {pink.mean():.0%} of what is stained is pink or purple", CHECK_FILE)
+        pixels = self.glass.whiten(np.ascontiguousarray(self.pixels[sample]))
+        return find_stain_problem(pixels, tissue=self.tissue[sample])
 
     def require_he_tissue(self) -> None:
+        """Raise `NoCall` for a slide that is blank, or is not H&E."""
         if self.stain_problem:
             raise NoCall.of(self.stain_problem)
 
 
 def read_overview(slide: Slide) -> Overview:
-    level = slide.level_for(max(slide.size) / OVERVIEW_PX[0])
-    shrink = max(max(slide.size) / OVERVIEW_PX[1], float(slide.downsample(level).min()))
-    width, height = (max(1, round(side / shrink)) for side in slide.size)
-    steps = np.array([slide.width / width, slide.height / height] * 2)
-    block = (slide.block_size(shrink) / shrink).astype(int).clip(1).tolist()
-    pixels = np.empty((height, width, 3), np.uint8)
-    unreadable = np.zeros((height, width), bool)
-    smallest = max(1, int(SMALLEST_RETRY_PX * slide.downsample(level).min() / shrink))
-
-    def fill(box: tuple[int, int, int, int]) -> None:
-        left, top, right, bottom = box
-        try:
-            pixels[top:bottom, left:right] = slide.read(np.array([box]) * steps, (right - left, bottom - top), level)[0]
-        except CorruptPixels:
-            longest = max(right - left, bottom - top)
-            if longest <= smallest:
-                pixels[top:bottom, left:right] = 255
-                unreadable[top:bottom, left:right] = True
-            else:
-                for part in split_box(box, *[(longest + 1) // 2] * 2):
-                    fill(part)
-
-    list(map_ahead(fill, split_box((0, 0, width, height), *block)))
-    glass = find_glass(pixels)
-    tissue = tissue_mask(glass.whitened(pixels))
-    if unreadable.sum() > max(tissue.sum(), 1) / 2:
-        raise SlideError(f"{unreadable.mean():.0%} of the slide does not decode", "copy or scan it again")
-    # Unreadable parts stay candidates, so that their tiles are tried and counted.
-    return Overview(pixels, tissue | unreadable, float(steps[0]), float(steps[1]), level, glass)
+    return Overview(**vars(map_tissue(slide)))
 
 
-def split_box(box: tuple[int, int, int, int], wide: int, high: int) -> list[tuple[int, int, int, int]]:
-    left, top, right, bottom = box
-    corners = itertools.product(range(top, bottom, high), range(left, right, wide))
-    return [(x, y, min(x + wide, right), min(y + high, bottom)) for y, x in corners]
+def find_stain_problem(pixels: np.ndarray, tissue: np.ndarray) -> Problem | None:
+    """Return the likeliest reason why too little of a picture's tissue is pink or purple, or None if enough is."""
+    colours = pixels[tissue]
+    # Pen, and the grey edge of a coverslip, may cover far more than a biopsy does.
+    stained = colours[(np.ptp(colours, axis=-1) >= MIN_CHROMA) & ~ink_mask(colours)]
+    pink = is_pink_or_purple(stained)
+    if pink.sum() > max(MIN_PINK_SHARE * len(stained), MIN_PINK_SHARE**2 * len(colours)):
+        return None
+
+    black_share = (pixels.max(axis=-1) < BLACK_BELOW).mean()
+    if black_share > 0.5:
+        return Problem("not H&E, or scanned too dark: most of the slide is black, as in fluorescence", CHECK_FILE)
+    if len(colours) == 0:
+        return Problem("no tissue found", "check that the scan covers the section")
+    if np.ptp(pixels, axis=-1).max() < GREY_CHROMA_BELOW:
+        return Problem("not H&E in its colours: the picture is grey", "scan or export it in colour")
+    if len(stained) == 0:
+        cause = "no tissue found, or not H&E: all on the glass is grey, black, blue or green, as pen is"
+        return Problem(cause, CHECK_FILE)
+    return Problem(f"not H&E, or faded: {pink.mean():.0%} of what is stained is pink or purple", CHECK_FILE)
 
 
-def tissue_mask(pixels: np.ndarray) -> np.ndarray:
-    """Coloured or dark, but not the pure black with which some scanners fill unscanned areas."""
-    red, green, blue = np.moveaxis(pixels, -1, 0)
-    brightest, darkest = np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)
-    coloured = brightest - darkest >= MIN_CHROMA
-    return (coloured | (brightest < 180)) & (brightest > 8)
+def is_pink_or_purple(colours: np.ndarray) -> np.ndarray:
+    """Return which of (n, 3) colours have less green than red and blue, without being nearly black in green."""
+    red, green, blue = colours.astype(np.int16).T
+    return (red - green >= 3) & (blue - green >= 3) & (green >= 15)

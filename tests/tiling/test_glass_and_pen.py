@@ -5,8 +5,8 @@ from PIL import Image
 
 from builders import glass, tissue, write_slide
 from monai_apps.base.errors import NoCall
+from monai_apps.slides.glass import Glass, find_glass
 from monai_apps.slides.reader import open_slide
-from monai_apps.tiling.glass import Glass, find_glass
 from monai_apps.tiling.grid import Tiling
 from monai_apps.tiling.quality import INK, judge
 from monai_apps.tiling.reader import TileReader, list_tiles

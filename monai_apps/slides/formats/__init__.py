@@ -1,1 +1,1 @@
-"""The file formats of slides: their headers, and the decoders of their pixels."""
+"""The file formats of slides: their headers, and the decoders of their pixels. Start at `containers.FORMATS`."""

@@ -1,210 +1,124 @@
-"""Which decoder reads a file, and what its header says. This code runs in the helpers of `isolation`."""
+"""The table of file formats, which says how each is recognised and read.
 
-import struct
-from collections.abc import Callable
-from dataclasses import replace
+To add a format, write a module with a function that returns its `Header` and a class that is its `Decoder`, and
+enter them in `FORMATS`. Headers and pixels are read in the helper processes of `isolation`, so a library that is slow
+to import is imported only where it is used.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import numpy as np
 import openslide
-import tifffile
 from packaging.version import Version
-from PIL import Image, UnidentifiedImageError
 
-from monai_apps.base.errors import SlideError
-from monai_apps.slides.formats.decoders import (
-    MAX_PLAIN_PIXELS,
-    CorruptPixels,
-    CuCimDecoder,
-    Decoder,
-    Incomplete,
-    OpenSlideDecoder,
-    PictureDecoder,
-    bits_remark,
-    is_deep_png,
-)
-from monai_apps.slides.formats.dicom import is_dicom, tag_of
-from monai_apps.slides.formats.header import Header, Level, StatedScale, level_of
-from monai_apps.slides.formats.tiff import SAVE_TILED
-from monai_apps.slides.formats.tiff_images import TiffDecoder, require_whole_file
-from monai_apps.slides.formats.tiff_metadata import microns
+from monai_apps.base.errors import Problem, SlideError
+from monai_apps.slides.formats.decoders import CONVERT_TO_OME, CuCimDecoder, Decoder, OpenSlideDecoder
+from monai_apps.slides.formats.dicom import is_dicom
+from monai_apps.slides.formats.dicom_slide import open_dicom_decoder, read_dicom_header
+from monai_apps.slides.formats.header import Header, SlideFile
+from monai_apps.slides.formats.picture import PictureDecoder, read_picture_header
+from monai_apps.slides.formats.scanners import read_scanner_header
+from monai_apps.slides.formats.tiff import is_tiff
+from monai_apps.slides.formats.tiff_images import require_whole_file
+from monai_apps.slides.formats.tiff_slide import TiffDecoder, is_generic_tiff, read_tiff_header
 
-if TYPE_CHECKING:
-    from monai_apps.slides.formats.dicom_levels import DicomDecoder
-
-# Before it, some DICOM comes out in wrong colours.
+# Older versions give some DICOM slides the wrong colours.
 OLDEST_OPENSLIDE = "4.0.1"
-# JPEG and Aperio's two kinds of JPEG 2000. cuCIM 26.10 crashes on deflate with a predictor.
-CUCIM_COMPRESSIONS = {7, 33003, 33005}
-TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-TO_OME = "convert it to OME-TIFF with bioformats2raw, then raw2ometiff --rgb"
-FROM_VIEWER = "export it as SVS, DICOM or OME-TIFF from its maker's viewer"
-ISYNTAX = ("Philips iSyntax", "convert it to OME-TIFF with isyntax2raw, then raw2ometiff --rgb")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlideFormat:
+    """How one kind of file is recognised and read."""
+
+    suffixes: tuple[str, ...]
+    """The endings by which such files are found in a folder."""
+    matches: Callable[[SlideFile], bool]
+    """Whether a file is of this format. Its contents count for more than its name."""
+    read_header: Callable[[SlideFile], Header]
+    decoders: Mapping[str, Callable[[Path], Decoder]]
+    """The decoders that this format adds, by the names that headers give them."""
+    has_scenes: bool = False
+    """Whether one file may hold several scans, of which the user chooses one."""
+
+
+# The first format that matches a file reads it. The last one matches every file.
+FORMATS = (
+    SlideFormat(
+        suffixes=(".tif", ".tiff", ".qptiff", ".btf", ".tf2", ".tf8"),
+        matches=is_generic_tiff,
+        read_header=read_tiff_header,
+        decoders={"tifffile": TiffDecoder},
+        has_scenes=True,
+    ),
+    SlideFormat(
+        suffixes=(".dcm",),
+        matches=lambda file: is_dicom(file.path),
+        read_header=read_dicom_header,
+        decoders={"pydicom": open_dicom_decoder},
+    ),
+    SlideFormat(
+        suffixes=(".svs", ".ndpi", ".vms", ".vmu", ".scn", ".mrxs", ".svslide", ".bif", ".czi", ".avs"),
+        matches=lambda file: file.vendor is not None,
+        read_header=read_scanner_header,
+        decoders={"openslide": OpenSlideDecoder, "cucim": CuCimDecoder},
+    ),
+    SlideFormat(
+        suffixes=(".png", ".jpg", ".jpeg"),
+        matches=lambda file: True,
+        read_header=read_picture_header,
+        decoders={"pillow": PictureDecoder},
+    ),
+)
+
+EXPORT_FROM_VIEWER = "export it as SVS, DICOM or OME-TIFF from its maker's viewer"
+# The formats that are known by their suffix and refused, each with the way to convert it.
 UNREAD = {
-    ".vsi": ("Olympus VSI", TO_OME),
-    ".czi": ("this kind of Zeiss CZI", TO_OME),
-    ".lif": ("Leica LIF", TO_OME),
-    ".nd2": ("Nikon ND2", TO_OME),
-    ".isyntax": ISYNTAX,
-    ".i2syntax": (ISYNTAX[0], FROM_VIEWER),
-    ".kfb": ("KFBio KFB", FROM_VIEWER),
-    ".sdpc": ("Sqray SDPC", FROM_VIEWER),
-}
-# These are TIFFs too, but their first page may be anything, and their tiles may overlap.
-VENDORS_TIFFS = {".bif", ".scn", ".ndpi", ".avs"}
-IN_SEVERAL_FILES = {".mrxs", ".vms", ".vmu"}
-REFUSED = {
-    "ventana": f"export it from Roche's viewer as DICOM, or {TO_OME}",
-    "dicom": "export the whole series again",
-    "mirax": "copy it again, with the folder of the same name",
+    ".vsi": Problem("Olympus VSI is not read", CONVERT_TO_OME),
+    ".czi": Problem("this kind of Zeiss CZI is not read", CONVERT_TO_OME),
+    ".lif": Problem("Leica LIF is not read", CONVERT_TO_OME),
+    ".nd2": Problem("Nikon ND2 is not read", CONVERT_TO_OME),
+    ".isyntax": Problem(
+        "Philips iSyntax is not read", "convert it to OME-TIFF with isyntax2raw, then raw2ometiff --rgb"
+    ),
+    ".i2syntax": Problem("Philips iSyntax is not read", EXPORT_FROM_VIEWER),
+    ".kfb": Problem("KFBio KFB is not read", EXPORT_FROM_VIEWER),
+    ".sdpc": Problem("Sqray SDPC is not read", EXPORT_FROM_VIEWER),
 }
 
-
-def dicom_decoder(path: Path) -> "DicomDecoder":
-    from monai_apps.slides.formats.dicom_levels import DicomDecoder  # pydicom is slow to import.
-
-    return DicomDecoder(path)
-
-
-DECODERS: dict[str, Callable[[Path], Decoder]] = {
-    "openslide": OpenSlideDecoder,
-    "cucim": CuCimDecoder,
-    "tifffile": TiffDecoder,
-    "pydicom": dicom_decoder,
-    "pillow": PictureDecoder,
-}
-
-
-def open_decoder(path: Path, name: str) -> Decoder:
-    status = path.stat()
-    return cached_decoder(path, name, (status.st_ino, status.st_size, status.st_mtime_ns))
-
-
-@lru_cache(maxsize=4)  # The slides being surveyed, scored and reported on.
-def cached_decoder(path: Path, name: str, version: tuple[int, ...]) -> Decoder:
-    return DECODERS[name](path)
-
-
-def is_tiff(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) in TIFF_STARTS
+DECODERS = {name: decoder for slide_format in FORMATS for name, decoder in slide_format.decoders.items()}
+# The unread formats do not open, but a row that says so is better than a slide passed over in silence.
+SLIDE_SUFFIXES = {suffix for slide_format in FORMATS for suffix in slide_format.suffixes} | set(UNREAD)
 
 
 def read_header(path: Path, scene: int | None) -> Header:
-    if Version(found := openslide.__library_version__) < Version(OLDEST_OPENSLIDE):
-        raise SlideError(f"OpenSlide is {found}, and {OLDEST_OPENSLIDE} is needed", "run pip install -U openslide-bin")
-    vendor, suffix = openslide.OpenSlide.detect_format(path), path.suffix.lower()
-    if suffix in UNREAD and vendor != "zeiss":
-        raise SlideError(f"{UNREAD[suffix][0]} is not read", UNREAD[suffix][1])
-    if vendor in (None, "generic-tiff", "aperio") and is_tiff(path) and not is_dicom(path):
+    """Return the header of a slide in any of the `FORMATS`. `scene` counts from 1."""
+    require_recent_openslide()
+    file = SlideFile(path=path, vendor=openslide.OpenSlide.detect_format(path), scene=scene)
+    if file.suffix in UNREAD and file.vendor != "zeiss":  # OpenSlide reads some kinds of CZI.
+        raise SlideError.of(UNREAD[file.suffix])
+    if file.vendor in (None, "generic-tiff", "aperio") and is_tiff(path) and not is_dicom(path):
         require_whole_file(path)
-        if vendor != "aperio" and (vendor or suffix not in VENDORS_TIFFS):
-            return tiff_header(path, scene)
-    if (scene or 1) > 1:
+    slide_format = next(candidate for candidate in FORMATS if candidate.matches(file))
+    if scene is not None and scene > 1 and not slide_format.has_scenes:
         raise SlideError(f"it has no scene {scene}, since it is read as one picture", "empty the scene column")
-    if is_dicom(path):
-        return dicom_header(path)
-    return plain_header(path) if vendor is None else openslide_header(path)
+    return slide_format.read_header(file)
 
 
-def tiff_header(path: Path, scene: int | None) -> Header:
-    decoder = TiffDecoder(path)
-    header = decoder.header(scene)
-    in_order = [level.raster for level in header.planes[0]] == list(range(len(decoder.rasters)))
-    return with_cucim(header, path, decoder) if in_order else header
+def require_recent_openslide() -> None:
+    version = openslide.__library_version__
+    if Version(version) < Version(OLDEST_OPENSLIDE):
+        cause = f"OpenSlide is {version}, and {OLDEST_OPENSLIDE} is needed"
+        raise SlideError(cause, "run pip install -U openslide-bin")
 
 
-def dicom_header(path: Path) -> Header:
-    if (modality := tag_of(path, "Modality")) not in ("", "SM"):
-        raise SlideError(f"DICOM of the modality {modality}, and no whole-slide image", "leave it out")
-    try:
-        if (series := dicom_decoder(path)).is_needed:
-            return series.header()
-    except (OSError, EOFError, AttributeError, ValueError, struct.error, StopIteration) as error:
-        raise Incomplete(f"a file of its series is cut short or damaged ({error!r})", REFUSED["dicom"]) from error
-    header = openslide_header(path)
-    full = header.planes[0][0].size
-    levels = [level_of(one.raster, one.size, full, series.spacing_ratio(one.size, full)) for one in header.planes[0]]
-    return replace(header, planes=(tuple(levels),))
+def open_decoder(path: Path, name: str) -> Decoder:
+    """Return the named decoder for a file. It stays open for the next read, unless the file changes."""
+    status = path.stat()
+    return cached_decoder(path, name, file_version=(status.st_ino, status.st_size, status.st_mtime_ns))
 
 
-def openslide_header(path: Path) -> Header:
-    try:
-        reference = OpenSlideDecoder(path)
-    except openslide.OpenSlideError as error:
-        if (vendor := openslide.OpenSlide.detect_format(path)) == "aperio":  # A codec that OpenSlide lacks.
-            return tiff_header(path, None)
-        # No other decoder is tried: one that ignores a Ventana scan's overlaps would give a wrong picture.
-        fix = REFUSED.get(vendor or "dicom", f"copy it again, or {TO_OME}")
-        raise Incomplete(f"OpenSlide refuses it ({error})", fix) from error
-    slide, properties = reference.slide, reference.slide.properties
-    by_size: dict[tuple[int, int], list[Level]] = {}
-    for number, size in enumerate(slide.level_dimensions):  # Aperio's focal planes come as levels of one size.
-        by_size.setdefault(size, []).append(level_of(number, size, slide.dimensions))
-    vendor = properties["openslide.vendor"]
-    depth = len(by_size[slide.dimensions]) if vendor == "aperio" else 1
-    planes = [[own[plane if len(own) == depth else 0] for own in by_size.values()] for plane in range(depth)]
-    sides = [properties.get(f"openslide.bounds-{side}") for side in ("x", "y", "width", "height")]
-    x, y, width, height = (int(side or whole) for side, whole in zip(sides, (0, 0, *slide.dimensions), strict=True))
-    header = Header(
-        decoder="openslide",
-        planes=tuple(map(tuple, planes)),
-        scale=StatedScale(
-            openslide_mpp(slide, "X"), openslide_mpp(slide, "Y"), float(properties.get("openslide.objective-power", 0))
-        ),
-        vendor=vendor,
-        bounds=(x, y, width, height) if any(sides) else None,
-        comment=properties.get("openslide.comment", ""),
-    )
-    return with_cucim(header, path, reference) if vendor == "aperio" and depth == 1 else header
-
-
-def openslide_mpp(slide: openslide.OpenSlide, axis: str) -> float | None:
-    if mpp := slide.properties.get(f"openslide.mpp-{axis.lower()}"):
-        return float(mpp)
-    unit = {"centimeter": "cm", "inch": "inch"}.get(slide.properties.get("tiff.ResolutionUnit", ""), "")
-    resolution = float(slide.properties.get(f"tiff.{axis}Resolution", 0))
-    return microns(1 / resolution, unit) if resolution else None
-
-
-def with_cucim(header: Header, path: Path, reference: Decoder) -> Header:
-    """cuCIM is faster, and is used where it sees the same levels and pixels."""
-    if find_spec("cucim") is None:
-        return header
-    with tifffile.TiffFile(path) as tiff:
-        tiled = [page for page in tiff.pages if isinstance(page, tifffile.TiffPage) and page.is_tiled]
-        plain = [(page.compression in CUCIM_COMPRESSIONS, page.shaped[-1], page.bitspersample) for page in tiled]
-    if set(plain) != {(True, 3, 8)}:
-        return header
-    try:
-        fast = CuCimDecoder(path)
-        if fast.image.resolutions["level_dimensions"] != (sizes := tuple(level.size for level in header.planes[0])):
-            return header
-        width, height = sizes[0]
-        sample = (0, width // 2, height // 2, min(32, width // 2), min(32, height // 2))
-        same = np.abs(fast.read(*sample).astype(int) - reference.read(*sample)).max() <= 1
-    except (CorruptPixels, ImportError, RuntimeError, ValueError):
-        return header
-    return replace(header, decoder="cucim") if same else header
-
-
-def plain_header(path: Path) -> Header:
-    Image.MAX_IMAGE_PIXELS = None
-    try:
-        with Image.open(path, formats=["PNG", "JPEG"]) as image:
-            size, kind = image.size, image.format
-    except UnidentifiedImageError as error:
-        kind_of_error = Incomplete if is_tiff(path) or path.suffix.lower() in IN_SEVERAL_FILES else SlideError
-        raise kind_of_error("not a slide in a known format, or cut short", f"copy it again, or {TO_OME}") from error
-    if size[0] * size[1] > MAX_PLAIN_PIXELS:
-        raise SlideError(f"a {kind} picture may have {MAX_PLAIN_PIXELS:,} pixels at most", SAVE_TILED)
-    return Header(
-        decoder="pillow",
-        planes=((level_of(0, size, size),),),
-        scale=StatedScale(absence=f"a {kind} picture states no scale that can be trusted"),
-        vendor="image",
-        remark=bits_remark(PictureDecoder(path).bits) if is_deep_png(path) else "",
-    )
+@lru_cache(maxsize=4)  # Enough for the slides that are being surveyed, scored and reported on.
+def cached_decoder(path: Path, name: str, file_version: tuple[int, ...]) -> Decoder:
+    return DECODERS[name](path)

@@ -1,27 +1,35 @@
-"""OpenSlide, cuCIM and Pillow behind one interface. This code runs in the helpers of `isolation`.
+"""The interface of a decoder, its errors, and the two decoders that read whole pyramids: OpenSlide and cuCIM.
 
-Every decoder gives 8-bit RGB, white where nothing was scanned, and ignores ICC profiles.
+Decoders run in the helper processes of `isolation`.
 """
 
-import itertools
-from collections.abc import Callable
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol
 
-import imagecodecs
 import numpy as np
 import openslide
-from PIL import Image
+import tifffile
 
 from monai_apps.base.errors import SlideError
+from monai_apps.slides.formats.header import Header
+from monai_apps.slides.formats.pixels import flatten_onto_white
 from monai_apps.slides.isolation import bytes_printed
 
 ICC_POLICY = "ignore"
+# The most pixels that may have to be decoded in one piece.
 MAX_PLAIN_PIXELS = 150_000_000
+CONVERT_TO_OME = "convert it to OME-TIFF with bioformats2raw, then raw2ometiff --rgb"
+SAVE_TILED = "save it in tiles (vips tiffsave IN OUT.tif --tile --pyramid --bigtiff)"
+# JPEG and Aperio's two kinds of JPEG 2000. cuCIM 26.10 crashes on deflate with a predictor.
+CUCIM_COMPRESSIONS = {7, 33003, 33005}
+# The side of the square on which cuCIM is compared with another decoder.
+CUCIM_SAMPLE_PX = 32
 
 
 class CorruptPixels(SlideError):
-    """Part of a region does not decode; the rest of the slide may."""
+    """Part of a region does not decode. The rest of the slide may."""
 
 
 class Incomplete(SlideError):
@@ -29,67 +37,37 @@ class Incomplete(SlideError):
 
 
 class Decoder(Protocol):
+    """Reads a file's pixels as 8-bit RGB, white where nothing was scanned, and ignores any ICC profile."""
+
     def read(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
-        """Pixels as (height, width, 3). `x` and `y` count pixels of `level`."""
+        """Return a region as (height, width, 3), or raise `CorruptPixels`.
 
-
-def mosaic(
-    segment: Callable[[int, int], np.ndarray | None], size: tuple[int, int], x: int, y: int, width: int, height: int
-) -> np.ndarray:
-    """A region, from the stored tiles of `size` that `segment` gives by column and row."""
-    pixels, (wide, high) = np.full((height, width, 3), 255, np.uint8), size
-    rows, cols = range(y // high, -(-(y + height) // high)), range(x // wide, -(-(x + width) // wide))
-    for row, col in itertools.product(rows, cols):
-        if (stored := segment(col, row)) is not None:
-            left, top = col * wide - x, row * high - y
-            part = stored[max(0, -top) : height - top, max(0, -left) : width - left]
-            pixels[max(0, top) :, max(0, left) :][: part.shape[0], : part.shape[1]] = part
-    return pixels
-
-
-def used_bits(samples: np.ndarray) -> int:
-    """Cameras put 10, 12 or 14 bits into 16, and files seldom say so. Glass is nearly as bright as they can show."""
-    return max(8, int(np.quantile(samples, 0.999)).bit_length())
-
-
-def bits_remark(bits: int) -> str:
-    return f"its 16-bit samples were read as holding {bits} bits, by the brightest of them" * (bits < 16)
-
-
-def to_bytes(samples: np.ndarray, bits: int) -> np.ndarray:
-    return samples if samples.dtype == np.uint8 else np.minimum(samples >> bits - 8, 255).astype(np.uint8)
-
-
-def to_rgb(samples: np.ndarray, alpha: np.ndarray | None = None) -> np.ndarray:
-    """One channel is grey, and two are fluorescence."""
-    if (count := samples.shape[-1]) < 3:
-        samples = samples.repeat(3, -1) if count == 1 else np.pad(samples, ((0, 0), (0, 0), (0, 1)))
-    return samples[..., :3] if alpha is None else on_white(Image.fromarray(np.dstack([samples[..., :3], alpha])))
-
-
-def on_white(image: Image.Image) -> np.ndarray:
-    white = Image.new("RGB", image.size, "white")
-    white.paste(image, mask=image)
-    return np.asarray(white)
+        `level` is a `Level.raster` of the file's header, and `x` and `y` count pixels of that level.
+        """
 
 
 class OpenSlideDecoder:
+    """Reads the scanners' own formats, and most DICOM."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.slide = openslide.OpenSlide(path)
 
     def read(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
         downsample = self.slide.level_downsamples[level]
+        location = (round(x * downsample), round(y * downsample))
         try:
-            region = self.slide.read_region((round(x * downsample), round(y * downsample)), level, (width, height))
+            region = self.slide.read_region(location, level, (width, height))
         except openslide.OpenSlideError as error:
             # After one error a handle refuses every read.
             self.slide = openslide.OpenSlide(self.path)
             raise CorruptPixels(str(error)) from error
-        return on_white(region)
+        return flatten_onto_white(region)
 
 
 class CuCimDecoder:
+    """Reads SVS and plain tiled TIFF faster than the other decoders do. cuCIM need not be installed."""
+
     def __init__(self, path: Path) -> None:
         from cucim.clara import CuImage
 
@@ -99,38 +77,38 @@ class CuCimDecoder:
     def read(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
         # cuCIM rounds down to the level's pixel, so aim at its middle.
         location = [int((edge + 0.5) * self.downsamples[level]) for edge in (x, y)]
-        before = bytes_printed()
+        printed_before = bytes_printed()
         try:
             region = self.image.read_region(location, (width, height), level)
         except RuntimeError as error:
             raise CorruptPixels(str(error).strip()) from error
-        if bytes_printed() > before:
+        if bytes_printed() > printed_before:
             raise CorruptPixels("corrupt JPEG data")
         return np.asarray(region)
 
 
-def is_deep_png(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(25)
-    return start.startswith(b"\x89PNG") and start[24:] == b"\x10"
+def prefer_cucim(header: Header, path: Path, reference: Decoder) -> Header:
+    """Return the header with cuCIM as its decoder, if cuCIM sees the same levels and pixels as `reference`."""
+    if find_spec("cucim") is None or not has_tiles_that_cucim_reads(path):
+        return header
+    level_sizes = tuple(level.size for level in header.planes[0])
+    width, height = level_sizes[0]
+    sample = (0, width // 2, height // 2, min(CUCIM_SAMPLE_PX, width // 2), min(CUCIM_SAMPLE_PX, height // 2))
+    try:
+        cucim = CuCimDecoder(path)
+        if cucim.image.resolutions["level_dimensions"] != level_sizes:
+            return header
+        difference = np.abs(cucim.read(*sample).astype(int) - reference.read(*sample)).max()
+    except (CorruptPixels, ImportError, RuntimeError, ValueError):
+        return header
+    return replace(header, decoder="cucim") if difference <= 1 else header
 
 
-class PictureDecoder:
-    def __init__(self, path: Path) -> None:
-        self.bits = 8
-        if is_deep_png(path):  # Pillow would keep the upper byte alone.
-            samples = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))
-            colours = samples[..., : 1 if samples.shape[-1] < 3 else 3]
-            self.bits = used_bits(colours[::4, ::4])
-            alpha = to_bytes(samples[..., -1], 16) if samples.shape[-1] in (2, 4) else None
-            self.pixels = to_rgb(to_bytes(colours, self.bits), alpha)
-        else:
-            Image.MAX_IMAGE_PIXELS = None  # The header's check has its own limit.
-            try:
-                with Image.open(path) as image:
-                    self.pixels = on_white(image.convert("RGBA"))
-            except OSError as error:
-                raise Incomplete(f"the picture is cut short or damaged ({error})", "copy it again") from error
-
-    def read(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
-        return self.pixels[y : y + height, x : x + width]
+def has_tiles_that_cucim_reads(path: Path) -> bool:
+    """Return whether a TIFF has tiled pages, all of them 8-bit RGB in one of the `CUCIM_COMPRESSIONS`."""
+    with tifffile.TiffFile(path) as tiff:
+        tiled_pages = [page for page in tiff.pages if isinstance(page, tifffile.TiffPage) and page.is_tiled]
+    for page in tiled_pages:
+        if page.compression not in CUCIM_COMPRESSIONS or page.shaped[-1] != 3 or page.bitspersample != 8:
+            return False
+    return len(tiled_pages) > 0

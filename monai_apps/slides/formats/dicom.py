@@ -1,70 +1,97 @@
-"""One DICOM slide is a series of files, one per level. A PACS exports them under any name."""
+"""Finds the files of a DICOM slide. It is a series with a file for each level, which a PACS exports under any name."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from monai_apps.base.digests import stamp
 
+# The manufacturer that our own DICOM results name.
 MANUFACTURER = "melapath"
-TAGS = ("SeriesInstanceUID", "Manufacturer", "Modality")
 # Reports, marks and the like, which an export holds beside the slides.
-NO_IMAGE = {"SR", "KO", "PR", "SEG", "ANN", "DOC"}
-# Some files are valid as both, and are read as their name says. An unfinished download is neither.
-NOT_SNIFFED = {".svs", ".tif", ".tiff", ".partial", ".part", ".filepart", ".crdownload", ".tmp"}
+MODALITIES_WITHOUT_IMAGE = {"SR", "KO", "PR", "SEG", "ANN", "DOC"}
+# Some files are valid as both TIFF and DICOM, and are read as their name says. An unfinished download is neither.
+NEVER_DICOM_SUFFIXES = {".svs", ".tif", ".tiff", ".partial", ".part", ".filepart", ".crdownload", ".tmp"}
+PREAMBLE_BYTES = 128
+MAGIC = b"DICM"
+
+
+@dataclass(frozen=True)
+class Tags:
+    """The tags by which DICOM files are sorted. Each is empty if it is missing or unreadable."""
+
+    series_uid: str = ""
+    manufacturer: str = ""
+    modality: str = ""
 
 
 def is_dicom(file: Path) -> bool:
-    if (suffix := file.suffix.lower()) == ".dcm":
+    """Return whether a file is DICOM, by its suffix or else by its first bytes."""
+    suffix = file.suffix.lower()
+    if suffix == ".dcm":
         return True
     with suppress(OSError):
-        if suffix not in NOT_SNIFFED and file.is_file():
+        if suffix not in NEVER_DICOM_SUFFIXES and file.is_file():
             with file.open("rb") as stream:
-                return stream.read(132)[128:] == b"DICM"
+                return stream.read(PREAMBLE_BYTES + len(MAGIC))[PREAMBLE_BYTES:] == MAGIC
     return False
 
 
+def is_dicom_image(file: Path) -> bool:
+    """Return whether a file is DICOM, and neither an export's index, nor a report, nor one of our results."""
+    if not is_dicom(file) or file.name.upper() == "DICOMDIR":
+        return False
+    tags = read_tags(file)
+    return tags.manufacturer != MANUFACTURER and tags.modality not in MODALITIES_WITHOUT_IMAGE
+
+
+def read_tags(file: Path) -> Tags:
+    """Return a file's tags. They are read again only if the file has changed."""
+    return cached_tags(file, file_version=stamp(file))
+
+
 @lru_cache(maxsize=100_000)
-def known_tags(file: Path, version: object) -> dict[str, str]:
+def cached_tags(file: Path, file_version: object) -> Tags:
     import pydicom
 
+    keywords = ("SeriesInstanceUID", "Manufacturer", "Modality")
     try:
         with pydicom.config.disable_value_validation():
-            tags = pydicom.dcmread(file, specific_tags=list(TAGS), stop_before_pixels=True)
-            return {keyword: str(tags.get(keyword) or "") for keyword in TAGS}
-    except Exception:  # pydicom has no one error for a damaged file; opening the slide names the cause.
-        return dict.fromkeys(TAGS, "")
-
-
-def tag_of(file: Path, keyword: str) -> str:
-    return known_tags(file, stamp(file))[keyword]
+            dataset = pydicom.dcmread(file, specific_tags=list(keywords), stop_before_pixels=True)
+            return Tags(
+                series_uid=str(dataset.get("SeriesInstanceUID") or ""),
+                manufacturer=str(dataset.get("Manufacturer") or ""),
+                modality=str(dataset.get("Modality") or ""),
+            )
+    except Exception:  # pydicom has no one error for a damaged file. Opening the slide names the cause.
+        return Tags()
 
 
 def series_of(file: Path) -> str:
-    return tag_of(file, "SeriesInstanceUID")
-
-
-def is_dicom_image(file: Path) -> bool:
-    """Neither an export's index, nor a report, nor one of our results."""
-    if not is_dicom(file) or file.name.upper() == "DICOMDIR":
-        return False
-    return tag_of(file, "Manufacturer") != MANUFACTURER and tag_of(file, "Modality") not in NO_IMAGE
+    """Return the UID of a file's series, or nothing if the file is unreadable."""
+    return read_tags(file).series_uid
 
 
 def dicom_files(folder: Path) -> list[Path]:
+    """Return the DICOM images that lie directly in a folder, without any hidden files."""
     return [file for file in sorted(folder.glob("[!.]*")) if is_dicom_image(file)]
 
 
 def files_of_series(file: Path) -> list[Path]:
-    series = series_of(file)
-    return [other for other in dicom_files(file.parent) if series and series_of(other) == series]
+    """Return all the files of a file's series that lie in its folder."""
+    series_uid = series_of(file)
+    if not series_uid:
+        return []
+    return [other for other in dicom_files(file.parent) if series_of(other) == series_uid]
 
 
 def series_in(files: Iterable[Path]) -> list[list[Path]]:
-    """Group files by folder and series. An unreadable file is a series of its own, so that it gets a row."""
+    """Group files by folder and series. An unreadable file is a series by itself, so that it gets a row."""
     groups = defaultdict(list)
     for file in files:
-        groups[file.parent, series_of(file) or file.name].append(file)
+        series = series_of(file) or file.name
+        groups[file.parent, series].append(file)
     return list(groups.values())

@@ -1,4 +1,4 @@
-"""A TIFF image's name, scale and colour order: from OME-XML, ImageJ's or Aperio's description, or the tags."""
+"""A TIFF image's name, scale and colour order, from OME-XML, ImageJ's or Aperio's description, or the tags."""
 
 import re
 from collections.abc import Iterator
@@ -6,100 +6,161 @@ from dataclasses import dataclass, replace
 from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import ElementTree
-from tifffile import TiffFile, TiffPage, TiffPageSeries
+from tifffile import RESUNIT, TiffFile, TiffPage, TiffPageSeries
 
 from monai_apps.base.errors import SlideError
 from monai_apps.slides.formats.header import StatedScale
 
-MICRONS = {"pm": 1e-6, "å": 1e-4, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6, "in": 25_400, "inch": 25_400}
-MICRONS |= dict.fromkeys(["μm", "um", "\\u00b5m", "micron", "microns", "micrometer"], 1)
+MICRONS_PER_UNIT = {
+    "pm": 1e-6,
+    "å": 1e-4,
+    "nm": 1e-3,
+    **dict.fromkeys(["μm", "um", "\\u00b5m", "micron", "microns", "micrometer"], 1),
+    "mm": 1e3,
+    "cm": 1e4,
+    "m": 1e6,
+    "in": 25_400,
+    "inch": 25_400,
+}
+# By the value of the ResolutionUnit tag.
 RESOLUTION_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: "um"}
-NO_UNIT = 1
-PRIMARIES = {"red": 0xFF0000, "green": 0x00FF00, "blue": 0x0000FF}
+PRIMARY_COLOURS = {"red": 0xFF0000, "green": 0x00FF00, "blue": 0x0000FF}
+# A last line of a description that is this long is no name.
+LONG_LINE = 40
 
 
-@dataclass(frozen=True)
-class Facts:
+@dataclass(frozen=True, kw_only=True)
+class ImageMetadata:
+    """What a TIFF says of one of its images."""
+
     name: str
     scale: StatedScale
-    own_scale: bool = False
+    scale_is_specific: bool = False
     """Whether the scale is said of this very image. Tags are often copied from page to page."""
     rgb_order: tuple[int, ...] = ()
     """The channels that hold red, green and blue, if the file says."""
 
 
-def microns(value: str | float | None, unit: str) -> float | None:
+def series_with_metadata(tiff: TiffFile) -> Iterator[tuple[TiffPageSeries, ImageMetadata]]:
+    """Yield every series that tifffile finds, at each of its resolutions, with what the file says of it."""
+    ome_images = read_ome_xml(tiff).iterfind("{*}Image")
+    description = tiff.pages.first.description
+    imagej_unit = (tiff.imagej_metadata or {}).get("unit")
+    for series in tiff.series:
+        rgb_order: tuple[int, ...] = ()  # The coarser levels keep the order of the finest.
+        for level in series.levels:
+            page = level.keyframe
+            metadata = ImageMetadata(
+                name=name_from_description(page) if series.kind in ("generic", "uniform") else "",
+                scale=scale_from_tags(page, imagej_unit),
+                rgb_order=rgb_order,
+            )
+            is_finest = level is series
+            if is_finest and series.kind == "ome":
+                metadata = metadata_from_ome(series, ome_images, fallback=metadata)
+                rgb_order = metadata.rgb_order
+            elif is_finest and series.kind in ("qpi", "shaped"):
+                metadata = replace(metadata, name=series.name)
+            elif page.index == 0 and description.startswith("Aperio"):
+                metadata = replace(metadata, scale=scale_from_aperio(description) or metadata.scale)
+            yield level, metadata
+
+
+def to_microns(value: str | float | None, unit: str) -> float | None:
+    """Return a length in microns. Return None unless it is a positive number in a known unit."""
     try:
-        length = float(str(value).replace(",", ".")) * MICRONS[unit.casefold()]
+        length = float(str(value).replace(",", ".")) * MICRONS_PER_UNIT[unit.casefold()]
     except (KeyError, ValueError):
         return None
     return length if length > 0 else None
 
 
-def tagged_scale(page: TiffPage, unit: str | None) -> StatedScale:
-    """`unit` is ImageJ's, which converters copy along with the description."""
-    unit = unit if unit and page.resolutionunit == NO_UNIT else RESOLUTION_UNITS.get(page.resolutionunit, "")
-    ratios = [page.tags.valueof(f"{axis}Resolution", (0, 1)) for axis in "XY"]
-    # One pixel to the inch is what writers put when they know nothing.
-    x, y = (microns(per / px, unit) if px and (px, unit) != (per, "inch") else None for px, per in ratios)
-    return StatedScale(x, y)
+def name_from_description(page: TiffPage) -> str:
+    last_line = page.description.strip().rpartition("\n")[2]
+    return last_line if len(last_line) < LONG_LINE else ""
 
 
-def aperio_scale(description: str) -> StatedScale | None:
-    stated = dict(re.findall(r"\|(MPP|AppMag) = ([\d.,]+)", description))
-    mpp = microns(stated.get("MPP"), "um")
-    return StatedScale(mpp, mpp, microns(stated.get("AppMag"), "um") or 0) if mpp else None
+def scale_from_tags(page: TiffPage, imagej_unit: str | None) -> StatedScale:
+    """Return the scale that a page's resolution tags give.
+
+    ImageJ's unit counts only where the tags have none, since converters copy it along with the description.
+    """
+    if imagej_unit and page.resolutionunit == RESUNIT.NONE:
+        unit = imagej_unit
+    else:
+        unit = RESOLUTION_UNITS.get(page.resolutionunit, "")
+
+    def mpp(tag: str) -> float | None:
+        pixels, length = page.tags.valueof(tag, (0, 1))
+        # One pixel to the inch is what writers put when they know nothing.
+        if not pixels or (unit == "inch" and pixels == length):
+            return None
+        return to_microns(length / pixels, unit)
+
+    return StatedScale(x=mpp("XResolution"), y=mpp("YResolution"))
 
 
-def ome_root(tiff: TiffFile) -> Element:
+def scale_from_aperio(description: str) -> StatedScale | None:
+    fields = dict(re.findall(r"\|(MPP|AppMag) = ([\d.,]+)", description))
+    mpp = to_microns(fields.get("MPP"), "um")
+    if not mpp:
+        return None
+    power = to_microns(fields.get("AppMag"), "um")  # It is no length, but it is written in the same way.
+    return StatedScale(x=mpp, y=mpp, power=power or 0)
+
+
+def read_ome_xml(tiff: TiffFile) -> Element:
+    """Return the root of a file's OME-XML. It is empty if the file has none."""
     try:
         return ElementTree.fromstring(tiff.ome_metadata or "<OME/>")
     except (ParseError, ValueError) as error:
         raise SlideError(f"its OME-XML is damaged ({error})", "convert or export it again") from error
 
 
-def metadata_file(tiff: TiffFile) -> str:
-    """The other file that describes this one, if there is one."""
-    return next((part.get("MetadataFile", "") for part in ome_root(tiff).iterfind("{*}BinaryOnly")), "")
+def companion_file(tiff: TiffFile) -> str:
+    """Return the name of the other file that describes this one, if there is one."""
+    reference = read_ome_xml(tiff).find("{*}BinaryOnly")
+    return "" if reference is None else reference.get("MetadataFile", "")
 
 
-def rgb_order(channels: list[Element]) -> tuple[int, ...]:
-    def holds(channel: Element, name: str) -> bool:
-        if (own := channel.get("Name", "").casefold()) in (*PRIMARIES, *"rgb"):
-            return own[0] == name[0]
-        return int(channel.get("Color", -1)) >> 8 & 0xFFFFFF == PRIMARIES[name]
+def metadata_from_ome(series: TiffPageSeries, ome_images: Iterator[Element], fallback: ImageMetadata) -> ImageMetadata:
+    """Return the metadata of the next OME image that has the series' size and name.
 
-    found = [[number for number, channel in enumerate(channels) if holds(channel, name)] for name in PRIMARIES]
-    return tuple(own[0] for own in found) if all(len(own) == 1 for own in found) else ()
-
-
-def ome_facts(series: TiffPageSeries, images: Iterator[Element], tagged: Facts) -> Facts:
-    """`images` is used up in step, since tifffile passes over those that have no pixels."""
-    size = [str(series.keyframe.imagewidth), str(series.keyframe.imagelength)]
-    for image in images:
+    `ome_images` is used up in step with the series, since tifffile passes over the images that have no pixels.
+    """
+    size = (str(series.keyframe.imagewidth), str(series.keyframe.imagelength))
+    for image in ome_images:
+        name = image.get("Name", "")
         for pixels in image.iterfind("{*}Pixels"):
-            name = image.get("Name", "")
-            if [pixels.get(f"Size{axis}") for axis in "XY"] == size and name in ("", series.name):
-                x, y = (microns(pixels.get(f"PhysicalSize{n}"), pixels.get(f"PhysicalSize{n}Unit", "um")) for n in "XY")
-                scale = StatedScale(x, y) if x or y else tagged.scale
-                return Facts(name, scale, bool(x or y), rgb_order(pixels.findall("{*}Channel")))
-    return tagged
+            if (pixels.get("SizeX"), pixels.get("SizeY")) != size or name not in ("", series.name):
+                continue
+            x = to_microns(pixels.get("PhysicalSizeX"), pixels.get("PhysicalSizeXUnit", "um"))
+            y = to_microns(pixels.get("PhysicalSizeY"), pixels.get("PhysicalSizeYUnit", "um"))
+            states_scale = bool(x or y)
+            return ImageMetadata(
+                name=name,
+                scale=StatedScale(x=x, y=y) if states_scale else fallback.scale,
+                scale_is_specific=states_scale,
+                rgb_order=find_rgb_order(pixels.findall("{*}Channel")),
+            )
+    return fallback
 
 
-def facts_of(tiff: TiffFile) -> Iterator[tuple[TiffPageSeries, Facts]]:
-    """Every series at every resolution that tifffile finds."""
-    images, description = ome_root(tiff).iterfind("{*}Image"), tiff.pages.first.description
-    unit = (tiff.imagej_metadata or {}).get("unit")
-    for series in tiff.series:
-        order: tuple[int, ...] = ()
-        for level in series.levels:
-            page = level.keyframe
-            title = page.description.strip().rpartition("\n")[2] if series.kind in ("generic", "uniform") else ""
-            facts = Facts(title if len(title) < 40 else "", tagged_scale(page, unit), rgb_order=order)
-            if level is series and series.kind == "ome":
-                order = (facts := ome_facts(series, images, facts)).rgb_order
-            elif level is series and series.kind in ("qpi", "shaped"):
-                facts = replace(facts, name=series.name)
-            elif page.index == 0 and description.startswith("Aperio"):
-                facts = replace(facts, scale=aperio_scale(description) or facts.scale)
-            yield level, facts
+def find_rgb_order(channels: list[Element]) -> tuple[int, ...]:
+    """Return the numbers of the red, green and blue channels, or nothing unless there is exactly one of each."""
+    order = []
+    for colour in PRIMARY_COLOURS:
+        numbers = [number for number, channel in enumerate(channels) if holds_colour(channel, colour)]
+        if len(numbers) != 1:
+            return ()
+        order.append(numbers[0])
+    return tuple(order)
+
+
+def holds_colour(channel: Element, colour: str) -> bool:
+    """Return whether an OME channel holds a primary colour, by its name or else by the colour it is shown in."""
+    name = channel.get("Name", "").casefold()
+    if name in PRIMARY_COLOURS or name in ("r", "g", "b"):
+        return name[0] == colour[0]
+    rgba = int(channel.get("Color", -1))
+    return (rgba >> 8) & 0xFFFFFF == PRIMARY_COLOURS[colour]
