@@ -49,7 +49,7 @@ def group_into_scans(images: list[TiffImage]) -> list[Scan]:
 
 
 def is_level_of(image: TiffImage, full: TiffImage) -> bool:
-    """Return whether an image is a smaller copy of `full`. `tiling.level_check` looks more closely at those that are."""
+    """Return whether an image is a smaller copy of `full`. `tiling.level_check` later compares their pixels."""
     shrink = max(full.size) / max(image.size)
     has_same_shape = np.abs(np.divide(full.size, shrink) - image.size).max() < 2
     is_marked_as_level = image.is_reduced and (has_same_shape or image.may_be_padded.all())
