@@ -45,17 +45,18 @@ class Samples:
         self.path = path
         self.page = page
         # The page whose tags describe this one. tifffile types most of them as optional.
-        self.layout: Any = page.keyframe
-        self.decode = self.layout.decode
+        layout: Any = page.keyframe
+        self.layout = layout
+        self.decode = layout.decode
         # A pixel's samples lie either in `separate` planes, or `together` in one.
-        self.separate, _, self.height, self.width, self.together = self.layout.shaped
-        self.is_raw = not self.layout.is_tiled and self.layout.is_final and len(page.dataoffsets) == self.separate
-        if self.layout.is_tiled:
-            self.segment = (self.layout.tilewidth, self.layout.tilelength)
+        self.separate, _, self.height, self.width, self.together = layout.shaped
+        self.is_raw = not layout.is_tiled and layout.is_final and len(page.dataoffsets) == self.separate
+        if layout.is_tiled:
+            self.segment = (layout.tilewidth, layout.tilelength)
         elif self.is_raw:  # One strip may be the whole slide, and its rows can be read alone.
             self.segment = (self.width, RAW_STRIP_ROWS)
         else:
-            self.segment = (self.width, self.layout.rowsperstrip)
+            self.segment = (self.width, layout.rowsperstrip)
         self.cols = math.ceil(self.width / self.segment[0])
         self.rows = math.ceil(self.height / self.segment[1])
 
