@@ -1,4 +1,4 @@
-"""The one migration: each part of a bundle of format 1, release 0.1.0's, as format 2 has it."""
+"""The migration from format 1, which release 0.1.0 wrote. Each function gives one part of a bundle in format 2."""
 
 import re
 from pathlib import Path
@@ -9,38 +9,48 @@ from monai_apps.tasks.task import BUILT_IN, CALL_THRESHOLD
 
 CAUTION = "this older model may favour whichever class was commoner in training; train it again, into a new folder"
 NOW_IN_THE_CONFIG = ("max_background", "min_focus", "stain_normalization", "tumor_cover")
+"""The keys that have moved from the metadata to inference.yaml."""
 REPLACED = ("configs/", "models/fold")
-"""The files that an upgrade writes anew."""
+"""How the names start of the files that an upgrade writes anew."""
+IDS_FROM_TODAY = ("tiling", "tile_steps", "tile_transform", "feature_kind")
+IDS_FROM_THE_OLD_CONFIG = ("network_def", "head_def", "preprocessing", "inferer")
 
 
-def section(stored: dict[str, Any]) -> dict[str, Any]:
-    """Of the metadata. Its biomarkers were calibrated to call at 0.5."""
-    own = {key: value for key, value in stored.items() if key not in NOW_IN_THE_CONFIG}
-    if stored["calibration"]:
-        own |= {"calibration": stored["calibration"] | {"threshold": CALL_THRESHOLD}, "caution": CAUTION}
-    return own | {"recipe": stored["model"], "classes": list(BUILT_IN[stored["model"]].classes)}
+def section(old_section: dict[str, Any]) -> dict[str, Any]:
+    """Convert the `melapath` section of the metadata."""
+    converted = {key: value for key, value in old_section.items() if key not in NOW_IN_THE_CONFIG}
+    if old_section["calibration"]:  # Its biomarkers were calibrated to call at 0.5.
+        converted["calibration"] = old_section["calibration"] | {"threshold": CALL_THRESHOLD}
+        converted["caution"] = CAUTION
+    converted["recipe"] = old_section["model"]
+    converted["classes"] = list(BUILT_IN[old_section["model"]].classes)
+    return converted
 
 
-def config(old: Config, stored: dict[str, Any]) -> Config:
-    """Today's steps, around the networks and preprocessing of the old inference.yaml."""
-    today = recipe(stored["model"], "inference.yaml")
-    today["tile_steps"][-1]["whole_slide"] = True
-    parts: Config = {
-        name: today[name] for name in ("tiling", "tile_steps", "tile_transform", "feature_kind") if name in today
-    }
-    parts |= {name: old.get(name) for name in ("network_def", "head_def", "preprocessing", "inferer")}
-    settings = {key: stored[key] for key in ("tile_um", "tile_px", *NOW_IN_THE_CONFIG)}
-    return trained_config(stored["model"], old | settings | {"region": "tumor"}, parts, len(stored["folds"]))
+def config(old_config: Config, old_section: dict[str, Any]) -> Config:
+    """Convert inference.yaml, by putting today's steps around its networks and its preprocessing."""
+    bundle = old_section["model"]
+    todays_config = recipe(bundle, "inference.yaml")
+    stain_step = todays_config["tile_steps"][-1]
+    stain_step["whole_slide"] = True  # That release estimated the stain on all tissue.
+    parts: Config = {name: todays_config[name] for name in IDS_FROM_TODAY if name in todays_config}
+    parts |= {name: old_config.get(name) for name in IDS_FROM_THE_OLD_CONFIG}
+    settings = {key: old_section[key] for key in ("tile_um", "tile_px", *NOW_IN_THE_CONFIG)}
+    source = old_config | settings | {"region": "tumor"}
+    return trained_config(bundle, source, parts, folds=len(old_section["folds"]))
 
 
 def fold_files(root: Path, name: str, folds: list[int]) -> list[Path]:
-    """Each fold had its own weights, but for a frozen encoder's."""
-    return [file for fold in folds if (file := root / f"models/fold{fold}/{name}.pt").is_file()]
+    """Return each fold's own file of the weights `name`. A frozen encoder's had none, since the folds share it."""
+    files = [root / f"models/fold{fold}/{name}.pt" for fold in folds]
+    return [file for file in files if file.is_file()]
 
 
-def summary(old: dict[str, Any]) -> dict[str, Any]:
-    """It held each interval, and a cut in training, only as text."""
-    cut = re.search(r"cut short at (\d+)", " ".join(old["warnings"]))
-    lows = [re.search(r"\((.*) to ", result["auc"]) for result in old["results"]]
-    results = [one | {"auc_low": low and float(low[1])} for one, low in zip(old["results"], lows, strict=True)]
-    return old | {"results": results, "max_steps": cut and int(cut[1])}
+def summary(old_summary: dict[str, Any]) -> dict[str, Any]:
+    """Convert summary.json, which held each AUC's interval, and the step where training was cut, only as text."""
+    results = []
+    for result in old_summary["results"]:
+        lower_bound = re.search(r"\((.*) to ", result["auc"])
+        results.append(result | {"auc_low": float(lower_bound[1]) if lower_bound else None})
+    cut_short = re.search(r"cut short at (\d+)", " ".join(old_summary["warnings"]))
+    return old_summary | {"results": results, "max_steps": int(cut_short[1]) if cut_short else None}

@@ -13,7 +13,7 @@ import yaml
 from monai_apps.base.digests import file_digest
 from monai_apps.base.errors import UserError
 from monai_apps.bundle import format1
-from monai_apps.bundle.config import TRAINED_MARK, Config, as_yaml, needed_by, recipe_file
+from monai_apps.bundle.config import TRAINED_MARK, Config, as_yaml, needed_by, read_config_text, recipe_file
 from monai_apps.bundle.loading import load_model
 from monai_apps.bundle.sharing import copy_shareable
 from monai_apps.bundle.trained import (
@@ -60,12 +60,12 @@ def write_configs(root: Path, recipe: str, config: Config) -> None:
     for name in ("evaluate.yaml", "logging.conf"):
         file = recipe_file(recipe, name)
         if file.is_file():
-            copy_file(file, root / "configs" / name)
+            write_text(root / "configs" / name, read_config_text(file))
 
 
 def inference_yaml(recipe: str, config: Config) -> str:
     """Return `config` as YAML. If its workflow is the recipe's, the recipe's text is kept for its comments."""
-    recipe_text = recipe_file(recipe, "inference.yaml").read_text(encoding="utf-8")
+    recipe_text = read_config_text(recipe_file(recipe, "inference.yaml"))
     workflow_text, _, after_mark = recipe_text.partition(TRAINED_MARK)
     workflow = yaml.safe_load(workflow_text)
     if any(config.get(key) != value for key, value in workflow.items()):

@@ -40,7 +40,8 @@ def features(
     from monai_apps.cohort.inputs import gather_entries
     from monai_apps.tiling.grid import Tiling
 
-    entries, tiling = gather_entries(inputs, mpp=mpp, skip=out), Tiling(tile_um, tile_px)
+    entries = gather_entries(inputs, mpp=mpp, skip=out)
+    tiling = Tiling(tile_um, tile_px)
 
     from monai_apps.features.extract import Extractor
 
@@ -60,7 +61,7 @@ def crossval(
     event: Event = None,
     by: By = None,
     label_source: Annotated[str, typer.Option(metavar="TEXT", help="How the label was found, for study.html.")] = "",
-    bundle: Annotated[str | None, typer.Option(help="bap1, braf or a folder. Default: an attention head.")] = None,
+    bundle: Annotated[str | None, typer.Option(help="bap1, braf or a folder. Default: mil, an attention head.")] = None,
     overlay: Overlays = None,
     setting: Settings = None,
     tumornet_overlay: Annotated[list[str] | None, typer.Option(help="For each fold's TumorNet. Repeats.")] = None,
@@ -75,10 +76,18 @@ def crossval(
     from monai_apps.study.crossval import Study
     from monai_apps.study.plan import SET_BY_THE_STUDY, Plan, Recipe, recipe_for
 
+    keys = parse_settings(setting or [], taken=SET_BY_THE_STUDY)
     options = {"mpp": mpp, "tumor_label": tumor_label, "keep_sites_apart": keep_sites_apart}
-    keys = parse_settings(setting or [], SET_BY_THE_STUDY) | {key: value for key, value in options.items() if value}
-    tumornet = Recipe("tumornet", tumornet_overlay or [], parse_settings(tumornet_set or [], SET_BY_THE_STUDY))
-    plan = Plan(manifest, recipe_for(target, classes, bundle, overlay or [], keys), tumornet, folds, repeats, seed)
+    keys |= {key: value for key, value in options.items() if value}
+    tumornet_keys = parse_settings(tumornet_set or [], taken=SET_BY_THE_STUDY)
+    plan = Plan(
+        manifest=manifest,
+        recipe=recipe_for(target, classes, bundle, overlay or [], keys),
+        tumornet=Recipe("tumornet", tumornet_overlay or [], tumornet_keys),
+        folds=folds,
+        repeats=repeats,
+        seed=seed,
+    )
     questions = Questions.read(plan.entries, time, event, by or [], makes_calls=not plan.task.outlined)
     raise typer.Exit(Study(plan, out, questions, label_source).run())
 

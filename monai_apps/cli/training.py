@@ -1,4 +1,7 @@
-"""Commands that make trained bundles."""
+"""Commands that make trained bundles.
+
+Each imports torch as late as it can, so that a mistake in its options is refused at once.
+"""
 
 from pathlib import Path
 from typing import Annotated
@@ -30,7 +33,7 @@ def demo(out: Out = Path("melapath-demo")) -> None:
 
 def train(
     bundle: Annotated[
-        str, typer.Argument(metavar="BUNDLE", help="tumornet, bap1, braf, nuclei, or a bundle's folder.")
+        str, typer.Argument(metavar="BUNDLE", help="tumornet, bap1, braf, mil, nuclei, or a bundle's folder.")
     ],
     manifest: Manifest,
     out: Out,
@@ -41,11 +44,13 @@ def train(
     """Train a bundle, as python -m monai.bundle run training does."""
     from monai_apps.bundle.overlays import parse_settings, refuse_unknown
 
-    refuse_unknown(bundle, overlay or [], settings := parse_settings(setting or [], ["manifest", "output_dir"]))
+    overlays = overlay or []
+    settings = parse_settings(setting or [], taken=["manifest", "output_dir"])
+    refuse_unknown(bundle, overlays, settings)
 
     from monai_apps.training.launch import train
 
-    train(bundle, overlay or [], settings | {"manifest": manifest, "output_dir": out})
+    train(bundle, overlays, settings | {"manifest": manifest, "output_dir": out})
 
 
 def experiment(
@@ -65,8 +70,12 @@ def experiment(
     from monai_apps.experiments.plan import SET_BY_THE_SWEEP, read_plan
     from monai_apps.experiments.sweep import Sweep
 
-    about_slides = {key: value for key, value in {"mpp": mpp, "tumor_label": tumor_label}.items() if value is not None}
-    plan = read_plan(name, overlay or [], parse_settings(setting or [], SET_BY_THE_SWEEP) | about_slides)
+    settings = parse_settings(setting or [], taken=SET_BY_THE_SWEEP)
+    if mpp is not None:
+        settings["mpp"] = mpp
+    if tumor_label is not None:
+        settings["tumor_label"] = tumor_label
+    plan = read_plan(name, overlay or [], settings)
     raise typer.Exit(Sweep(plan, manifest, out, external, tumornet).run())
 
 
@@ -93,11 +102,15 @@ def fuse(
 
     from monai_apps.study.fuse import fuse
 
-    clinical, nuclear = (
-        [name.strip() for name in names.split(",") if name.strip()] for names in (columns, nuclear_features)
-    )
+    clinical = split_names(columns)
+    nuclear = split_names(nuclear_features)
     if segmenter and not nuclear:
-        raise UserError("--segmenter is for --nuclear-features; add those, or leave it out")
-    raise typer.Exit(
-        fuse(folder, entries, clinical, nuclear, chosen_segmenter(segmenter if nuclear else "paper"), out, independent)
-    )
+        raise UserError("--segmenter is for --nuclear-features", "add those, or leave it out")
+    # With no nuclear features no segmenter runs, and `paper` is the one that has nothing to load.
+    segmenter_folder = chosen_segmenter(segmenter if nuclear else "paper")
+    raise typer.Exit(fuse(folder, entries, clinical, nuclear, segmenter_folder, out, independent))
+
+
+def split_names(text: str) -> list[str]:
+    """Return the names in a text such as `age, site`."""
+    return [name.strip() for name in text.split(",") if name.strip()]

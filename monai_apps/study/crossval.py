@@ -119,7 +119,8 @@ class Study:
             for name in (MODEL, *SHARED_NAMES):
                 if (self.out / name).exists():
                     raise UserError(f"{self.out / name} is not of this study", "move it away, or choose another --out")
-        elif record["digest"] == self.digest:
+        elif record["digest"] in (self.digest, self.plan.released_digest(self.out / MODEL)):
+            self.digest = record["digest"]  # A study of release 0.2.0 keeps the digest that its folds and rows carry.
             earlier_run = record["mlflow_run"]
         elif any(self.out.glob(f"{FOLDS}/*/{FOLD_RECORD}")) or (self.out / MODEL).exists():
             cause = "holds a study with other settings or data, and even one mended slide changes every fold"

@@ -9,7 +9,7 @@ from typing import Any
 
 from monai_apps.base.digests import digest
 from monai_apps.base.errors import UserError, listed
-from monai_apps.bundle.config import is_incidental
+from monai_apps.bundle.config import recipe_file
 from monai_apps.bundle.loading import Parts
 from monai_apps.cohort.manifest import SlideEntry, read_manifest, require_patients
 from monai_apps.cohort.seen import CROSSVAL, refuse_copies
@@ -19,47 +19,60 @@ from monai_apps.results.corrections import outline_of
 from monai_apps.tasks.task import TUMOR, Task, name_for
 from monai_apps.tiling.selection import TISSUE
 from monai_apps.tracking.registry import model_folder
+from monai_apps.training import release_0_2
 from monai_apps.training.cohort import missing_files, task_in
 from monai_apps.training.launch import settings_of
 from monai_apps.training.leaks import read_source_bundle
-from monai_apps.training.settings import Settings, target_keys, used_by
+from monai_apps.training.settings import TUMOR_REGION, Settings, target_keys
 
+DEFAULT_BUNDLE = "mil"
+PART_OF_THE_DEFAULT = ("foundation", "ensemble")
+"""`braf` with these overlays gives the model of the default bundle."""
 SET_BY_THE_STUDY = ("manifest", "output_dir", "target", "classes", "seed", "study_splits", "parent_run", "fold")
 INNER_SHARES = {"train": 0.8, "val": 0.2}
+"""How the patients outside a fold are divided for its training."""
 MAX_REPEATS = 100
+SEED_STEP = 1000
+"""From one repeat's seed to the next one's, so that studies with seeds 0 and 1 share no folds."""
+OUTLINED = "outlined"
+"""The one label that every patient has in a study of TumorNet."""
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """A bundle with overlays and keys, as `melapath train` takes them."""
+
     bundle: str
     overlays: Sequence[str] = ()
     keys: Mapping[str, Any] = field(default_factory=dict)
 
-    def settings(self, **more: Any) -> Settings:
-        return settings_of(self.bundle, self.overlays, {**self.keys, **more})
-
-
-ATTENTION = Recipe("braf", ["foundation", "ensemble"])
-"""The default, whatever the target."""
+    def settings(self, **more_keys: Any) -> Settings:
+        return settings_of(self.bundle, self.overlays, {**self.keys, **more_keys})
 
 
 @dataclass(frozen=True)
 class Fold:
+    """The slides that one of a study's trainings never sees, and then scores."""
+
     repeat: int
     number: int
     tested: list[SlideEntry]
 
     @property
     def name(self) -> str:
-        return f"repeat{self.repeat}-" * bool(self.repeat) + f"fold{self.number}"
+        if self.repeat == 0:
+            return f"fold{self.number}"
+        return f"repeat{self.repeat}-fold{self.number}"
 
 
 @dataclass
 class Plan:
+    """A study's recipe, patients and folds. Making one refuses a study that could not be finished."""
+
     manifest: Path
     recipe: Recipe
     tumornet: Recipe
-    """For each fold's own TumorNet, where one is needed."""
+    """The recipe of each fold's own TumorNet, where one is needed."""
     folds: int
     repeats: int
     seed: int
@@ -68,81 +81,126 @@ class Plan:
         if self.folds < 2 or not 1 <= self.repeats <= MAX_REPEATS:
             raise UserError(f"give 2 or more --folds, and 1 to {MAX_REPEATS} --repeats")
         self.settings = self.recipe.settings(manifest=self.manifest, seed=self.seed)
-        self.config, parts = self.settings.config, Parts(self.settings.config)
+        self.config = self.settings.config
+        parts = Parts(self.config)
         self.sites_apart = bool(parts["keep_sites_apart"])
         self.task: Task = task_in(self.manifest, *target_keys(self.config))
         if self.task.outlined and self.repeats > 1:
-            raise UserError("TumorNet's tiles are not pooled over repeats; run it again with another --seed")
-        reading = {key: parts[key] for key in ("mpp", "tumor_label")}
-        self.everyone = read_manifest(self.manifest, tasks=[self.task], **reading)
+            raise UserError("TumorNet's tiles are not pooled over repeats", "run it again with another --seed")
+
+        reading_keys = {"mpp": parts["mpp"], "tumor_label": parts["tumor_label"]}
+        self.everyone = read_manifest(self.manifest, tasks=[self.task], **reading_keys)
         self.entries = [replace(entry, split=CROSSVAL) for entry in self.everyone if entry.has_label(self.task)]
-        given, asked = (
-            self.config.get("tumornet") and parts["tumornet"],
-            bool(self.tumornet.overlays or self.tumornet.keys),
-        )
-        can = self.config.get("region") == "tumor" and not given and any(entry.annotation for entry in self.everyone)
-        if asked and not can:
-            raise UserError("this study trains no TumorNet; leave out --tumornet-overlay and --tumornet-set")
-        self.trains_tumornet = can and (asked or not all(entry.annotation for entry in self.entries))
-        inherited = ["quick"] * ("quick" in self.recipe.overlays and not self.tumornet.overlays)
-        self.tumornet = replace(
-            self.tumornet, overlays=[*inherited, *self.tumornet.overlays], keys=reading | {**self.tumornet.keys}
-        )
-        self.donor = read_source_bundle(model_folder(given), parts["independent"]) if given else None
+
+        given_tumornet = parts["tumornet"] if self.config.get("tumornet") else None
+        self.trains_tumornet = self.needs_tumornet_in_each_fold(is_one_given=bool(given_tumornet))
+        self.tumornet = self.completed_tumornet_recipe(reading_keys)
+        self.donor = read_source_bundle(model_folder(given_tumornet), parts["independent"]) if given_tumornet else None
         self.refuse_unusable()
 
+    def needs_tumornet_in_each_fold(self, is_one_given: bool) -> bool:
+        """Tell whether each fold trains a TumorNet: where some slides lack outlines, or where the user asks for it."""
+        is_asked_for = bool(self.tumornet.overlays or self.tumornet.keys)
+        has_outlines = any(entry.annotation for entry in self.everyone)
+        if self.config.get("region") == TUMOR_REGION and has_outlines and not is_one_given:
+            return is_asked_for or not all(entry.annotation for entry in self.entries)
+        if is_asked_for:
+            raise UserError("this study trains no TumorNet", "leave out --tumornet-overlay and --tumornet-set")
+        return False
+
+    def completed_tumornet_recipe(self, reading_keys: Mapping[str, Any]) -> Recipe:
+        """Return TumorNet's recipe, reading slides as the study does. A quick study gets a quick TumorNet."""
+        overlays = self.tumornet.overlays
+        if not overlays and "quick" in self.recipe.overlays:
+            overlays = ["quick"]
+        return replace(self.tumornet, overlays=overlays, keys={**reading_keys, **self.tumornet.keys})
+
     def refuse_unusable(self) -> None:
+        """Refuse missing files, copies of slides, too few patients, and a TumorNet that has seen any of them."""
         require_patients(self.entries)
         on_tissue = self.config.get("region") == TISSUE
-        if missing := [problem for entry in self.entries for problem in missing_files(entry, on_tissue)]:
-            raise UserError(f"{self.manifest}: {listed(missing)}")
+        missing = [problem for entry in self.entries for problem in missing_files(entry, on_tissue)]
+        if missing:
+            raise UserError(listed(missing), path=self.manifest)
         refuse_copies(self.entries)
+
         counts = Counter(self.labels.values())
-        for name in ("outlined",) if self.task.outlined else self.task.classes:
+        for name in (OUTLINED,) if self.task.outlined else self.task.classes:
             if counts[name] < self.folds:
+                cause = f"{counts[name]} '{name}' patients cannot fill {self.folds} folds"
+                raise UserError(cause, "add patients, or lower --folds", self.manifest)
+
+        if self.donor:
+            seen = {entry.patient for entry in self.entries if self.donor.seen.split_of(entry)}
+            if seen:
                 raise UserError(
-                    f"{self.manifest}: {counts[name]} '{name}' patients cannot fill {self.folds} folds; "
-                    "add patients, or lower --folds"
+                    f"{self.donor.root} was fitted on {len(seen)} of these patients, which would flatter the study",
+                    "leave it out, and each fold trains its own TumorNet on its training patients' outlines",
                 )
-        if self.donor and (seen := {entry.patient for entry in self.entries if self.donor.seen.split_of(entry)}):
-            raise UserError(
-                f"{self.donor.root} was fitted on {len(seen)} of these patients, which would flatter the study; "
-                "leave it out, and each fold trains its own TumorNet on its training patients' outlines"
-            )
 
     @cached_property
     def labels(self) -> dict[str, str]:
-        return {entry.patient: entry.labels.get(self.task.name, "outlined") for entry in self.entries}
+        """Each patient's label, by which the folds are stratified."""
+        return {entry.patient: entry.labels.get(self.task.name, OUTLINED) for entry in self.entries}
 
     @cached_property
     def all_folds(self) -> list[Fold]:
+        """The folds of every repeat."""
         folds = []
         for repeat in range(self.repeats):
-            seed, shares = self.seed + 1000 * repeat, dict.fromkeys(range(self.folds), 1 / self.folds)
-            if self.sites_apart:
-                own = [replace(entry, labels={self.task.name: self.labels[entry.patient]}) for entry in self.entries]
-                dealt = deal_sites(own, shares, seed)
-            else:
-                dealt = draw_folds(self.labels, self.folds, seed)
-            folds += [Fold(repeat, n, [entry for entry in self.entries if dealt[entry.patient] == n]) for n in shares]
+            fold_of = self.deal_patients(self.seed + SEED_STEP * repeat)
+            for number in range(self.folds):
+                tested = [entry for entry in self.entries if fold_of[entry.patient] == number]
+                folds.append(Fold(repeat, number, tested))
         return folds
 
+    def deal_patients(self, seed: int) -> dict[str, int]:
+        """Return the number of each patient's fold."""
+        if not self.sites_apart:
+            return draw_folds(self.labels, self.folds, seed)
+        # With the other labels left out, the sites are balanced on the study's alone.
+        entries = [replace(entry, labels={self.task.name: self.labels[entry.patient]}) for entry in self.entries]
+        equal_shares = dict.fromkeys(range(self.folds), 1 / self.folds)
+        return deal_sites(entries, equal_shares, seed)
+
     def splits_without(self, tested: Sequence[SlideEntry]) -> dict[str, str]:
-        """`train` or `val` for every other patient. Those with no label may still teach a TumorNet."""
-        patients, sites = (
-            {"", *(entry.patient for entry in tested)},
-            {entry.site for entry in tested if self.sites_apart},
-        )
-        others = [entry for entry in self.everyone if entry.patient not in patients and entry.site not in sites]
+        """Return `train` or `val` for every patient who is not tested. One with no label may still teach a TumorNet."""
+        tested_patients = {entry.patient for entry in tested}
+        others = [entry for entry in self.everyone if entry.patient and entry.patient not in tested_patients]
+        if self.sites_apart:
+            tested_sites = {entry.site for entry in tested}
+            others = [entry for entry in others if entry.site not in tested_sites]
         return deal(strata_of(others), INNER_SHARES, self.seed, {})
 
     @property
     def digest(self) -> str:
-        """The same for the same study, wherever its files lie."""
-        configs = [self.config, *([self.tumornet.settings().config] if self.trains_tumornet else [])]
-        shaping = [{key: own for key, own in used_by(one).items() if not is_incidental(key)} for one in configs]
-        data = [
-            (
+        """What tells this study from any other. It is the same wherever the study's files lie."""
+        configs = [settings.config_digest() for settings in self.all_settings]
+        return digest(configs, self.describe_slides(), self.folds, self.repeats)
+
+    def released_digest(self, model_root: Path) -> str | None:
+        """Return the digest under which release 0.2.0 would have stored this study, with its model in `model_root`."""
+        if not release_0_2.has_same_scripts(self.config, self.settings.recipe_root, model_root):
+            return None
+        return release_0_2.study_digest(
+            configs=[settings.config for settings in self.all_settings],
+            slides=self.describe_slides(),
+            tumornet_identity=self.donor.trained.identity if self.donor else None,
+            folds=self.folds,
+            repeats=self.repeats,
+        )
+
+    @cached_property
+    def all_settings(self) -> list[Settings]:
+        """The settings of the study's model, and then those of its TumorNets if it trains any."""
+        if self.trains_tumornet:
+            return [self.settings, self.tumornet.settings()]
+        return [self.settings]
+
+    def describe_slides(self) -> list[list[object]]:
+        """Return all that the study takes from each row of the manifest. Stored digests hold these, in this order."""
+        return [
+            [
                 entry.slide_id,
                 entry.patient,
                 entry.site,
@@ -150,22 +208,31 @@ class Plan:
                 entry.scans,
                 entry.given_mpp,
                 outline_of(entry),
-            )
+            ]
             for entry in sorted(self.everyone, key=lambda entry: entry.slide_id)
         ]
-        pretrained_sources = [self.donor and self.donor.trained.identity, *(one["pretrained"] for one in configs)]
-        return digest(shaping, data, pretrained_sources, self.folds, self.repeats)
 
 
 def recipe_for(
     target: str, classes: str | None, bundle: str | None, overlays: Sequence[str], keys: Mapping[str, Any]
 ) -> Recipe:
+    """Return the recipe that the options of `melapath crossval` ask for."""
     if name_for(target) == TUMOR.name:
         return Recipe(bundle or TUMOR.name, overlays, keys)
     if bundle == TUMOR.name:
-        raise UserError("TumorNet learns from outlines, and no column; give --target tumornet")
-    keys = {"target": target, **({"classes": classes} if classes else {}), **keys}
+        raise UserError("TumorNet learns from outlines, and no column", "give --target tumornet")
+    label_keys = {"target": target}
+    if classes:
+        label_keys["classes"] = classes
+    keys = {**label_keys, **keys}
     if bundle:
         return Recipe(bundle, overlays, keys)
-    own = [name for name in overlays if name not in ATTENTION.overlays]
-    return Recipe(ATTENTION.bundle, [*ATTENTION.overlays, *own], keys)
+    overlays = [name for name in overlays if name not in PART_OF_THE_DEFAULT]
+    if any(has_overlay("braf", name) and not has_overlay(DEFAULT_BUNDLE, name) for name in overlays):
+        return Recipe("braf", [*PART_OF_THE_DEFAULT, *overlays], keys)  # Such as 10x, which only braf has.
+    return Recipe(DEFAULT_BUNDLE, overlays, keys)
+
+
+def has_overlay(bundle: str, name: str) -> bool:
+    """Tell whether a shipped bundle has an overlay of this name."""
+    return recipe_file(bundle, f"{name}.yaml").is_file()

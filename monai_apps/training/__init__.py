@@ -1,4 +1,4 @@
-"""From a manifest to a trained bundle, and the papers' experiments. `train.yaml` names these components."""
+"""From a manifest to a trained bundle. These are the components that a `train.yaml` names."""
 # ruff: noqa: F401
 
 from monai_apps.features.cache import CachedEncoder
@@ -10,6 +10,7 @@ from monai_apps.training.cohort import TrainingCohort
 from monai_apps.training.driver import start
 from monai_apps.training.features import HeadDataset, commonest_features, padded, slide_features, standardized
 from monai_apps.training.finalize import fit_familiarity
+from monai_apps.training.frozen import frozen_network, manifest_contents
 from monai_apps.training.handlers import ShareBatchNorm, WeightAverage
 from monai_apps.training.segmenter import start_segmenter
 from monai_apps.training.stage import Stage

@@ -27,9 +27,9 @@ from monai_apps.training.record import closing_words, record_training
 from monai_apps.training.settings import Settings
 
 
-def start() -> None:
-    """Run the training that MONAI's workflow was started with, and print its figures."""
-    settings = Settings.of(Request.of_monai("train.yaml"))
+def start(settings: Settings | None = None) -> None:
+    """Train, and print the figures. Without `settings`, they are those of the MONAI workflow that runs this."""
+    settings = settings or Settings.of(Request.of_monai("train.yaml"))
     with never_silent(), ranks.together():
         figures = train(settings)
     if figures:

@@ -54,18 +54,22 @@ def kept_file(root: Path, weights: str, fold: int | None) -> Path:
     return checkpoint_file(root, f"best_{weights}", fold)
 
 
-def open_progress(output: Output, settings_digest: str) -> Progress | None:
-    """Return where to go on from, or None if this very training has finished there. Another training is refused."""
+def open_progress(output: Output, settings_digest: str, released_digest: str | None = None) -> Progress | None:
+    """Return where to go on from, or None if this very training has finished there. Another training is refused.
+
+    `released_digest` is the one that release 0.2.0 gave the same training.
+    """
     root = output.folder
+    known_digests = (settings_digest, released_digest)
     if (root / PROGRESS).is_file():
         output.reserve([PROGRESS])
         progress = Progress(**json.loads((root / PROGRESS).read_bytes()))
-        if progress.settings_digest == settings_digest:
+        if progress.settings_digest in known_digests:
             return progress
         if progress.fitted or any((root / CHECKPOINTS).glob("*.pt")):
             raise UserError("holds an unfinished run with other settings or data", USE_ANOTHER_FOLDER, root)
     elif (root / METADATA).is_file() and (root / "models").is_dir():
-        if read_trained(root).settings_digest == settings_digest:
+        if read_trained(root).settings_digest in known_digests:
             return None
         raise UserError("holds a model trained with other settings or data", USE_ANOTHER_FOLDER, root)
     return Progress(settings_digest)

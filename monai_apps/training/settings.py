@@ -1,126 +1,192 @@
-"""A training's config, and all that is read from it. Only the keys that its components refer to count."""
+"""A training's config, checked, and all that is read from it."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from monai_apps.base.digests import digest, file_digest
+from monai_apps.base.digests import digest
 from monai_apps.base.errors import UserError
-from monai_apps.bundle.config import Config, is_incidental, needed_by, recipe, trained_config
-from monai_apps.bundle.handover import Request, refuse_ignored
+from monai_apps.bundle.config import Config, is_incidental, recipe, recipe_file, trained_config
+from monai_apps.bundle.handover import Request
 from monai_apps.bundle.loading import Parts
 from monai_apps.bundle.sharing import without_paths
-from monai_apps.training.defaults import with_defaults
+from monai_apps.tiling.selection import TISSUE
+from monai_apps.training import release_0_2
+from monai_apps.training.config_digest import config_digest
 from monai_apps.training.tiles import CohortTiles
+from monai_apps.training.used_keys import refuse_unused, used_by
 
-STEPS = (
-    "recipe",
-    "tiles",
-    "stages",
-    "encoder",
-    "head_def",
-    "familiarity",
-    "calibration",
-    "run_name",
-    "parent_run",
-    "title",
-)
+TUMOR_REGION = "tumor"
 SHARED_BY_FOLDS = ("cohort", "cache", "finder", "tiles")
-
-
-def used_by(config: Config) -> Config:
-    return needed_by(config, [*STEPS, "output_dir"])
-
-
-def target_keys(config: Config) -> tuple[str, list[str] | None]:
-    """The target's name and classes. TumorNet's recipe has keys for neither."""
-    parts = Parts(config)
-    return parts["cohort#target"], config.get("classes") and parts["classes"]
+SHARED_IF_FROZEN = ("encoder", "network_def", "feature_kind")
+NOT_PARAMETERS = ("outputs", "head_def")
+COMPONENT_STARTS = ("{", "[", "@", "$@")
+"""How a value starts that is no plain setting. An expression that starts with a reference calls a method."""
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The config of one training, with its overlays and options merged in and checked."""
+
     config: Config
     scripts: Path
-    """Where a user's own steps may lie."""
+    """The folder where a user's own steps may lie."""
 
     @classmethod
-    def of(cls, request: Request) -> "Settings":
-        defaults = recipe(request.config["recipe"])
-        if "without_backbone" in request.config:
-            defaults = recipe(request.config["recipe"], "foundation.yaml") | defaults
-        config = with_defaults({key: value for key, value in request.as_meant(defaults).items() if key != "_meta_"})
+    def of(cls, request: Request) -> Self:
+        """Check what the user asked for. A wrong value, or a key that would have no effect, is refused."""
+        defaults = shipped_defaults(request.config)
+        config = request.as_meant(defaults)
+        config.pop("_meta_", None)
+        config = release_0_2.apply_without_backbone(config)
+        if Parts(config)["manifest"]:  # The driver refuses a training that has none.
+            config = with_defaults_evaluated(config)
+            if "region" in config:
+                config["region"] = checked_region(config["region"])
         refuse_unused(config, request.options(defaults))
         if config["pretrained"] == "@tumornet" and not config.get("tumornet"):
-            raise UserError("no tumornet is given; add --tumornet")
-        return cls(config, request.folder.parent / "scripts")
+            raise UserError("no tumornet is given", "add --tumornet")
+        return cls(config, scripts=request.folder.parent / "scripts")
+
+    @property
+    def recipe_root(self) -> Path:
+        """The folder that holds the recipe's `configs` and `scripts`."""
+        return self.scripts.parent
+
+    def config_digest(self) -> str:
+        """Return the digest of the settings, and of the files and scripts that they name."""
+        return config_digest(self.config, self.recipe_root)
+
+    def digest(self, tiles: CohortTiles) -> str:
+        """Return what tells this training from any other: its config, its cohort, and a frozen encoder's weights."""
+        scans = sorted((entry.slide_id, entry.scans) for entry in tiles.cohort.entries)
+        encoder = tiles.encoder.digest if tiles.encoder else None
+        return digest(self.config_digest(), tiles.cohort.digest, scans, encoder)
+
+    def released_digest(self, tiles: CohortTiles, root: Path) -> str | None:
+        """Return the digest under which release 0.2.0 would have stored this training in `root`."""
+        return release_0_2.training_digest(self.config, self.recipe_root, root, tiles)
 
     def parameters(self, parts: Parts) -> dict[str, Any]:
-        """For MLflow and the model card."""
-        tiles, used = parts["tiles"], used_by(self.config)
-        cohort, optimizer = tiles.cohort, used["optimizer"]
-        keys = [
-            key for key in self.config if key in used and not is_incidental(key) and key not in ("outputs", "head_def")
-        ]
-        # An expression that starts with a reference calls a method, and so builds a component.
-        own = {key: parts[key] for key in keys if not str(used[key]).startswith(("{", "[", "@", "$@"))}
+        """Return the settings that were used, for MLflow and the model card. They hold no path."""
+        tiles = parts["tiles"]
+        cohort = tiles.cohort
+        used = used_by(self.config)
+        parameters = {}
+        for key in self.config:
+            is_setting = key in used and not str(used[key]).startswith(COMPONENT_STARTS)
+            if is_setting and not is_incidental(key) and key not in NOT_PARAMETERS:
+                parameters[key] = parts[key]
         if cohort.on_tissue:
-            own.pop("tumor_cover", None)
+            parameters.pop("tumor_cover", None)
         if tiles.imported:
-            own |= {"features": str(tiles.imported), "backbone": tiles.imported.encoder or "imported features"}
-            own |= {"slides_given_as_features": len(cohort.feature_files)}
-        return own | {
+            parameters["features"] = str(tiles.imported)
+            parameters["backbone"] = tiles.imported.encoder or "imported features"
+            parameters["slides_given_as_features"] = len(cohort.feature_files)
+        backbone = parameters.get("backbone", type(parts["network_def"]).__name__)
+        optimizer = used["optimizer"]
+        optimizer_class = optimizer["_target_"] if isinstance(optimizer, dict) else optimizer
+        return parameters | {
             "model": cohort.task.name,
             "classes": ", ".join(cohort.task.classes),
             "pretrained": "frozen" if tiles.imported else cohort.weights_origin,
-            "backbone": without_paths(own.get("backbone", type(parts["network_def"]).__name__), "backbone"),
-            "optimizer": str(optimizer["_target_"] if isinstance(optimizer, dict) else optimizer).split(".")[-1],
-            "tumornet": cohort.tumornet and cohort.tumornet.trained.identity,
+            "backbone": without_paths(backbone, "backbone"),
+            "optimizer": str(optimizer_class).split(".")[-1],
+            "tumornet": cohort.tumornet.trained.identity if cohort.tumornet else None,
             "cohort_digest": cohort.digest,
         }
 
-    def digest(self, tiles: CohortTiles) -> str:
-        """Tells one training from another."""
-        shaping = {key: value for key, value in used_by(self.config).items() if not is_incidental(key)}
-        cohort, frozen = tiles.cohort, tiles.encoder and tiles.encoder.digest
-        weights = [
-            *map(file_digest, cohort.weights_files),
-            *(donor.trained.identity for donor in cohort.pretrained_sources),
-        ]
-        return digest(shaping, cohort.weights_origin, weights, cohort.digest, frozen)
-
     def for_fold(self, parts: Parts, fold: int | None) -> Parts:
-        """The config anew: its own networks and engines, on the tiles that all folds share."""
-        frozen = ("encoder", "network_def", "feature_kind") if parts["tiles"].imported else ()
-        shared = {name: parts[name] for name in (*SHARED_BY_FOLDS, *frozen) if name in self.config}
+        """Return the config's parts for one fold: new networks and engines, on the tiles that all folds share."""
+        shared_ids = list(SHARED_BY_FOLDS)
+        if parts["tiles"].imported:
+            shared_ids += SHARED_IF_FROZEN
+        shared = {name: parts[name] for name in shared_ids if name in self.config}
         return Parts(self.config | shared | {"fold": fold})
 
     def for_inference(self, parts: Parts) -> Config:
-        """The trained bundle's config, with all that shapes the tiles on their way to the validation's network."""
-        config, tiles = self.config, parts["tiles"]
-        sources = {name: config["tiles"][name] for name in ("tiling", "tile_steps")}
-        sources |= {
-            name: (config["encoder"] or {}).get(name) for name in ("tile_transform", "preprocessing", "inferer")
-        }
-        carried = {name: config.get(name) if own == f"@{name}" else own for name, own in sources.items()}
-        carried["network_def"] = parts["network_def"].stored_config() if tiles.imported else config["network_def"]
-        if not tiles.cohort.task.outlined:
-            carried["feature_kind"] = tiles.imported and tiles.imported.stored_config()
-        carried["head_def"] = config["head_def"]
-        source = config | {"outputs": parts["outputs"]}
-        trained = trained_config(config["recipe"], source, carried, len(tiles.cohort.folds))
-        if tiles.cohort.task.outlined == ("decision" in trained):
-            raise UserError("tumornet is no column of labels; to find tumour, train the bundle tumornet")
+        """Return the trained bundle's config, with all that shapes a tile on its way to validation's network."""
+        cohort = parts["tiles"].cohort
+        source = self.config | {"outputs": parts["outputs"]}
+        trained = trained_config(self.config["recipe"], source, self.carried_steps(parts), folds=len(cohort.folds))
+        recipe_makes_calls = "decision" in trained
+        if cohort.task.outlined == recipe_makes_calls:
+            raise UserError("tumornet is no column of labels", "to find tumour, train the bundle tumornet")
+        if "cohort" in trained:
+            raise UserError("a step that prediction needs refers to the training cohort", "give it plain values")
         try:
-            if "cohort" not in trained:
-                return json.loads(json.dumps(trained))
+            return json.loads(json.dumps(trained))
         except TypeError as error:
-            raise UserError(f"a step that prediction needs cannot be stored ({error}); give it as a config") from error
-        raise UserError("a step that prediction needs refers to the training cohort; give it plain values")
+            cause = f"a step that prediction needs cannot be stored ({error})"
+            raise UserError(cause, "give it as a config") from error
+
+    def carried_steps(self, parts: Parts) -> Config:
+        """Return the configs that travel in the trained bundle, by their ids in inference.yaml."""
+        config = self.config
+        tiles = parts["tiles"]
+        encoder = config["encoder"] or {}
+        arguments = {
+            "tiling": config["tiles"]["tiling"],
+            "tile_steps": config["tiles"]["tile_steps"],
+            "tile_transform": encoder.get("tile_transform"),
+            "preprocessing": encoder.get("preprocessing"),
+            "inferer": encoder.get("inferer"),
+        }
+        # `tiling: "@tiling"` would refer to itself in the trained bundle.
+        steps = {name: config.get(name) if value == f"@{name}" else value for name, value in arguments.items()}
+        steps["network_def"] = parts["network_def"].stored_config() if tiles.imported else config["network_def"]
+        if not tiles.cohort.task.outlined:
+            steps["feature_kind"] = tiles.imported.stored_config() if tiles.imported else None
+        steps["head_def"] = config["head_def"]
+        return steps
 
 
-def refuse_unused(config: Config, options: Iterable[str]) -> None:
-    what = f"this training of {config['recipe']}" + " on the manifest's features" * (config.get("encoder", ...) is None)
-    refuse_ignored(config, used_by(config), options, what)
+def target_keys(config: Config) -> tuple[str, list[str] | None]:
+    """Return the target's name and its classes, if they are given. TumorNet's recipe has a key for neither."""
+    parts = Parts(config)
+    classes = parts["classes"] if config.get("classes") else None
+    return parts["cohort#target"], classes
+
+
+def shipped_defaults(config: Config) -> Config:
+    """Return the shipped recipe that a config was made from. Its values show the type of each key."""
+    bundle = config["recipe"]
+    has_frozen_encoder = "feature_cache" in config and "feature_kind" in config
+    if has_frozen_encoder and recipe_file(bundle, "foundation.yaml").is_file():
+        return recipe(bundle, "foundation.yaml") | recipe(bundle)
+    return recipe(bundle)
+
+
+def with_defaults_evaluated(config: Config) -> Config:
+    """Return a frozen encoder's config with values in place of the expressions that depend on the manifest.
+
+    MONAI would compute the same values. They are written in because the trained bundle has no manifest, and so that
+    the keys of a disabled step count as unused. A key that is set to null takes its default too.
+    """
+    if "manifest_has" not in config:
+        return config
+    config = dict(config)
+    parts = Parts(config)
+    for key in ("backbone", "region"):
+        if config[key] in (None, f"@default_{key}"):
+            config[key] = parts[f"default_{key}"]
+    parts = Parts(config)
+    for name in ("tiling", "encoder"):
+        if isinstance(config[name], dict) and "_disabled_" in config[name]:
+            step = {key: value for key, value in config[name].items() if key != "_disabled_"}
+            config[name] = None if parts[f"{name}#_disabled_"] else step
+    return config
+
+
+def checked_region(region: Any) -> str:
+    """Return `tumor` or `tissue`, however it is spelt. Null means `tumor`."""
+    if isinstance(region, dict):  # In release 0.1.0, `region` was the id of that stage.
+        remedy = "in your overlay, the ids of BAP1's second stage begin with unet#"
+        raise UserError("region is tumor or tissue", remedy)
+    if region is None:
+        return TUMOR_REGION
+    name = str(region).casefold().replace("tumour", TUMOR_REGION)
+    if name not in (TUMOR_REGION, TISSUE):
+        raise UserError(f"region is {region!r}", "give tumor or tissue")
+    return name

@@ -16,13 +16,16 @@ from monai.inferers import Inferer
 import monai_apps
 from monai_apps.base.errors import UserError, unwrapped
 from monai_apps.bundle.config import recipe_file
-from monai_apps.bundle.loading import load_model
+from monai_apps.bundle.loading import Parts, load_model
 from monai_apps.bundle.trained import read_trained
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.runtime.encoder import TileEncoder
 from monai_apps.tiling.reader import TileReader
 from monai_apps.tracking.client import connect
+from monai_apps.training.launch import settings_of
 
+STORED = Path(__file__).parents[1] / "stored/format2"
+BAGS = STORED / "bags/cohort.csv"
 DARKER = {"_target_": "ScaleIntensityRanged", "keys": "image", "a_min": 0, "a_max": 255, "b_min": 0, "b_max": 90}
 FLIP = {"_target_": "RandFlipd", "keys": "image", "prob": 0.5, "spatial_axis": 0}
 
@@ -135,7 +138,7 @@ def test_training_decodes_no_tile_twice(fit, tiny, monkeypatch, min_focus):
     assert read_trained(fit("braf", **tiny, max_steps=1, min_focus=min_focus)).model == "braf"
 
 
-def test_features_outlast_a_commit_and_not_a_change_of_their_tiles(fit, frozen, tiny, monkeypatch):
+def test_features_outlast_a_commit_and_not_a_change_of_their_tiles(fit, frozen, tiny, monkeypatch, tmp_path):
     encoded, encode = [], TileEncoder.encode_batch
     monkeypatch.setattr(TileEncoder, "encode_batch", lambda *args: encoded.append(1) or encode(*args))
     monkeypatch.setattr(
@@ -152,8 +155,14 @@ def test_features_outlast_a_commit_and_not_a_change_of_their_tiles(fit, frozen, 
     finally:
         monai_apps.base.version.code_version.cache_clear()
     assert (read_trained(later).code_version[0], encoded) == ("9", [])
-    fit("braf", overlays=["foundation"], manifest=tiny["manifest"], epochs=1, stain_normalization=True, **settings)
-    assert encoded
+
+    # In a cache of its own, so that the shared one holds the same features in every run.
+    settings = tiny | {"backbone": STORED / "encoder", "pretrained": True, "feature_cache": tmp_path}
+    for normalized, is_encoded in ((False, True), (False, False), (True, True)):
+        encoded.clear()
+        config = settings_of("braf", ["foundation"], settings | {"stain_normalization": normalized}).config
+        assert Parts(config)["tiles"].slides
+        assert bool(encoded) == is_encoded
 
 
 def test_a_frozen_encoders_bundle_tells_only_what_it_used(frozen):
@@ -173,11 +182,12 @@ def test_a_frozen_encoders_bundle_tells_only_what_it_used(frozen):
     assert "inception" not in (metadata + card + (frozen / "configs/inference.yaml").read_text()).casefold()
 
 
-def test_only_the_handover_looks_at_monais_workflow_and_it_changes_nothing(tiny, tmp_path):
+def test_only_the_handover_looks_at_monais_workflow_and_it_changes_nothing(tmp_path):
     sources = Path(monai_apps.__file__).parent.rglob("*.py")
     assert [file.name for file in sources if re.search(r"currentframe|sys\.argv", file.read_text())] == ["handover.py"]
-    files = [str(recipe_file("braf", name)) for name in ("train.yaml", "quick.yaml")]
-    workflow = create_workflow(config_file=files, **tiny, output_dir=tmp_path, max_steps=1, learning_rate="1e-3")
+    files = [str(recipe_file("braf", name)) for name in ("train.yaml", "foundation.yaml")]
+    keys = {"manifest": BAGS, "target": "nras", "classes": "wildtype,mutant", "max_steps": 1, "learning_rate": "1e-3"}
+    workflow = create_workflow(config_file=files, output_dir=tmp_path, **keys)
     before = repr(workflow.parser.get())
     workflow.run()
-    assert (repr(workflow.parser.get()), read_trained(tmp_path).model) == (before, "braf")
+    assert (repr(workflow.parser.get()), read_trained(tmp_path).model) == (before, "nras")

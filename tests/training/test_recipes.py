@@ -1,3 +1,4 @@
+import runpy
 from pathlib import Path
 
 import pytest
@@ -6,11 +7,16 @@ import torch
 import yaml
 from monai.bundle import ConfigParser, verify_net_in_out
 
+from monai_apps.base.errors import UserError
 from monai_apps.bundle.config import needed_by, recipe, recipe_file, shipped
 from monai_apps.bundle.overlays import config_files
 from monai_apps.experiments.plan import read_plan
+from monai_apps.study.plan import recipe_for
+from monai_apps.training.launch import merged_config, settings_of
+from monai_apps.training.used_keys import used_by
 
 MODELS = ["tumornet", "bap1", "braf"]
+STORED = Path(__file__).parents[1] / "stored/format2"
 
 
 def trained_part(config):
@@ -71,7 +77,7 @@ def shipped_trainings():
     """Every overlay and experiment member, once for each network, starting weights and tile size among them."""
     wanted = [
         (f"{model}/{file.stem}", model, [file.stem][: file.stem != "train"], {})
-        for model in MODELS
+        for model in (*MODELS, "mil")
         for file in sorted(recipe_file(model, "").glob("*.yaml"))
         if file.stem not in ("inference", "evaluate")
     ]
@@ -93,7 +99,7 @@ def test_every_overlay_and_member_takes_a_step_with_its_weights_at_its_tile_size
         torch.save(parsed("tumornet").get_parsed_content("network_def").state_dict(), tmp_path / "tumornet.pt")
         changes["tumornet"] = str(tmp_path / "tumornet.pt")
     if frozen := "feature_cache" in config:  # The presets are gated, so an open encoder of the same kind stands in.
-        changes["backbone"] = "facebook/dinov2-small"
+        changes |= {"backbone": "facebook/dinov2-small", "given_features": None}  # That id would need a manifest.
     parser = ConfigParser(config)
     parser.update(changes)
     tiles, part = torch.randint(256, (2, 3, config["tile_px"], config["tile_px"])).byte(), parser.get_parsed_content
@@ -117,3 +123,66 @@ def test_validation_is_never_in_float16(name):
     """The averaged Inception v3 overflows it in its first steps, and a short training would seem to have diverged."""
     config = yaml.safe_load(Path(config_files(name, [])[0]).read_bytes())
     assert config["validate"]["evaluator"]["amp"] is False
+
+
+def test_what_the_recipes_share_is_as_its_one_source_has_it():
+    stale_configs = runpy.run_path(str(shipped("bundles") / "shared/sync.py"))["stale_configs"]
+    assert not stale_configs(), "edit the template in bundles/shared, and run python bundles/shared/sync.py"
+
+
+def test_the_folder_of_shared_lines_is_no_bundle():
+    with pytest.raises(UserError, match="choose from bap1, braf, mil, nuclei, tumornet, or"):
+        config_files("shared", [])
+
+
+@pytest.mark.parametrize("overlays", [[], ["quick"], ["multi_gpu"]], ids=str)
+def test_mil_is_braf_with_the_overlays_foundation_and_ensemble(overlays):
+    mil = merged_config("mil", overlays, {})
+    braf = merged_config("braf", ["foundation", "ensemble", *overlays], {"recipe": "mil"})
+    assert used_by(mil) == used_by(braf)
+
+
+def test_mil_has_no_key_that_it_does_not_use():
+    config = merged_config("mil", [], {})
+    no_settings = {"bundle_root", "training", "run", "initial_network", "train", "validate"}
+    assert config.keys() - used_by(config).keys() == no_settings
+
+
+@pytest.mark.parametrize(
+    ("overlays", "expected"),
+    [
+        ([], ("mil", [])),
+        (["foundation", "ensemble", "quick"], ("mil", ["quick"])),
+        (["10x"], ("braf", ["foundation", "ensemble", "10x"])),
+    ],
+)
+def test_the_default_study_takes_the_overlays_that_it_took_as_braf(overlays, expected):
+    chosen = recipe_for("nras", None, None, overlays, {})
+    assert (chosen.bundle, chosen.overlays) == expected
+
+
+@pytest.mark.parametrize(("bundle", "overlays"), [("mil", []), ("bap1", ["foundation"])])
+@pytest.mark.parametrize(
+    ("manifest", "keys", "backbone", "region"),
+    [
+        ("bags/cohort.csv", {}, None, "tissue"),
+        ("bags/cohort.csv", {"backbone": "null"}, None, "tissue"),
+        ("bags/cohort.csv", {"backbone": "uni2"}, "uni2", "tissue"),
+        ("bags/cohort.csv", {"pretrained": "weights"}, "h-optimus-0", "tissue"),
+        ("slides/manifest.csv", {"head": "unet"}, "h-optimus-0", "tumor"),
+        ("slides/manifest.csv", {"tumornet": "runs/tumornet"}, "h-optimus-0", "tumor"),
+        ("slides/manifest.csv", {"region": "Tumour"}, "h-optimus-0", "tumor"),
+    ],
+)
+def test_the_manifest_decides_the_backbone_and_the_region(bundle, overlays, manifest, keys, backbone, region):
+    config = settings_of(bundle, overlays, {"manifest": STORED / manifest, **keys}).config
+    assert (config["backbone"], config["region"]) == (backbone, region)
+    assert (config["tiling"] is None, config["encoder"] is None) == (backbone is None, backbone is None)
+
+
+def test_monai_alone_reads_the_same_choices_from_mil():
+    parser = ConfigParser(recipe("mil") | {"manifest": str(STORED / "bags/cohort.csv"), "target": "nras"})
+    parser["classes"] = ["wildtype", "mutant"]
+    found = [parser.get_parsed_content(key) for key in ("backbone", "region", "tiling", "encoder")]
+    assert found == [None, "tissue", None, None]
+    assert parser.get_parsed_content("network_def").num_features == 8

@@ -1,3 +1,4 @@
+# >>> shared/inference.yaml.j2
 # Predict with a trained bap1 bundle. This writes the same files as `melapath predict`.
 #
 #   python -m monai.bundle run inference --config_file runs/bap1/configs/inference.yaml \
@@ -72,6 +73,7 @@ writers:
 - _target_: monai_apps.steps.WriteHeatMaps
 - _target_: monai_apps.steps.WriteGeoJSON
 - _target_: monai_apps.steps.WriteDicom
+# <<<
 
 # --- As trained. In a trained bundle, what follows is what its training used.
 
@@ -85,10 +87,17 @@ stain_normalization: false
 region: tumor
 tumor_cover: 0.9
 outputs: 2
-tiling: {_target_: monai_apps.steps.Tiling, tile_um: "@tile_um", tile_px: "@tile_px", max_background: "@max_background", min_focus: "@min_focus"}
+# >>> shared/tile_selection.yaml.j2
+tiling:
+  _target_: monai_apps.steps.Tiling
+  tile_um: "@tile_um"
+  tile_px: "@tile_px"
+  max_background: "@max_background"
+  min_focus: "@min_focus"
 tile_steps:
 - {_target_: monai_apps.steps.TumorRegion, cover: "@tumor_cover", finder: "@finder", _disabled_: $@region == 'tissue'}
 - {_target_: monai_apps.steps.NormalizeStain, _disabled_: $not @stain_normalization}
+# <<<
 tile_transform: null
 feature_kind: null
 network_def: {_target_: monai_apps.networks.TileClassifier, backbone: "@backbone", num_classes: "@outputs"}

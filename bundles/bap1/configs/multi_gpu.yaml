@@ -1,3 +1,4 @@
+# >>> shared/multi_gpu.yaml.j2
 # An overlay for torchrun. batch_size stays the batch of one optimiser step, and is shared among the ranks.
 initialize:
 - _target_: monai_apps.training.join_ranks
@@ -6,6 +7,7 @@ train#trainer#network:
   module: "@train#network"
 +validate#handlers:
 - _target_: monai_apps.training.ShareBatchNorm
+# <<<
 unet#trainer#network:
   _target_: torch.nn.parallel.DistributedDataParallel
   module: "@unet#network"

@@ -20,6 +20,7 @@ augmentation#transforms:
 - _target_: monai_apps.transforms.RandQuarterTurn
 - {_target_: monai_apps.transforms.RandStain, strength: "@stain_augmentation"}
 - {_target_: monai_apps.transforms.RandColorJitter, brightness: 0.15, saturation: 0.25, hue: "@hue", contrast: 0.2}
+# >>> shared/quick_optimizer.yaml.j2
 optimizer:
   _target_: torch.optim.AdamW
   params: $@network.parameters()
@@ -30,6 +31,7 @@ lr_scheduler:
   _target_: torch.optim.lr_scheduler.CosineAnnealingLR
   optimizer: "@optimizer"
   T_max: "@epochs"
+# <<<
 unet#optimizer:
   _target_: torch.optim.AdamW
   params: $@unet#network.parameters()

@@ -6,6 +6,7 @@
 #
 # Each key below is also an option: --epochs 10.
 
+# >>> shared/cohort_keys.yaml.j2
 manifest: null          # the cohort's table, one row a slide
 output_dir: null        # becomes the trained bundle
 target: bap1            # the label's column; any column will do
@@ -19,6 +20,7 @@ run_name: null          # in MLflow; by default the name of output_dir
 parent_run: null        # the id of an MLflow run to nest this one in
 keep_sites_apart: false # true draws the splits by site, so that the test sites are new to the model
 seed: 0
+# <<<
 
 backbone: resnet18.tv_in1k  # a timm name
 pretrained: true        # ImageNet; or false, or the path of weights
@@ -50,7 +52,9 @@ val_tiles_per_slide: null  # for choosing the epoch; the reported metrics take e
 cache_gb: 100.0         # decoded tiles on disk, in output_dir, while the run lasts
 
 # --- The workflow. Change any component here, or in an overlay. The driver takes the four parts below in turn.
+# In melapath's own source, the lines between >>> and <<< are copies; see bundles/shared/README.md.
 
+# >>> shared/start.yaml.j2
 recipe: bap1
 bundle_root: null
 study_splits: null  # melapath crossval sets this
@@ -58,27 +62,34 @@ device: {_target_: monai_apps.steps.default_device}
 amp: $torch.device(@device).type == 'cuda'
 training: [{_target_: monai_apps.training.start}]
 run: "%training"
+# <<<
 
+# >>> shared/prepare.yaml.j2
 # 1. Prepare: the splits, and each slide's tiles. `tiling` and `tile_steps` travel in the trained bundle.
 cohort:
   _target_: monai_apps.training.TrainingCohort
-  target: "@target"
   manifest: "@manifest"
-  classes: "@classes"
   dataset_dir: "@dataset_dir"
   seed: "@seed"
   keep_sites_apart: "@keep_sites_apart"
   study_splits: "@study_splits"
-  tumornet: "@tumornet"
   pretrained: "@pretrained"
   independent: "@independent"
-  folds: "@folds"
-  fold: "@fold"
   mpp: "@mpp"
   tumor_label: "@tumor_label"
+  target: "@target"
+  classes: "@classes"
+  tumornet: "@tumornet"
   region: "@region"
+  folds: "@folds"
+  fold: "@fold"
 finder: $@cohort.finder(@device)
-tiling: {_target_: monai_apps.steps.Tiling, tile_um: "@tile_um", tile_px: "@tile_px", max_background: "@max_background", min_focus: "@min_focus"}
+tiling:
+  _target_: monai_apps.steps.Tiling
+  tile_um: "@tile_um"
+  tile_px: "@tile_px"
+  max_background: "@max_background"
+  min_focus: "@min_focus"
 tile_steps:
 - {_target_: monai_apps.steps.TumorRegion, cover: "@tumor_cover", finder: "@finder", _disabled_: $@region == 'tissue'}
 - {_target_: monai_apps.steps.NormalizeStain, _disabled_: $not @stain_normalization}
@@ -89,6 +100,7 @@ tiles:
   tiling: "@tiling"
   tile_steps: "@tile_steps"
   cache: "@cache"
+# <<<
 
 # 2. Fit: both stages, for each fold. The networks, and all that `encoder` does to a tile, travel too.
 stages:
@@ -112,17 +124,6 @@ preprocessing:
   transforms:
   - _target_: monai_apps.transforms.ToUnitRange
   - {_target_: monai_apps.transforms.CenterCrop, share: "@crop"}
-encoder:
-  _target_: monai_apps.steps.TileEncoder
-  network: "@network"
-  tiling: "@tiling"
-  tile_transform: "@validate#dataset#transform"
-  preprocessing: "@preprocessing"
-  inferer: "@validate#inferer"
-  with_features: true
-  device: "@device"
-initial_network: {_target_: monai_apps.networks.load_pretrained, network: "@network_def", pretrained: "@pretrained", head_only: "@head_only"}
-network: $@initial_network.to(@device)
 augmentation:
   _target_: Compose
   transforms:
@@ -139,6 +140,19 @@ optimizer:
   momentum: 0.9
   weight_decay: "@weight_decay"
 lr_scheduler: {_target_: torch.optim.lr_scheduler.MultiStepLR, optimizer: "@optimizer", milestones: [10, 20], gamma: 0.2}
+
+# >>> shared/tile_engines.yaml.j2
+encoder:
+  _target_: monai_apps.steps.TileEncoder
+  network: "@network"
+  tiling: "@tiling"
+  tile_transform: "@validate#dataset#transform"
+  preprocessing: "@preprocessing"
+  inferer: "@validate#inferer"
+  with_features: true
+  device: "@device"
+initial_network: {_target_: monai_apps.networks.load_pretrained, network: "@network_def", pretrained: "@pretrained", head_only: "@head_only"}
+network: $@initial_network.to(@device)
 
 train:
   network: "@network"
@@ -197,7 +211,7 @@ validate:
   evaluator:
     _target_: SupervisedEvaluator
     device: "@device"
-    amp: false  # in its first steps, an averaged network's activations can overflow float16
+    amp: false
     val_data_loader: "@validate#dataloader"
     prepare_batch: {_target_: monai_apps.transforms.PrepareOnDevice, transform: "@preprocessing"}
     network: "@network"
@@ -205,6 +219,7 @@ validate:
     key_val_metric: "@validate#key_metric"
     val_handlers: "@validate#handlers"
     decollate: false
+# <<<
 
 # The second stage, on the features of the same fold's best tile network. A step is one slide.
 unet:
@@ -240,8 +255,10 @@ unet:
     train_handlers:
     - {_target_: ValidationHandler, validator: "@unet#evaluator", interval: 1}
 
+# >>> shared/finalize.yaml.j2
 # 3. Finalize: fit what the model needs to decline a slide, and write the trained bundle.
 familiarity: {_target_: monai_apps.training.fit_familiarity, tiles: "@tiles", stain_augmentation: "@stain_augmentation"}
 calibration: {_target_: monai_apps.training.fit_rule, _mode_: callable, error_rate: "@error_rate"}
 
 # 4. Evaluate: the trained bundle's own inference.yaml scores the held-out slides.
+# <<<

@@ -1,3 +1,4 @@
+# >>> shared/evaluate.yaml.j2
 # Predict a labelled manifest with a trained braf bundle, and write its metrics beside the results.
 #
 #   python -m monai.bundle run evaluate --config_file runs/braf/configs/evaluate.yaml \
@@ -15,3 +16,4 @@ independent: false      # true declares that patients with the names of the mode
 metrics: {_target_: monai_apps.steps.Metrics, evaluator: "@evaluator", independent: "@independent"}
 evaluate: [{_target_: monai_apps.steps.start, run: metrics, config: evaluate.yaml}]
 run: "%evaluate"
+# <<<

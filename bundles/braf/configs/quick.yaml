@@ -1,3 +1,4 @@
+# >>> shared/braf_paper_quick.yaml.j2
 # An overlay for a CPU: a pretrained ResNet-18 and a short schedule.
 backbone: resnet18.tv_in1k
 pretrained: true
@@ -28,3 +29,4 @@ lr_scheduler:
   _target_: torch.optim.lr_scheduler.CosineAnnealingLR
   optimizer: "@optimizer"
   T_max: "@epochs"
+# <<<

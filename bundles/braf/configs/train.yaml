@@ -6,6 +6,7 @@
 #
 # Each key below is also an option: --epochs 10.
 
+# >>> shared/cohort_keys.yaml.j2
 manifest: null          # the cohort's table, one row a slide
 output_dir: null        # becomes the trained bundle
 target: braf            # the label's column; any column will do
@@ -19,6 +20,7 @@ run_name: null          # in MLflow; by default the name of output_dir
 parent_run: null        # the id of an MLflow run to nest this one in
 keep_sites_apart: false # true draws the splits by site, so that the test sites are new to the model
 seed: 0
+# <<<
 
 backbone: inception_v3  # a timm name
 pretrained: false       # true for ImageNet, or the path of weights or of a trained bundle
@@ -54,7 +56,9 @@ val_tiles_per_slide: null  # for choosing the epoch; the reported metrics take e
 cache_gb: 100.0         # decoded tiles on disk, in output_dir, while the run lasts
 
 # --- The workflow. Change any component here, or in an overlay. The driver takes the four parts below in turn.
+# In melapath's own source, the lines between >>> and <<< are copies; see bundles/shared/README.md.
 
+# >>> shared/start.yaml.j2
 recipe: braf
 bundle_root: null
 study_splits: null  # melapath crossval sets this
@@ -62,29 +66,36 @@ device: {_target_: monai_apps.steps.default_device}
 amp: $torch.device(@device).type == 'cuda'
 training: [{_target_: monai_apps.training.start}]
 run: "%training"
+# <<<
 
+# >>> shared/prepare.yaml.j2
 # 1. Prepare: the splits, and each slide's tiles. `tiling` and `tile_steps` travel in the trained bundle.
 cohort:
   _target_: monai_apps.training.TrainingCohort
-  target: "@target"
   manifest: "@manifest"
-  classes: "@classes"
   dataset_dir: "@dataset_dir"
   seed: "@seed"
   keep_sites_apart: "@keep_sites_apart"
   study_splits: "@study_splits"
-  tumornet: "@tumornet"
   pretrained: "@pretrained"
   independent: "@independent"
   mpp: "@mpp"
   tumor_label: "@tumor_label"
+  target: "@target"
+  classes: "@classes"
+  tumornet: "@tumornet"
   region: "@region"
   folds: "@folds"
   fold: "@fold"
   use_outlines: "@use_outlines"
   train_share: "@train_share"
 finder: $@cohort.finder(@device)
-tiling: {_target_: monai_apps.steps.Tiling, tile_um: "@tile_um", tile_px: "@tile_px", max_background: "@max_background", min_focus: "@min_focus"}
+tiling:
+  _target_: monai_apps.steps.Tiling
+  tile_um: "@tile_um"
+  tile_px: "@tile_px"
+  max_background: "@max_background"
+  min_focus: "@min_focus"
 tile_steps:
 - {_target_: monai_apps.steps.TumorRegion, cover: "@tumor_cover", finder: "@finder", _disabled_: $@region == 'tissue'}
 - {_target_: monai_apps.steps.NormalizeStain, _disabled_: $not @stain_normalization}
@@ -96,8 +107,11 @@ tiles:
   tile_steps: "@tile_steps"
   one_slide_per_patient: "@one_slide_per_patient"
   cache: "@cache"
+# <<<
 
 # 2. Fit: one stage. The networks, and all that `encoder` does to a tile, travel too.
+outputs: $len(@classes) if @classes else 2
+# >>> shared/braf_paper.yaml.j2
 stages:
 - _target_: monai_apps.training.Stage
   network: "@network"
@@ -106,7 +120,6 @@ stages:
   evaluator: "@validate#evaluator"
   patience: "@patience"
   saved: {lr_scheduler: "@lr_scheduler"}
-outputs: $len(@classes) if @classes else 2
 network_def:
   _target_: monai_apps.networks.TileClassifier
   backbone: "@backbone"
@@ -118,16 +131,6 @@ preprocessing:
   _target_: Compose
   transforms:
   - _target_: monai_apps.transforms.ToUnitRange
-encoder:
-  _target_: monai_apps.steps.TileEncoder
-  network: "@network"
-  tiling: "@tiling"
-  tile_transform: "@validate#dataset#transform"
-  preprocessing: "@preprocessing"
-  inferer: "@validate#inferer"
-  device: "@device"
-initial_network: {_target_: monai_apps.networks.load_pretrained, network: "@network_def", pretrained: "@pretrained", head_only: "@head_only"}
-network: $@initial_network.to(@device)
 augmentation:
   _target_: Compose
   transforms:
@@ -146,6 +149,19 @@ optimizer:
   eps: 1.0
 lr_scheduler: {_target_: torch.optim.lr_scheduler.StepLR, optimizer: "@optimizer", step_size: 15, gamma: 0.16}
 average: {_target_: monai_apps.training.WeightAverage, network: "@network", decay: "@average_decay"}
+# <<<
+
+# >>> shared/tile_engines.yaml.j2
+encoder:
+  _target_: monai_apps.steps.TileEncoder
+  network: "@network"
+  tiling: "@tiling"
+  tile_transform: "@validate#dataset#transform"
+  preprocessing: "@preprocessing"
+  inferer: "@validate#inferer"
+  device: "@device"
+initial_network: {_target_: monai_apps.networks.load_pretrained, network: "@network_def", pretrained: "@pretrained", head_only: "@head_only"}
+network: $@initial_network.to(@device)
 
 train:
   network: "@network"
@@ -213,9 +229,12 @@ validate:
     key_val_metric: "@validate#key_metric"
     val_handlers: "@validate#handlers"
     decollate: false
+# <<<
 
+# >>> shared/finalize.yaml.j2
 # 3. Finalize: fit what the model needs to decline a slide, and write the trained bundle.
 familiarity: {_target_: monai_apps.training.fit_familiarity, tiles: "@tiles", stain_augmentation: "@stain_augmentation"}
 calibration: {_target_: monai_apps.training.fit_rule, _mode_: callable, error_rate: "@error_rate"}
 
 # 4. Evaluate: the trained bundle's own inference.yaml scores the held-out slides.
+# <<<

@@ -4,6 +4,7 @@ tile_px: 224
 epochs: 50
 batch_size: 32
 learning_rate: $0.001 if @pretrained else 0.1
+# >>> shared/pathcnn.yaml.j2
 weight_decay: 0
 label_smoothing: 0
 average_decay: 0
@@ -21,3 +22,4 @@ optimizer:
   lr: "@learning_rate"
   weight_decay: "@weight_decay"
 lr_scheduler: {_target_: torch.optim.lr_scheduler.ConstantLR, optimizer: "@optimizer", factor: 1}
+# <<<

@@ -1,3 +1,4 @@
+# >>> shared/inference.yaml.j2
 # Predict with a trained tumornet bundle. This writes the same files as `melapath predict`.
 #
 #   python -m monai.bundle run inference --config_file runs/tumornet/configs/inference.yaml \
@@ -61,6 +62,7 @@ writers:
 - _target_: monai_apps.steps.WriteHeatMaps
 - _target_: monai_apps.steps.WriteGeoJSON
 - _target_: monai_apps.steps.WriteDicom
+# <<<
 
 # --- As trained. In a trained bundle, what follows is what its training used.
 
@@ -71,9 +73,16 @@ max_background: 0.5
 min_focus: 0.2
 stain_normalization: false
 outputs: 2
-tiling: {_target_: monai_apps.steps.Tiling, tile_um: "@tile_um", tile_px: "@tile_px", max_background: "@max_background", min_focus: "@min_focus"}
+# >>> shared/tile_selection.yaml.j2
+tiling:
+  _target_: monai_apps.steps.Tiling
+  tile_um: "@tile_um"
+  tile_px: "@tile_px"
+  max_background: "@max_background"
+  min_focus: "@min_focus"
 tile_steps:
 - {_target_: monai_apps.steps.NormalizeStain, _disabled_: $not @stain_normalization}
+# <<<
 tile_transform: null
 network_def:
   _target_: monai_apps.networks.TileClassifier
