@@ -281,9 +281,10 @@ def test_levels_that_disagree_fail_the_slide(tmp_path, name):
 def test_real_tissue_passes_the_check_however_its_levels_were_made(reference, tmp_path):
     pixels = tifffile.imread(reference / "slides/CMU-1-Small-Region.svs")
     coarse = {"tile": (256, 256), "compression": "jpeg", "compressionargs": {"level": 30}, "subfiletype": 1}
+    full = (pixels, pyramid(pixels)[0][1] | {"compression": None})  # Deflating it six times is slow.
     for times in (2, 4, 16):
         for level in (pixels[::times, ::times], shrunk(pixels, times)):
-            path = write_images(tmp_path / "a.ome.tif", pyramid(pixels)[0], (level, coarse))
+            path = write_images(tmp_path / "a.ome.tif", full, (level, coarse))
             assert len(cells_of(open_slide(path))) > 20
 
 
