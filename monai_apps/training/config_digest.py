@@ -18,7 +18,7 @@ from monai_apps.base.digests import WHOLE_BYTES, digest, file_digest, sampled_di
 from monai_apps.bundle.config import REFERENCE, Config, is_incidental, texts_in
 from monai_apps.bundle.loading import Parts
 from monai_apps.bundle.trained import METADATA, read_config, read_trained
-from monai_apps.networks.presets import PRESETS
+from monai_apps.networks.presets import find_preset
 from monai_apps.tracking.registry import model_folder
 from monai_apps.training.used_keys import used_by
 from monai_apps.training.user_code import user_modules
@@ -95,8 +95,9 @@ def model_digest(key: str, name: str) -> str | None:
     path = model_folder(name)
     if (path / "config.json").is_file():
         encoder = folder_digest(path, whole_file_digest)
-        preset = path.name.casefold()  # A folder that has a preset's name is loaded with that preset's settings.
-        return digest(encoder, preset) if key == "backbone" and preset in PRESETS else encoder
+        if key == "backbone" and find_preset(name):  # Such a folder is loaded with that preset's settings.
+            return digest(encoder, path.name.casefold())
+        return encoder
     if key == "backbone":
         return None
     if (path / METADATA).is_file():
