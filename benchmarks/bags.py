@@ -12,7 +12,8 @@ import pandas as pd
 from common import Out, new_app, print_table, reference
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.cohort.site_splits import deal_sites
-from monai_apps.evaluation.metrics import describe_auc, overall, read_metrics
+from monai_apps.evaluation.metrics import overall, read_metrics
+from monai_apps.tasks.judge import describe_figure
 
 app = new_app()
 SEEDS = (0, 1, 2)
@@ -51,7 +52,7 @@ def study(table: pd.DataFrame, out: Path, target: str, *options: object) -> dict
     seconds = melapath("crossval", saved(table, out.with_suffix(".csv")), "--target", target, "--out", out, *options)
     row = next(overall(read_metrics(out / "metrics.csv")).query("variant == '' and level == 'patient'").itertuples())
     figures = {"study": out.name, "patients": row.n, "no call": row.no_call, "auc": row.auc}
-    figures |= {"interval": describe_auc(row), "indeterminate": row.indeterminate, "wrong": row.wrong_calls}
+    figures |= {"interval": describe_figure(row, "auc"), "indeterminate": row.indeterminate, "wrong": row.wrong_calls}
     counts = pd.read_csv(out / "confusion.csv")
     wrong = counts.assign(wrong=(counts.patients - counts.indeterminate) * (counts.label != counts.call))
     by_class = wrong.groupby("label", sort=False)[["wrong", "patients"]].sum()

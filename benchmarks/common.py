@@ -34,8 +34,8 @@ def print_table(rows: list[dict[str, Any]] | pd.DataFrame) -> None:
 
 def peak_gb() -> float:
     """This process, and the most that each of its living helpers has held."""
-    from monai_apps.slides.isolation import idle
+    from monai_apps.slides.isolation import idle_helpers
 
-    statuses = [Path(f"/proc/{helper.process.pid}/status").read_text() for helper in idle]
+    statuses = [Path(f"/proc/{helper.process.pid}/status").read_text() for helper in idle_helpers]
     helpers = sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses)
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + helpers) * 1024 / 1e9

@@ -14,7 +14,7 @@ from scipy.special import expit
 from common import Out, new_app, print_table, reference
 from monai_apps.base.parallel import cores, map_ahead
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.networks.folding import fold_batch_norm
 from monai_apps.runtime.devices import default_device
 from monai_apps.runtime.encoder import TileEncoder
@@ -97,7 +97,7 @@ def accuracy(out: Out, backbone: str = "inception_v3") -> None:
     root = untrained_bundle("tumornet", out / "probe", probe=True, backbone=backbone)
     plain = load_model(root, "cpu", plain=True).encoder
     fast = load_model(root).encoder
-    print(f"{fast.path}; the check at loading gave {fast.self_check.shift:.4f}")
+    print(f"{fast.engine}; the check at loading gave {fast.self_check.shift:.4f}")
     rows = []
     for tissue in range(1, 7):
         slide = write_mosaic(out / f"{tissue}.svs", tissue)

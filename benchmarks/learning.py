@@ -13,8 +13,9 @@ from monai_apps.bundle.loading import load_model
 from monai_apps.bundle.overlays import config_files
 from monai_apps.cohort.inputs import gather_entries
 from monai_apps.demo.cohort import generate_cohort
-from monai_apps.evaluation.metrics import describe_auc, describe_gaps, read_metrics
+from monai_apps.evaluation.metrics import read_metrics
 from monai_apps.pipeline.batch import predict
+from monai_apps.tasks.judge import describe_figure, describe_gaps
 
 app = new_app()
 
@@ -23,7 +24,7 @@ def show(folder: Path, level: str, variant: str = "") -> None:
     metrics = read_metrics(folder / "eval/metrics.csv")
     wanted = (metrics.split == "test") & (metrics.site == "") & (metrics.level == level) & (metrics.variant == variant)
     row = next(metrics[wanted].itertuples())
-    print(f"{folder.name} {variant}: test AUC {describe_auc(row)}, {row.n} {level}s; {describe_gaps(row)}")
+    print(f"{folder.name} {variant}: test AUC {describe_figure(row, 'auc')}, {row.n} {level}s; {describe_gaps(row)}")
 
 
 @app.command()

@@ -12,12 +12,13 @@ from PIL import Image
 
 from common import Out, new_app, peak_gb, print_table, reference
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import SlideEntry, read_manifest
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.manifest import read_manifest
 from monai_apps.cohort.splits import with_splits
 from monai_apps.demo.cohort import write_slide
 from monai_apps.evaluation.review import Questions
-from monai_apps.nuclei.objects import Paper
-from monai_apps.nuclei.pathomics import Pathomics
+from monai_apps.nuclei.command import NucleiCommand
+from monai_apps.nuclei.segmenter import PaperSegmenter
 from monai_apps.pipeline.batch import predict
 from monai_apps.study.crossval import Study
 from monai_apps.study.plan import Plan, Recipe, recipe_for
@@ -113,7 +114,7 @@ def nuclei(out: Out) -> None:
     rows, patch = [], skin()
     for shape in ((1, 1), (2, 2)):
         slide, start = write_large_slide(out / "large.svs", patch, np.ones(shape, bool), 0.5), time.perf_counter()
-        Pathomics(out / "results", None, Paper()).run([SlideEntry(slide=slide, slide_id="large")], [])
+        NucleiCommand(out / "results", None, PaperSegmenter()).run([SlideEntry(slide=slide, slide_id="large")], [])
         rows.append(pd.read_csv(Path(out) / "results/slides.csv")[["tiles", "nuclei"]].iloc[0].to_dict() | state(start))
     print_table(rows)
 

@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw
 
 from common import Out, new_app, print_table, quick
-from monai_apps.bundle.config import recipe
+from monai_apps.bundle.config import read_recipe
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import SlideEntry, read_manifest
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.manifest import read_manifest
 from monai_apps.stats.auc import auc
-from monai_apps.tiling.grid import at, boxes_of, cover_of_boxes
+from monai_apps.tiling.grid import boxes_of, cover_of_boxes, values_at
 from monai_apps.tiling.stain import PIGMENT
 from monai_apps.transforms.augment import PerTile
 from safeguards import Change, changed
@@ -79,7 +80,7 @@ def main(cohort: Path, out: Out, seeds: int = 6, strengths: str = "0,2", split: 
     """TumorNet on real tissue whose tumour has been darkened: what it chooses, and whether a call may rest on that."""
     entries, rows = [entry for entry in read_manifest(cohort) if entry.split == split], []
     for seed, strength in itertools.product(range(seeds), map(float, strengths.split(","))):
-        steps = recipe("tumornet", "quick.yaml")["augmentation#transforms"]
+        steps = read_recipe("tumornet", "quick.yaml")["augmentation#transforms"]
         steps.insert(-1, {"_target_": "melanin.RandMelanin", "strength": strength})
         settings = {"tile_um": 74.25, "tile_px": 64, "augmentation#transforms": steps, "seed": seed}
         model = load_model(quick("tumornet", cohort, out / f"{strength}-{seed}", **settings))
@@ -88,7 +89,7 @@ def main(cohort: Path, out: Out, seeds: int = 6, strengths: str = "0,2", split: 
             survey = replace(dark, annotation=None).survey()
             tumor, tiles = model.find(survey), model.predict(dark, survey).tiles
             truth = cover_of_boxes(entry.survey().tumor, boxes_of(tiles)) >= 0.5
-            chosen = at(tumor.mask, tiles[["col", "row"]].to_numpy())
+            chosen = values_at(tumor.mask, tiles[["col", "row"]].to_numpy())
             verdict = "no call" if tumor.objection else "remark" if tumor.remark else "silent"
             found = {"tumour found": chosen[truth].mean(), "other taken": chosen[~truth].mean()}
             found["auc"] = auc(truth.astype(int), tiles.probability.to_numpy())

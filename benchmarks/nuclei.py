@@ -11,20 +11,21 @@ import torch
 from PIL import Image
 
 from common import Out, new_app, print_table, reference
-from monai_apps.bundle.config import shipped
+from monai_apps.bundle.config import shipped_folder
 from monai_apps.bundle.loading import load_segmenter
 from monai_apps.bundle.sharing import copy_shareable
 from monai_apps.bundle.trained import segmenter_folder
-from monai_apps.cohort.manifest import SlideEntry, read_manifest
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.manifest import read_manifest
 from monai_apps.cohort.splits import shuffled
+from monai_apps.nuclei.cellprofiler import MPP
 from monai_apps.nuclei.figures import draw_outlines
 from monai_apps.nuclei.labelled_pictures import LabelledPicture, read_labelled_pictures
-from monai_apps.nuclei.matching import match, pooled
+from monai_apps.nuclei.matching import count_matches, detection_metrics
+from monai_apps.nuclei.measurement import measure_tile
 from monai_apps.nuclei.object_files import TilePlace
-from monai_apps.nuclei.objects import Paper, Segmenter, Window
-from monai_apps.nuclei.segment import MPP
+from monai_apps.nuclei.segmenter import PaperSegmenter, Segmenter, Window
 from monai_apps.nuclei.shapes import Shapes
-from monai_apps.nuclei.slide import measure_tile
 from monai_apps.slides.reader import open_slide
 from monai_apps.slides.slide import Slide
 
@@ -58,8 +59,8 @@ def manifest(out: Out) -> None:
 def ship(trained: Path) -> None:
     """Put a trained bundle in the shipped one's place. Its licence and its credit stay."""
     for folder in ("configs", "models"):
-        shutil.rmtree(shipped("models") / "nuclei" / folder, ignore_errors=True)
-    copy_shareable(trained, shipped("models") / "nuclei")
+        shutil.rmtree(shipped_folder("models") / "nuclei" / folder, ignore_errors=True)
+    copy_shareable(trained, shipped_folder("models") / "nuclei")
 
 
 def consep_entries() -> list[SlideEntry]:
@@ -72,13 +73,13 @@ def consep_entries() -> list[SlideEntry]:
 def score_segmenter(segmenter: Segmenter, pictures: list[LabelledPicture]) -> dict[str, float]:
     counts = []
     for picture in pictures:
-        objects = segmenter.finder(Window.of(picture.pixels, whole_only=False))()
-        counts.append({"patient": picture.entry.patient} | match(picture.labels, objects.labels["nuclei"]))
-    return pooled(pd.DataFrame(counts))
+        objects = segmenter.finder(Window.from_pixels(picture.pixels, whole_only=False))()
+        counts.append({"patient": picture.entry.patient} | count_matches(picture.labels, objects.labels["nuclei"]))
+    return detection_metrics(pd.DataFrame(counts))
 
 
 def cpu_seconds_per_tile(segmenter: Segmenter, slides: list[Slide]) -> float:
-    windows = [Window.around(slide, TIMED_BOX, segmenter.margin) for slide in slides] * TIMED_REPEATS
+    windows = [Window.read(slide, TIMED_BOX, segmenter.margin) for slide in slides] * TIMED_REPEATS
     start = time.process_time()
     for window in windows:
         place = TilePlace(
@@ -98,7 +99,7 @@ def test(out: Out, segmenter: str = "", split: str = "test") -> None:
     """Print object F1 on MoNuSeg's held-out patients and on CoNSeP, and the CPU time of a tile with its margin."""
     manifest(out)
     torch.set_num_threads(1)
-    segmenters = {"network": load_segmenter(segmenter_folder(segmenter), "cpu"), "paper": Paper()}
+    segmenters = {"network": load_segmenter(segmenter_folder(segmenter), "cpu"), "paper": PaperSegmenter()}
     monuseg = [entry for entry in read_manifest(out / "monuseg.csv") if entry.split == split]
     cohorts = {f"MoNuSeg {split}": monuseg}
     if split == "test":
@@ -119,9 +120,9 @@ def melanoma(out: Out, segmenter: str = "") -> None:
     """Draw the one real melanoma with the nuclei of the paper's recipe, and beside it with the network's."""
     slide = open_slide(reference("slides/puma_melanoma_094.png"), 0.23)
     whole_picture = np.array([0, 0, *slide.size], float)
-    window = replace(Window.around(slide, whole_picture, margin=0), whole_only=False)
+    window = replace(Window.read(slide, whole_picture, margin=0), whole_only=False)
     panels = []
-    for candidate in (Paper(), load_segmenter(segmenter_folder(segmenter))):
+    for candidate in (PaperSegmenter(), load_segmenter(segmenter_folder(segmenter))):
         objects = candidate.finder(window)()
         labels = objects.labels["nuclei"]
         lymphocyte_like = objects.lymphocyte_like(Shapes(labels).features(MPP))

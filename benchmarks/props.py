@@ -13,7 +13,7 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 
 from common import reference
-from monai_apps.bundle.config import recipe, trained_config
+from monai_apps.bundle.config import read_recipe, trained_config
 from monai_apps.bundle.loading import Parts, load_model
 from monai_apps.bundle.saving import write_configs, write_metadata
 from monai_apps.bundle.trained import Trained
@@ -22,7 +22,7 @@ from monai_apps.networks.export import members_of
 from monai_apps.networks.familiarity import Familiarity, appearance_of
 from monai_apps.networks.pretrained import save_tensors
 from monai_apps.stats.calibration import Calibration
-from monai_apps.tasks.task import BUILT_IN
+from monai_apps.tasks.catalog import BUILT_IN
 from monai_apps.tiling.quality import background_fraction
 
 TILE = 240
@@ -97,7 +97,7 @@ def fit_probe(network: TileClassifier) -> None:
 
 def untrained_bundle(model: str, root: Path, probe: bool = False, **settings: Any) -> Path:
     """The paper's network and tiles; for BAP1, one fold."""
-    source, folds, target = recipe(model, "inference.yaml") | settings, [0] * (model == "bap1"), BUILT_IN[model]
+    source, folds, target = read_recipe(model, "inference.yaml") | settings, [0] * (model == "bap1"), BUILT_IN[model]
     names = ("tiling", "tile_steps", "tile_transform", "network_def", "head_def", "preprocessing", "inferer")
     used = {name: source[name] for name in (*names, "feature_kind") if name in source}
     config = trained_config(model, source, used, len(folds))
@@ -123,7 +123,7 @@ def untrained_bundle(model: str, root: Path, probe: bool = False, **settings: An
         tile_um=tiling.tile_um,
         tile_px=tiling.tile_px,
         threshold=0.5,
-        calibration=None if target.outlined else Calibration(),
+        calibration=None if target.finds_tumor else Calibration(),
         folds=folds,
         has_tumornet=False,
         synthetic=True,

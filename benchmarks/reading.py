@@ -91,7 +91,7 @@ def tiles(slide: Path) -> None:
     """From opening a slide to the list of its checked tiles."""
     start = time.perf_counter()
     survey = Survey(open_slide(slide))
-    count = len(list_tiles(survey, TileReader.of(survey, Tiling())))
+    count = len(list_tiles(survey, TileReader.for_survey(survey, Tiling())))
     row = {"px": survey.slide.width, "reader": survey.slide.decoder, "tiles": count}
     print_table([row | {"seconds": time.perf_counter() - start, "peak GB": peak_gb()}])
 

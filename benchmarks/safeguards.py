@@ -12,7 +12,8 @@ from scipy.special import expit
 
 from common import Out, new_app, print_table, quick, reference
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import SlideEntry, read_manifest
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.manifest import read_manifest
 from monai_apps.demo.cohort import generate_cohort, write_slide
 from monai_apps.evaluation.site_check import check_sites
 from monai_apps.pipeline.model import SlideModel
@@ -94,8 +95,8 @@ def stain(
 
 
 def outcome(entry: SlideEntry, model: SlideModel) -> str:
-    answer = model.predict(entry)
-    return "call" if answer.status == "ok" else answer.reason.partition(":")[0]
+    answer = model.predict(entry).answer
+    return "call" if answer.is_ok else answer.reason.partition(":")[0]
 
 
 @app.command()

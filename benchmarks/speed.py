@@ -30,13 +30,13 @@ from common import Out, new_app, peak_gb, print_table, reference
 from monai_apps.base.parallel import cores, map_ahead
 from monai_apps.bundle.loading import load_model
 from monai_apps.bundle.overlays import config_files
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.demo.cohort import write_outline
 from monai_apps.networks.foundation import load_encoder
-from monai_apps.nuclei.objects import Paper
-from monai_apps.nuclei.segment import KINDS, MPP, Segmentation
+from monai_apps.nuclei.cellprofiler import KINDS, MPP, Segmentation
+from monai_apps.nuclei.measurement import TILING, measure_slide
+from monai_apps.nuclei.segmenter import PaperSegmenter
 from monai_apps.nuclei.shapes import Shapes
-from monai_apps.nuclei.slide import TILING, measure_slide
 from monai_apps.pipeline.batch import predict
 from monai_apps.pipeline.model import SlideModel
 from monai_apps.runtime import engines as paths
@@ -153,7 +153,7 @@ def openslide_tile_by_tile(entry: SlideEntry, tiles: pd.DataFrame) -> float:
 
 def prediction(name: str, entry: SlideEntry, out: Path) -> dict[str, float]:
     root = untrained_bundle(name, out / name, probe=name == "tumornet")
-    print((model := load_model(root)).encoder.path)
+    print((model := load_model(root)).encoder.engine)
     return (
         pd.DataFrame(prediction_once(name, entry, model, out) for _ in range(1 if GPU else ROUNDS)).median().to_dict()
     )
@@ -203,7 +203,7 @@ def features(entry: SlideEntry, out: Path) -> dict[str, float]:
     """The encoder of `melapath features`, from the slide to its bag, against transformers' model in a plain loop."""
     tiling, plain = Tiling(112, 224), AutoModel.from_pretrained(DINO).to(DEVICE).eval()
     encoder = TileEncoder(load_encoder(DINO, 224), tiling, DEVICE, ToUnitRange())
-    print(encoder.path)
+    print(encoder.engine)
     slide, corners = (
         openslide.OpenSlide(entry.slide),
         [(x, y) for y in range(0, 2688, 224) for x in range(0, 3584, 224)],
@@ -294,7 +294,9 @@ def pathomics(entry: SlideEntry, out: Path) -> dict[str, float]:
     reader = TileReader(survey.slide, TILING)
     cells = survey.tissue_cells(reader.grid)[: 80 * cores()]
     return figures | {
-        "nuclei and cells, slide to files": rate(lambda: len(measure_slide(reader, cells, None, Paper(), out)[1]))
+        "nuclei and cells, slide to files": rate(
+            lambda: len(measure_slide(reader, cells, None, PaperSegmenter(), out)[1])
+        )
     }
 
 

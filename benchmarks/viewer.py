@@ -25,7 +25,7 @@ MPP, PATCHES, FILLED, SIDE = 0.25, 27, 16, 3840
 def write(out: Out) -> None:
     """A 40x slide with 15 mm square of skin in its middle, scored by a tiny network. And the same with no pyramid."""
     from monai_apps.bundle.loading import load_model
-    from monai_apps.cohort.manifest import SlideEntry
+    from monai_apps.cohort.entry import SlideEntry
     from monai_apps.pipeline.batch import predict
     from props import tissue_patch, untrained_bundle, write_large_slide
 

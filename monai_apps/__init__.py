@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from monai_apps.base.errors import UserError
 
 if TYPE_CHECKING:
-    from monai_apps.pipeline.api import Model, Name
+    from monai_apps.pipeline.api import AnyPath, Model
 
 __all__ = ["UserError", "load"]
 
@@ -16,8 +16,8 @@ if Path("/sys/kernel/mm/transparent_hugepage").exists():
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
-def load(model: "Name", *more: "Name", device: str | None = None) -> "Model":
-    """A trained bundle's folder, or models:/NAME@ALIAS. Several predict together, as in `melapath predict`."""
+def load(model: "AnyPath", *more: "AnyPath", device: str | None = None) -> "Model":
+    """Load a trained bundle from its folder, or from models:/NAME@ALIAS. Several predict together."""
     from monai_apps.pipeline.api import Model  # torch takes seconds, and most commands need none.
 
     return Model([model, *more], device)

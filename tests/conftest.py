@@ -64,9 +64,6 @@ def pytest_collection_modifyitems(items):
         return (2,)
 
     items.sort(key=turn)
-    for item in items:
-        if item.name == "test_what_is_passed_over_is_in_the_row_and_the_pictures":
-            item.fixturenames.append("full_pictures")
 
 
 def pytest_collection_finish():

@@ -36,7 +36,7 @@ def sampled_digest(path: Path) -> str:
     return hashed.hexdigest()[:DIGEST_LENGTH]
 
 
-def stamp(path: Path) -> tuple[str, int, int] | None:
+def file_stamp(path: Path) -> tuple[str, int, int] | None:
     """Return a file's path, size and time of change, which tell its versions apart unread. A missing file has none."""
     try:
         status = path.stat()

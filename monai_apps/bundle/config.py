@@ -72,7 +72,7 @@ def is_incidental(key: str) -> bool:
     return KEY_KINDS.get(key) in (KeyKind.PATH, KeyKind.RUN_NAME, KeyKind.MACHINE)
 
 
-def shipped(folder: str) -> Path:
+def shipped_folder(folder: str) -> Path:
     """Return `bundles`, `models` or `mlflow`, which lies inside the package in a wheel and beside it in a checkout."""
     package = Path(__file__).parents[1]
     if (package / folder).is_dir():
@@ -82,10 +82,10 @@ def shipped(folder: str) -> Path:
 
 def recipe_file(bundle: str, name: str) -> Path:
     """Return the path of a config of a shipped, untrained bundle."""
-    return shipped("bundles") / bundle / "configs" / name
+    return shipped_folder("bundles") / bundle / "configs" / name
 
 
-def recipe(bundle: str, name: str = "train.yaml") -> Config:
+def read_recipe(bundle: str, name: str = "train.yaml") -> Config:
     """Read a config of a shipped, untrained bundle."""
     return yaml.safe_load(recipe_file(bundle, name).read_bytes())
 
@@ -108,18 +108,18 @@ def as_yaml(config: Config) -> str:
     return yaml.dump(copy_config(config), Dumper=ConfigDumper, sort_keys=False, allow_unicode=True, width=120)
 
 
-def mapped(config: Any, change: Callable[[Any], Any]) -> Any:
+def map_values(config: Any, change: Callable[[Any], Any]) -> Any:
     """Return a copy of a config, with `change` applied to each value that is no list or dictionary."""
     if isinstance(config, dict):
-        return {key: mapped(value, change) for key, value in config.items()}
+        return {key: map_values(value, change) for key, value in config.items()}
     if isinstance(config, list | tuple):
-        return [mapped(value, change) for value in config]
+        return [map_values(value, change) for value in config]
     return change(config)
 
 
 def copy_config(config: Config) -> Config:
     """Return a copy of a config's lists and dictionaries, around the same objects."""
-    return mapped(config, lambda value: value)
+    return map_values(config, lambda value: value)
 
 
 def texts_in(config: Any) -> Iterator[str]:
@@ -165,7 +165,7 @@ def needed_by(config: Config, roots: Iterable[str], given: Collection[str] = ())
         key = "_".join(split_id(config_id))
         if key not in needed and key not in given and top_level_key(config_id) in config:
             needed[key] = None  # MONAI refuses a circle of references; it must not hang this.
-            needed[key] = mapped(value_at(config, config_id), follow_references)
+            needed[key] = map_values(value_at(config, config_id), follow_references)
         return key
 
     def follow_references(value: Any) -> Any:

@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from monai_apps.bundle.config import Config, recipe, trained_config
-from monai_apps.tasks.task import BUILT_IN, CALL_THRESHOLD
+from monai_apps.bundle.config import Config, read_recipe, trained_config
+from monai_apps.stats.calibration import CALL_THRESHOLD
+from monai_apps.tasks.catalog import BUILT_IN
 
 CAUTION = "this older model may favour whichever class was commoner in training; train it again, into a new folder"
 NOW_IN_THE_CONFIG = ("max_background", "min_focus", "stain_normalization", "tumor_cover")
@@ -16,7 +17,7 @@ IDS_FROM_TODAY = ("tiling", "tile_steps", "tile_transform", "feature_kind")
 IDS_FROM_THE_OLD_CONFIG = ("network_def", "head_def", "preprocessing", "inferer")
 
 
-def section(old_section: dict[str, Any]) -> dict[str, Any]:
+def convert_section(old_section: dict[str, Any]) -> dict[str, Any]:
     """Convert the `melapath` section of the metadata."""
     converted = {key: value for key, value in old_section.items() if key not in NOW_IN_THE_CONFIG}
     if old_section["calibration"]:  # Its biomarkers were calibrated to call at 0.5.
@@ -27,10 +28,10 @@ def section(old_section: dict[str, Any]) -> dict[str, Any]:
     return converted
 
 
-def config(old_config: Config, old_section: dict[str, Any]) -> Config:
+def convert_config(old_config: Config, old_section: dict[str, Any]) -> Config:
     """Convert inference.yaml, by putting today's steps around its networks and its preprocessing."""
     bundle = old_section["model"]
-    todays_config = recipe(bundle, "inference.yaml")
+    todays_config = read_recipe(bundle, "inference.yaml")
     stain_step = todays_config["tile_steps"][-1]
     stain_step["whole_slide"] = True  # That release estimated the stain on all tissue.
     parts: Config = {name: todays_config[name] for name in IDS_FROM_TODAY if name in todays_config}
@@ -46,7 +47,7 @@ def fold_files(root: Path, name: str, folds: list[int]) -> list[Path]:
     return [file for file in files if file.is_file()]
 
 
-def summary(old_summary: dict[str, Any]) -> dict[str, Any]:
+def convert_summary(old_summary: dict[str, Any]) -> dict[str, Any]:
     """Convert summary.json, which held each AUC's interval, and the step where training was cut, only as text."""
     results = []
     for result in old_summary["results"]:

@@ -38,7 +38,7 @@ class Request:
     """The options on MONAI's command line, as they were typed. It is empty if there is no such command line."""
 
     @classmethod
-    def of_monai(cls, config_name: str) -> Self:
+    def from_running_workflow(cls, config_name: str) -> Self:
         """Return the request of the MONAI workflow that is running the caller.
 
         With --help, print the first section of the file `config_name` instead, and exit.

@@ -22,7 +22,7 @@ from monai_apps.base.digests import digest, file_digest
 from monai_apps.base.errors import UserError, causes, one_line, unwrapped
 from monai_apps.base.progress import doing
 from monai_apps.bundle import format1
-from monai_apps.bundle.config import Config, mapped, needed_by, texts_in
+from monai_apps.bundle.config import Config, map_values, needed_by, texts_in
 from monai_apps.bundle.trained import (
     AS_TRAINED,
     INFERENCE_CONFIG,
@@ -34,9 +34,9 @@ from monai_apps.bundle.trained import (
     refuse_segmenter,
 )
 from monai_apps.cohort.seen import Seen
-from monai_apps.networks.export import joined_weights
+from monai_apps.networks.export import ensemble_weights
 from monai_apps.networks.pretrained import Weights, read_weights
-from monai_apps.runtime.devices import usable
+from monai_apps.runtime.devices import usable_device
 
 LIBRARIES = ("monai_apps", "monai", "torch", "torchvision", "timm")
 """A step from any other package is the user's own code."""
@@ -50,7 +50,7 @@ class Parts:
     """The components of a config, by their ids. Each is built once, when it is first asked for."""
 
     def __init__(self, config: Config) -> None:
-        self.parser = ConfigParser(mapped(config, lambda leaf: leaf))  # A copy, since MONAI changes it in place.
+        self.parser = ConfigParser(map_values(config, lambda leaf: leaf))  # A copy, since MONAI changes it in place.
 
     def __getitem__(self, name: str) -> Any:
         with unwrapped():
@@ -82,7 +82,7 @@ class Bundle:
         if self.trained.format_version == 1:
             fold_files = format1.fold_files(self.root, name, self.trained.folds)
             if fold_files:
-                return joined_weights([read_weights(file) for file in fold_files])
+                return ensemble_weights([read_weights(file) for file in fold_files])
         return read_weights(self.root / f"models/{name}.pt")
 
     def load(self, network: nn.Module | None, name: str) -> nn.Module | None:
@@ -105,7 +105,7 @@ class Bundle:
 
     def seen(self, feeding: Sequence["Bundle"] = ()) -> Seen:
         """Return whom this bundle was fitted on, together with the bundles that feed it."""
-        return Seen.by([self.root, *(bundle.root for bundle in feeding)])
+        return Seen.read([self.root, *(bundle.root for bundle in feeding)])
 
 
 @dataclass(kw_only=True)
@@ -156,7 +156,7 @@ def load_slide_model(root: Path, device: torch.device | str | None, trained: Tra
     with doing(f"Loading {root}"):
         config = read_config(root, trained) | ids
         if device:
-            config["device"] = usable(device)
+            config["device"] = usable_device(device)
         return build(root, trained, config)["slide_model"]
 
 

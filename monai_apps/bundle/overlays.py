@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from monai_apps.base.errors import UserError
-from monai_apps.bundle.config import REFERENCE, Config, is_text, shipped, texts_in, top_level_key
+from monai_apps.bundle.config import REFERENCE, Config, is_text, shipped_folder, texts_in, top_level_key
 
 MONAI_KEYS = ("bundle_root", "imports", "initialize", "finalize")
 """MONAI gives these a meaning, though nothing refers to them."""
@@ -20,7 +20,7 @@ def config_files(bundle: str, overlays: Sequence[str]) -> list[str]:
     `bundle` is the name of a shipped recipe, or a folder. An overlay is the name of one of that bundle's, or the
     path of a YAML file.
     """
-    recipes = {file.parents[1].name: file.parents[1] for file in shipped("bundles").glob("*/configs/train.yaml")}
+    recipes = {file.parents[1].name: file.parents[1] for file in shipped_folder("bundles").glob("*/configs/train.yaml")}
     folder = recipes.get(bundle, Path(bundle)) / "configs"
     if not (folder / "train.yaml").is_file():
         raise UserError(f"no bundle '{bundle}'", f"choose from {', '.join(sorted(recipes))}, or give a bundle's folder")

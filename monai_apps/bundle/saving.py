@@ -33,7 +33,7 @@ from monai_apps.bundle.trained import (
     read_trained,
 )
 from monai_apps.cohort.seen import SCANS_FILE
-from monai_apps.networks import AttentionPool, FrozenEncoder
+from monai_apps.networks import FrozenEncoder
 from monai_apps.networks.pretrained import save_tensors
 from monai_apps.output.files import copy_file, write_text
 from monai_apps.output.ownership import claim
@@ -91,7 +91,7 @@ def write_metadata(root: Path, trained: Trained, model: "SlideModel", backbone: 
     metadata = json.loads(recipe_file(trained.recipe, "metadata.json").read_bytes())
     fill_data_format(metadata["network_data_format"], trained, model)
 
-    purpose = f"{task.title} ({', '.join(task.classes)}) in H&E slides"
+    purpose = f"{task.title} ({', '.join(task.output_names)}) in H&E slides"
     tile_size = f", on tiles of {trained.tile_um:g} µm" if model.encoder else ""
     stages = "; then ".join(describe_stages(trained, model, backbone))
     metadata |= {
@@ -110,8 +110,8 @@ def fill_data_format(data_format: dict[str, Any], trained: Trained, model: "Slid
     """Change the recipe's `network_data_format` into that of the network in models/model.pt."""
     image = data_format["inputs"]["image"]
     output = data_format["outputs"]["pred"]
-    classes = trained.task.classes
-    output |= {"num_channels": len(classes), "channel_def": dict(enumerate(classes))}
+    names = trained.task.output_names
+    output |= {"num_channels": len(names), "channel_def": dict(enumerate(names))}
     if model.encoder:
         image["spatial_shape"] = list(model.encoder.example.shape[2:])
 
@@ -133,7 +133,7 @@ def describe_stages(trained: Trained, model: "SlideModel", backbone: str) -> lis
     else:
         stages = [Path(backbone).name]
     if model.scorer.heads:
-        stages.append("an attention head" if isinstance(model.scorer.heads[0], AttentionPool) else "a U-Net")
+        stages.append(str(model.scorer.heads[0].description))
     if trained.fusion:
         stages.append("a fusion with clinical data")
     return stages
@@ -160,7 +160,7 @@ def copy_parts(model: "SlideModel", to: Path) -> Trained:
     if trained.has_tumornet:
         copy_bundle(root / TUMORNET_FOLDER, to / TUMORNET_FOLDER)
     write_configs(to, trained.recipe, read_config(root, trained))
-    fusion = trained.fusion.sealed() if trained.fusion else None
+    fusion = trained.fusion.with_hashed_categories() if trained.fusion else None
     return replace(trained, format_version=FORMAT_VERSION, fusion=fusion)
 
 

@@ -22,10 +22,10 @@ def shareable_files(root: Path) -> Iterator[tuple[str, Path | str]]:
         if file.name == "train.yaml":
             config = yaml.safe_load(file.read_bytes())
             yield name, as_yaml(without_paths(config))
-        elif name == METADATA and fusion and fusion.sealed() != fusion:
+        elif name == METADATA and fusion and fusion.with_hashed_categories() != fusion:
             # Format 1 holds the values of a fusion's categories as plain text.
             metadata = json.loads(file.read_bytes())
-            metadata["melapath"]["fusion"]["categories"] = fusion.sealed().categories
+            metadata["melapath"]["fusion"]["categories"] = fusion.with_hashed_categories().categories
             yield name, json.dumps(metadata, indent=2) + "\n"
         elif file.is_file() and "__pycache__" not in file.parts:
             yield name, file

@@ -9,21 +9,16 @@ from typing import Any, Self
 import yaml
 
 from monai_apps.base.digests import digest, file_digest
-from monai_apps.base.errors import UserError, one_line, remarks
+from monai_apps.base.errors import Problem, UserError, as_problems, one_line
 from monai_apps.bundle import format1
-from monai_apps.bundle.config import NUCLEI, Config, shipped
-from monai_apps.bundle.stored_rules import (
-    calibration_from_stored,
-    calibration_to_stored,
-    fusion_from_stored,
-    fusion_to_stored,
-)
-from monai_apps.evaluation.chance import chance_caution
-from monai_apps.results.prediction import SYNTHETIC_NOTE
+from monai_apps.bundle.config import NUCLEI, Config, shipped_folder
+from monai_apps.evaluation.chance import chance_doubts
+from monai_apps.results.conversion import convert_summary
 from monai_apps.slides.formats.decoders import ICC_POLICY
-from monai_apps.stats.class_calibration import Rule
 from monai_apps.stats.fusion import Fusion
-from monai_apps.tasks.task import Task, task_named
+from monai_apps.tasks.answer import SYNTHETIC_NOTE
+from monai_apps.tasks.catalog import task_from_stored
+from monai_apps.tasks.task import Rule, Task
 from monai_apps.tracking.registry import model_folder
 
 FORMAT_VERSION = 2
@@ -57,6 +52,9 @@ class Trained:
     model: str
     """The name of what it predicts, such as `nras`."""
     classes: list[str]
+    """What each of the network's outputs stands for."""
+    stored_task: dict[str, Any] | None = None
+    """The task's own stored form. A task of classes has none, since `model` and `classes` say it all."""
     tile_um: float | None
     """None for a model on imported features that do not state their tiles' size."""
     tile_px: int | None
@@ -85,12 +83,12 @@ class Trained:
             recipe=section["recipe"],
             model=section["model"],
             classes=section["classes"],
+            stored_task=section.get("task"),
             tile_um=section["tile_um"],
             tile_px=section["tile_px"],
             icc_profile=section.get("icc_profile", ICC_POLICY),
             threshold=section["threshold"],
-            calibration=calibration_from_stored(section["calibration"]) if section["calibration"] else None,
-            fusion=fusion_from_stored(section["fusion"]) if section["fusion"] else None,
+            fusion=Fusion.from_stored(section["fusion"]) if section["fusion"] else None,
             folds=section["folds"],
             has_tumornet=section["has_tumornet"],
             synthetic=section["synthetic"],
@@ -101,6 +99,8 @@ class Trained:
             mlflow_run=section["mlflow_run"],
             formerly=section.get("formerly", {}),
         )
+        if section["calibration"]:
+            trained = replace(trained, calibration=trained.task.rule_from_stored(section["calibration"]))
         if unknown := section.keys() - trained.to_stored().keys():
             raise KeyError(*unknown)
         return trained
@@ -111,7 +111,7 @@ class Trained:
         A model's version is the digest of this. Write a new key only for the models that need it, or every stored
         model will change its version.
         """
-        return {
+        section = {
             "format_version": self.format_version,
             "recipe": self.recipe,
             "model": self.model,
@@ -120,8 +120,8 @@ class Trained:
             "tile_px": self.tile_px,
             "icc_profile": self.icc_profile,
             "threshold": self.threshold,
-            "calibration": calibration_to_stored(self.calibration) if self.calibration else None,
-            "fusion": fusion_to_stored(self.fusion) if self.fusion else None,
+            "calibration": self.task.rule_to_stored(self.calibration) if self.calibration else None,
+            "fusion": self.fusion.to_stored() if self.fusion else None,
             "folds": self.folds,
             "has_tumornet": self.has_tumornet,
             "synthetic": self.synthetic,
@@ -132,10 +132,17 @@ class Trained:
             "mlflow_run": self.mlflow_run,
             "formerly": self.formerly,
         }
+        if self.stored_task:
+            section["task"] = self.stored_task
+        return section
+
+    def with_rule(self, rule: Rule) -> Self:
+        """Return a copy with another calibration. Its threshold, if it has one, also stands alone in the metadata."""
+        return replace(self, calibration=rule, threshold=getattr(rule, "threshold", None))
 
     @property
     def task(self) -> Task:
-        return task_named(self.model, self.classes)
+        return task_from_stored(self.stored_task or {"model": self.model, "classes": self.classes})
 
     @property
     def note(self) -> str:
@@ -185,7 +192,7 @@ def read_trained(root: Path) -> Trained:
             cause = f"of format {version}, and this melapath reads up to {FORMAT_VERSION}"
             raise UserError(cause, "upgrade melapath", root)
         if version == 1:
-            return Trained.from_stored(format1.section(section)).known_as(digest(section))
+            return Trained.from_stored(format1.convert_section(section)).known_as(digest(section))
         return Trained.from_stored(section)
     except (FileNotFoundError, NotADirectoryError) as error:
         raise UserError(f"not a trained bundle (no {METADATA})", GIVE_OUTPUT_DIR, root) from error
@@ -215,7 +222,7 @@ def read_config(root: Path, trained: Trained, name: str = INFERENCE_CONFIG) -> C
         raise UserError(f"cannot be read ({one_line(error)})", "correct it", path) from error
     if is_format1:
         section = json.loads((root / METADATA).read_bytes())["melapath"]
-        return format1.config(config, section)
+        return format1.convert_config(config, section)
     return config
 
 
@@ -225,15 +232,13 @@ def read_summary(root: Path) -> dict[str, Any]:
         return {}
     summary = json.loads((root / SUMMARY).read_bytes())
     if summary and read_trained(root).format_version == 1:
-        return format1.summary(summary)
-    return summary
+        summary = format1.convert_summary(summary)
+    return convert_summary(summary)
 
 
-def caution_of(trained: Trained, summary: dict[str, Any]) -> str:
-    """Return the caution that must stand beside each of a model's calls, if there is one."""
-    if trained.task.outlined:
-        return ""
-    return remarks(chance_caution(summary.get("results", [])), trained.caution)
+def doubts_about(trained: Trained, summary: dict[str, Any]) -> tuple[Problem, ...]:
+    """Return the doubts that must stand beside each of a model's calls."""
+    return (*chance_doubts(trained.task, summary.get("results", [])), *as_problems([trained.caution]))
 
 
 def refuse_segmenter(root: Path, trained: Trained) -> None:
@@ -244,7 +249,7 @@ def refuse_segmenter(root: Path, trained: Trained) -> None:
 
 def segmenter_folder(model: str | None) -> Path:
     """Return the folder of the nuclei bundle that `model` names, or of the shipped one if it names none."""
-    root = model_folder(model) if model else shipped("models") / NUCLEI
+    root = model_folder(model) if model else shipped_folder("models") / NUCLEI
     recipe = read_trained(root).recipe
     if recipe != NUCLEI:
         raise UserError(f"a {recipe} bundle, which finds no nuclei", "give a trained nuclei bundle", root)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from monai_apps.base.errors import Status
 from monai_apps.cli.options import Inputs, Mpp, Out, TumorLabel
 
 
@@ -28,7 +29,8 @@ def manifest(
     from monai_apps.cohort.assemble import assemble
     from monai_apps.cohort.label_tables import read_labels
 
-    print(assemble(folder, read_labels(labels, label, rules or [], key), labels, out))
+    label_table = read_labels(labels, label, rules or [], key)
+    print(assemble(folder, label_table, labels, out))
 
 
 def tiles(
@@ -51,4 +53,5 @@ def tiles(
     table = check_cohort(entries, tiling, out, save)
     counts = ", ".join(f"{count} {status}" for status, count in table.status.value_counts().items())
     print(f"{counts or 'No slide'}; {table.tiles.sum()} tiles: {out / 'slides.csv'}")
-    raise typer.Exit(int((table.status != "failed").sum() < len(entries)))
+    checked_slides = (table.status != Status.FAILED).sum()
+    raise typer.Exit(0 if checked_slides >= len(entries) else 1)

@@ -26,8 +26,19 @@ def evaluate(
     """Judge predictions against a manifest's labels, with intervals that resample patients."""
     from monai_apps.study.evaluate import evaluate
 
-    folders, reading = trained_folders(model or []), {"mpp": mpp, "tumor_label": tumor_label}
-    print(evaluate(predictions, manifest, folders, out, independent, time, event, by or [], **reading))
+    summary = evaluate(
+        predictions,
+        manifest,
+        models=trained_folders(model or []),
+        out=out,
+        independent=independent,
+        time=time,
+        event=event,
+        by=by or [],
+        mpp=mpp,
+        tumor_label=tumor_label,
+    )
+    print(summary)
 
 
 def compare(

@@ -1,4 +1,4 @@
-"""Commands that show why."""
+"""The commands that show why a model gave its answer."""
 
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +14,7 @@ from monai_apps.cli.options import (
     Segmenter,
     TumorLabel,
     chosen_segmenter,
+    load_models,
     trained_folders,
 )
 
@@ -33,14 +34,14 @@ def explain(
     """Draw saliency maps, and measure how much of the attribution falls on nuclei."""
     from monai_apps.cohort.inputs import gather_entries
 
-    entries, folders = gather_entries(inputs, mpp=mpp, tumor_label=tumor_label, skip=out), trained_folders(model)
+    entries = gather_entries(inputs, mpp=mpp, tumor_label=tumor_label, skip=out)
+    models = load_models(trained_folders(model))
 
-    from monai_apps.bundle.loading import load_model
     from monai_apps.explain.saliency import Explainer
-    from monai_apps.pipeline.model import sharing_tumornet
+    from monai_apps.pipeline.tumor_finder import sharing_tumornet
 
-    models = sharing_tumornet([load_model(folder) for folder in folders])
-    raise typer.Exit(Explainer(models, chosen_segmenter(segmenter), out, tiles, steps, samples).run(entries))
+    explainer = Explainer(sharing_tumornet(models), chosen_segmenter(segmenter), out, tiles, steps, samples)
+    raise typer.Exit(explainer.run(entries))
 
 
 def nuclei(
@@ -62,21 +63,19 @@ def nuclei(
 ) -> None:
     """Segment and measure nuclei; for a labelled cohort, test the features and fit models on them."""
     from monai_apps.cohort.inputs import gather_entries
-    from monai_apps.nuclei.pathomics import Pathomics
+    from monai_apps.nuclei.command import NucleiCommand
 
-    own, others = (
-        gather_entries(paths, labelled=True, mpp=mpp, tumor_label=tumor_label, skip=out)
-        for paths in (inputs, [external] if external else [])
-    )
-    tumornet = None
-    for folder in trained_folders([model] if model else []):
-        from monai_apps.bundle.loading import load_model
+    entries = gather_entries(inputs, labelled=True, mpp=mpp, tumor_label=tumor_label, skip=out)
+    external_entries = []
+    if external:
+        external_entries = gather_entries([external], labelled=True, mpp=mpp, tumor_label=tumor_label, skip=out)
+    tumornet = load_models(trained_folders([model]))[0] if model else None
 
-        tumornet = load_model(folder)
-    imported = segmenter is None and otsu_factor is None and any(entry.nuclei for entry in (*own, *others))
-    raise typer.Exit(
-        Pathomics(out, tumornet, None if imported else chosen_segmenter(segmenter, otsu_factor)).run(own, others)
-    )
+    # The manifest's own nuclei are used, unless an option asks for a segmenter.
+    has_nuclei = any(entry.nuclei for entry in (*entries, *external_entries))
+    uses_given_nuclei = has_nuclei and segmenter is None and otsu_factor is None
+    chosen = None if uses_given_nuclei else chosen_segmenter(segmenter, otsu_factor)
+    raise typer.Exit(NucleiCommand(out, tumornet, chosen).run(entries, external_entries))
 
 
 def register(
@@ -89,9 +88,11 @@ def register(
     ihc_mpp: Annotated[float | None, typer.Option(help="The same, for the IHC slide.")] = None,
 ) -> None:
     """Carry outlines from an IHC section to the H&E slide, at any rotation, mirrored or not."""
-    from monai_apps.explain.registration import open_named, register_outlines
+    from monai_apps.explain.registration import open_slide_naming_errors, register_outlines
 
-    print(register_outlines(open_named(he, he_mpp, mpp), open_named(ihc, ihc_mpp, mpp), annotation, out))
+    he_slide = open_slide_naming_errors(he, he_mpp, mpp)
+    ihc_slide = open_slide_naming_errors(ihc, ihc_mpp, mpp)
+    print(register_outlines(he_slide, ihc_slide, annotation, out))
 
 
 def overlap(
@@ -106,12 +107,10 @@ def overlap(
     """Compare tile probabilities inside and outside the stained area, on every slide."""
     from monai_apps.cohort.manifest import read_manifest
 
-    entries, folders = read_manifest(manifest, labelled=False, mpp=mpp, tumor_label=tumor_label), trained_folders(model)
+    entries = read_manifest(manifest, labelled=False, mpp=mpp, tumor_label=tumor_label)
+    models = load_models(trained_folders(model))
 
-    from monai_apps.bundle.loading import load_model
     from monai_apps.explain.overlap import compare_cohort
-    from monai_apps.pipeline.model import sharing_tumornet
+    from monai_apps.pipeline.tumor_finder import sharing_tumornet
 
-    raise typer.Exit(
-        compare_cohort(entries, sharing_tumornet([load_model(folder) for folder in folders]), stain_label, out)
-    )
+    raise typer.Exit(compare_cohort(entries, sharing_tumornet(models), stain_label, out))

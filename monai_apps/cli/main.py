@@ -1,4 +1,7 @@
-"""Each command imports what it needs when it runs: torch alone takes seconds, and `--help` needs none of it."""
+"""The command `melapath`.
+
+Each subcommand imports what it needs when it runs, since torch alone takes seconds and `--help` needs none of it.
+"""
 
 import io
 import sys
@@ -8,19 +11,52 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
-from monai_apps.base.errors import UserError, explain
+from monai_apps.base.errors import UserError, user_error_in
 from monai_apps.base.progress import never_silent
 from monai_apps.cli import bundles, cohorts, evaluation, explanations, prediction, studies, training
 
+COMMANDS = (
+    training.demo,
+    cohorts.manifest,
+    cohorts.tiles,
+    training.train,
+    prediction.predict,
+    prediction.view,
+    studies.features,
+    studies.crossval,
+    studies.calibrate,
+    evaluation.evaluate,
+    training.experiment,
+    evaluation.compare,
+    training.fuse,
+    evaluation.ui,
+    explanations.explain,
+    explanations.nuclei,
+    explanations.register,
+    explanations.overlap,
+    bundles.upgrade,
+    bundles.publish,
+    bundles.package,
+    bundles.doctor,
+)
+"""In the order in which `--help` lists them."""
+
 
 class Command(TyperCommand):
+    """A command that points to `--set` when it is given a bundle's key as an option.
+
+    A bundle's messages name its keys as MONAI's command takes them, so users try that here too.
+    """
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """A bundle's messages name its keys as MONAI's command takes them, so users try that here too."""
-        options = {name for one in self.get_params(ctx) for name in (*one.opts, *one.secondary_opts)}
-        typed = (word.partition("=")[0] for word in args if word.startswith("--"))
-        name = next((name for name in typed if name not in ("--", *options)), None)
-        if name and "--set" in options:
-            raise UserError(f"no such option: {name}; see --help, or give a bundle's key as --set {name[2:]}=VALUE")
+        options = {"--"}
+        for parameter in self.get_params(ctx):
+            options.update(parameter.opts, parameter.secondary_opts)
+        typed = [word.partition("=")[0] for word in args if word.startswith("--")]
+        unknown = [name for name in typed if name not in options]
+        if unknown and "--set" in options:
+            key = unknown[0].removeprefix("--")
+            raise UserError(f"no such option: --{key}", f"see --help, or give a bundle's key as --set {key}=VALUE")
         return super().parse_args(ctx, args)
 
 
@@ -31,17 +67,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
-    *(training.demo, cohorts.manifest, cohorts.tiles, training.train, prediction.predict, prediction.view),
-    *(studies.features, studies.crossval, studies.calibrate),
-    *(evaluation.evaluate, training.experiment, evaluation.compare, training.fuse, evaluation.ui),
-    *(explanations.explain, explanations.nuclei, explanations.register, explanations.overlap),
-    *(bundles.upgrade, bundles.publish, bundles.package, bundles.doctor),
-):
-    app.command(cls=Command, short_help=command.__doc__)(command)  # Or the list of commands cuts each one short.
+for command in COMMANDS:
+    # Without `short_help`, the list of commands would cut each description short.
+    app.command(cls=Command, short_help=command.__doc__)(command)
 
 
 def main() -> None:
+    """Run the command. A user's mistake is printed as one line, and only a bug gives a traceback."""
     # `import monai` imports Holoscan where the deploy extra is installed; only the packaged app runs it.
     warnings.filterwarnings("ignore", "Current stack size")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -50,7 +82,8 @@ def main() -> None:
         with never_silent():
             app()
     except Exception as error:
-        if (explained := explain(error)) is None:
+        mistake = user_error_in(error)
+        if mistake is None:
             raise
-        print(explained[0], file=sys.stderr)
-        sys.exit(explained[1])
+        print(f"error: {mistake}", file=sys.stderr)
+        sys.exit(mistake.exit_status)

@@ -18,12 +18,14 @@ def usable_folder(out: Path) -> Path:
 
 
 def choose_device(context: typer.Context, device: str | None) -> str | None:
-    """Through the environment, where every bundle's `default_device` finds it."""
-    if device is not None:
-        if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
-            raise UserError(f"--device {device}: give cpu, cuda or cuda:N")
-        earlier, os.environ[DEVICE_SETTING] = os.environ.get(DEVICE_SETTING, ""), device
-        context.call_on_close(lambda: os.environ.update({DEVICE_SETTING: earlier}))
+    """Set the device in the environment, where every bundle's `default_device` finds it, until the command ends."""
+    if device is None:
+        return None
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+        raise UserError(f"--device {device}: give cpu, cuda or cuda:N")
+    earlier = os.environ.get(DEVICE_SETTING, "")
+    os.environ[DEVICE_SETTING] = device
+    context.call_on_close(lambda: os.environ.update({DEVICE_SETTING: earlier}))
     return device
 
 
@@ -56,7 +58,7 @@ Models = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=f"{M
 
 
 def trained_folders(models: list[str]) -> list[Path]:
-    """A wrong folder is refused here, before torch is imported."""
+    """Return the folder of each `--model`. A wrong one is refused here, before torch is imported."""
     from monai_apps.bundle.trained import read_trained, refuse_segmenter
     from monai_apps.tracking.registry import model_folder
 
@@ -66,15 +68,22 @@ def trained_folders(models: list[str]) -> list[Path]:
     return folders
 
 
+def load_models(folders: list[Path]) -> list[Any]:
+    """Load trained bundles. This imports torch, so a command checks all its other input first."""
+    from monai_apps.bundle.loading import load_model
+
+    return [load_model(folder) for folder in folders]
+
+
 def chosen_segmenter(name: str | None, otsu_factor: float | None = None) -> Any:
-    """An Otsu factor asks for the paper's recipe."""
+    """Return the segmenter that the options choose. An Otsu factor alone chooses the paper's recipe."""
     from monai_apps.bundle.trained import segmenter_folder
-    from monai_apps.nuclei.objects import PAPER, Paper
+    from monai_apps.nuclei.segmenter import PAPER, PaperSegmenter
 
     if name == PAPER or (name is None and otsu_factor):
-        return Paper(otsu_factor) if otsu_factor else Paper()
+        return PaperSegmenter(otsu_factor) if otsu_factor else PaperSegmenter()
     if otsu_factor:
-        raise UserError("--otsu-factor is for --segmenter paper; leave it out")
+        raise UserError("--otsu-factor is for --segmenter paper", "leave it out")
     folder = segmenter_folder(name)
 
     from monai_apps.bundle.loading import load_segmenter

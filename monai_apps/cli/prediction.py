@@ -1,21 +1,12 @@
 """The commands that score slides and show the results."""
 
-from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from monai_apps.base.errors import NoSlides, UserError
-from monai_apps.cli.options import (
-    Device,
-    Inputs,
-    Models,
-    Mpp,
-    Out,
-    TumorLabel,
-    trained_folders,
-)
+from monai_apps.cli.options import Device, Inputs, Models, Mpp, Out, TumorLabel, load_models, trained_folders
 
 
 def predict(
@@ -35,22 +26,23 @@ def predict(
     from monai_apps.cohort.inputs import gather_entries
 
     if settle is not None and not watch:
-        raise UserError("--settle is for --watch; add that, or leave it out")
-    entries, folders = [], trained_folders(model)
-    with suppress(NoSlides) if watch else nullcontext():
+        raise UserError("--settle is for --watch", "add that, or leave it out")
+    folders = trained_folders(model)
+    try:
         entries = gather_entries(inputs, mpp=mpp, tumor_label=tumor_label, skip=out, watched=watch)
+    except NoSlides:
+        if not watch:  # A watched folder may start empty.
+            raise
+    models = load_models(folders)
 
-    from monai_apps.bundle.loading import load_model
     from monai_apps.pipeline import batch
+    from monai_apps.pipeline.watch import Watcher
 
-    models = [load_model(folder) for folder in folders]
     if watch:
-        from monai_apps.pipeline.watch import Watcher
-
-        raise typer.Exit(
-            Watcher(batch.Batch(models), lambda: inputs, out, settle, mpp=mpp, tumor_label=tumor_label).run()
-        )
-    raise typer.Exit(batch.exit_status(batch.predict(entries, models, out)))
+        watcher = Watcher(batch.Batch(models), lambda: inputs, out, settle, mpp=mpp, tumor_label=tumor_label)
+        raise typer.Exit(watcher.run())
+    table = batch.predict(entries, models, out)
+    raise typer.Exit(batch.exit_status(table))
 
 
 def view(
@@ -75,11 +67,12 @@ def view(
     from monai_apps.base.parallel import stopped_by_signals
     from monai_apps.base.progress import doing, say
     from monai_apps.cohort.inputs import gather_entries
-    from monai_apps.viewer.batch import ViewedBatch
+    from monai_apps.viewer.results import ViewedResults
     from monai_apps.viewer.server import Viewer, listen
 
-    batch = ViewedBatch(results, gather_entries([slides], mpp=mpp, skip=results) if slides else [])
-    server = listen(Viewer(batch, trained_folders(model) if model else [], nuclei), port)
+    entries = gather_entries([slides], mpp=mpp, skip=results) if slides else []
+    viewer = Viewer(ViewedResults(results, entries), trained_folders(model) if model else [], nuclei)
+    server = listen(viewer, port)
     with stopped_by_signals(), doing():
         say(f"Open http://{server.host}:{server.port}/ in a browser. Ctrl+C stops it.")
         server.serve_forever()

@@ -88,7 +88,7 @@ def crossval(
         repeats=repeats,
         seed=seed,
     )
-    questions = Questions.read(plan.entries, time, event, by or [], makes_calls=not plan.task.outlined)
+    questions = Questions.read(plan.entries, [plan.task], time, event, by or [])
     raise typer.Exit(Study(plan, out, questions, label_source).run())
 
 

@@ -13,8 +13,9 @@ import numpy as np
 
 from monai_apps.base.digests import digest
 from monai_apps.base.errors import NoCall, NoSlides, SlideError
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.identity import MAX_ID_BYTES, UNSAFE_ID
 from monai_apps.cohort.inputs import TABLE_SUFFIXES, gather_entries
-from monai_apps.cohort.manifest import MAX_ID_BYTES, UNSAFE_ID, SlideEntry
 from monai_apps.slides.formats.decoders import CorruptPixels, Incomplete
 from monai_apps.slides.formats.dicom import is_dicom, series_of
 from monai_apps.slides.slide import Slide, files_of
@@ -53,7 +54,7 @@ class Arrival:
     entry: SlideEntry
     files: list[Path]
     states: list[FileState | None] | None = None
-    since: float = field(default_factory=time.monotonic)
+    quiet_since: float = field(default_factory=time.monotonic)
     """When the files last changed, by the monotonic clock."""
     unfinished: bool | None = None
     """Whether the files look unfinished. It is None until they have been examined in their present state."""
@@ -65,13 +66,13 @@ class Arrival:
         states = [file_state(file) for file in self.files]
         if states != self.states:
             self.states = states
-            self.since = time.monotonic()
+            self.quiet_since = time.monotonic()
             self.unfinished = None
             self.taken = False
 
     def is_ready(self, settle_seconds: float) -> bool:
         """Return whether the slide has settled and looks whole, or has been waited for long enough."""
-        quiet_seconds = time.monotonic() - self.since
+        quiet_seconds = time.monotonic() - self.quiet_since
         is_overdue = quiet_seconds > PATIENCE_SECONDS
         if not all(map(os.path.exists, self.files)):
             # A manifest's row is owed an answer, even if its file never comes.
@@ -123,13 +124,13 @@ class Arrivals:
         for arrival in self.known.values():
             arrival.look()
 
-    def whole(self, settle_seconds: float) -> list[tuple[Arrival, SlideEntry]]:
+    def ready(self, settle_seconds: float) -> list[tuple[Arrival, SlideEntry]]:
         """Return the arrivals that are ready and not yet taken, the longest waiting first.
 
         Each comes with its entry under the id that it is to be scored as.
         """
         ready = [key for key, arrival in self.known.items() if not arrival.taken and arrival.is_ready(settle_seconds)]
-        ready.sort(key=lambda key: self.known[key].since)
+        ready.sort(key=lambda key: self.known[key].quiet_since)
         return [(self.known[key], self.assign_id(key, self.known[key].entry)) for key in ready]
 
     def find_arrivals(self) -> dict[Key, Arrival]:

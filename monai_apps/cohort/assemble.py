@@ -11,13 +11,13 @@ import pandas as pd
 
 from monai_apps.base.errors import UserError, some
 from monai_apps.cohort.companions import is_named_as_picture, is_set_aside, pictures_of_scans, stain_words
+from monai_apps.cohort.identity import TCGA_PATIENT, patient_from_name
 from monai_apps.cohort.inputs import FEATURE_SUFFIXES, slides_in
 from monai_apps.cohort.label_tables import FILE_COLUMNS, Labels
-from monai_apps.cohort.manifest import TCGA_PATIENT, patient_from_name
 from monai_apps.cohort.slide_names import TCGA_SAMPLE, KeyIndex
 from monai_apps.output.files import write_csv
 from monai_apps.output.ownership import claim
-from monai_apps.tasks.task import BIOMARKERS
+from monai_apps.tasks.catalog import BIOMARKERS
 
 COHORT_FILE = "cohort.csv"
 UNMATCHED_FILE = "unmatched.csv"
@@ -77,7 +77,7 @@ def match_slides(folder: Path, labels: Labels, out: Path) -> Matching:
     used_rows: set[int] = set()
 
     def leave_out(file: Path, reason: str) -> None:
-        matching.unmatched.append(Unmatched("slide", relative(file, folder), reason))
+        matching.unmatched.append(Unmatched("slide", relative_path(file, folder), reason))
 
     for slide, match in matches.items():
         # A row of its own, with its whole name, makes a file a slide whatever that name is.
@@ -139,11 +139,15 @@ def manifest_row(slide: Path, slide_id: str, *, key: str, rows: pd.DataFrame, ou
     cells = {str(name): column.iloc[0] if column.nunique() == 1 else "" for name, column in rows.items()}
     for name in FILE_COLUMNS:
         if cells.get(name):
-            cells[name] = relative(Path(cells[name]), out)
+            cells[name] = relative_path(Path(cells[name]), out)
 
     barcode = patient_from_name(slide)
     file_column = "features" if slide.suffix.lower() in FEATURE_SUFFIXES else "slide"
-    row = {file_column: relative(slide, out), "slide_id": slide_id, "patient": barcode or cells.get("patient") or key}
+    row = {
+        file_column: relative_path(slide, out),
+        "slide_id": slide_id,
+        "patient": barcode or cells.get("patient") or key,
+    }
     for name in BIOMARKERS:
         if name in cells:
             row[name] = cells[name]
@@ -157,7 +161,7 @@ def manifest_row(slide: Path, slide_id: str, *, key: str, rows: pd.DataFrame, ou
     return row
 
 
-def relative(path: Path, start: Path) -> str:
+def relative_path(path: Path, start: Path) -> str:
     """Return the way from the folder `start` to `path`, with forward slashes. A file that is a link keeps its name."""
     return Path(os.path.relpath(path.parent.resolve() / path.name, start.resolve())).as_posix()
 

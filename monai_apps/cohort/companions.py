@@ -24,7 +24,7 @@ GAP_IN_STAIN = re.compile(r"(?<![a-z])(sox|hmb|melan|mart|ki|mib|pd|bap)[-_ ](?=
 HE = re.compile(r"(?<![a-z])(he|h&e|h_e|hne)(?![a-z])")
 
 
-def is_own_picture(file: Path) -> bool:
+def is_melapath_picture(file: Path) -> bool:
     """Return whether melapath drew this picture."""
     if file.suffix.lower() != ".png":
         return False

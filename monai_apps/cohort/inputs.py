@@ -8,19 +8,15 @@ from pathlib import Path
 
 from monai_apps.base.errors import NoSlides, Problem, UserError, listed, some
 from monai_apps.base.progress import say
-from monai_apps.cohort.companions import is_named_as_picture, is_own_picture, pictures_of_scans, stain_words
-from monai_apps.cohort.manifest import SlideEntry, default_id, identity_problems, patient_from_name, read_manifest
-from monai_apps.slides.formats.containers import UNREAD
+from monai_apps.cohort.companions import is_melapath_picture, is_named_as_picture, pictures_of_scans, stain_words
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.identity import default_id, identity_problems, patient_from_name
+from monai_apps.cohort.manifest import read_manifest
+from monai_apps.slides.formats.containers import SLIDE_SUFFIXES
 from monai_apps.slides.formats.dicom import is_dicom, is_dicom_image, series_in
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xlsm"}
 FEATURE_SUFFIXES = {".h5", ".hdf5", ".pt", ".pth", ".npy"}
-SLIDE_SUFFIXES = {
-    *(".svs", ".tif", ".tiff", ".ndpi", ".vms", ".vmu", ".scn", ".mrxs", ".svslide", ".bif", ".czi", ".avs"),
-    *(".qptiff", ".btf", ".tf2", ".tf8", ".dcm", ".png", ".jpg", ".jpeg"),
-    # These do not open, but a row that says so is better than a slide passed over in silence.
-    *UNREAD,
-}
 NAME_THE_FILE = "to score it, name the file itself, or list it in a manifest"
 
 
@@ -88,10 +84,7 @@ def entries_in_folder(folder: Path, skip: Path | None, watched: bool) -> list[Sl
 
     scans = sorted(slide_ids.keys() - pictures)
     problems = reasons_to_set_aside(scans, root)
-    return [
-        SlideEntry(slide=scan, slide_id=as_utf8(slide_ids[scan]), set_aside=str(problems.get(scan, "")))
-        for scan in scans
-    ]
+    return [SlideEntry(slide=scan, slide_id=as_utf8(slide_ids[scan]), set_aside=problems.get(scan)) for scan in scans]
 
 
 def reasons_to_set_aside(scans: list[Path], root: Path) -> dict[Path, Problem]:
@@ -138,7 +131,7 @@ def usable_files(root: Path, skip: Path | None) -> list[Path]:
             continue
         is_hidden = any(part.startswith(".") for part in file.relative_to(root).parts)
         is_skipped = skipped is not None and file.is_relative_to(skipped)
-        if not (is_hidden or is_skipped or is_own_picture(file)):
+        if not (is_hidden or is_skipped or is_melapath_picture(file)):
             files.append(file)
     return files
 

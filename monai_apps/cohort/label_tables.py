@@ -9,9 +9,10 @@ import pandas as pd
 from monai_apps.base.cells import MISSING, column_name
 from monai_apps.base.errors import UserError, some
 from monai_apps.cohort.columns import meant_by
-from monai_apps.cohort.manifest import FURTHER_FILES, KNOWN_COLUMNS, TCGA_PATIENT, locate
+from monai_apps.cohort.identity import TCGA_PATIENT
+from monai_apps.cohort.manifest import FURTHER_FILES, KNOWN_COLUMNS, locate
 from monai_apps.cohort.tables import NoHeader, read_table
-from monai_apps.tasks.task import BIOMARKERS, TAKEN_NAMES, name_for
+from monai_apps.tasks.catalog import BIOMARKERS, RESERVED_NAMES, name_for
 
 ANY_OTHER = "*"
 """In a rule of --map, it stands for every text that nothing else explains."""
@@ -72,7 +73,7 @@ def parse_label_option(label: str) -> dict[str, str]:
     """Return {biomarker: column} for --label BIOMARKER=COLUMN. The column's default is the biomarker's name."""
     biomarker, _, column = label.partition("=")
     name = name_for(biomarker).casefold()
-    if not name or name in TAKEN_NAMES:
+    if not name or name in RESERVED_NAMES:
         raise UserError(f"--label {label}: write BIOMARKER=COLUMN, such as braf=result")
     return {name: column_name(column or biomarker)}
 

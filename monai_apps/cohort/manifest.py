@@ -1,190 +1,33 @@
-"""The manifest: one row a slide."""
+"""The manifest: a table with one row for each slide."""
 
-import os
-import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from pathlib import Path
 
 from monai_apps.base.cells import as_number
-from monai_apps.base.digests import digest, stamp
-from monai_apps.base.errors import NoCall, NoSlides, SlideError, UserError, listed, some
+from monai_apps.base.errors import NoSlides, Problem, UserError, listed, some
 from monai_apps.base.progress import say
-from monai_apps.cohort.tables import MAX_ROWS, read_table
-from monai_apps.slides.formats.dicom import is_dicom
-from monai_apps.slides.reader import open_slide, scan_digest
-from monai_apps.slides.slide import file_stamps
-from monai_apps.tasks.task import BIOMARKERS, SPLIT, Task, column_of
-from monai_apps.tiling.survey import Survey
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.identity import default_id, identity_problems, name_key, patient_conflicts, patient_from_name
+from monai_apps.cohort.tables import read_table
+from monai_apps.tasks.catalog import BIOMARKERS, column_of
+from monai_apps.tasks.classes.spelling import read_class
+from monai_apps.tasks.task import Label, Task
 
-FURTHER_FILES = ("ihc_slide", "ihc_annotation", "nuclei")
 SOURCES = ("slide", "features")
+"""A row needs one of these."""
+FURTHER_FILES = ("ihc_slide", "ihc_annotation", "nuclei")
 KNOWN_COLUMNS = (
     *SOURCES,
-    "slide_id",
-    "patient",
-    "annotation",
-    "mpp",
-    "scene",
-    "split",
-    "site",
+    *("slide_id", "patient", "annotation", "mpp", "scene", "split", "site"),
     *BIOMARKERS,
     *FURTHER_FILES,
 )
-TCGA_PATIENT = re.compile(r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}(?![0-9A-Z])", re.IGNORECASE)
-# An id names a folder among the batch's own files.
-UNSAFE_ID = re.compile(r"^\.|[/\\\x00-\x1f]|\.(csv|html|json)$", re.IGNORECASE)
-MAX_ID_BYTES = 200
-BLANKS = ("", "na", "n/a", "nan")
-NPY_HEADER_BYTES = 128
-
-
-@dataclass(frozen=True, kw_only=True)
-class SlideEntry:
-    """One slide, with what is known about it."""
-
-    slide: Path
-    """With no slide, the file of its features."""
-    slide_id: str
-    features: Path | None = None
-    patient: str = ""
-    annotation: Path | None = None
-    tumor_label: str | None = None
-    mpp: float | None = None
-    """The manifest's, which overrides the file."""
-    fallback_mpp: float | None = None
-    """The command's, for a file with no usable scale."""
-    scene: int | None = None
-    """Which of a file's scenes, from 1."""
-    split: str = ""
-    site: str = ""
-    ihc_slide: Path | None = None
-    ihc_annotation: Path | None = None
-    nuclei: Path | None = None
-    labels: dict[str, str] = field(default_factory=dict)
-    covariates: dict[str, str] = field(default_factory=dict)
-    row: int | None = None
-    manifest: Path | None = field(default=None, compare=False)
-    set_aside: str = ""
-    """Why a file that was found in a folder is not scored."""
-
-    @property
-    def where(self) -> str:
-        return str(self.slide) if self.row is None else f"row {self.row}"
-
-    @property
-    def patient_or_slide(self) -> str:
-        """In statistics, a slide with no patient is a patient of its own."""
-        return self.patient or f"slide {self.slide_id}"
-
-    @property
-    def facts(self) -> dict[str, str]:
-        """The clinical columns, which a fused model may use."""
-        return self.covariates | {"site": self.site}
-
-    def has_label(self, task: Task) -> bool:
-        return self.annotation is not None if task.outlined else task.name in self.labels
-
-    def label(self, task: Task) -> int:
-        return task.classes.index(self.labels[task.name])
-
-    @property
-    def has_pixels(self) -> bool:
-        return self.slide != self.features
-
-    @property
-    def files(self) -> list[Path]:
-        return [file for file in dict.fromkeys([self.slide, self.features, self.annotation]) if file]
-
-    @property
-    def scan(self) -> str | None:
-        """The same for a copy of the slide under any name."""
-        scan = known_scan(self.slide, stamp(self.slide))
-        return digest(scan, self.scene) if scan and (self.scene or 1) > 1 else scan
-
-    @property
-    def scans(self) -> list[str]:
-        """That of the slide, and that of its features."""
-        both = [self.scan, self.features and known_scan(self.features, stamp(self.features))]
-        return [scan for scan in dict.fromkeys(both) if isinstance(scan, str)]
-
-    @property
-    def given_mpp(self) -> float | None:
-        """The scale that is used in place of the file's, if any is."""
-        if (
-            self.mpp is None
-            and self.fallback_mpp is not None
-            and not has_scale(self.slide, self.scene, stamp(self.slide))
-        ):
-            return self.fallback_mpp
-        return self.mpp
-
-    @property
-    def stain_in_annotation(self) -> bool:
-        return self.annotation is not None and self.annotation == self.ihc_annotation
-
-    def fingerprint(self) -> str:
-        """Changes with anything about this slide that could change its result."""
-        outline = self.annotation and stamp(self.annotation)
-        rare = filter(None, [self.features and stamp(self.features), self.scene, self.stain_in_annotation])
-        return digest(file_stamps(self.slide), outline, self.given_mpp, self.tumor_label, self.set_aside, *rare)
-
-    def survey(self) -> Survey:
-        if self.set_aside:
-            raise NoCall(self.set_aside)
-        if not self.has_pixels:
-            raise SlideError("only features are given, and this needs the slide itself; fill in the slide column")
-        slide = open_slide(self.slide, self.mpp, self.fallback_mpp, self.scene)
-        return Survey(slide, self.annotation, self.tumor_label, self.stain_in_annotation)
-
-
-@lru_cache(maxsize=MAX_ROWS)
-def known_scan(slide: Path, version: object) -> str | None:
-    """Two arrays with no rows are alike without being copies."""
-    scan = scan_digest(slide)
-    return None if scan and slide.suffix == ".npy" and slide.stat().st_size <= NPY_HEADER_BYTES else scan
-
-
-@lru_cache(maxsize=MAX_ROWS)
-def has_scale(slide: Path, scene: int | None, version: object) -> bool:
-    try:
-        return bool(open_slide(slide, scene=scene))
-    except SlideError:
-        return False
-
-
-def inputs_of(entries: Iterable[SlideEntry]) -> list[Path]:
-    """What a command on these slides must leave as it is. Results may lie beside a DICOM series, in its folder."""
-    named = (
-        file
-        for entry in entries
-        for file in (entry.manifest, *entry.files, *(getattr(entry, name) for name in FURTHER_FILES))
-    )
-    return [file for file in dict.fromkeys(named) if file and os.path.isfile(file)]  # noqa: PTH113 (never raises)
-
-
-def require_patients(entries: Sequence[SlideEntry]) -> None:
-    if nameless := [f"{entry.where}: no patient; fill in that column" for entry in entries if not entry.patient]:
-        raise UserError(f"{entries[0].manifest}: {listed(nameless)}")
-
-
-def name_key(name: str) -> str:
-    """The same for UM01, um01 and UM-01. 007 stays apart from 7, and 1-11 from 11-1."""
-    words = re.findall(r"\d+|[^\W\d_]+|[^\w\s.-]", unicodedata.normalize("NFKC", name).casefold())
-    return " ".join(words)
-
-
-def default_id(slide: Path) -> str:
-    """What follows the last dot of a DICOM file that is named by its UID is no suffix."""
-    return slide.name if slide.suffix[1:].isdigit() and is_dicom(slide) else slide.stem
-
-
-def patient_from_name(slide: Path) -> str:
-    barcode = TCGA_PATIENT.search(slide.name)
-    return barcode.group().upper() if barcode else ""
+SPLITS = ("train", "val", "calibration", "test")
+SPLIT_SPELLINGS = ("train(ing)?", "val(id(ation)?)?", "calibration", "test(ing)?")
+BLANK_NUMBERS = ("", "na", "n/a", "nan")
+BLANK_PATHS = ("", "NA", "N/A")
 
 
 def read_manifest(
@@ -195,127 +38,147 @@ def read_manifest(
     mpp: float | None = None,
     tumor_label: str | None = None,
 ) -> list[SlideEntry]:
-    """Read a manifest, or list all that is wrong with it.
+    """Return a manifest's slides, or raise a `UserError` that lists all that is wrong with it.
 
-    `mpp` serves slides with no usable scale. Without `labelled`, labels and splits are not read, so that they cannot
-    stand in the way of a prediction. `targets` are read as well as the built-in biomarkers.
+    The labels of `tasks` are read, and those of the built-in biomarkers. Without `labelled`, no label and no split
+    is read, so that none can stand in the way of a prediction. `mpp` serves the slides that have no usable scale.
     """
     unread = () if labelled else (*BIOMARKERS, "split")
     table = read_table(path, [], SOURCES, [column for column in KNOWN_COLUMNS if column not in unread])
-    if "site" in table:  # Or one hospital could be on both sides of a split by site.
+    if "site" in table:  # With two spellings, one hospital could be on both sides of a split by site.
         table["site"] = table.site.groupby(table.site.map(name_key)).transform("first")
-    wanted = (BIOMARKERS | {one.name: one for one in (*tasks, SPLIT) if not one.outlined}).values()
-    columns = {column: one for one in wanted if labelled and (column := column_of(one.name, list(table)))}
-    entries, problems = [], []
+    label_columns = find_label_columns(tasks, list(table)) if labelled else {}
+    split_column = column_of("split", list(table)) if labelled else None
+
+    entries = []
+    problems: list[Problem] = []
     for number, cells in table.to_dict("index").items():
-        entry, wrong = parse_row(number, cells, path.absolute().parent, columns)
-        problems += [f"row {number}: {problem}" for problem in wrong]
-        if cells.get("slide") or entry.features:
+        row = Row(number, cells, path.absolute().parent)
+        entry = row.entry(label_columns, split_column)
+        problems += row.problems
+        if row.names_a_slide:
             entries.append(replace(entry, fallback_mpp=mpp, tumor_label=tumor_label, manifest=path))
-    problems += identity_problems(entries) + patient_conflicts(entries)
+    problems += identity_problems(entries)
+    problems += patient_conflicts(entries)
     if problems:
-        raise UserError(f"{path}: {listed(problems)}")
+        raise UserError(listed(problems), path=path)
     if not entries:
-        raise NoSlides(f"{path}: no slides; add one row for each")
-    if labelled and 0 < len(nameless := [entry.where for entry in entries if not entry.patient]) < len(entries):
+        raise NoSlides("no slides", "add one row for each", path)
+
+    nameless = [entry.where for entry in entries if not entry.patient]
+    if labelled and 0 < len(nameless) < len(entries):
         say(f"{path}: no patient in {some(nameless)}, as where cells were merged; each is taken for one of its own")
     return entries
 
 
-def values_in(path: Path, name: str) -> str:
-    """What a column holds, in words, for a target whose classes are not given."""
+def find_label_columns(tasks: Iterable[Task], columns: Sequence[str]) -> dict[Task, list[str]]:
+    """Return the table's columns for each task that has them all. A task replaces a built-in one of its name."""
+    by_name: dict[str, Task] = {**BIOMARKERS, **{task.name: task for task in tasks}}
+    found = {}
+    for task in by_name.values():
+        matches = [column for name in task.label_columns if (column := column_of(name, columns))]
+        if matches and len(matches) == len(task.label_columns):
+            found[task] = matches
+    return found
+
+
+def describe_column(path: Path, name: str) -> str:
+    """Return the values that a column holds, with their counts, for a message."""
     table = read_table(path, [], SOURCES)
-    if (column := column_of(name, list(table))) is None:
-        raise UserError(f"{path}: no column '{name}'; choose the target from {some(list(table), 20)}")
+    column = column_of(name, list(table))
+    if column is None:
+        raise UserError(f"no column '{name}'", f"choose the target from {some(list(table), 20)}", path)
     counts = table[column][table[column] != ""].value_counts()
     return some([f"{value} ({count})" for value, count in counts.items()], 20) or "nothing"
 
 
-def parse_row(number: int, cells: dict[str, str], folder: Path, tasks: dict[str, Task]) -> tuple[SlideEntry, list[str]]:
-    def optional_file(column: str) -> Path | None:
-        return None if cells.get(column, "") in ("", "NA", "N/A") else locate(cells[column], folder)
-
-    features = optional_file("features")
-    slide = optional_file("slide") or features or locate(cells.get("slide", ""), folder)
-    problems = [] if cells.get("slide") or features else ["no slide is named; fill in the path or remove the row"]
-    parsed = {}
-    for column, task in tasks.items():
-        try:
-            if label := task.parse(cells[column]):
-                parsed[task.name] = label
-        except ValueError as error:
-            problems.append(str(error))
-    mpp = None if cells.get("mpp", "").casefold() in BLANKS else as_number(cells["mpp"])
-    if mpp is not None and not mpp > 0:
-        problems.append(f"mpp '{cells['mpp']}' is not a positive number; write µm per pixel, such as 0.25")
-    scene = None if cells.get("scene", "").casefold() in BLANKS else as_number(cells["scene"])
-    if scene is not None and not (scene >= 1 and scene.is_integer()):
-        problems.append(f"scene '{cells['scene']}' is not a whole number from 1; write which scene of the file to read")
-        scene = None
-    entry = SlideEntry(
-        slide=slide,
-        features=features,
-        slide_id=cells.get("slide_id") or default_id(slide),
-        # macOS spells an accented letter in two code points, which must not make a second patient.
-        patient=unicodedata.normalize("NFC", cells.get("patient") or patient_from_name(slide)),
-        annotation=optional_file("annotation"),
-        ihc_slide=optional_file("ihc_slide"),
-        ihc_annotation=optional_file("ihc_annotation"),
-        nuclei=optional_file("nuclei"),
-        mpp=mpp,
-        scene=int(scene) if scene else None,
-        split=parsed.pop("split", ""),
-        site=unicodedata.normalize("NFC", cells.get("site", "")),
-        labels=parsed,
-        covariates={column: cell for column, cell in cells.items() if column not in (*KNOWN_COLUMNS, *tasks)},
-        row=number,
-    )
-    return entry, problems
-
-
 def locate(cell: str, folder: Path) -> Path:
+    """Return the file that a cell names. Windows' backslashes and quotes are understood."""
     return folder / cell.strip('"').replace("\\", "/").replace("\0", "")
 
 
-def identity_problems(entries: Sequence[SlideEntry]) -> list[str]:
-    problems = []
-    # Ids that differ only in case would share a folder on Windows and macOS.
-    by_id: dict[str, SlideEntry] = {}
-    by_file: dict[tuple[Path, int], SlideEntry] = {}
-    by_patient: dict[str, SlideEntry] = {}
-    for entry in entries:
-        if (namesake := by_patient.setdefault(name_key(entry.patient), entry)).patient != entry.patient:
-            problems.append(
-                f"{entry.where}: the patient '{entry.patient}' is written '{namesake.patient}' in {namesake.where}; "
-                "spell one patient one way, and give two patients different names"
-            )
-        if not entry.slide_id or UNSAFE_ID.search(entry.slide_id) or len(entry.slide_id.encode()) > MAX_ID_BYTES:
-            problems.append(f"{entry.where}: the slide_id {entry.slide_id!r} cannot name a folder; give another")
-        first = by_id.setdefault(entry.slide_id.casefold(), entry)
-        twin = by_file.setdefault((entry.slide.resolve(), entry.scene or 1), entry)
-        if first is not entry:
-            problems.append(
-                f"{entry.where}: the slide_id '{entry.slide_id}' is also that of {first.where}; "
-                "give each slide its own in a manifest's slide_id column"
-            )
-        elif twin.patient != entry.patient:
-            problems.append(
-                f"{entry.where}: {entry.slide.name} is under patient '{entry.patient}' here and '{twin.patient}' "
-                f"in {twin.where}; correct one"
-            )
-    return problems
+@dataclass
+class Row:
+    """One row of a manifest, while it is read. What cannot be read is left empty, and noted in `problems`."""
 
+    number: int
+    cells: dict[str, str]
+    folder: Path
+    """Relative paths count from here."""
+    problems: list[Problem] = field(default_factory=list)
 
-def patient_conflicts(entries: Sequence[SlideEntry]) -> list[str]:
-    seen: dict[tuple[str, str], dict[str, SlideEntry]] = defaultdict(dict)
-    for entry in entries:
-        for column, value in (entry.labels | {"split": entry.split}).items():
-            if entry.patient and value:
-                seen[entry.patient, column].setdefault(value, entry)
-    return [
-        f"patient '{patient}' has {column} "
-        + " and ".join(f"'{value}' in {entry.where}" for value, entry in values.items())
-        + f"; a patient has one {column}"
-        for (patient, column), values in seen.items()
-        if len(values) > 1
-    ]
+    @property
+    def names_a_slide(self) -> bool:
+        return bool(self.cells.get("slide") or self.file("features"))
+
+    def entry(self, label_columns: dict[Task, list[str]], split_column: str | None) -> SlideEntry:
+        if not self.names_a_slide:
+            self.note("no slide is named", "fill in the path or remove the row")
+        features = self.file("features")
+        slide = self.file("slide") or features or locate(self.cells.get("slide", ""), self.folder)
+        read_columns = {*KNOWN_COLUMNS, split_column}.union(*label_columns.values())
+        return SlideEntry(
+            slide=slide,
+            features=features,
+            slide_id=self.cells.get("slide_id") or default_id(slide),
+            # macOS spells an accented letter in two code points, which must not make a second patient.
+            patient=unicodedata.normalize("NFC", self.cells.get("patient") or patient_from_name(slide)),
+            site=unicodedata.normalize("NFC", self.cells.get("site", "")),
+            annotation=self.file("annotation"),
+            ihc_slide=self.file("ihc_slide"),
+            ihc_annotation=self.file("ihc_annotation"),
+            nuclei=self.file("nuclei"),
+            labels=self.labels(label_columns),
+            split=self.split(split_column) if split_column else "",
+            mpp=self.mpp(),
+            scene=self.scene(),
+            covariates={column: cell for column, cell in self.cells.items() if column not in read_columns},
+            row=self.number,
+        )
+
+    def note(self, cause: str, remedy: str = "") -> None:
+        self.problems.append(Problem(cause, remedy, f"row {self.number}"))
+
+    def file(self, column: str) -> Path | None:
+        cell = self.cells.get(column, "")
+        return None if cell in BLANK_PATHS else locate(cell, self.folder)
+
+    def number_in(self, column: str) -> float | None:
+        """Return None for a blank cell, and NaN for one that holds no number."""
+        cell = self.cells.get(column, "")
+        return None if cell.casefold() in BLANK_NUMBERS else as_number(cell)
+
+    def labels(self, label_columns: dict[Task, list[str]]) -> dict[str, Label]:
+        labels = {}
+        for task, columns in label_columns.items():
+            try:
+                label = task.read_label([self.cells[column] for column in columns])
+            except ValueError as error:
+                self.note(str(error))
+                continue
+            if label is not None:
+                labels[task.name] = label
+        return labels
+
+    def split(self, column: str) -> str:
+        try:
+            return read_class(self.cells[column], "split", SPLITS, SPLIT_SPELLINGS) or ""
+        except ValueError as error:
+            self.note(str(error))
+            return ""
+
+    def mpp(self) -> float | None:
+        mpp = self.number_in("mpp")
+        if mpp is not None and not mpp > 0:
+            self.note(f"mpp '{self.cells['mpp']}' is not a positive number", "write µm per pixel, such as 0.25")
+        return mpp
+
+    def scene(self) -> int | None:
+        scene = self.number_in("scene")
+        if scene is None:
+            return None
+        if scene >= 1 and scene.is_integer():
+            return int(scene)
+        cause = f"scene '{self.cells['scene']}' is not a whole number from 1"
+        self.note(cause, "write which scene of the file to read")
+        return None

@@ -7,8 +7,9 @@ import pandas as pd
 
 from monai_apps.base.cells import MISSING, as_number, column_name
 from monai_apps.base.errors import Problem, UserError, listed, some
-from monai_apps.cohort.manifest import SlideEntry
-from monai_apps.tasks.task import class_key, column_of, plain
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.tasks.catalog import column_of
+from monai_apps.tasks.classes.spelling import class_key, plain
 
 # cBioPortal writes 1:DECEASED and 0:LIVING.
 EVENT = re.compile(r"(1:?)? ?(1|yes|y|event|dead|deceased|died|progress(ed|ion)|recurr(ed|ence)|relapsed?)")
@@ -131,7 +132,7 @@ def cells_by_patient(entries: Sequence[SlideEntry], name: str) -> pd.Series:
 
 def columns_of(entry: SlideEntry) -> dict[str, str]:
     """Return the cells of a slide's row that a study can be asked about: its covariates, its labels and its site."""
-    labels = {column_name(name): label for name, label in entry.labels.items()}
+    labels = {column_name(name): str(label) for name, label in entry.labels.items()}
     return entry.covariates | labels | {"site": entry.site}
 
 

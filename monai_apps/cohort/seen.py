@@ -8,7 +8,8 @@ from pathlib import Path
 import pandas as pd
 
 from monai_apps.base.errors import Problem, UserError, listed
-from monai_apps.cohort.manifest import SlideEntry, name_key
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.identity import name_key
 from monai_apps.cohort.tables import read_table
 
 SPLITS_FILE = "eval/splits.csv"
@@ -33,7 +34,7 @@ class Seen:
     """Whether the bundle still has its table of patients."""
 
     @classmethod
-    def by(cls, roots: Sequence[Path]) -> "Seen":
+    def read(cls, roots: Sequence[Path]) -> "Seen":
         """Read what bundles have seen. `roots` are the folders of a bundle, and then of any that feed it."""
         seen = cls(has_names=bool(roots) and (roots[0] / SPLITS_FILE).is_file())
         for root in roots:
@@ -58,9 +59,9 @@ class Seen:
         A slide's id counts only where no patient is named.
         """
         by_name = self.patients.get(name_key(entry.patient)) if entry.patient else self.slide_ids.get(entry.slide_id)
-        return by_name or self.by_scan(entry)
+        return by_name or self.split_of_scan(entry)
 
-    def by_scan(self, entry: SlideEntry) -> str:
+    def split_of_scan(self, entry: SlideEntry) -> str:
         """Return the split in which the model saw this very scan, under any name, or an empty text."""
         if not self.scans:
             return ""  # This spares reading the slide for its digest.

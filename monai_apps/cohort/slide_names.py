@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from monai_apps.cohort.inputs import FEATURE_SUFFIXES, SLIDE_SUFFIXES
-from monai_apps.cohort.manifest import TCGA_PATIENT, patient_from_name
+from monai_apps.cohort.identity import TCGA_PATIENT, patient_from_name
+from monai_apps.cohort.inputs import FEATURE_SUFFIXES
+from monai_apps.slides.formats.containers import SLIDE_SUFFIXES
 
 TCGA_SAMPLE = re.compile(
     TCGA_PATIENT.pattern + r"-(?P<type>\d\d)[A-Z]?(-\d\d[A-Z]?-(?P<slide>DX|TS|BS|MS))?", re.IGNORECASE

@@ -1,4 +1,4 @@
-"""Splits and folds. Both deal out patients, stratified by label, and depend on no row order."""
+"""Splits and folds. Both deal out whole patients, are stratified by label, and do not depend on the rows' order."""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -6,67 +6,89 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from monai_apps.cohort.manifest import SlideEntry
-from monai_apps.tasks.task import BIOMARKERS
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.tasks.catalog import BIOMARKERS
+from monai_apps.tasks.task import Task
 
 SHARES = {"train": 0.7, "val": 0.15, "test": 0.15}
 Part = TypeVar("Part", bound=Hashable)
+"""A split's name, or a fold's number."""
+Stratum = tuple[str, ...]
+"""A patient's group in each label, or "" where it is not known. The last says whether the patient has outlines."""
 
 
 def shuffled(patients: Sequence[str], seed: int) -> list[str]:
-    """By a hash, so that the order is the same in every version of NumPy and Python."""
+    """Return the patients in the order of a hash, which is the same in every version of NumPy and Python."""
     return sorted(patients, key=lambda patient: hashlib.sha256(f"{seed}:{patient}".encode()).digest())
 
 
+def strata_of(entries: Sequence[SlideEntry], task: Task | None = None) -> dict[str, Stratum]:
+    """Return each patient's stratum. `task` groups its own labels; every other label is a group as it stands."""
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
+    for entry in entries:
+        for name, label in entry.labels.items():
+            groups[name][entry.patient] = str(label)
+    if task and task.name in groups:
+        labels = {entry.patient: entry.labels[task.name] for entry in entries if task.name in entry.labels}
+        groups[task.name] = task.strata(labels)
+
+    names = list(dict.fromkeys([*BIOMARKERS, *sorted(groups)]))
+    outlined = {entry.patient for entry in entries if entry.annotation}
+    strata = {}
+    for patient in dict.fromkeys(entry.patient for entry in entries):
+        has_outlines = "yes" if patient in outlined else ""
+        strata[patient] = (*(groups[name].get(patient, "") for name in names), has_outlines)
+    return strata
+
+
 def deal(
-    strata: Mapping[str, tuple[str, ...]], shares: Mapping[Part, float], seed: int, fixed: Mapping[str, Part]
+    strata: Mapping[str, Stratum], shares: Mapping[Part, float], seed: int, fixed: Mapping[str, Part]
 ) -> dict[str, Part]:
     """Give each patient the part that is furthest below its share, in that patient's stratum and in each label.
 
-    scikit-learn's splitters refuse a stratum of one patient, and cannot keep some patients where they are.
+    The patients in `fixed` stay where they are. scikit-learn's splitters cannot do that, and they refuse a stratum of
+    one patient.
     """
-    dealt = {patient: fixed[patient] for patient in strata if patient in fixed}
+    parts = {patient: fixed[patient] for patient in strata if patient in fixed}
     counts: dict[Hashable, Counter[Part]] = defaultdict(Counter)
 
-    def classes(patient: str) -> list[Hashable]:
+    def classes_of(patient: str) -> list[Hashable]:
         return [(column, label) for column, label in enumerate(strata[patient]) if label]
 
-    def groups(patient: str) -> list[Hashable]:
-        return ["everyone", strata[patient], *classes(patient)]
+    def groups_of(patient: str) -> list[Hashable]:
+        return ["everyone", strata[patient], *classes_of(patient)]
+
+    def count_in(patient: str) -> None:
+        for group in groups_of(patient):
+            counts[group][parts[patient]] += 1
 
     def need(patient: str, part: Part) -> tuple[int, float]:
-        # Without a class a part has no AUC, so filling that gap comes first.
-        absent = sum(not counts[group][part] for group in classes(patient))
-        return absent, sum(
-            shares[part] * (counts[group].total() + 1) - counts[group][part] for group in groups(patient)
-        )
+        # A part that lacks a class has no AUC, so filling such a gap comes first.
+        absent_classes = sum(counts[group][part] == 0 for group in classes_of(patient))
+        shortfalls = [shares[part] * (counts[group].total() + 1) - counts[group][part] for group in groups_of(patient)]
+        return absent_classes, sum(shortfalls)
 
-    free = sorted(shuffled([patient for patient in strata if patient not in dealt], seed), key=strata.__getitem__)
-    for patient in [*dealt, *free]:
-        if patient not in dealt:
-            dealt[patient] = max(shares, key=lambda part: need(patient, part))
-        for group in groups(patient):
-            counts[group][dealt[patient]] += 1
-    return dealt
-
-
-def strata_of(entries: Sequence[SlideEntry]) -> dict[str, tuple[str, ...]]:
-    """Each patient's labels, and last whether they have outlines."""
-    known: dict[str, dict[str, str]] = defaultdict(dict)
-    for entry in entries:
-        known[entry.patient] |= entry.labels | ({" outlined": "yes"} if entry.annotation else {})
-    names = dict.fromkeys([*BIOMARKERS, *sorted({name for entry in entries for name in entry.labels}), " outlined"])
-    return {patient: tuple(own.get(name, "") for name in names) for patient, own in known.items()}
+    for patient in parts:
+        count_in(patient)
+    free = shuffled([patient for patient in strata if patient not in parts], seed)
+    for patient in sorted(free, key=lambda patient: strata[patient]):
+        needs = {part: need(patient, part) for part in shares}
+        parts[patient] = max(needs, key=lambda part: needs[part])
+        count_in(patient)
+    return parts
 
 
-def with_splits(entries: Sequence[SlideEntry], seed: int, fixed: Mapping[str, str] | None = None) -> list[SlideEntry]:
+def with_splits(
+    entries: Sequence[SlideEntry], seed: int, fixed: Mapping[str, str] | None = None, task: Task | None = None
+) -> list[SlideEntry]:
     """Keep the manifest's splits or, if it has none, draw them. A draw does not move the patients in `fixed`."""
     splits = {entry.patient: entry.split for entry in entries if entry.split}
-    splits = splits or deal(strata_of(entries), SHARES, seed, fixed or {})
+    if not splits:
+        splits = deal(strata_of(entries, task), SHARES, seed, fixed or {})
     return [replace(entry, split=splits.get(entry.patient, "")) for entry in entries]
 
 
-def draw_folds(labels: Mapping[str, str], folds: int, seed: int) -> dict[str, int]:
-    """The fold, from 0, in which each patient is validated."""
-    ordered = sorted(shuffled(list(labels), seed), key=labels.__getitem__)
+def draw_folds(groups: Mapping[str, str], folds: int, seed: int) -> dict[str, int]:
+    """Return the fold, counted from 0, in which each patient is validated. `groups` has each patient's group."""
+    ordered = sorted(shuffled(list(groups), seed), key=lambda patient: groups[patient])
     return {patient: place % folds for place, patient in enumerate(ordered)}

@@ -16,8 +16,8 @@ from monai_apps.base.progress import track
 from monai_apps.output.files import write_csv, write_text
 from monai_apps.output.ownership import replacing
 from monai_apps.slides.reader import SYNTHETIC_MARK
-from monai_apps.synthetic.section import Look, Section
-from monai_apps.tasks.task import BAP1, BRAF
+from monai_apps.synthetic.section import Appearance, Section
+from monai_apps.tasks.catalog import BAP1, BRAF
 
 DEMO_PATIENTS = {"train": 16, "val": 8, "test": 12}
 DEMO_SIZE_UM = (2560, 1920)
@@ -67,7 +67,7 @@ def generate_cohort(
         bap1_class = number // 2 % 2
         scanner = SCANNERS[number.bit_count() % 2]
         large, crowded = (braf_class, bap1_class) if signal else random.integers(2, size=2)
-        appearance = Look(
+        appearance = Appearance(
             large_round_nuclei=bool(large),
             crowded_nuclei=bool(crowded),
             misleading_share=misleading_share,

@@ -13,13 +13,13 @@ from PIL import Image, ImageDraw
 
 from monai_apps.demo.cohort import JPEG_QUALITY, PYRAMID_DOWNSAMPLES, TIFF_TILE_PX, aperio_description
 from monai_apps.output.ownership import replacing
-from monai_apps.synthetic.section import GLASS, Look, Section, blob
+from monai_apps.synthetic.section import GLASS, Appearance, Section, blob
 
 MPP = 0.46
 SIZE_UM = (24_000, 16_000)
 PATTERN_PX = 4096
 """The side of a drawn square. At the pyramid's smallest level it is still a whole TIFF tile."""
-APPEARANCE = Look(
+APPEARANCE = Appearance(
     large_round_nuclei=True,
     crowded_nuclei=True,
     misleading_share=0.15,

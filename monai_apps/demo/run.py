@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from monai_apps.base.progress import say
-from monai_apps.bundle.config import recipe
+from monai_apps.bundle.config import read_recipe
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import SlideEntry, read_manifest
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.manifest import read_manifest
 from monai_apps.demo.cohort import generate_cohort
 from monai_apps.demo.large_slide import write_large_slide
 from monai_apps.output.ownership import claim
@@ -38,7 +39,7 @@ def run_demo(out: Path) -> int:
 def train_model(model: str, manifest: Path, out: Path) -> None:
     """Print the command that trains one model, and do what it does."""
     settings: dict[str, object] = {"run_name": f"demo-{model}", **MODEL_SETTINGS[model]}
-    if "tumornet" in recipe(model):
+    if "tumornet" in read_recipe(model):
         settings["tumornet"] = str(out / "tumornet")
     command = ["melapath", "train", model, "--manifest", str(manifest), "--out", str(out / model), "--overlay", "quick"]
     for key, value in settings.items():

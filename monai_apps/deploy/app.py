@@ -1,7 +1,6 @@
-"""The MONAI Deploy application: one message for each slide, through the steps of `melapath predict`."""
+"""The MONAI Deploy application. Each slide is one message, which passes through the steps of `melapath predict`."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +11,24 @@ from monai_apps.base.errors import UserError
 from monai_apps.base.progress import say
 from monai_apps.bundle.loading import load_model
 from monai_apps.bundle.trained import METADATA
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.inputs import TABLE_SUFFIXES, gather_entries
-from monai_apps.cohort.manifest import SlideEntry
 from monai_apps.output.status import write_status
-from monai_apps.pipeline.batch import Batch, Work
-from monai_apps.pipeline.watch import Watcher, failures_in
-from monai_apps.results.prediction import Row
-from monai_apps.tasks.task import BUILT_IN
+from monai_apps.pipeline.batch import Batch
+from monai_apps.pipeline.service_status import count_statuses, failures_in
+from monai_apps.pipeline.watch import Watcher
+from monai_apps.pipeline.work import Work
+from monai_apps.reports.slide.summary import batch_summary
+from monai_apps.tasks.answer import Answer
+from monai_apps.tasks.catalog import BUILT_IN
 
 
 class SlideLoaderOperator(Operator):
     """Opens the next vendor file or DICOM series, and finds its tissue."""
 
     def __init__(self, fragment: Fragment, batch: Batch, entries: Sequence[SlideEntry]) -> None:
-        self.batch, self.entries = batch, iter(entries)
+        self.batch = batch
+        self.entries = iter(entries)
         super().__init__(fragment, CountCondition(fragment, len(entries)), name="load_slide")
 
     def setup(self, spec: OperatorSpec) -> None:
@@ -36,8 +39,10 @@ class SlideLoaderOperator(Operator):
 
 
 class StepOperator(Operator):
-    def __init__(self, fragment: Fragment, batch: Batch, name: str) -> None:
-        self.batch = batch
+    """Applies one of the batch's steps to each slide."""
+
+    def __init__(self, fragment: Fragment, step: Callable[[Work], Work], name: str) -> None:
+        self.step = step
         super().__init__(fragment, name=name)
 
     def setup(self, spec: OperatorSpec) -> None:
@@ -47,23 +52,13 @@ class StepOperator(Operator):
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
         op_output.emit(self.step(op_input.receive("slide")), "slide")
 
-    def step(self, work: Work) -> Work:
-        raise NotImplementedError
-
-
-class TumorFinderOperator(StepOperator):
-    def step(self, work: Work) -> Work:
-        return self.batch.find_tumor(work)
-
-
-class PredictorOperator(StepOperator):
-    def step(self, work: Work) -> Work:
-        return self.batch.predict(work)
-
 
 class ResultWriterOperator(Operator):
-    def __init__(self, fragment: Fragment, batch: Batch, rows: list[Row]) -> None:
-        self.batch, self.rows = batch, rows
+    """Writes each slide's results, and adds its answers to `answers`."""
+
+    def __init__(self, fragment: Fragment, batch: Batch, answers: list[Answer]) -> None:
+        self.batch = batch
+        self.answers = answers
         super().__init__(fragment, name="write_results")
 
     def setup(self, spec: OperatorSpec) -> None:
@@ -71,74 +66,79 @@ class ResultWriterOperator(Operator):
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
         work = op_input.receive("slide")
-        self.rows.extend(self.batch.write(work))
+        self.answers.extend(self.batch.write(work))
         say(f"{work.entry.slide_id}: written")
 
 
 class MelapathApp(Application):
+    """Load, find the tumour, predict, write."""
+
     def __init__(self, batch: Batch, entries: Sequence[SlideEntry]) -> None:
-        self.batch, self.entries = batch, entries
-        self.rows: list[Row] = []
+        self.batch = batch
+        self.entries = entries
+        self.answers: list[Answer] = []
         super().__init__()
 
     def compose(self) -> None:
-        load, write = (
-            SlideLoaderOperator(self, self.batch, self.entries),
-            ResultWriterOperator(self, self.batch, self.rows),
-        )
-        find, predict = (
-            TumorFinderOperator(self, self.batch, "find_tumor"),
-            PredictorOperator(self, self.batch, "predict"),
-        )
-        for source, target in ((load, find), (find, predict), (predict, write)):
-            self.add_flow(source, target)
+        load = SlideLoaderOperator(self, self.batch, self.entries)
+        find_tumor = StepOperator(self, self.batch.find_tumor, name="find_tumor")
+        predict = StepOperator(self, self.batch.predict, name="predict")
+        write = ResultWriterOperator(self, self.batch, self.answers)
+        self.add_flow(load, find_tumor)
+        self.add_flow(find_tumor, predict)
+        self.add_flow(predict, write)
+
+
+def load_batch(models: Path) -> Batch:
+    return Batch([load_model(bundle) for bundle in bundles_in(models)])
 
 
 def bundles_in(models: Path) -> list[Path]:
+    """Return the one bundle that `models` is, or all that it holds, with the built-in ones first."""
+    if (models / METADATA).is_file():
+        return [models]
     names = dict.fromkeys([*BUILT_IN, *sorted(folder.name for folder in models.glob("[!.]*"))])
-    folders = (
-        [models]
-        if (models / METADATA).is_file()
-        else [models / name for name in names if (models / name / "models").is_dir()]
-    )
-    if not folders:
-        raise UserError(f"{models}: no trained bundle here; give the models folder that melapath package wrote")
-    return folders
+    bundles = [models / name for name in names if (models / name / "models").is_dir()]
+    if not bundles:
+        raise UserError("no trained bundle here", "give the models folder that melapath package wrote", models)
+    return bundles
 
 
 def inputs_in(source: Path) -> list[Path]:
-    """A container is given a folder, so that is where a manifest must be looked for."""
-    return [file for file in sorted(source.glob("manifest.*")) if file.suffix.lower() in TABLE_SUFFIXES] or [source]
+    """Return the manifests in a folder or, with none, the folder itself. A container can be given only a folder."""
+    manifests = [file for file in sorted(source.glob("manifest.*")) if file.suffix.lower() in TABLE_SUFFIXES]
+    return manifests or [source]
 
 
 def watch(source: Path, out: Path, models: Path, mpp: float | None, settle: float | None) -> int:
-    """The same steps, without the SDK's graph, which takes the signals that must stop a service."""
+    """Run as a service. This does without the SDK's graph, which would take the signals that must stop it."""
     if not source.exists():
-        raise UserError(f"{source}: no such file or folder; check the path")
-    batch = Batch([load_model(folder) for folder in bundles_in(models)])
-    return Watcher(batch, lambda: inputs_in(source), out, settle, mpp=mpp).run()
+        raise UserError("no such file or folder", "check the path", source)
+    return Watcher(load_batch(models), lambda: inputs_in(source), out, settle, mpp=mpp).run()
 
 
 def serve(source: Path, out: Path, models: Path, mpp: float | None, sdk_options: list[str]) -> int:
+    """Score the slides that are in `source` now, write status.json, and return the exit status."""
     Application.init_app_context(["melapath", "--log-level", "WARN", *sdk_options])
     entries = gather_entries(inputs_in(source), mpp=mpp, skip=out)
-    batch = Batch([load_model(folder) for folder in bundles_in(models)])
+    batch = load_batch(models)
     with batch.writing(entries, out):
         app = MelapathApp(batch, entries)
         app.run()
-        if len(app.rows) != len(entries) * len(batch.models):
+        if len(app.answers) != len(entries) * len(batch.models):
             raise RuntimeError("the pipeline stopped before the last slide")
-    say(batch.summary(entries, app.rows, out))
-    failed = failures_in(app.rows)
-    message = f"{len({row['slide_id'] for row in failed})} of {len(entries)} slides failed"
-    counts = Counter(row["status"] for row in app.rows)
+    say(batch_summary(app.answers, batch.listed_answers, out))
+
+    failures = failures_in(app.answers)
+    failed_slides = {failure["slide_id"] for failure in failures}
+    exit_status = 1 if failures else 0
     write_status(
         out,
-        "failed" if failed else "ok",
-        int(bool(failed)),
-        message,
-        rows=counts,
-        failures=failed,
+        "failed" if failures else "ok",
+        exit_status,
+        f"{len(failed_slides)} of {len(entries)} slides failed",
+        rows=count_statuses(app.answers),
+        failures=failures,
         engines=batch.engines,
     )
-    return int(bool(failed))
+    return exit_status

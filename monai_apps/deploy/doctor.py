@@ -159,7 +159,7 @@ def check_model(model: SlideModel) -> Iterator[Finding]:
         yield Finding("  not used", rejection, is_problem=fell_back_to_cpu)
     shift = encoder.self_check.shift
     agreement = f"it moves a close case by {shift:.4f} from float32 on the CPU, and {TOLERANCE} is allowed"
-    yield Finding("  runs in", f"{encoder.path}; {agreement}")
+    yield Finding("  runs in", f"{encoder.engine}; {agreement}")
 
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     memory = f"{peak_bytes / 1e9:.1f} GB of memory"

@@ -18,7 +18,7 @@ import yaml
 from monai_apps.base.digests import file_digest
 from monai_apps.base.errors import UserError
 from monai_apps.base.version import code_version
-from monai_apps.bundle.config import shipped
+from monai_apps.bundle.config import shipped_folder
 from monai_apps.bundle.sharing import copy_shareable
 from monai_apps.bundle.trained import (
     INFERENCE_CONFIG,
@@ -84,7 +84,7 @@ def stage(bundles: Sequence[Path], out: Path) -> None:
 
 def require_usable_on_bare_slides(models: Mapping[Path, Trained], configs: Mapping[Path, dict[str, Any]]) -> None:
     """Refuse a model that needs features or outlines. A hospital has only slides."""
-    packages_tumornet = any(trained.task.outlined for trained in models.values())
+    packages_tumornet = any(trained.task.finds_tumor for trained in models.values())
     for root, trained in models.items():
         if trained.tile_px is None:
             raise UserError(
@@ -110,7 +110,7 @@ def write_app(app: Path, requirements: list[str]) -> None:
     code = app / SOURCE_FOLDER.name
     for file in files_in(SOURCE_FOLDER, without=LEFT_OUT_OF_APP):
         copy_file(file, code / file.relative_to(SOURCE_FOLDER))
-    recipes = shipped("bundles")
+    recipes = shipped_folder("bundles")
     for file in recipes.glob(f"*/{INFERENCE_CONFIG}"):  # An older bundle is opened with today's steps.
         copy_file(file, code / file.relative_to(recipes.parent))
 

@@ -3,12 +3,24 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from monai_apps.base.errors import Problem
+from monai_apps.tasks.task import Task
+
 NOT_SHOWN = "this model has not been shown to beat chance"
+UNBIASED_SPLITS = ("test", "crossval", "calibration")
+"""The first of these that has an interval counts. Validation patients chose the weights, so they show nothing."""
 
 
-def chance_caution(results: Sequence[Mapping[str, Any]]) -> str:
-    """From the `results` of a summary. Validation patients chose the weights, so they show nothing here."""
-    intervals = {one["split"]: one for one in results if one["auc_low"] is not None}
-    if not (held_out := intervals.get("test") or intervals.get("crossval") or intervals.get("calibration")):
-        return f"{NOT_SHOWN}: too few held-out patients have tested it"
-    return f"{NOT_SHOWN}: its AUC on held-out patients is {held_out['auc']}" if held_out["auc_low"] <= 0.5 else ""
+def chance_doubts(task: Task, results: Sequence[Mapping[str, Any]]) -> tuple[Problem, ...]:
+    """Return the doubt that must stand beside each call, unless the headline figure's interval lies above chance."""
+    if task.finds_tumor:  # It makes no call.
+        return ()
+    judge = task.judge
+    lower_end = f"{judge.headline}_low"
+    with_interval = {result["split"]: result for result in results if result[lower_end] is not None}
+    held_out = next((with_interval[split] for split in UNBIASED_SPLITS if split in with_interval), None)
+    if held_out is None:
+        return (Problem(f"{NOT_SHOWN}: too few held-out patients have tested it"),)
+    if held_out[lower_end] <= judge.chance:
+        return (Problem(f"{NOT_SHOWN}: its {judge.headline_title} on held-out patients is {held_out[judge.headline]}"),)
+    return ()

@@ -1,136 +1,174 @@
 """The tables that a reviewer asks for, by patient, for each model and split."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from enum import StrEnum
+from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 
 from monai_apps.base.errors import UserError
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.outcomes import read_groups, read_outcomes
-from monai_apps.evaluation.metrics import COLUMNS, measure
-from monai_apps.evaluation.scores import Scores
+from monai_apps.evaluation.metrics import measure, measured_columns
 from monai_apps.stats import survival
 from monai_apps.stats.call_figures import decision_curve, threshold_table
-from monai_apps.tasks.task import INDETERMINATE
+from monai_apps.tasks.classes.judge import ClassJudge
+from monai_apps.tasks.scores import Level, Scores
+from monai_apps.tasks.task import Task
 
-BY_CALL, BY_FIRM_CALL, BY_LABEL = "call", "firm_call", "label"
 NOT_STATED = "not stated"
+
+
+class Grouping(StrEnum):
+    """How patients are grouped to compare their survival. These are the values of the column `groups`."""
+
+    BY_CALL = "call"
+    BY_FIRM_CALL = "firm_call"
+    BY_LABEL = "label"
 
 
 @dataclass(frozen=True)
 class Questions:
-    """What is asked beyond the metrics. It is read before any work, so that a mistake costs none."""
+    """What is asked beyond the metrics. It is read before any work, so that a mistake in it costs none."""
 
     outcomes: pd.DataFrame | None = None
+    """Each patient's time and event."""
     groups: Sequence[pd.Series] = ()
+    """For each column that was asked about, each patient's subgroup."""
     time: str = ""
     event: str = ""
 
     @classmethod
     def read(
-        cls, entries: Sequence[SlideEntry], time: str | None, event: str | None, by: Sequence[str], makes_calls: bool
-    ) -> "Questions":
-        if (time or event or by) and not makes_calls:
+        cls,
+        entries: Sequence[SlideEntry],
+        tasks: Sequence[Task],
+        time: str | None,
+        event: str | None,
+        by: Sequence[str],
+    ) -> Self:
+        if (time or event or by) and all(task.finds_tumor for task in tasks):
             raise UserError("--time, --event and --by are for a biomarker's calls, and TumorNet makes none")
-        groups = [read_groups(entries, name) for name in dict.fromkeys(by)]
+        if (time or event) and not any(task.judge.makes_calls for task in tasks):
+            raise UserError("--time and --event compare survival by the call, and this model makes none")
+        groups = [read_groups(entries, column) for column in dict.fromkeys(by)]
         return cls(read_outcomes(entries, time, event), groups, time or "", event or "")
 
 
 @dataclass(frozen=True)
-class Patients:
-    """One model's answered patients in one split. `rows` has patient, label, the probabilities, lead and close."""
+class CalledPatients:
+    """One classifier's answered patients in one split."""
 
     scores: Scores
+    judge: ClassJudge
     split: str
     rows: pd.DataFrame
+    """A row for each patient, with their label, their probabilities, their `lead` class and whether it is `close`."""
 
     @classmethod
-    def of(cls, all_scores: Sequence[Scores]) -> Iterator["Patients"]:
-        for scores in (one for one in all_scores if not one.variant and not one.task.outlined):
-            for split, slides in scores.slides.groupby("split"):
-                if len(rows := scores.rows("patient", slides)):
-                    lead, close = scores.calls("patient", rows)
-                    yield cls(scores, str(split), rows.assign(lead=lead, close=close))
+    def in_scores(cls, all_scores: Sequence[Scores]) -> Iterator[Self]:
+        """Yield those of each split of each model that makes calls."""
+        for scores in all_scores:
+            judge = scores.task.judge
+            if scores.variant or not judge.makes_calls:
+                continue
+            assert isinstance(judge, ClassJudge)
+            for split, patients in answered_patients(scores).items():
+                calls = judge.calls(scores, Level.PATIENT, patients)
+                yield cls(scores, judge, split, patients.assign(lead=calls.lead, close=calls.is_close))
 
     @property
-    def where(self) -> dict[str, str]:
-        return {"model": self.scores.model, "split": self.split}
-
-    @property
-    def classes(self) -> np.ndarray:
-        return np.array(self.scores.task.classes, object)
-
-    def against_rest(self) -> dict[str, pd.DataFrame]:
-        return {self.classes[number]: own for number, own in self.scores.against_rest(self.rows).items()}
+    def classes(self) -> tuple[str, ...]:
+        return self.judge.task.classes
 
     def confusion(self) -> pd.DataFrame:
-        """`patients` counts by the leading class, and `indeterminate` those of them that were too close to call."""
-        records = []
-        for (label, name), (lead, call) in ((a, b) for a in enumerate(self.classes) for b in enumerate(self.classes)):
-            own = self.rows[(self.rows.label == label) & (self.rows.lead == lead)]
-            records.append({"label": name, "call": call, "patients": len(own), INDETERMINATE: int(own.close.sum())})
-        return pd.DataFrame(records)
+        """Count the patients by their label and their leading class, and those of them that were too close to call."""
+        rows = []
+        for label, lead in itertools.product(range(len(self.classes)), repeat=2):
+            patients = self.rows[(self.rows.label == label) & (self.rows.lead == lead)]
+            counts = {"patients": len(patients), "indeterminate": int(patients.close.sum())}
+            rows.append({"label": self.classes[label], "call": self.classes[lead]} | counts)
+        return pd.DataFrame(rows)
 
     def thresholds(self) -> pd.DataFrame:
-        return by_class({name: threshold_table(own) for name, own in self.against_rest().items()})
+        return self.for_each_class(threshold_table)
 
-    def decisions(self) -> pd.DataFrame:
-        return by_class({name: decision_curve(own) for name, own in self.against_rest().items()})
+    def decision_curves(self) -> pd.DataFrame:
+        return self.for_each_class(decision_curve)
 
-    def subgroups(self, groups: Sequence[pd.Series]) -> pd.DataFrame:
-        slides, records = self.scores.of_split(self.split), []
-        for values in groups:
-            for value, own in slides.groupby(slides.patient.map(values).fillna(NOT_STATED)):
-                for name, figures in measure(self.scores, "patient", own).items():
-                    records.append({"column": values.name, "value": value, "class": name} | figures)
-        kept = [name for name in COLUMNS[COLUMNS.index("class") :] if not name.startswith(("calibration", "dice"))]
-        return pd.DataFrame(records, columns=["column", "value", *kept])
+    def for_each_class(self, make_table: Any) -> pd.DataFrame:
+        """Return the tables that a function makes of each class against the rest, one below the other."""
+        tables = {self.classes[number]: make_table(rows) for number, rows in self.judge.against_rest(self.rows).items()}
+        return pd.concat(tables, names=["class"]).reset_index(level=0)
 
-    def groupings(self, outcomes: pd.DataFrame) -> dict[str, pd.DataFrame]:
-        """The patients with an outcome, each with their `group`. Close cases count, or the model would select."""
-        rows = self.rows.join(outcomes, "patient", "inner")
-        groupings = {BY_CALL: rows.assign(group=rows.lead)}
+    def groupings(self, outcomes: pd.DataFrame) -> dict[Grouping, pd.DataFrame]:
+        """Return the patients who have an outcome, with their `group` in each grouping.
+
+        Close cases count in the grouping by call, or else the model would select the patients that it is judged on.
+        """
+        rows = self.rows.join(outcomes, on="patient", how="inner")
+        by_call = rows.assign(group=rows.lead)
+        groupings = {Grouping.BY_CALL: by_call}
         if rows.close.any():
-            groupings[BY_FIRM_CALL] = groupings[BY_CALL][~rows.close]
-        return groupings | {BY_LABEL: rows.assign(group=rows.label.astype(int))}
+            groupings[Grouping.BY_FIRM_CALL] = by_call[~rows.close]
+        groupings[Grouping.BY_LABEL] = rows.assign(group=rows.label.astype(int))
+        return groupings
 
     def survival(self, outcomes: pd.DataFrame) -> pd.DataFrame:
-        """With more than two classes: all groups together, and then each class against the rest."""
-        records: list[dict[str, Any]] = []
+        """Compare each class with the rest. With more than two classes, a test of all groups together comes first."""
+        without_outcome = int((~self.rows.patient.isin(outcomes.index)).sum())
+        tests: list[dict[str, Any]] = []
         for grouping, rows in self.groupings(outcomes).items():
-            about = {"groups": grouping, "no_outcome": int((~self.rows.patient.isin(outcomes.index)).sum())}
-            if not self.scores.task.is_binary:
+            shared = {"groups": str(grouping), "no_outcome": without_outcome}
+            groups = rows.group.to_numpy()
+            if len(self.classes) > 2:
                 counts = {"patients": len(rows), "events": rows.event.sum(), "note": ""}
-                records.append(
-                    about | counts | {"class": "", "logrank_p": survival.logrank_p(rows, rows.group.to_numpy())}
-                )
-            for number, own in self.scores.against_rest(rows).items():
-                flagged = rows.group.to_numpy() == number
-                risk = flagged.astype(float) if grouping == BY_LABEL else own.probability.to_numpy()
-                records.append(about | {"class": self.classes[number]} | survival.compare_survival(rows, flagged, risk))
-        return pd.DataFrame(records, columns=["groups", "class", "no_outcome", *survival.COLUMNS])
+                tests.append(shared | counts | {"class": "", "logrank_p": survival.logrank_p(rows, groups)})
+            for number, class_rows in self.judge.against_rest(rows).items():
+                is_in_group = groups == number
+                risk = is_in_group.astype(float) if grouping == Grouping.BY_LABEL else class_rows.probability.to_numpy()
+                comparison = survival.compare_survival(rows, is_in_group, risk)
+                tests.append(shared | {"class": self.classes[number]} | comparison)
+        return pd.DataFrame(tests, columns=["groups", "class", "no_outcome", *survival.COLUMNS])
 
 
-def by_class(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    return pd.concat(tables, names=["class"]).reset_index(level=0)
+def answered_patients(scores: Scores) -> dict[str, pd.DataFrame]:
+    """Return the patients who got an answer, for each split that has any."""
+    by_split = {str(split): scores.units(Level.PATIENT, slides) for split, slides in scores.slides.groupby("split")}
+    return {split: patients for split, patients in by_split.items() if len(patients)}
 
 
-def review_tables(everyone: Sequence[Patients], questions: Questions) -> dict[str, pd.DataFrame]:
-    """By the name of each one's file."""
-    makers: dict[str, Any] = {"confusion": Patients.confusion, "thresholds": Patients.thresholds}
-    makers["decision_curve"] = Patients.decisions
-    if questions.groups:
-        makers["subgroups"] = lambda own: own.subgroups(questions.groups)
-    if questions.outcomes is not None:
-        makers["survival"] = lambda own: own.survival(questions.outcomes)
+def subgroup_table(scores: Scores, split: str, groups: Sequence[pd.Series]) -> pd.DataFrame:
+    """Return the metrics of one split's patients, for each value of each column that was asked about."""
+    slides = scores.of_split(split)
+    rows = []
+    for values in groups:
+        for value, members in slides.groupby(slides.patient.map(values).fillna(NOT_STATED)):
+            for name, figures in measure(scores, Level.PATIENT, members).items():
+                rows.append({"column": values.name, "value": value, "class": name} | figures)
+    # A subgroup has no calibration line and no tiles.
+    columns = [name for name in measured_columns([scores.task.judge]) if not name.startswith(("calibration", "dice"))]
+    return pd.DataFrame(rows, columns=["column", "value", "class", *columns])
 
-    def placed(own: Patients, table: pd.DataFrame) -> pd.DataFrame:
-        return table.assign(**own.where)[[*own.where, *table]]
 
-    return {
-        name: pd.concat([placed(own, make(own)) for own in everyone], ignore_index=True)
-        for name, make in (makers.items() if everyone else ())
-    }
+def review_tables(all_scores: Sequence[Scores], questions: Questions) -> dict[str, pd.DataFrame]:
+    """Return the tables that apply, by the names of their files."""
+    parts: dict[str, list[pd.DataFrame]] = {}
+
+    def add(name: str, table: pd.DataFrame, scores: Scores, split: str) -> None:
+        labelled = table.assign(model=scores.model, split=split)[["model", "split", *table]]
+        parts.setdefault(name, []).append(labelled)
+
+    for called in CalledPatients.in_scores(all_scores):
+        add("confusion", called.confusion(), called.scores, called.split)
+        add("thresholds", called.thresholds(), called.scores, called.split)
+        add("decision_curve", called.decision_curves(), called.scores, called.split)
+        if questions.outcomes is not None:
+            add("survival", called.survival(questions.outcomes), called.scores, called.split)
+    for scores in all_scores:
+        if questions.groups and not scores.variant and not scores.task.finds_tumor:
+            for split in answered_patients(scores):
+                add("subgroups", subgroup_table(scores, split, questions.groups), scores, split)
+    return {name: pd.concat(tables, ignore_index=True) for name, tables in parts.items()}

@@ -1,148 +1,111 @@
-"""Predictions joined with the truth, at the level of tiles, slides and patients."""
+"""From rows of predictions and a labelled cohort to the `Scores` that a task's judge takes."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from monai_apps.base.errors import NoCall, SlideError
+from monai_apps.base.errors import NoCall, SlideError, Status
 from monai_apps.base.progress import say
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.seen import CROSSVAL, SEEN_SPLITS
-from monai_apps.results.tile_scores import TileScores, as_columns, as_matrix
-from monai_apps.stats.class_calibration import Rule, plain_rule, rule_of
-from monai_apps.tasks.task import TUMORNET_COVER, Task
-from monai_apps.tiling.grid import boxes_of, cover_of_boxes
+from monai_apps.results.tile_scores import TileScores
+from monai_apps.tasks.scores import NOT_PREDICTED, Level, Scores, empty_tile_table
+from monai_apps.tasks.task import Task
 
-LEVELS = ("tile", "slide", "patient")
-
-
-def no_tiles(task: Task) -> pd.DataFrame:
-    numbers = dict.fromkeys(["label", "cover", *task.columns()], float)
-    return pd.DataFrame(columns=["slide_id", *numbers]).astype(numbers | {"slide_id": str})
-
-
-@dataclass(frozen=True, kw_only=True)
-class Scores:
-    """What one variant of one model made of a cohort. Its probabilities stand in the target's `columns`."""
-
-    task: Task
-    variant: str
-    slides: pd.DataFrame
-    """slide_id, patient, split, site, status (or `missing`) and label; from predictions, score and seen."""
-    tiles: pd.DataFrame
-    """slide_id, label and cover, of the slides that are `ok`."""
-    rule: Rule
-    note: str
-    rules: Mapping[str, Rule] = field(default_factory=dict)
-    """By patient, where they are not all `rule`: each fold of a cross-validation has its own."""
-
-    @property
-    def model(self) -> str:
-        return self.task.name
-
-    def calls(self, level: str, rows: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's leading class, and whether it is too close to call."""
-        probabilities = as_matrix(self.task, rows)
-        # A biomarker's rule is for calibrated probabilities, and its tiles have none.
-        is_ruled = level != "tile" or self.task.outlined
-        rule = self.rule if is_ruled else plain_rule(len(self.task.classes))
-        lead, close = rule.lead(probabilities), rule.is_close(probabilities)
-        for patient, own in rows.groupby("patient").indices.items() if is_ruled and self.rules else ():
-            rule = self.rules.get(str(patient), self.rule)
-            lead[own], close[own] = rule.lead(probabilities[own]), rule.is_close(probabilities[own])
-        return lead, close
-
-    def of_split(self, split: str) -> pd.DataFrame:
-        return self.slides[self.slides.split == split]
-
-    def uncalibrated(self) -> "Scores":
-        """Of two classes: the mean over the tiles, called at 0.5, as the papers call."""
-        return replace(self, slides=self.slides.assign(probability=self.slides.score), rule=plain_rule(2), rules={})
-
-    def rows(self, level: str, slides: pd.DataFrame) -> pd.DataFrame:
-        """patient, label and probabilities of each unit among `slides`."""
-        answered, columns = slides[slides.status == "ok"], self.task.columns()
-        tiles = self.tiles.merge(answered[["slide_id", "patient"]])
-        if level == "tile":
-            return tiles
-        if self.task.outlined:
-            # As in the paper, a slide stands twice: with the mean of its tumour tiles, and with that of the rest.
-            answered = tiles.groupby(["slide_id", "patient", "label"], as_index=False)[columns].mean()
-        if level == "slide":
-            return answered
-        return answered.groupby(["patient", "label"], as_index=False)[columns].mean()
-
-    def against_rest(self, rows: pd.DataFrame) -> dict[int, pd.DataFrame]:
-        """For the finding, or for each of more classes: the rows with a `label` of 1 for it, and its `probability`."""
-        return {
-            number: rows.assign(label=(rows.label == number).astype(int), probability=rows[column])
-            for number, column in enumerate(self.task.columns(), self.task.is_binary)
-        }
+Row = Mapping[str, Any]
+"""A row of predictions.csv, with numbers for its numbers. It may come from another tool."""
 
 
 def cohort_scores(
-    task: Task, entries: Sequence[SlideEntry], rows: Mapping[str, Mapping[str, Any]], tiles: Mapping[str, TileScores]
+    task: Task, entries: Sequence[SlideEntry], rows: Mapping[str, Row], tiles: Mapping[str, TileScores]
 ) -> list[Scores]:
-    """The model's own scores, and then each variant's. `rows` and `tiles` are by `slide_id`."""
-    records, tables, means = [], defaultdict(list), defaultdict(list)
+    """Return the model's own scores, and then those of each variant in `tiles`. Both mappings are by `slide_id`."""
+    slide_rows = []
+    truths = {}
     for entry in entries:
-        row = rows.get(entry.slide_id, {"status": "missing"})
-        status, label = row["status"], np.nan if task.outlined else entry.label(task)
-        if status == "ok" and (scored := tiles.get(entry.slide_id)) is not None:
+        row = rows.get(entry.slide_id, {"status": NOT_PREDICTED})
+        if row["status"] == Status.OK and entry.slide_id in tiles and Level.TILE in task.judge.levels:
             try:
-                truth = tile_truth(scored, entry, task)
-            except (SlideError, NoCall) as error:
+                truths[entry.slide_id] = task.judge.tile_truth(entry, tiles[entry.slide_id].places)
+            except (SlideError, NoCall) as error:  # Its outlines cannot be read.
                 say(f"{entry.slide_id}: {error}")
-                status = error.status
-            else:
-                for variant, own in {"": scored, **scored.variants}.items():
-                    tables[variant].append(pd.DataFrame(truth | as_columns(task, own.probabilities)))
-                    means[variant].append({"slide_id": entry.slide_id} | as_columns(task, own.mean()))
-        records.append(
-            {
-                "slide_id": entry.slide_id,
-                "patient": entry.patient or row.get("patient") or entry.patient_or_slide,
-                "split": CROSSVAL if row.get("split") == CROSSVAL else entry.split or row.get("split", ""),
-                "site": entry.site,
-                "status": status,
-                "label": label,
-                "seen": row.get("seen") in SEEN_SPLITS,
-                **{name: np.nan if row.get(name) is None else row[name] for name in ("score", *task.columns())},
-            }
-        )
-    slides = pd.DataFrame(records)
-    if len(tables[""]) < (slides.status == "ok").sum():
-        tables = defaultdict(list)  # Tile figures from only some of the slides would pass for those of all.
-    first = min(rows.values(), key=lambda row: row["status"] != "ok")
-    note = next((row["note"] for row in rows.values() if row.get("note")), "")
+                row = {**row, "status": error.status}
+        slide_rows.append(slide_row(task, entry, row))
+    slides = pd.DataFrame(slide_rows)
 
-    def scores(variant: str, slides: pd.DataFrame, rule: Rule) -> Scores:
-        own = pd.concat([no_tiles(task), *tables[variant]], ignore_index=True)
-        own = own.astype({"slide_id": slides.slide_id.dtype})
-        return Scores(task=task, variant=variant, slides=slides, tiles=own, rule=rule, note=note)
+    answered = slides[slides.status == Status.OK]
+    # Figures from the tiles of only some slides would pass for those of all.
+    has_all_tiles = all(slide_id in tiles for slide_id in answered.slide_id)
+    scored = {slide_id: tiles[slide_id] for slide_id in answered.slide_id} if has_all_tiles else {}
 
-    rule, answered = rule_of(task, first), slides[slides.status == "ok"]
-    rules = {
-        patient: rule_of(task, rows[name]) for name, patient in zip(answered.slide_id, answered.patient, strict=True)
+    first_answered = next((row for row in rows.values() if row["status"] == Status.OK), next(iter(rows.values())))
+    rule = task.rule_in(first_answered)
+    rules = {slide.patient: task.rule_in(rows[slide.slide_id]) for slide in answered.itertuples()}
+    model_scores = Scores(
+        task=task,
+        variant="",
+        slides=slides,
+        tiles=tile_table(task, scored, truths, slides),
+        rule=rule,
+        note=next((row["note"] for row in rows.values() if row.get("note")), ""),
+        rules_by_patient={patient: other for patient, other in rules.items() if other != rule},
+    )
+    variants = sorted({variant for scores in scored.values() for variant in scores.variants})
+    return [model_scores, *(variant_scores(model_scores, variant, scored, truths) for variant in variants)]
+
+
+def slide_row(task: Task, entry: SlideEntry, row: Row) -> dict[str, Any]:
+    """Return one slide's row of `Scores.slides`. What the manifest says goes before what the predictions say."""
+    is_out_of_fold = row.get("split") == CROSSVAL
+    cells = {
+        "slide_id": entry.slide_id,
+        "patient": entry.patient or row.get("patient") or entry.patient_or_slide,
+        "split": CROSSVAL if is_out_of_fold else entry.split or row.get("split", ""),
+        "site": entry.site,
+        "status": str(row["status"]),
+        "label": task.judge.slide_label(entry),
+        "seen": row.get("seen") in SEEN_SPLITS,
     }
-    variants = [
-        replace(scores("", slides, rule), rules={patient: own for patient, own in rules.items() if own != rule})
-    ]
-    for variant in sorted(tables.keys() - {""}):
-        table = slides.drop(columns=task.columns()).merge(pd.DataFrame(means[variant]), "left", "slide_id")
-        table["score"] = table[task.columns()[-1]]
-        # A fold scores only its own validation slides; the other folds' are not gaps.
-        covered = table[table.score.notna() | (table.status != "ok")]
-        variants.append(scores(variant, covered, plain_rule(len(task.classes))))
-    return variants
+    for column in ("score", *task.estimate_columns):
+        cells[column] = np.nan if row.get(column) is None else row[column]
+    return cells
 
 
-def tile_truth(scored: TileScores, entry: SlideEntry, task: Task) -> dict[str, Any]:
-    if not task.outlined:
-        return {"slide_id": entry.slide_id, "label": float(entry.label(task)), "cover": np.nan}
-    cover = cover_of_boxes(entry.survey().tumor, boxes_of(scored.places))
-    return {"slide_id": entry.slide_id, "label": (cover >= TUMORNET_COVER).astype(float), "cover": cover}
+def tile_table(
+    task: Task, scored: Mapping[str, TileScores], truths: Mapping[str, dict[str, Any]], slides: pd.DataFrame
+) -> pd.DataFrame:
+    """Return the tiles of all the slides with their labels, or no rows if any slide has no scores for its tiles."""
+    tables: list[pd.DataFrame] = []
+    for slide_id, scores in scored.items():
+        if scores.probabilities is None or slide_id not in truths:
+            tables = []
+            break
+        tables.append(
+            pd.DataFrame({"slide_id": slide_id} | truths[slide_id] | task.score_columns(scores.probabilities))
+        )
+    table = pd.concat([empty_tile_table(task), *tables], ignore_index=True)
+    return table.astype({"slide_id": slides.slide_id.dtype})
+
+
+def variant_scores(
+    model_scores: Scores, variant: str, scored: Mapping[str, TileScores], truths: Mapping[str, dict[str, Any]]
+) -> Scores:
+    """Return the scores of one fold or stage of a model. They have no calibration, so the plain rule calls them."""
+    task = model_scores.task
+    of_variant = {
+        slide_id: scores.variants[variant] for slide_id, scores in scored.items() if variant in scores.variants
+    }
+    means = task.score_columns(np.array([scores.mean() for scores in of_variant.values()]))
+    slides = model_scores.slides.drop(columns=task.estimate_columns)
+    slides = slides.merge(pd.DataFrame({"slide_id": list(of_variant), **means}), how="left", on="slide_id")
+    slides = slides.reindex(columns=model_scores.slides.columns)
+    slides["score"] = slides[list(means)[-1]]
+    # A fold scores only its own validation slides. Those of the other folds are no gaps.
+    slides = slides[slides.score.notna() | (slides.status != Status.OK)]
+    tiles = tile_table(task, of_variant, truths, slides)
+    return replace(
+        model_scores, variant=variant, slides=slides, tiles=tiles, rule=task.plain_rule(), rules_by_patient={}
+    )

@@ -1,6 +1,6 @@
 """Which way each part of a tile points: what the model would say if the whole tile looked like that part.
 
-The sign of a gradient method follows its baseline, and pixel by pixel it is mostly noise.
+Gradient methods cannot give this. Their sign follows the baseline, and pixel by pixel it is mostly noise.
 """
 
 from dataclasses import replace
@@ -9,8 +9,11 @@ import numpy as np
 import torch
 from scipy.special import logit
 
-from monai_apps.pipeline.model import SlideModel, TumorFinder
+from monai_apps.base.errors import UserError
+from monai_apps.networks.heads import TileScoringHead
+from monai_apps.pipeline.model import SlideModel
 from monai_apps.pipeline.region import TumorRegion
+from monai_apps.pipeline.tumor_finder import TumorFinder
 from monai_apps.runtime.feeding import on_threads
 from monai_apps.tiling.grid import cells_of
 from monai_apps.tiling.reader import TileReader
@@ -18,59 +21,78 @@ from monai_apps.tiling.selection import Tiles, select_tiles
 from monai_apps.tiling.survey import Survey
 from monai_apps.transforms.stain import restain
 
-# Smaller parts are mostly seams.
-PARTS_ACROSS, PLACES = 3, 7
-NEIGHBOURS = cells_of(np.ones((4, 4)))
+PARTS_ACROSS = 3
+"""A part is a third of the tile wide. Smaller parts, mirrored to fill the tile, would be mostly seams."""
+POSITIONS_ACROSS = 7
+NEIGHBOURHOOD = cells_of(np.ones((4, 4)))
+"""A head is shown each tile among copies of itself, in these cells."""
 
 
-def against_rest(logits: torch.Tensor, finding: int) -> torch.Tensor:
-    """The log odds of one class, from logits whose last axis is the classes."""
+def require_explainable(model: SlideModel) -> None:
+    """Refuse a model that gives no probability for a single tile."""
+    scores_tiles = all(isinstance(head, TileScoringHead) for head in model.scorer.heads)
+    if not scores_tiles or not model.task.gives_probabilities:
+        raise UserError(f"the model {model.name} gives no probabilities for single tiles, so it cannot be explained")
+
+
+def log_odds_against_rest(logits: torch.Tensor, finding: int) -> torch.Tensor:
+    """Return the log odds of the class `finding`, from logits whose last axis is the classes."""
     others = [number for number in range(logits.shape[-1]) if number != finding]
     return logits[..., finding] - logits[..., others].logsumexp(-1)
 
 
 def tile_as_seen(reader: TileReader, cell: np.ndarray, stain: np.ndarray | None) -> torch.Tensor:
-    return restain(torch.from_numpy(reader.read(cell[None])).permute(0, 3, 1, 2), stain)[0]
+    """Return one tile as the model saw it, as uint8 of shape (3, height, width)."""
+    pixels = torch.from_numpy(reader.read(cell[None])).permute(0, 3, 1, 2)
+    return restain(pixels, stain)[0]
+
+
+def stain_map_used(model: SlideModel, survey: Survey, cells: np.ndarray) -> np.ndarray | None:
+    """Return the stain map with which `cells` were scored, without finding the tumour again."""
+
+    def keep_scored_cells(tiles: Tiles) -> Tiles:
+        return replace(tiles, cells=cells)
+
+    steps = [keep_scored_cells if isinstance(step, TumorRegion) else step for step in model.tile_steps]
+    return select_tiles(survey, model.pixel_encoder.tiling, steps).stain
+
+
+def head_logits(model: SlideModel, features: torch.Tensor) -> torch.Tensor:
+    """Return each head's logits for one tile's features, when all its neighbours look the same."""
+    cells = torch.tensor(NEIGHBOURHOOD)
+    copies = features.expand(len(cells), -1)
+    return torch.stack([head.tile_outputs(cells, copies)[0].mean(0) for head in model.scorer.heads])
 
 
 @torch.no_grad()
-def log_odds(model: SlideModel, tiles: torch.Tensor, finding: int) -> np.ndarray:
-    """Of the tile networks or, over a frozen encoder, of the heads among neighbours that look the same."""
-    bag, cells = model.pixel_encoder.encode_batch(np.zeros((len(tiles), 2), int), tiles), torch.tensor(NEIGHBOURS)
+def tile_log_odds(model: SlideModel, tiles: torch.Tensor, finding: int) -> np.ndarray:
+    """Return each tile's log odds, as the mean over the folds. For TumorNet, 0 is at its threshold."""
+    bag = model.pixel_encoder.encode_batch(np.zeros((len(tiles), 2), int), tiles)
     logits = bag.logits
-    if not logits.numel():
-        by_heads = [
-            torch.stack(
-                [head.tile_outputs(cells, own.expand(len(cells), -1))[0].mean(0) for head in model.scorer.heads]
-            )
-            for own in bag.features[:, 0]
-        ]
-        logits = torch.stack(by_heads).cpu()
-    zero = logit(model.threshold) if isinstance(model, TumorFinder) else 0
-    return against_rest(logits, finding).mean(1).numpy() - zero
+    if logits.numel() == 0:  # A frozen encoder gives only features.
+        logits = torch.stack([head_logits(model, features) for features in bag.features[:, 0]]).cpu()
+    log_odds = log_odds_against_rest(logits, finding).mean(1).numpy()
+    return log_odds - logit(model.threshold) if isinstance(model, TumorFinder) else log_odds
 
 
 def evidence_map(model: SlideModel, tile: torch.Tensor, finding: int) -> np.ndarray:
-    """For each pixel of a uint8 tile, in log odds of the class `finding`."""
-    side, device = tile.shape[-1], model.pixel_encoder.device
+    """Return, for each pixel of a uint8 tile, the log odds of the class `finding` that the parts around it give."""
+    require_explainable(model)
+    side = tile.shape[-1]
+    device = model.pixel_encoder.device
     part = round(side / PARTS_ACROSS)
-    mirrored = torch.tensor(np.pad(np.arange(part), ((side - part) // 2, (side - part + 1) // 2), "symmetric").tolist())
-    starts = np.linspace(0, side - part, PLACES).round().astype(int).tolist()
+    starts = np.linspace(0, side - part, POSITIONS_ACROSS).round().astype(int).tolist()
+    # Along each axis, these indices repeat one part, mirrored, until it fills the tile.
+    margins = ((side - part) // 2, (side - part + 1) // 2)
+    mirrored = torch.tensor(np.pad(np.arange(part), margins, "symmetric").tolist())
 
-    def row(top: int) -> np.ndarray:
-        filled = torch.stack([tile[:, top + mirrored][:, :, left + mirrored] for left in starts])
-        return log_odds(model, filled.to(device), finding)
+    def score_row_of_parts(top: int) -> np.ndarray:
+        filled_tiles = torch.stack([tile[:, top + mirrored][:, :, left + mirrored] for left in starts])
+        return tile_log_odds(model, filled_tiles.to(device), finding)
 
-    weights = np.array([np.pad(np.hanning(part + 2)[1:-1], (start, side - part - start)) for start in starts])
+    by_part = np.array(on_threads(score_row_of_parts, starts, device))
+    # Each pixel takes a mean of the parts that cover it, in which the nearest weigh most.
+    window = np.hanning(part + 2)[1:-1]
+    weights = np.array([np.pad(window, (start, side - part - start)) for start in starts])
     weights /= weights.sum(0)
-    return weights.T @ np.array(on_threads(row, starts, device)) @ weights
-
-
-def stain_of(model: SlideModel, survey: Survey, cells: np.ndarray) -> np.ndarray | None:
-    """As when `cells` were scored, without finding the tumour again."""
-
-    def scored(tiles: Tiles) -> Tiles:
-        return replace(tiles, cells=cells)
-
-    steps = [scored if isinstance(step, TumorRegion) else step for step in model.tile_steps]
-    return select_tiles(survey, model.pixel_encoder.tiling, steps).stain
+    return weights.T @ by_part @ weights

@@ -1,124 +1,158 @@
 """`melapath overlap`: are tile probabilities higher where the antibody stains?"""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import shapely
 from scipy.stats import false_discovery_control
 
-from monai_apps.base.errors import NoCall, SlideError, UserError, remarks
+from monai_apps.base.errors import NoCall, SlideError, Status, UserError, remarks
 from monai_apps.base.progress import say, track
 from monai_apps.bundle.trained import bundle_parts
-from monai_apps.cohort.manifest import SlideEntry, inputs_of
-from monai_apps.explain.registration import open_named, register, require_on_slide
+from monai_apps.cohort.entry import SlideEntry, inputs_of
+from monai_apps.explain.registration import open_slide_naming_errors, register, require_on_slide
 from monai_apps.outlines.regions import read_stained
+from monai_apps.output.figures import new_figure
 from monai_apps.output.files import write_csv
 from monai_apps.output.ownership import claim, discard, discard_matching, in_folders
 from monai_apps.pipeline.model import SlideModel
-from monai_apps.reports.plots import draw_boxes, new_figure, save_figure
+from monai_apps.pipeline.predictor import SlidePredictor
+from monai_apps.reports.plots import draw_boxes, save_figure
 from monai_apps.reports.slide.heatmap import write_heatmap
 from monai_apps.results.slide_table import SlideTable
 from monai_apps.slides.slide import Slide
 from monai_apps.stats.rank_sum import rank_sum
+from monai_apps.tasks.classes.two import TwoClasses
 from monai_apps.tiling.grid import boxes_of, cover_of_boxes
 
+TABLE = "overlap.csv"
 COLUMNS = [
     *("slide_id", "model", "status", "reason", "call", "tiles_inside", "tiles_outside", "mean_inside", "mean_outside"),
     *("median_inside", "median_outside", "effect", "p", "p_adjusted", "alignment", "note", "caution"),
 ]
-SLIDE_FILES = ("checkerboard.png", "overlap_tiles.csv", "overlap.png")
+CHECKERBOARD = "checkerboard.png"
+TILE_TABLE = "overlap_tiles.csv"
+HEAT_MAP = "overlap.png"
+SLIDE_FILES = (CHECKERBOARD, TILE_TABLE, HEAT_MAP)
 BOX_PLOTS = ("boxplots.png", "boxplots_[0-9]*.png")
-PANELS_ACROSS, PANELS_PER_FIGURE = 6, 36
+PANELS_ACROSS = 6
+PANELS_PER_FIGURE = 36
+Row = dict[str, Any]
 
 
-def stained_area(entry: SlideEntry, he: Slide, label: str | None, checkerboard: Path) -> tuple[shapely.Geometry, str]:
+class StainedArea(NamedTuple):
+    """What the antibody stains, in the H&E slide's pixels."""
+
+    shape: shapely.Geometry
+    alignment: str
+    """How it got there, in words."""
+
+
+def compare_cohort(
+    entries: Sequence[SlideEntry], models: Sequence[SlideModel], stain_label: str | None, out: Path
+) -> int:
+    """Compare every slide, and return the exit status: 1 if a slide failed, or is no longer there."""
+    model = model_to_compare(models)
+    if not any(entry.ihc_annotation for entry in entries):
+        raise UserError("no slide has an ihc_annotation", "add that column to the manifest")
+    writes = [TABLE, *BOX_PLOTS, *in_folders([entry.slide_id for entry in entries], SLIDE_FILES)]
+    inputs = [*inputs_of(entries), *bundle_parts(given.root for given in models)]
+    with claim(out, writes, inputs):
+        slide_table = SlideTable(out / TABLE, COLUMNS)
+        present = slide_table.without_archived(entries)
+        slide_table.withdraw(slide_table.rows.slide_id.isin([entry.slide_id for entry in present]))
+        discard_matching(out, BOX_PLOTS)
+        rows = []
+        for entry in track(present, len(present), "Overlap"):
+            rows.append(compare_slide(entry, model, stain_label, out / entry.slide_id))
+
+        table = slide_table.joined(pd.DataFrame(rows, columns=COLUMNS)).astype({"p": float, "p_adjusted": float})
+        is_tested = table.p.notna()
+        table.loc[is_tested, "p_adjusted"] = false_discovery_control(table.p[is_tested])
+        write_csv(slide_table.path, table)
+        write_box_plots(out, table, model.note)
+    say(f"{(table.effect > 0).sum()} of {is_tested.sum()} compared slides score higher inside: {slide_table.path}")
+    say("The p values treat neighbouring tiles as independent, so read them as descriptions.")
+    return int(len(present) < len(entries) or any(row["status"] == Status.FAILED for row in rows))
+
+
+def model_to_compare(models: Sequence[SlideModel]) -> SlideModel:
+    """Return the one biomarker among the models or, if there is none, the TumorNet."""
+    candidates = [model for model in models if isinstance(model, SlidePredictor)] or models
+    if len(candidates) > 1 or not isinstance(candidates[0].task, TwoClasses):
+        remedy = "give one --model of two classes, and a TumorNet if it holds none"
+        raise UserError("an antibody stains one finding", remedy)
+    return candidates[0]
+
+
+def find_stained_area(entry: SlideEntry, he_slide: Slide, stain_label: str | None, folder: Path) -> StainedArea:
+    """Read the stained area and, if it was drawn on the IHC slide, carry it over to the H&E slide."""
     if entry.ihc_annotation is None:
         raise NoCall("no ihc_annotation")
-    # A plain picture states no scale. If the row's is wrong for it, the alignment fails.
-    drawn_on = open_named(entry.ihc_slide, None, entry.mpp or entry.fallback_mpp) if entry.ihc_slide else he
-    stained = read_stained(entry.ihc_annotation, label, drawn_on)
+    drawn_on = he_slide
+    if entry.ihc_slide:
+        # A plain picture states no scale. If the row's is wrong for it, the alignment fails.
+        drawn_on = open_slide_naming_errors(entry.ihc_slide, None, entry.mpp or entry.fallback_mpp)
+    stained = read_stained(entry.ihc_annotation, stain_label, drawn_on)
     require_on_slide(stained.shape, drawn_on, entry.ihc_annotation)
     if entry.ihc_slide is None:
-        return stained.shape, remarks("drawn on the H&E slide", stained.remark)
-    registration = register(he, drawn_on)
-    registration.save_checkerboard(checkerboard)
-    return registration.carry(stained.shape), remarks(registration.describe(), stained.remark)
+        return StainedArea(stained.shape, remarks("drawn on the H&E slide", stained.remark))
+    registration = register(he_slide, drawn_on)
+    registration.save_checkerboard(folder / CHECKERBOARD)
+    return StainedArea(registration.carry(stained.shape), remarks(registration.describe(), stained.remark))
 
 
-def sides_of(tiles: pd.DataFrame) -> dict[str, pd.Series]:
-    inside = tiles.stained_fraction >= 0.5
-    return {"outside": tiles.probability[~inside], "inside": tiles.probability[inside]}
+def probabilities_by_side(tiles: pd.DataFrame) -> dict[str, pd.Series]:
+    is_inside = tiles.stained_fraction >= 0.5
+    return {"outside": tiles.probability[~is_inside], "inside": tiles.probability[is_inside]}
 
 
-def compare_slide(entry: SlideEntry, model: SlideModel, label: str | None, folder: Path) -> dict[str, Any]:
-    row: dict[str, Any] = {"slide_id": entry.slide_id, "model": model.name, "status": "ok", "note": model.note}
-    files = [folder / name for name in SLIDE_FILES]
-    discard(files)
+def compare_slide(entry: SlideEntry, model: SlideModel, stain_label: str | None, folder: Path) -> Row:
+    """Write one slide's files, and return its row. A slide that fails midway keeps the cells known by then."""
+    row: Row = {"slide_id": entry.slide_id, "model": model.name, "status": Status.OK, "note": model.note}
+    discard([folder / name for name in SLIDE_FILES])
     try:
         survey = entry.survey()
-        stained, row["alignment"] = stained_area(entry, survey.slide, label, files[0])
-        tiles = (prediction := model.predict(entry, survey, model.score(survey))).tiles
-        row |= {key: prediction.row()[key] for key in ("call", "reason", "caution")}
-        cover = cover_of_boxes(stained, boxes_of(tiles))
-        tiles = tiles.loc[:, :"probability"].assign(stained_fraction=cover)
-        write_csv(files[1], tiles)
-        write_heatmap(files[2], prediction, survey, outline=stained)
-        sides = sides_of(tiles)
-        for side, own in sides.items():
-            row |= {f"tiles_{side}": len(own), f"mean_{side}": own.mean(), f"median_{side}": own.median()}
-        if empty := [side for side, own in sides.items() if own.empty]:
+        stained = find_stained_area(entry, survey.slide, stain_label, folder)
+        row["alignment"] = stained.alignment
+
+        prediction = model.predict(entry, survey, model.score(survey))
+        answer = prediction.answer
+        row |= {"call": answer.call, "reason": answer.reason, "caution": answer.caution}
+        tiles = prediction.tiles.loc[:, :"probability"]
+        tiles = tiles.assign(stained_fraction=cover_of_boxes(stained.shape, boxes_of(tiles)))
+        write_csv(folder / TILE_TABLE, tiles)
+        write_heatmap(folder / HEAT_MAP, prediction, survey, outline=stained.shape)
+
+        sides = probabilities_by_side(tiles)
+        for side, values in sides.items():
+            row |= {f"tiles_{side}": len(values), f"mean_{side}": values.mean(), f"median_{side}": values.median()}
+        if empty := [side for side, values in sides.items() if values.empty]:
             raise NoCall(f"no scored tile lies {' or '.join(empty)} the stained area, so there is nothing to compare")
         test = rank_sum(sides["inside"].to_numpy(), sides["outside"].to_numpy())
-        return row | {"effect": test.effect, "p": test.p}
     except (SlideError, NoCall) as error:
         say(f"{entry.slide_id}: {error.status}: {error}")
         return row | {"status": error.status, "reason": str(error)}
+    return row | {"effect": test.effect, "p": test.p}
 
 
-def plot_sides(out: Path, table: pd.DataFrame, note: str) -> None:
+def write_box_plots(out: Path, table: pd.DataFrame, note: str) -> None:
+    """Draw a panel for each compared slide whose tile table is still there, on as many figures as that takes."""
     compared = table.dropna(subset="p").fillna({"call": ""}).to_dict("records")
-    rows = [row for row in compared if (out / row["slide_id"] / SLIDE_FILES[1]).is_file()]
-    for start in range(0, len(rows), PANELS_PER_FIGURE):
-        own = rows[start : start + PANELS_PER_FIGURE]
-        figure, grid = new_figure(-(-len(own) // PANELS_ACROSS), min(len(own), PANELS_ACROSS), (2.6, 3.4))
-        for axes, row in zip(grid.flat, own, strict=False):
-            sides = sides_of(pd.read_csv(out / row["slide_id"] / SLIDE_FILES[1]))
+    rows = [row for row in compared if (out / row["slide_id"] / TILE_TABLE).is_file()]
+    for number, start in enumerate(range(0, len(rows), PANELS_PER_FIGURE), start=1):
+        shown = rows[start : start + PANELS_PER_FIGURE]
+        figure, grid = new_figure(math.ceil(len(shown) / PANELS_ACROSS), min(len(shown), PANELS_ACROSS), (2.6, 3.4))
+        for axes, row in zip(grid.flat, shown, strict=False):
+            sides = probabilities_by_side(pd.read_csv(out / row["slide_id"] / TILE_TABLE))
             draw_boxes(axes, {f"{side}\n{len(values)} tiles": values for side, values in sides.items()})
             axes.set(ylim=(-0.02, 1.02), ylabel=f"probability, by {row['model']}")
             title = f"{row['slide_id'][:28]}\n{row['call'] or 'no call'}; effect {row['effect']:+.2f}"
             axes.set_title(title, fontsize=9, parse_math=False)
-        for axes in grid.flat[len(own) :]:
+        for axes in grid.flat[len(shown) :]:
             axes.remove()
-        name = f"boxplots_{start // PANELS_PER_FIGURE + 1}.png" if start else "boxplots.png"
+        name = "boxplots.png" if number == 1 else f"boxplots_{number}.png"
         save_figure(figure, out / name, f"By the stained area: {len(rows)} of {len(table)} slides", note)
-
-
-def compare_cohort(entries: Sequence[SlideEntry], models: Sequence[SlideModel], label: str | None, out: Path) -> int:
-    model, *others = [one for one in models if not one.task.outlined] or models
-    if others or not model.task.is_binary:
-        raise UserError(
-            "an antibody stains one finding; give one --model of two classes, and a TumorNet if it holds none"
-        )
-    if not any(entry.ihc_annotation for entry in entries):
-        raise UserError("no slide has an ihc_annotation; add that column to the manifest")
-    slide_ids = [entry.slide_id for entry in entries]
-    inputs = [*inputs_of(entries), *bundle_parts(one.root for one in models)]
-    with claim(out, ["overlap.csv", *BOX_PLOTS, *in_folders(slide_ids, SLIDE_FILES)], inputs):
-        listed = SlideTable(out / "overlap.csv", COLUMNS)
-        entries = listed.without_archived(entries)
-        listed.withdraw(listed.rows.slide_id.isin([entry.slide_id for entry in entries]))
-        discard_matching(out, BOX_PLOTS)
-        rows = [
-            compare_slide(entry, model, label, out / entry.slide_id)
-            for entry in track(entries, len(entries), "Overlap")
-        ]
-        table = listed.joined(pd.DataFrame(rows, columns=COLUMNS)).astype(dict.fromkeys(["p", "p_adjusted"], float))
-        tested = table.p.notna()
-        table.loc[tested, "p_adjusted"] = false_discovery_control(table.p[tested])
-        write_csv(listed.path, table)
-        plot_sides(out, table, model.note)
-    say(f"{(table.effect > 0).sum()} of {tested.sum()} compared slides score higher inside: {listed.path}")
-    say("The p values treat neighbouring tiles as independent, so read them as descriptions.")
-    return int(sum(row["status"] != SlideError.status for row in rows) < len(slide_ids))

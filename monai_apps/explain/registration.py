@@ -16,7 +16,7 @@ from monai_apps.explain.alignment import WORKING_PX, align
 from monai_apps.explain.refinement import translation, warp
 from monai_apps.outlines.files import read_outlines
 from monai_apps.outlines.formats import Kind
-from monai_apps.outlines.regions import drawn_in, less_negatives, passed_over_in
+from monai_apps.outlines.regions import describe_passed_over, drawn_areas, without_negatives
 from monai_apps.output.files import write_text
 from monai_apps.output.ownership import claim, discard_matching
 from monai_apps.reports.picture import save_png
@@ -149,7 +149,7 @@ def draw_checkerboard(fixed: np.ndarray, moving: np.ndarray, matrix: np.ndarray)
     return Image.fromarray(np.where(shows_fixed[..., None], fixed, warped))
 
 
-def open_named(path: Path, mpp: float | None, fallback_mpp: float | None) -> Slide:
+def open_slide_naming_errors(path: Path, mpp: float | None, fallback_mpp: float | None) -> Slide:
     """Open a slide, and put its name in front of any error. With two slides in play, an error must say which."""
     try:
         return open_slide(path, mpp, fallback_mpp)
@@ -175,13 +175,13 @@ def register_outlines(he: Slide, ihc: Slide, annotation: Path, out: Path) -> str
 def write_carried_outlines(he: Slide, ihc: Slide, annotation: Path, out: Path) -> str:
     """Write the outlines for the H&E slide in QuPath's format, the map and the checkerboard. Return a summary."""
     drawing = read_outlines(annotation, ihc)
-    outlines = drawn_in(drawing, annotation, "the stained area")
+    outlines = drawn_areas(drawing, annotation, "the stained area")
     require_on_slide(shapely.union_all([outline.shape for outline in outlines]), ihc, annotation)
     registration = register(he, ihc)
 
     features = []
     for outline in outlines:
-        on_he = registration.carry(less_negatives(outline, drawing))
+        on_he = registration.carry(without_negatives(outline, drawing))
         for_qupath = shapely.transform(on_he, lambda points: (points - he.bounds_origin).round(2))
         properties: dict[str, object] = {"objectType": "annotation"}
         if outline.names:
@@ -195,5 +195,5 @@ def write_carried_outlines(he: Slide, ihc: Slide, annotation: Path, out: Path) -
     write_text(out / ANNOTATION_FILE, json.dumps({"type": "FeatureCollection", "features": features}))
 
     not_areas = [outline for outline in drawing.outlines if outline.kind is not Kind.AREA]
-    details = remarks(registration.describe(), drawing.remark, passed_over_in(annotation, drawing, not_areas))
+    details = remarks(registration.describe(), drawing.remark, describe_passed_over(annotation, drawing, not_areas))
     return f"{len(features)} outlines, {details}: {out / ANNOTATION_FILE}. Look at {out / CHECKERBOARD_FILE}."

@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from scipy.ndimage import gaussian_filter
 from scipy.special import logit
 
-from monai_apps.reports.plots import new_figure, save_figure
+from monai_apps.output.figures import new_figure
+from monai_apps.reports.plots import save_figure
 from monai_apps.reports.slide.heatmap import AGAINST, FOR
 
 TILES_PER_SHEET = 20
@@ -26,7 +27,7 @@ ATTRIBUTION_COLOUR = (1, 0.9, 0)
 
 
 @dataclass(frozen=True)
-class Explained:
+class ExplainedTile:
     """What one row of the sheet shows of a tile."""
 
     label: str
@@ -37,7 +38,9 @@ class Explained:
     """Each pixel's attribution, by the name of the baseline."""
 
 
-def write_sheet(path: Path, title: str, note: str, finding: str, tile_um: float, tiles: Sequence[Explained]) -> None:
+def write_sheet(
+    path: Path, title: str, note: str, finding: str, tile_um: float, tiles: Sequence[ExplainedTile]
+) -> None:
     """Write a sheet with a row for each tile. If one is too few, the next get _2, _3 and so on after their name."""
     for number, start in enumerate(range(0, len(tiles), TILES_PER_SHEET), 1):
         figure = draw_sheet(tiles[start : start + TILES_PER_SHEET], finding, tile_um)
@@ -45,7 +48,7 @@ def write_sheet(path: Path, title: str, note: str, finding: str, tile_um: float,
         save_figure(figure, sheet_path, textwrap.fill(title, 130), note)
 
 
-def draw_sheet(tiles: Sequence[Explained], finding: str, tile_um: float) -> Figure:
+def draw_sheet(tiles: Sequence[ExplainedTile], finding: str, tile_um: float) -> Figure:
     baselines = list(tiles[0].maps)
     column_titles = ["", "For and against"]
     for baseline in baselines:
@@ -62,7 +65,7 @@ def draw_sheet(tiles: Sequence[Explained], finding: str, tile_um: float) -> Figu
     return figure
 
 
-def draw_row(panels: Sequence[Axes], tile: Explained, tile_um: float) -> None:
+def draw_row(panels: Sequence[Axes], tile: ExplainedTile, tile_um: float) -> None:
     """Draw the tile, its evidence, and then each baseline's attribution, alone and over the tile."""
     plain, evidence, *attributions = panels
     plain.imshow(tile.pixels)

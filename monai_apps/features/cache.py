@@ -41,9 +41,9 @@ class CachedEncoder(TileEncoder):
         return digest(self.frozen_network.checksum, hashed.hexdigest(), type(self.inferer).__name__, vars(self.inferer))
 
     def encode(self, tiles: Tiles) -> Bag:
-        return read_bag(self.file_of(tiles))
+        return read_bag(self.cached_file(tiles))
 
-    def file_of(self, tiles: Tiles) -> Path:
+    def cached_file(self, tiles: Tiles) -> Path:
         """Return the file that holds the bag of these tiles. If there is none yet, write it first."""
         folder = self.slide_folder(tiles)
         path = folder / f"{digest(tiles.cells.tolist())}.safetensors"
@@ -55,7 +55,7 @@ class CachedEncoder(TileEncoder):
         """Return the folder for this slide's bags. Its name is a digest of all that shapes a tile's features."""
         tiling = [float(value) for value in astuple(self.tiling)]
         stain = None if tiles.stain is None else tiles.stain.tolist()
-        settings = (READER_VERSION, self.digest, str(self.path.precision), tiling, stain)
+        settings = (READER_VERSION, self.digest, str(self.engine.precision), tiling, stain)
         return self.folder / digest(settings, tiles.survey.slide.fingerprint())
 
     def encode_with_reuse(self, tiles: Tiles, folder: Path) -> Bag:
@@ -75,7 +75,7 @@ class CachedEncoder(TileEncoder):
         new = super().encode(replace(tiles, cells=missing))
         if len(new.cells):
             parts.append(new)
-        return replace(Bag.joined(parts), remark=new.remark)
+        return replace(Bag.concatenate(parts), remark=new.remark)
 
 
 def probe_tiles(tile_px: int) -> torch.Tensor:

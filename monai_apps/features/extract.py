@@ -9,7 +9,7 @@ from pathlib import Path
 from monai_apps.base.digests import digest
 from monai_apps.base.errors import NoCall, SlideError, Status, UserError, remarks
 from monai_apps.base.progress import say, track
-from monai_apps.cohort.manifest import SlideEntry, inputs_of
+from monai_apps.cohort.entry import SlideEntry, inputs_of
 from monai_apps.features.files import READER_VERSION
 from monai_apps.features.folder import COHORT_TABLE, Extraction, FeatureFolder
 from monai_apps.features.imported import ImportedFeatures

@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 import torch
 
-from monai_apps.base.digests import stamp
+from monai_apps.base.digests import file_stamp
 from monai_apps.base.errors import SlideError, one_line
 from monai_apps.cohort.tables import MAX_ROWS
 from monai_apps.features.h5_metadata import (
@@ -53,9 +53,9 @@ class FeatureFile:
     synthetic: bool = False
 
     @classmethod
-    def at(cls, path: Path) -> "FeatureFile":
+    def from_path(cls, path: Path) -> "FeatureFile":
         """Read a file's header, and refuse a file that holds no features."""
-        return read_header(path, stamp(path))
+        return read_header(path, file_stamp(path))
 
     def read(self, rows: np.ndarray | None = None) -> torch.Tensor:
         """Return the features as float32: all of them, or those at `rows`, which must ascend."""

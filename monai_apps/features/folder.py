@@ -10,10 +10,13 @@ from typing import Any
 import pandas as pd
 
 from monai_apps.base.errors import Status, UserError
-from monai_apps.cohort.assemble import relative
-from monai_apps.cohort.manifest import FURTHER_FILES, SOURCES, SlideEntry, name_key
+from monai_apps.cohort.assemble import relative_path
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.identity import name_key
+from monai_apps.cohort.manifest import FURTHER_FILES, SOURCES
 from monai_apps.cohort.tables import read_table
-from monai_apps.output.files import Receipt, unescape, write_csv, write_text
+from monai_apps.output.files import unescape, write_csv, write_text
+from monai_apps.output.receipt import Receipt
 
 SETTINGS_FILE = ".features.json"
 COHORT_TABLE = "cohort.csv"
@@ -109,7 +112,7 @@ class FeatureFolder:
         row: Row = {"slide_id": entry.slide_id, "patient": entry.patient}
         for column in ("slide", "annotation", *FURTHER_FILES):
             if path := getattr(entry, column):
-                row[column] = relative(path, self.root)
+                row[column] = relative_path(path, self.root)
         row["features"] = "" if extraction.embedding is None else feature_file_name(entry)
         if entry.given_mpp:
             row["mpp"] = str(entry.given_mpp)

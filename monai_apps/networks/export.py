@@ -42,7 +42,7 @@ def members_of(network: nn.Module) -> list[Any]:
     return list(network.members) if isinstance(network, Folds) else [network]
 
 
-def joined_weights(folds: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+def ensemble_weights(folds: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
     """Return the state dict of a `Folds`, from the state dict of each member."""
     weights = {}
     for fold, member_weights in enumerate(folds):

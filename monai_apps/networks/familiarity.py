@@ -15,7 +15,7 @@ SCALES = 4
 # The unit of strangeness is the distance that this share of the validation tiles stay within...
 FAMILIAR_SHARE = 0.95
 # ...times this margin for new patients.
-MARGIN = 1.4
+NEW_PATIENT_MARGIN = 1.4
 # Features are measured this many tiles at a time, so that a slide's are never all copied.
 CHUNK_TILES = 4096
 
@@ -55,7 +55,7 @@ def appearance_tolerances() -> torch.Tensor:
 
 def unit_of_strangeness(validation_distances: torch.Tensor) -> torch.Tensor:
     """Return the distance that is to count as a strangeness of 1."""
-    return MARGIN * validation_distances.quantile(FAMILIAR_SHARE) + 1e-12
+    return NEW_PATIENT_MARGIN * validation_distances.quantile(FAMILIAR_SHARE) + 1e-12
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Familiarities:
     features: FeatureFamiliarity | None = None
 
     @classmethod
-    def of(cls, stored: dict[str, torch.Tensor]) -> "Familiarities":
+    def from_tensors(cls, stored: dict[str, torch.Tensor]) -> "Familiarities":
         """Rebuild the statistics from the tensors in a bundle's `familiarity.pt`."""
         appearance = None
         if "mean" in stored:
@@ -125,7 +125,7 @@ class Familiarities:
         return cls(appearance, features)
 
     @property
-    def stored(self) -> dict[str, torch.Tensor]:
+    def tensors(self) -> dict[str, torch.Tensor]:
         """The tensors for a bundle's `familiarity.pt`."""
         tensors: dict[str, torch.Tensor] = {}
         if self.appearance:

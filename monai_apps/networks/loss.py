@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import nn
 
 OFF_TUMOR = -1
+"""The label of a grid's cell that holds no tumour tile."""
 
 
 class TileLoss(nn.Module):
-    """The mean over the tiles whose label is not `OFF_TUMOR`.
+    """The mean cross-entropy of the tiles whose label is not `OFF_TUMOR`.
 
-    `balance` is the training tiles' labels; of K classes, c then weighs N / (K N_c). torch's own weighted mean divides
-    by the batch's weights, which cancels them where a batch is one slide and so one class.
+    `balance` is the labels of all N training tiles. Of K classes, one with n of those tiles then weighs N / (K n).
+    torch's own weighted mean divides by the batch's weights, which cancels them where a batch is one slide.
     """
 
     def __init__(
@@ -26,10 +27,12 @@ class TileLoss(nn.Module):
         self.auxiliary_weight = auxiliary_weight
 
     def forward(self, logits: torch.Tensor | tuple[torch.Tensor, torch.Tensor], labels: torch.Tensor) -> torch.Tensor:
-        if isinstance(logits, tuple):
-            return self(logits[0], labels) + self.auxiliary_weight * self(logits[1], labels)
-        self.weights = self.weights.to(labels.device)
+        if isinstance(logits, tuple):  # In training, Inception v3 also gives the logits of its auxiliary classifier.
+            main, auxiliary = logits
+            return self(main, labels) + self.auxiliary_weight * self(auxiliary, labels)
         losses = F.cross_entropy(
             logits.float(), labels, reduction="none", ignore_index=OFF_TUMOR, label_smoothing=self.label_smoothing
         )
-        return (losses * self.weights.expand(logits.shape[1])[labels]).sum() / (labels != OFF_TUMOR).sum()
+        self.weights = self.weights.to(labels.device)
+        class_weights = self.weights.expand(logits.shape[1])
+        return (losses * class_weights[labels]).sum() / (labels != OFF_TUMOR).sum()

@@ -7,13 +7,13 @@ from pathlib import Path
 import pandas as pd
 
 from monai_apps.base.progress import say
+from monai_apps.nuclei.cellprofiler import KINDS
 from monai_apps.nuclei.cohort_statistics import FOLDS, MODELS, cross_validate, feature_tests
 from monai_apps.nuclei.figures import box_plots_name, write_box_plots
 from monai_apps.nuclei.model_evaluation import MODEL_FILES, CohortSlide, evaluate_model, model_folder, patient_scores
-from monai_apps.nuclei.segment import KINDS
 from monai_apps.output.files import write_csv
 from monai_apps.output.ownership import in_folders
-from monai_apps.tasks.task import BIOMARKERS
+from monai_apps.tasks.catalog import BIOMARKERS
 
 ANALYSIS_FILES = (
     "tests.csv",

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from scipy.stats import false_discovery_control
 
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.splits import draw_folds
-from monai_apps.nuclei.slide import (
-    ALL_FEATURES,
+from monai_apps.nuclei.measurement import (
     LYMPHOCYTE_SHARE,
+    PAPER_FEATURES,
     PIGMENT_PER_TILE,
     SlideSums,
     mean_features,
@@ -20,13 +20,13 @@ from monai_apps.nuclei.slide import (
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS
 from monai_apps.stats.rank_sum import rank_sum
 from monai_apps.stats.small_models import logistic, random_forest
-from monai_apps.tasks.task import BIOMARKERS
+from monai_apps.tasks.catalog import BIOMARKERS
 
 FOLDS = 7
 MODELS: dict[str, Callable[[], Any]] = {"random_forest": random_forest, "logistic": logistic}
 """Each makes a scikit-learn classifier."""
 UNFITTED_SPLITS = ("test", "external")
-TESTED_FEATURES = [*ALL_FEATURES, PIGMENT_PER_TILE, LYMPHOCYTE_SHARE]
+TESTED_FEATURES = [*PAPER_FEATURES, PIGMENT_PER_TILE, LYMPHOCYTE_SHARE]
 FEATURE_COLUMNS = ["patient", "split", *BIOMARKERS, "objects", "region", "tiles", "count", *TESTED_FEATURES]
 TEST_COLUMNS = [
     "biomarker",
@@ -46,7 +46,7 @@ TEST_COLUMNS = [
 
 def patient_features(slides: Sequence[tuple[SlideEntry, SlideSums]]) -> pd.DataFrame:
     """Return a row for each patient, kind of object and region. A patient's objects are pooled over their slides."""
-    labels_and_split: dict[str, dict[str, str]] = {}
+    labels_and_split: dict[str, dict[str, object]] = {}
     slide_rows = []
     for entry, slide_sums in slides:
         patient = entry.patient_or_slide
@@ -122,7 +122,7 @@ def cross_validate(features: pd.DataFrame, biomarker: str, model: str) -> pd.Ser
     """
     has_tumor_nuclei = (features.objects == "nuclei") & (features.region == "tumor") & features.area_um2.notna()
     patients = features[has_tumor_nuclei & features[biomarker].notna()].set_index("patient")
-    inputs = patients[ALL_FEATURES].to_numpy(float)
+    inputs = patients[PAPER_FEATURES].to_numpy(float)
     _, positive_class = BIOMARKERS[biomarker].classes
     labels = (patients[biomarker] == positive_class).to_numpy(int)
     may_be_fitted = ~patients.split.isin(UNFITTED_SPLITS).to_numpy()

@@ -11,13 +11,14 @@ import pandas as pd
 from PIL import Image, ImageDraw
 from skimage.segmentation import find_boundaries
 
-from monai_apps.nuclei.objects import Objects, Segmenter, Window
-from monai_apps.nuclei.segment import MPP
+from monai_apps.nuclei.cellprofiler import MPP
+from monai_apps.nuclei.measurement import TILING
+from monai_apps.nuclei.segmenter import Objects, Segmenter, Window
 from monai_apps.nuclei.shapes import Shapes
-from monai_apps.nuclei.slide import TILING
+from monai_apps.output.figures import new_figure
 from monai_apps.reports.picture import LINE, font, save_png
-from monai_apps.reports.plots import draw_boxes, new_figure, save_figure
-from monai_apps.tasks.task import BIOMARKERS
+from monai_apps.reports.plots import draw_boxes, save_figure
+from monai_apps.tasks.catalog import BIOMARKERS
 
 OBJECT_COLOUR = (255, 235, 0)
 LYMPHOCYTE_COLOUR = (0, 255, 70)

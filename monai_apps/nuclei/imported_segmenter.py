@@ -7,10 +7,10 @@ import numpy as np
 import shapely
 
 from monai_apps.base.errors import SlideError, remarks
-from monai_apps.nuclei.objects import Finder, Segmenter, Window
+from monai_apps.nuclei.cellprofiler import MPP
 from monai_apps.nuclei.outline_files import rasterise, read_nucleus_outlines
 from monai_apps.nuclei.screening import screen_nuclei
-from monai_apps.nuclei.segment import MPP
+from monai_apps.nuclei.segmenter import Finder, Segmenter, Window
 from monai_apps.tiling.survey import Survey
 from monai_apps.tiling.tissue import Overview
 

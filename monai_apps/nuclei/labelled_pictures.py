@@ -11,10 +11,10 @@ from PIL import Image
 from skimage.measure import label
 
 from monai_apps.base.errors import SlideError
-from monai_apps.cohort.manifest import SlideEntry
-from monai_apps.nuclei.objects import MIN_AREA_UM2, Window
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.nuclei.measurement import TILING
 from monai_apps.nuclei.outline_files import NucleusOutlines, rasterise, read_nucleus_outlines
-from monai_apps.nuclei.slide import TILING
+from monai_apps.nuclei.segmenter import MIN_AREA_UM2, Window
 from monai_apps.slides.reader import open_slide
 from monai_apps.slides.slide import Slide
 from monai_apps.tiling.grid import Grid
@@ -60,7 +60,7 @@ def read_labelled_pictures(entry: SlideEntry) -> list[LabelledPicture]:
 def read_pixels(slide: Slide, box: np.ndarray) -> np.ndarray:
     if (box[2:] - box[:2]).max() * slide.mpp > MAX_PICTURE_UM:
         raise SlideError(f"its labelled area is over {MAX_PICTURE_UM} µm wide", f"in QuPath, {HOW_TO_OUTLINE}")
-    return Window.around(slide, box, margin=0).pixels
+    return Window.read(slide, box, margin=0).pixels
 
 
 def read_label_image(path: Path, slide: Slide) -> tuple[np.ndarray, str]:

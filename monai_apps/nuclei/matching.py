@@ -8,7 +8,7 @@ RESAMPLES = 2000
 MIN_PATIENTS_FOR_INTERVAL = 3
 
 
-def match(truth: np.ndarray, found: np.ndarray) -> dict[str, int]:
+def count_matches(truth: np.ndarray, found: np.ndarray) -> dict[str, int]:
     """Return how many nuclei are labelled, found and matched, for two label images.
 
     A pair matches if its intersection is over half its union, so no nucleus has two partners. Where `truth` is
@@ -32,20 +32,20 @@ def match(truth: np.ndarray, found: np.ndarray) -> dict[str, int]:
     }
 
 
-def f1_of(counts: np.ndarray) -> np.ndarray:
+def f1_score(counts: np.ndarray) -> np.ndarray:
     """Return the F1 score of counts whose last axis is labelled, found and matched."""
     labelled, found, matched = np.moveaxis(counts, -1, 0)
     return 2 * matched / (labelled + found).clip(1)
 
 
-def pooled(pictures: pd.DataFrame) -> dict[str, float]:
+def detection_metrics(pictures: pd.DataFrame) -> dict[str, float]:
     """Return F1, precision and recall over all nuclei, from a table with each picture's patient and counts."""
     patient_counts = pictures.groupby("patient")[COUNTS].sum().to_numpy()
     totals = patient_counts.sum(axis=0)
     labelled, found, matched = totals
     f1_low, f1_high = f1_interval(patient_counts)
     metrics = {
-        "f1": f1_of(totals),
+        "f1": f1_score(totals),
         "f1_low": f1_low,
         "f1_high": f1_high,
         "precision": matched / max(1, found),
@@ -61,5 +61,5 @@ def f1_interval(patient_counts: np.ndarray) -> tuple[float, float]:
     if patients < MIN_PATIENTS_FOR_INTERVAL:
         return np.nan, np.nan
     resamples = np.random.default_rng(0).integers(patients, size=(RESAMPLES, patients))
-    low, high = np.quantile(f1_of(patient_counts[resamples].sum(axis=1)), [0.025, 0.975])
+    low, high = np.quantile(f1_score(patient_counts[resamples].sum(axis=1)), [0.025, 0.975])
     return low, high

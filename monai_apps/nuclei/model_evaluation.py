@@ -10,14 +10,14 @@ import pandas as pd
 from monai_apps.base.digests import digest
 from monai_apps.base.errors import Status
 from monai_apps.base.progress import say
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.evaluation.pairing import PAIRED_SCORES, nameless_scores
-from monai_apps.evaluation.scores import Scores, no_tiles
 from monai_apps.nuclei.cohort_statistics import FOLDS, UNFITTED_SPLITS
 from monai_apps.output.files import write_csv
 from monai_apps.reports.cohort.evaluation import evaluation_files, write_evaluation
 from monai_apps.stats.calibration import Calibration
-from monai_apps.tasks.task import BIOMARKERS
+from monai_apps.tasks.catalog import BIOMARKERS
+from monai_apps.tasks.scores import Scores, empty_tile_table
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
 
 MODEL_FILES = [*evaluation_files(BIOMARKERS), "patients.csv", PAIRED_SCORES]
@@ -59,7 +59,7 @@ def patient_scores(biomarker: str, slides: Sequence[CohortSlide], probabilities:
         task=task,
         variant="",
         slides=table,
-        tiles=no_tiles(task),
+        tiles=empty_tile_table(task),
         rule=Calibration(threshold=float(share)),
         note=note,
     )

@@ -15,9 +15,9 @@ from torch import nn
 from monai_apps.base.digests import digest
 from monai_apps.base.errors import SlideError
 from monai_apps.bundle.loading import Bundle
-from monai_apps.nuclei.objects import STRIDE, Finder, Segmenter, Window, split_nuclei
 from monai_apps.nuclei.screening import screen_nuclei
-from monai_apps.runtime.devices import usable
+from monai_apps.nuclei.segmenter import STRIDE, Finder, Segmenter, Window, split_nuclei
+from monai_apps.runtime.devices import usable_device
 from monai_apps.runtime.feeding import one_core_each
 
 
@@ -43,7 +43,7 @@ class NucleusFinder(Segmenter):
 
     def __post_init__(self) -> None:
         self.root = self.bundle.root
-        self.device = usable(self.device)
+        self.device = usable_device(self.device)
         self.network.to(self.device).eval()
 
     @property

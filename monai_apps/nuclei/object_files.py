@@ -12,7 +12,7 @@ from typing import TextIO
 
 import numpy as np
 
-from monai_apps.nuclei.objects import Segmenter
+from monai_apps.nuclei.segmenter import Segmenter
 from monai_apps.nuclei.shapes import FEATURES, Shapes
 from monai_apps.output.ownership import replacing
 

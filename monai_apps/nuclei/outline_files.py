@@ -18,7 +18,7 @@ from skimage.draw import polygon
 
 from monai_apps.base.errors import SlideError, one_line, remarks
 from monai_apps.outlines.files import only_member, read_outlines
-from monai_apps.outlines.formats import MAX_COORDINATE, Kind, enclosed
+from monai_apps.outlines.formats import MAX_COORDINATE, Kind, enclosed_area
 from monai_apps.slides.slide import Slide
 
 MAX_NUCLEUS_WIDTH_UM = 60
@@ -67,8 +67,8 @@ def read_nucleus_outlines(path: Path, slide: Slide) -> NucleusOutlines:
         elif np.ptp(rings[0], axis=0).max() * slide.mpp <= MAX_NUCLEUS_WIDTH_UM:
             nuclei.append(rings[0])
         else:
-            holes = shapely.union_all([enclosed(ring) for ring in rings[1:]])
-            regions.append(enclosed(rings[0]) - holes)
+            holes = shapely.union_all([enclosed_area(ring) for ring in rings[1:]])
+            regions.append(enclosed_area(rings[0]) - holes)
         if len(nuclei) + len(regions) + other_count > MAX_OBJECTS:
             raise SlideError(f"{path.name} holds over {MAX_OBJECTS:,} objects", "export those of the tumour alone")
     if not nuclei:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import numpy as np
 from scipy import ndimage
 
+from monai_apps.nuclei.cellprofiler import MPP
 from monai_apps.nuclei.label_images import keep_objects, labels_on_border
-from monai_apps.nuclei.objects import MIN_AREA_UM2, Objects, Window
-from monai_apps.nuclei.segment import MPP
+from monai_apps.nuclei.segmenter import MIN_AREA_UM2, Objects, Window
 
 DENSITY_OF_LEVEL = -np.log(np.arange(1, 257, dtype=np.float32) / 256)
 BROWN_MIN_BLUE_TO_GREEN = 0.9

@@ -8,25 +8,25 @@ import numpy as np
 import pandas as pd
 from scipy.ndimage import binary_dilation
 
-from monai_apps.base.digests import digest, stamp
+from monai_apps.base.digests import digest, file_stamp
 from monai_apps.base.errors import NoCall, SlideError, Status, remarks
 from monai_apps.base.progress import say
 from monai_apps.base.version import code_version
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.nuclei.cellprofiler import KINDS
 from monai_apps.nuclei.figures import SampleTile, write_overlays
 from monai_apps.nuclei.imported_segmenter import IMPORTED, ImportedNuclei
+from monai_apps.nuclei.measurement import TILING, measure_slide, object_count, tile_regions, tile_window
 from monai_apps.nuclei.object_files import GEOJSON_FILE
-from monai_apps.nuclei.objects import PAPER, Segmenter
-from monai_apps.nuclei.segment import KINDS
-from monai_apps.nuclei.slide import TILING, measure_slide, object_count, tile_regions, tile_window
-from monai_apps.output.files import Receipt
+from monai_apps.nuclei.segmenter import PAPER, Segmenter
 from monai_apps.output.ownership import discard
+from monai_apps.output.receipt import Receipt
 from monai_apps.tiling.grid import Grid
-from monai_apps.tiling.reader import NO_TILE_PROBLEM, TileReader
+from monai_apps.tiling.reader import NO_WHOLE_TILE, TileReader
 from monai_apps.tiling.survey import Survey
 
 if TYPE_CHECKING:
-    from monai_apps.pipeline.model import TumorFinder
+    from monai_apps.pipeline.tumor_finder import TumorFinder
 
 RECEIPT_FILE = ".nuclei.json"
 OVERLAYS_FILE = "overlays.png"
@@ -106,13 +106,13 @@ class SlideMeasurer:
     def inputs_digest(self, entry: SlideEntry) -> str:
         """Return the digest of all that shapes a slide's result."""
         tumornet = self.tumornet.identity if self.tumornet and not entry.annotation else None
-        nuclei = self.segmenter.identity if self.segmenter else stamp(Path(str(entry.nuclei)))
+        nuclei = self.segmenter.identity if self.segmenter else file_stamp(Path(str(entry.nuclei)))
         return digest(entry.fingerprint(), tumornet, nuclei, code_version())
 
     def measure(self, entry: SlideEntry, folder: Path) -> SlideResult:
         """Write the slide's files into `folder`, and return its result."""
         survey = entry.survey()
-        reader = TileReader.of(survey, TILING)
+        reader = TileReader.for_survey(survey, TILING)
         survey.require_scorable(TILING)
         tumor = self.find_tumor(survey, reader.grid)
         notes = [tumor.remark]
@@ -128,7 +128,7 @@ class SlideMeasurer:
 
         sums, cells = measure_slide(reader, cells, tumor.shares, segmenter, folder)
         if not len(cells):
-            raise NoCall.of(NO_TILE_PROBLEM)
+            raise NoCall.of(NO_WHOLE_TILE)
         regions = tile_regions(tumor.shares, cells)
         samples = sample_tiles(reader, cells, regions, segmenter.margin)
         write_overlays(folder / OVERLAYS_FILE, entry.slide_id, samples, segmenter)
@@ -155,18 +155,20 @@ class SlideMeasurer:
 
     def find_tumor(self, survey: Survey, grid: Grid) -> TumorCover:
         """Return the tumour from the slide's outlines, or else from the TumorNet."""
-        if outlines := survey.outlined:
+        if outlines := survey.outlined_region:
             return TumorCover(grid.cover_by_shape(outlines.shape), source="outlines", remark=outlines.remark)
         if self.tumornet is None:
             remark = "no outline and no TumorNet, so tumour is not told from other tissue"
             return TumorCover(None, source="", remark=remark)
         found = self.tumornet.find(survey)
         if found.objection:
-            raise NoCall(found.objection)
+            raise NoCall.of(found.objection)
         shares = found.cover(grid)
         # TumorNet passes over tiles that are less than half tumour, and those lie beside the ones that it finds.
         near_tumor = binary_dilation(shares > 0.5, np.ones((3, 3)))
-        return TumorCover(np.maximum(shares, BORDER_COVER * near_tumor), source="tumornet", remark=found.remark)
+        return TumorCover(
+            np.maximum(shares, BORDER_COVER * near_tumor), source="tumornet", remark=str(found.remark or "")
+        )
 
 
 def sample_tiles(reader: TileReader, cells: np.ndarray, regions: list[str], margin: int) -> list[SampleTile]:

@@ -19,7 +19,7 @@ from monai_apps.outlines.geojson import GeoJson
 from monai_apps.outlines.imagescope import Halo, ImageScope
 from monai_apps.outlines.masks import MASK_SUFFIXES, read_mask
 from monai_apps.outlines.strokes import join_lines
-from monai_apps.slides.isolation import isolated
+from monai_apps.slides.isolation import run_isolated
 from monai_apps.slides.slide import Slide
 
 MAX_FILE_MB = 100
@@ -81,7 +81,7 @@ def unread_format_error(path: Path, suffix: str) -> SlideError:
 def read_mask_in_helper(path: Path, slide: Slide) -> Drawing:
     """Read a mask in a helper process, since the decoder of a damaged picture may crash or hang."""
     try:
-        return isolated(read_mask, path, slide.size, slide.bounds)
+        return run_isolated(read_mask, path, slide.size, slide.bounds)
     except SlideError as error:
         raise SlideError.of(error.problem, f"the mask {path.name}") from error
 

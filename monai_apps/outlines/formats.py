@@ -121,7 +121,7 @@ def parse_decimal(value: object) -> float:
     return float(str(value).replace(",", "."))
 
 
-def enclosed(points: np.ndarray) -> shapely.Geometry:
+def enclosed_area(points: np.ndarray) -> shapely.Geometry:
     """Return the area inside a ring of points.
 
     Both lobes of a figure of eight count, and so does what a hand went round twice.
@@ -134,7 +134,7 @@ def enclosed(points: np.ndarray) -> shapely.Geometry:
 def figure_through(points: np.ndarray, kind: Kind) -> Figure:
     """Return the area or the line through the points. A line of fewer than two points is a mark."""
     if kind is Kind.AREA:
-        return Figure(enclosed(points), kind)
+        return Figure(enclosed_area(points), kind)
     if len(points) < 2:
         return Figure(shapely.MultiPoint(points.tolist()), Kind.MARK)
     return Figure(shapely.LineString(points), kind)

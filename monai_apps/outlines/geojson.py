@@ -15,7 +15,7 @@ from monai_apps.outlines.formats import (
     Kind,
     Outline,
     distinct_names,
-    enclosed,
+    enclosed_area,
     figure_through,
 )
 
@@ -80,7 +80,7 @@ class GeoJson(Format):
                 yield figure_through(self.points(line), Kind.LINE)
         elif geometry_type.endswith("Polygon"):
             for rings in pieces:
-                outer, *holes = [enclosed(self.points(ring)) for ring in rings]
+                outer, *holes = [enclosed_area(self.points(ring)) for ring in rings]
                 yield Figure(outer.difference(shapely.union_all(holes)), Kind.AREA)
         else:
             raise ValueError(f"'{geometry_type}' is no geometry")

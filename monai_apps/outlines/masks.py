@@ -11,10 +11,9 @@ from PIL import Image
 
 from monai_apps.base.errors import SlideError
 from monai_apps.outlines.formats import MAX_VERTICES, Drawing, Outline
-from monai_apps.slides.formats.containers import is_tiff
 from monai_apps.slides.formats.decoders import MAX_PLAIN_PIXELS
 from monai_apps.slides.formats.header import Size
-from monai_apps.slides.formats.tiff import Samples
+from monai_apps.slides.formats.tiff import PageReader, is_tiff
 from monai_apps.slides.formats.tiff_images import open_tiff, require_whole
 
 MASK_SUFFIXES = {".png", ".tif", ".tiff", ".jpg", ".jpeg", ".bmp", ".gif"}
@@ -102,20 +101,20 @@ def read_tiff(path: Path) -> MaskPixels:
             raise SlideError(f"it has {len(levels[0].pages)} pages", "save the tumour's alone")
         large_levels = [level for level in levels if max(level.keyframe.shaped[2:4]) >= WORKING_PX]
         chosen = large_levels[-1] if large_levels else levels[0]
-        samples = Samples(path, chosen.keyframe)
+        samples = PageReader(path, chosen.keyframe)
     samples.require_readable()
     stride = max(1, max(samples.size) // WORKING_PX)
     return MaskPixels(read_with_stride(samples, stride), samples.size, stride)
 
 
-def read_with_stride(samples: Samples, stride: int) -> np.ndarray:
+def read_with_stride(samples: PageReader, stride: int) -> np.ndarray:
     """Return every `stride`th pixel of a TIFF page. Only one of its tiles or strips is in memory at a time."""
-    segment_width, segment_height = samples.segment
-    channels = samples.separate * samples.together
+    segment_width, segment_height = samples.segment_size
+    channels = samples.separate_samples * samples.interleaved_samples
     shape = (math.ceil(samples.height / stride), math.ceil(samples.width / stride), channels)
     values = np.zeros(shape, samples.layout.dtype)
     for row, col in np.ndindex(samples.rows, samples.cols):
-        segment = samples.at(col, row)
+        segment = samples.read_segment(col, row)
         if segment is None:
             continue
         x = col * segment_width

@@ -40,7 +40,7 @@ def read_tumor(path: Path, label: str | None = None, slide: Slide | None = None,
     the tumour without being holes.
     """
     drawing = read_outlines(path, slide)
-    areas = drawn_in(drawing, path, "the tumour, or leave the annotation empty")
+    areas = drawn_areas(drawing, path, "the tumour, or leave the annotation empty")
     chosen = choose_by_label(areas, label)
     if chosen:
         return build_region(path, drawing, chosen, nested)
@@ -58,7 +58,7 @@ def read_stained(path: Path, label: str | None, slide: Slide | None = None) -> R
     With no `label`, that is the file's one layer, or its one layer besides the tumour.
     """
     drawing = read_outlines(path, slide)
-    areas = drawn_in(drawing, path, "the stained area")
+    areas = drawn_areas(drawing, path, "the stained area")
     if label:
         chosen = choose_by_label(areas, label)
     else:
@@ -70,7 +70,7 @@ def read_stained(path: Path, label: str | None, slide: Slide | None = None) -> R
     return build_region(path, drawing, chosen, nested=True)
 
 
-def drawn_in(drawing: Drawing, path: Path, wanted: str) -> list[Outline]:
+def drawn_areas(drawing: Drawing, path: Path, wanted: str) -> list[Outline]:
     """Return the areas that are not negative. If there is none, ask the user to draw what is `wanted`."""
     areas = [outline for outline in drawing.areas if not outline.negative]
     if areas:
@@ -127,18 +127,18 @@ def build_region(path: Path, drawing: Drawing, chosen: list[Outline], nested: bo
     return Region(
         shape=shape,
         passed_over=[outline.shape for outline in unused],
-        remark=remarks(drawing.remark, cut_remark, passed_over_in(path, drawing, unused)),
+        remark=remarks(drawing.remark, cut_remark, describe_passed_over(path, drawing, unused)),
     )
 
 
-def less_negatives(outline: Outline, drawing: Drawing) -> shapely.Geometry:
+def without_negatives(outline: Outline, drawing: Drawing) -> shapely.Geometry:
     """Return an outline's shape without the negative regions that cut it."""
     positive_layers = layers_with_positive_areas(drawing)
     holes = [other.shape for other in drawing.areas if is_negative_for(other, outline, positive_layers)]
     return outline.shape.difference(shapely.union_all(holes)) if holes else outline.shape
 
 
-def passed_over_in(path: Path, drawing: Drawing, unused: list[Outline]) -> str:
+def describe_passed_over(path: Path, drawing: Drawing, unused: list[Outline]) -> str:
     """Return the remark that names the unused outlines and the drawing's detections. It is empty if there is none."""
     parts = []
     if unused:

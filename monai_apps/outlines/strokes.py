@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import shapely
 
-from monai_apps.outlines.formats import Kind, Outline, distinct_names, enclosed
+from monai_apps.outlines.formats import Kind, Outline, distinct_names, enclosed_area
 
 # A line closes by itself if the gap between its ends is within these shares of its length and of its extent.
 CLOSING_GAP_OF_LENGTH = 0.1
@@ -81,7 +81,7 @@ def is_polygon(stroke: Outline) -> bool:
 
 def close_line(stroke: Outline) -> Outline:
     """Return the area inside a stroke. One that goes there and back encloses nothing, and stays a line."""
-    area = enclosed(shapely.get_coordinates(stroke.shape))
+    area = enclosed_area(shapely.get_coordinates(stroke.shape))
     if not area.area:
         return replace(stroke, kind=Kind.LINE)
     return replace(stroke, shape=area, kind=Kind.AREA)

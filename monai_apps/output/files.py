@@ -1,12 +1,8 @@
-"""Writing text, tables and receipts. None is ever half there, and no cell becomes a formula in a spreadsheet."""
+"""Writing text and tables. None is ever half there, and no cell becomes a formula in a spreadsheet."""
 
-import json
 import re
 import shutil
-from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -44,28 +40,3 @@ def escape(cell: object) -> object:
 def unescape(cell: str) -> str:
     """Return a text as it was before `escape`."""
     return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell
-
-
-@dataclass(frozen=True)
-class Receipt:
-    """A hidden record of what a slide's files were computed from, by which a later run can keep them."""
-
-    path: Path
-
-    def write(self, inputs: str, result: Any, files: Iterable[Path]) -> None:
-        """Record the result, the digest of its inputs and the sizes of its files. Call it after they are written."""
-        sizes = {file.name: file.stat().st_size for file in files if file.is_file()}
-        write_text(self.path, json.dumps({"inputs": inputs, "result": result, "sizes": sizes}))
-
-    def read(self, inputs: str | None) -> Any:
-        """Return the result if every file is still whole and the inputs, if given, are the same. Otherwise None."""
-        try:
-            receipt = json.loads(self.path.read_bytes())
-            for name, size in receipt["sizes"].items():
-                if self.path.with_name(name).stat().st_size != size:
-                    return None
-        except (FileNotFoundError, ValueError):
-            return None
-        if inputs is not None and inputs != receipt["inputs"]:
-            return None
-        return receipt["result"]

@@ -142,11 +142,6 @@ def overwrite_problem(path: Path, objection: str) -> Problem:
     return Problem(f"{path} would be overwritten, and {objection}", "move it away, or choose another output folder")
 
 
-def refusal(path: Path, objection: str) -> str:
-    """Return that problem as one line."""
-    return str(overwrite_problem(path, objection))
-
-
 def require_folder(folder: Path) -> None:
     """Refuse an output folder if a file stands in its place, or in that of a folder above it."""
     nearest = next(path for path in (folder, *absolute(folder).parents) if os.path.lexists(path))

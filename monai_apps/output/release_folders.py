@@ -42,7 +42,7 @@ def document(name: str, *starts: str) -> File:
 
 HIDDEN_RECORDS = (
     ".answers.json",
-    ".earlier.json",
+    ".earlier.answers.json",
     ".predictions.json",
     ".models.json",
     ".features.json",

@@ -2,147 +2,87 @@
 
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from monai_apps.base.errors import Busy, NoCall, SlideError, UserError, explain
+from monai_apps.base.errors import Busy, NoCall, SlideError, Status, UserError, explain
 from monai_apps.base.parallel import stopped_by_signals
 from monai_apps.base.progress import doing, say
 from monai_apps.cohort.arrivals import Arrival, Arrivals
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.output.ownership import locked
 from monai_apps.output.status import read_status, write_status
 from monai_apps.pipeline.batch import Batch
-from monai_apps.reports.cohort.evaluation import refuse_study
-from monai_apps.reports.slide.writers import NO_DICOM
-from monai_apps.results.folder import Answer, ResultsFolder
-from monai_apps.results.prediction import Row, in_words
+from monai_apps.pipeline.service_status import Failure, count_statuses, failures_in, heartbeat, now
+from monai_apps.reports.slide.summary import answer_line
+from monai_apps.results.folder import ResultsFolder, refuse_study
+from monai_apps.results.record import Record
 from monai_apps.runtime import ranks
 from monai_apps.slides.formats.dicom import is_dicom
 
 WATCH_LOCK = ".melapath.watching"
-SETTLE_SECONDS, LOOK_SECONDS, HEARTBEAT_SECONDS = 2.0, 0.2, 2.0
-# While one slide of a group is scored, the next is surveyed. The tables are written after each group.
-GROUP = 4
-LISTED = 100
+SETTLE_SECONDS = 2.0
+SHORTEST_PAUSE_SECONDS = 0.2
+LONGEST_PAUSE_SECONDS = 10
 RETRY_SECONDS = 60
-FATAL = "the service ended twice while it scored this slide; run melapath predict on it to see why"
+GROUP_SIZE = 4
+"""While one slide of a group is scored, the next is surveyed. The tables are written after each group."""
+MAX_LISTED = 100
+GIVEN_UP = "the service ended twice while it scored this slide; run melapath predict on it to see why"
 
 
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
+class ReadySlide(NamedTuple):
+    """A slide that has arrived whole, and the entry under which it is to be scored."""
 
-
-def failures_in(rows: Sequence[Row]) -> list[dict[str, str]]:
-    failed = [row for row in rows if row["status"] == SlideError.status or NO_DICOM in row["reason"]]
-    return [{key: row[key] for key in ("slide_id", "model", "reason")} for row in failed]
-
-
-def is_remnant(arrival: Arrival, answers: Mapping[str, Answer]) -> bool:
-    """What is left of a scored series that is being cleared away."""
-    entry, scales = (
-        arrival.entry,
-        [one.row["mpp"] for one in answers.values() if one.row["status"] != SlideError.status],
-    )
-    if (
-        entry.mpp
-        or not is_dicom(entry.slide)
-        or not any(scales)
-        or all(one.scan != entry.scan for one in answers.values())
-    ):
-        return False
-    with suppress(SlideError, NoCall):
-        return bool(arrival.unfinished or entry.survey().slide.mpp > 1.1 * min(filter(None, scales)))
-    return True
+    arrival: Arrival
+    entry: SlideEntry
 
 
 class Watcher:
+    """The service. `sources` returns the folders or manifests to watch, and `options` are for reading them."""
+
     def __init__(
         self, batch: Batch, sources: Callable[[], Sequence[Path]], out: Path, settle: float | None, **options: Any
     ) -> None:
-        if ranks.launched() > 1:
-            raise UserError("--watch runs in one process; start one for each GPU, with --device and folders of its own")
+        if ranks.launched_count() > 1:
+            raise UserError(
+                "--watch runs in one process", "start one for each GPU, with --device and folders of its own"
+            )
         refuse_study(out)
-        self.batch, self.sources, self.out = batch, sources, out
+        self.batch = batch
+        self.sources = sources
+        self.out = out
         self.settle = SETTLE_SECONDS if settle is None else settle
         folder = ResultsFolder(out)
-        answers = {name: next(iter(folder.answers(name).values()), None) for name in folder.slide_ids}
-        earlier = {
-            name: (one.slide, one.scan if one.row["status"] != SlideError.status else None)
-            for name, one in answers.items()
-            if one
-        }
-        self.arrivals = Arrivals(sources, out, earlier, **options)
-        self.rows = [row for own in folder.listed.values() for row in own]
-        self.refused: dict[str, str] = {}
+        self.arrivals = Arrivals(sources, out, recorded_scans(folder), **options)
+
+        # What status.json shows.
+        self.answers = folder.listed_answers
         self.queue: list[str] = []
         self.scoring: list[str] = []
-        self.since, self.trouble = now(), ""
-        self.reporting, last = threading.Lock(), read_status(out)
-        # One of these may be what killed the last run, so they wait for the others, and go alone.
-        interrupted, suspected = set(last.get("scoring", [])), set(last.get("suspects", []))
-        self.suspects, self.fatal = suspected | interrupted, set(last.get("given_up", [])) | (suspected & interrupted)
+        self.quiet_since = now()
+        self.refused: dict[str, str] = {}
+        self.trouble = ""
+        self.status_lock = threading.Lock()
 
-    def report(self, status: str = "running", exit_status: int | None = None, message: str = "") -> None:
-        with self.reporting:
-            self.write_status(status, exit_status, message)
-
-    def write_status(self, status: str, exit_status: int | None, message: str) -> None:
-        waiting = [one.entry.slide_id for one in list(self.arrivals.known.values()) if not one.taken]
-        settled = {*self.queue, *self.scoring, *self.refused, *(row["slide_id"] for row in self.rows)}
-        waiting = [name for name in waiting if name not in settled]
-        refusals = [{"slide_id": name, "model": "", "reason": why} for name, why in list(self.refused.items())]
-        failures = failures_in(self.rows) + refusals
-        write_status(
-            self.out,
-            status,
-            exit_status,
-            message or self.trouble or f"watching {', '.join(map(str, self.sources()))}",
-            heartbeat=now(),
-            scoring=self.scoring,
-            since=self.since,
-            queued=len(self.queue),
-            queue=self.queue[:LISTED],
-            arriving=waiting[:LISTED],
-            rows=Counter(row["status"] for row in self.rows),
-            failed=len({one["slide_id"] for one in failures}),
-            failures=failures[-LISTED:],
-            suspects=sorted(self.suspects),
-            given_up=sorted(self.fatal),
-            engines=self.batch.engines,
-        )
-
-    @contextmanager
-    def beating(self) -> Iterator[None]:
-        done = threading.Event()
-
-        def beat() -> None:
-            while not done.wait(HEARTBEAT_SECONDS):
-                with suppress(OSError):  # A heartbeat that stops says as much.
-                    self.report()
-
-        self.report()
-        (thread := threading.Thread(target=beat, daemon=True)).start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
+        # A slide that was being scored when the last run died may have killed it. It waits for the others, and goes
+        # alone. If the service then dies on it again, it is given up.
+        last_status = read_status(out)
+        interrupted = set(last_status.get("scoring", []))
+        suspected_before = set(last_status.get("suspects", []))
+        self.suspects = suspected_before | interrupted
+        self.given_up = set(last_status.get("given_up", [])) | (suspected_before & interrupted)
 
     def run(self) -> int:
+        """Score slides until a signal stops the service, and return the exit status."""
         self.out.mkdir(parents=True, exist_ok=True)
         with locked(self.out, WATCH_LOCK):
             try:
-                with stopped_by_signals(), self.beating(), doing():
-                    say(f"Watching {', '.join(map(str, self.sources()))}. Results and status.json are in {self.out}")
-                    while True:
-                        start = time.monotonic()
-                        if not self.step():  # A large folder is looked at less often.
-                            time.sleep(max(LOOK_SECONDS, min(4 * (time.monotonic() - start), 10)))
+                with stopped_by_signals(), heartbeat(self.report), doing():
+                    say(f"Watching {self.source_names}. Results and status.json are in {self.out}")
+                    self.loop()
             except Exception as error:
                 message, exit_status = explain(error) or (f"error: {error!r}", 1)
                 with suppress(OSError, UserError):
@@ -152,65 +92,148 @@ class Watcher:
             self.report("stopped", 0, "stopped on request; start it again to go on")
         return 0
 
+    def loop(self) -> None:
+        while True:
+            start = time.monotonic()
+            if not self.step():
+                # A large folder takes longer to look through, and is looked at less often.
+                pause = 4 * (time.monotonic() - start)
+                time.sleep(max(SHORTEST_PAUSE_SECONDS, min(pause, LONGEST_PAUSE_SECONDS)))
+
     def step(self) -> bool:
-        """Look, and score one group. Whether there was any."""
+        """Look for new slides, and score one group of them. Return whether there was any work."""
         try:
             self.arrivals.look()
-            ready = self.without_finished(self.arrivals.whole(self.settle))
-            self.tell("")
+            whole = [ReadySlide(*pair) for pair in self.arrivals.ready(self.settle)]
+            ready = self.without_finished(whole)
         except (UserError, OSError) as error:
-            self.tell(str(error))
+            self.note_trouble(str(error))
             return False
-        ready.sort(key=lambda pair: pair[1].slide_id in self.suspects)
-        group = [pair for pair in ready[:GROUP] if pair[1].slide_id not in self.suspects] or ready[:1]
-        self.queue = [entry.slide_id for _, entry in ready[len(group) :]]
+        self.note_trouble("")
+
+        ready.sort(key=lambda slide: slide.entry.slide_id in self.suspects)
+        trusted = [slide for slide in ready[:GROUP_SIZE] if slide.entry.slide_id not in self.suspects]
+        group = trusted or ready[:1]
+        self.queue = [slide.entry.slide_id for slide in ready[len(group) :]]
         return bool(group) and self.score(group)
 
-    def tell(self, trouble: str) -> None:
+    def note_trouble(self, trouble: str) -> None:
+        """Show why the folder cannot be read, and say it only when it changes."""
         if trouble and trouble != self.trouble:
             say(trouble)
         self.trouble = trouble
 
-    def without_finished(self, ready: list[tuple[Arrival, SlideEntry]]) -> list[tuple[Arrival, SlideEntry]]:
-        """After a restart, these are nearly all."""
-        new = [(arrival, entry) for arrival, entry in ready if entry.slide_id not in self.queue]
-        if new and self.rows:
-            self.batch.folder = folder = ResultsFolder(self.out)
+    def without_finished(self, ready: list[ReadySlide]) -> list[ReadySlide]:
+        """Return the slides that need scoring, and mark the others as taken. After a restart, those are nearly all."""
+        new = [slide for slide in ready if slide.entry.slide_id not in self.queue]
+        if new and self.answers:
+            recorder = self.batch.recorder_for(self.out)
             for arrival, entry in new:
-                arrival.taken = entry.slide_id in folder.listed and (
-                    self.batch.plan(entry).stays or is_remnant(arrival, folder.answers(entry.slide_id))
-                )
+                if entry.slide_id in recorder.folder.listed:
+                    work = recorder.plan(entry)
+                    arrival.taken = work.is_up_to_date or is_remnant(arrival, work.earlier.values())
         for arrival, entry in new:
-            if entry.slide_id in self.fatal:
-                arrival.taken, self.refused[entry.slide_id] = True, FATAL
-        return [(arrival, entry) for arrival, entry in ready if not arrival.taken]
+            if entry.slide_id in self.given_up:
+                arrival.taken = True
+                self.refused[entry.slide_id] = GIVEN_UP
+        return [slide for slide in ready if not slide.arrival.taken]
 
-    def score(self, group: list[tuple[Arrival, SlideEntry]]) -> bool:
-        entries = [entry for _, entry in group]
-        self.scoring, self.since = [entry.slide_id for entry in entries], now()
-        self.report()
-        scans = {entry.slide_id: entry.scan for entry in entries}
+    def score(self, group: list[ReadySlide]) -> bool:
+        """Score a group of slides. Return False if the results folder is in use, so that they must wait."""
+        self.start_on([slide.entry.slide_id for slide in group])
         try:
-            with self.batch.writing(entries, self.out):
-                for row in self.batch.rows(entries):
-                    self.refused.pop(name := row["slide_id"], None)
-                    if row["status"] != SlideError.status:
-                        self.arrivals.scans[name.casefold()] = scans[name]
-                    say(f"{row['slide_id']}, {row['model']}: {in_words(row)}")
-            self.rows = self.batch.all_rows
+            self.predict([slide.entry for slide in group])
         except Busy:  # The viewer is saving a correction.
             self.scoring = []
             return False
         except UserError as error:
-            if len(group) > 1:
-                return any([self.score([pair]) for pair in group])  # noqa: C419 (each must have its turn)
-            if self.refused.get(name := entries[0].slide_id) != str(error):
-                say(f"{name}: not scored, and tried again each minute: {error}")
-            self.refused[name], group[0][0].since = str(error), time.monotonic() + RETRY_SECONDS
+            if len(group) > 1:  # One slide's refusal must not hold up the others.
+                had_turns = [self.score([slide]) for slide in group]
+                return any(had_turns)
+            self.refuse(group[0], error)
         else:
-            for arrival, _ in group:
-                arrival.taken = True
+            for slide in group:
+                slide.arrival.taken = True
         self.suspects = self.suspects - set(self.scoring)
-        self.scoring, self.since = [], now()
-        self.report()
+        self.start_on([])
         return True
+
+    def start_on(self, slide_ids: list[str]) -> None:
+        self.scoring = slide_ids
+        self.quiet_since = now()
+        self.report()
+
+    def predict(self, entries: Sequence[SlideEntry]) -> None:
+        scans = {entry.slide_id: entry.scan for entry in entries}
+        with self.batch.writing(entries, self.out):
+            for answer in self.batch.answers(entries):
+                self.refused.pop(answer.slide_id, None)
+                if answer.status != Status.FAILED:
+                    self.arrivals.scans[answer.slide_id.casefold()] = scans[answer.slide_id]
+                say(answer_line(answer))
+        self.answers = self.batch.listed_answers
+
+    def refuse(self, slide: ReadySlide, error: UserError) -> None:
+        slide_id = slide.entry.slide_id
+        if self.refused.get(slide_id) != str(error):
+            say(f"{slide_id}: not scored, and tried again each minute: {error}")
+        self.refused[slide_id] = str(error)
+        slide.arrival.quiet_since = time.monotonic() + RETRY_SECONDS
+
+    @property
+    def source_names(self) -> str:
+        return ", ".join(map(str, self.sources()))
+
+    def report(self, status: str = "running", exit_status: int | None = None, message: str = "") -> None:
+        """Write status.json. The heartbeat's thread calls this too, so it copies what the service may be changing."""
+        with self.status_lock:
+            untaken = [arrival.entry.slide_id for arrival in list(self.arrivals.known.values()) if not arrival.taken]
+            accounted_for = {*self.queue, *self.scoring, *self.refused, *(answer.slide_id for answer in self.answers)}
+            failures = failures_in(self.answers)
+            for slide_id, reason in list(self.refused.items()):
+                failures.append(Failure(slide_id=slide_id, model="", reason=reason))
+            write_status(
+                self.out,
+                status,
+                exit_status,
+                message or self.trouble or f"watching {self.source_names}",
+                heartbeat=now(),
+                scoring=self.scoring,
+                since=self.quiet_since,
+                queued=len(self.queue),
+                queue=self.queue[:MAX_LISTED],
+                arriving=[slide_id for slide_id in untaken if slide_id not in accounted_for][:MAX_LISTED],
+                rows=count_statuses(self.answers),
+                failed=len({failure["slide_id"] for failure in failures}),
+                failures=failures[-MAX_LISTED:],
+                suspects=sorted(self.suspects),
+                given_up=sorted(self.given_up),
+                engines=self.batch.engines,
+            )
+
+
+def recorded_scans(folder: ResultsFolder) -> dict[str, tuple[str, str | None]]:
+    """Return the path and the scan of each slide that has results. A slide that failed has no scan."""
+    scans = {}
+    for slide_id in dict.fromkeys([*folder.listed, *folder.recorded_slide_ids]):
+        if record := next(iter(folder.records(slide_id).values()), None):
+            scans[slide_id] = (record.slide_path, None if record.answer.status == Status.FAILED else record.scan)
+    return scans
+
+
+def is_remnant(arrival: Arrival, earlier: Iterable[Record]) -> bool:
+    """Return whether this is what is left of a scored DICOM series, whose files are being cleared away."""
+    entry = arrival.entry
+    records = list(earlier)
+    if entry.mpp or not is_dicom(entry.slide):
+        return False
+    scales = [record.answer.mpp for record in records if record.answer.status != Status.FAILED and record.answer.mpp]
+    if not scales or all(record.scan != entry.scan for record in records):
+        return False
+    if arrival.unfinished:
+        return True
+    try:
+        has_lost_finest_level = entry.survey().slide.mpp > 1.1 * min(scales)
+    except (SlideError, NoCall):
+        return True
+    return has_lost_finest_level

@@ -1,4 +1,4 @@
-"""The ends of a bundle's `inference.yaml` and `evaluate.yaml`: the slides that go in, and what runs the steps."""
+"""The two ends of a bundle's `inference.yaml`: the slides that go in, and what runs the steps over them."""
 
 import sys
 from dataclasses import dataclass
@@ -8,52 +8,63 @@ from typing import Any
 from monai.data import Dataset
 
 from monai_apps.base.errors import UserError
-from monai_apps.base.progress import never_silent, say
-from monai_apps.bundle.config import needed_by, recipe
+from monai_apps.base.progress import never_silent
+from monai_apps.bundle.config import Config, needed_by, read_recipe
 from monai_apps.bundle.handover import Request, output_folder, refuse_ignored
 from monai_apps.bundle.loading import Parts, build, expanded
-from monai_apps.bundle.trained import AS_TRAINED, read_config, read_trained
+from monai_apps.bundle.trained import AS_TRAINED, Trained, read_config, read_trained
 from monai_apps.cohort.inputs import gather_entries
-from monai_apps.cohort.manifest import read_manifest
 from monai_apps.nuclei.network_segmenter import NucleusFinder
-from monai_apps.output.ownership import claim
 from monai_apps.pipeline.batch import exit_status, predict
 from monai_apps.pipeline.model import SlideModel
-from monai_apps.reports.cohort.evaluation import evaluation_files
-from monai_apps.reports.cohort.review import review_files
-from monai_apps.runtime import ranks
-from monai_apps.study.evaluate import evaluate
 
 
 def start(run: str, config: str = "inference.yaml") -> None:
-    """Run the component `run`. The running config is laid over the trained bundle's own."""
-    request = Request.of_monai(config)
+    """Run the component `run` of a trained bundle. The config that MONAI was started with is laid over its own."""
+    request = Request.from_running_workflow(config)
     root = Path(Parts(request.as_meant({}))["bundle_root"] or request.folder.parent)
     trained = read_trained(root)
-    stored, untrained = read_config(root, trained), expanded(recipe(trained.recipe, "inference.yaml"))
-    given = request.as_meant(untrained)
-    if (meta := given.pop("_meta_", None)) and "melapath" not in meta:  # The recipe's: only what was changed counts.
-        given = {key: value for key, value in given.items() if key in request.typed or untrained.get(key, ...) != value}
-    whole = stored | given
-    # A key of the training may be idle, once its step has been taken out.
+    given = given_config(request, trained)
+    whole = read_config(root, trained) | given
+
+    # A key that stands as training left it may be unused, once the user has taken its step out.
     as_trained = read_config(root, trained, AS_TRAINED)
-    options = request.options([key for key, value in as_trained.items() if given.get(key) == value])
-    refuse_ignored(whole, needed_by(whole, [run]), [key for key in options if key in given], config)
+    untouched = [key for key, value in as_trained.items() if given.get(key) == value]
+    options = [key for key in request.options(untouched) if key in given]
+    refuse_ignored(whole, needed_by(whole, [run]), options, config)
     output_folder(Parts(whole))
+
     with never_silent():
         status = build(root, trained, whole)[run].run()
     if status:
         sys.exit(status)
 
 
+def given_config(request: Request, trained: Trained) -> Config:
+    """Return what the user lays over the trained bundle's config.
+
+    If MONAI was started with a recipe's inference.yaml, and not the trained bundle's, only their changes to it count.
+    """
+    untrained = expanded(read_recipe(trained.recipe, "inference.yaml"))
+    given = request.as_meant(untrained)
+    metadata = given.pop("_meta_", None)
+    if not metadata or "melapath" in metadata:
+        return given
+    changed = {}
+    for key, value in given.items():
+        if key in request.typed or key not in untrained or untrained[key] != value:
+            changed[key] = value
+    return changed
+
+
 class SlideDataset(Dataset):
-    """The slides of a manifest or, with none, of the folder `dataset_dir`."""
+    """The slides of a manifest or, with none, of the folder `dataset_dir`. The folder `skip` is not searched."""
 
     def __init__(
         self, manifest: str | None, dataset_dir: str | None, mpp: float | None, tumor_label: str | None, skip: str
     ) -> None:
         if not manifest and not dataset_dir:
-            raise UserError("no slides are given; add --manifest, or --dataset_dir with a folder of slides")
+            raise UserError("no slides are given", "add --manifest, or --dataset_dir with a folder of slides")
         self.source = Path(dataset_dir or ".") / (manifest or "")
         self.options: dict[str, Any] = {"mpp": mpp, "tumor_label": tumor_label}
         super().__init__(gather_entries([self.source], skip=Path(skip), **self.options))
@@ -61,47 +72,29 @@ class SlideDataset(Dataset):
 
 @dataclass
 class SlideEvaluator:
-    """What `melapath predict` does, for one model. `run` returns the exit status."""
+    """Does what `melapath predict` does, for one model."""
 
     model: SlideModel
     dataset: SlideDataset
     output_dir: str
 
     def run(self) -> int:
+        """Return the exit status."""
         return exit_status(predict(self.dataset.data, [self.model], Path(self.output_dir)))
 
 
 @dataclass
 class NucleiEvaluator:
-    """What `melapath nuclei` does."""
+    """Does what `melapath nuclei` does."""
 
     model: NucleusFinder
     dataset: SlideDataset
     output_dir: str
 
     def run(self) -> int:
-        from monai_apps.nuclei.pathomics import Pathomics  # Its statistics take seconds to import.
+        """Return the exit status."""
+        from monai_apps.nuclei.command import NucleiCommand  # Its statistics take seconds to import.
 
-        out, slides = Path(self.output_dir), self.dataset
-        return Pathomics(out, None, self.model).run(
-            gather_entries([slides.source], labelled=True, skip=out, **slides.options), []
-        )
-
-
-@dataclass
-class Metrics:
-    """What `melapath evaluate` does, after `evaluator` has predicted."""
-
-    evaluator: SlideEvaluator
-    independent: bool = False
-
-    def run(self) -> int:
-        model, slides, out = self.evaluator.model, self.evaluator.dataset, Path(self.evaluator.output_dir)
-        entries = read_manifest(slides.source, tasks=[model.task], **slides.options)
-        if not any(entry.has_label(model.task) for entry in entries):
-            raise UserError(f"{slides.source}: no slide has a label for {model.name}; fill in that column")
-        with claim(out, [*evaluation_files([model.name]), *review_files([model.name])], [slides.source], lock=False):
-            status = self.evaluator.run()
-        if ranks.is_writer():
-            say(evaluate(out / "predictions.csv", slides.source, [model.root], out, self.independent, **slides.options))
-        return status
+        out = Path(self.output_dir)
+        entries = gather_entries([self.dataset.source], labelled=True, skip=out, **self.dataset.options)
+        return NucleiCommand(out, None, self.model).run(entries, [])

@@ -1,10 +1,9 @@
 """A slide's overview to draw on, with a caption and a scale bar below it."""
 
-import base64
-import io
 import math
 import textwrap
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -23,9 +22,20 @@ LONG_SIDE_PX = 1200
 MIN_WIDTH_PX = 760
 MARGIN = 12
 LINE = 24
+"""The height of a line of text, in pixels."""
+CHARACTER_PX = 9
 LEGEND_PX = 300
-PASSED_OVER = (0, 0, 0, 255)
+PASSED_OVER_COLOUR = (0, 0, 0, 255)
 Colour = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Legend:
+    """A ramp of colours, with what it stands for and the values at its two ends."""
+
+    colours: np.ndarray
+    meaning: str
+    ends: tuple[float, float]
 
 
 @cache
@@ -33,14 +43,8 @@ def font() -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(Path(matplotlib.get_data_path()) / "fonts/ttf/DejaVuSans.ttf", 16)
 
 
-def data_uri(pixels: np.ndarray, kind: str) -> str:
-    buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, kind, quality=85)
-    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
-
-
 def save_png(path: Path, image: Image.Image) -> None:
-    """Marked as ours, so that it is never taken for a slide."""
+    """Save a picture with melapath's mark in it, so that it is never taken for a slide."""
     mark = PngInfo()
     for key, text in PNG_MARK.items():
         mark.add_text(key, text)
@@ -49,7 +53,7 @@ def save_png(path: Path, image: Image.Image) -> None:
 
 
 class SlidePicture:
-    """The slide fills the picture's top left corner. Drawing takes level-0 pixels."""
+    """The slide fills the picture's top left corner. The methods that draw on it take level-0 pixels."""
 
     def __init__(self, survey: Survey) -> None:
         slide = survey.slide
@@ -59,44 +63,57 @@ class SlidePicture:
         self.image = Image.fromarray(survey.overview.pixels).resize(size, Image.Resampling.BILINEAR)
         self.draw = ImageDraw.Draw(self.image, "RGBA")
 
-    def boxes(self, boxes: np.ndarray, fills: Iterable[Colour | None], edge: Colour | None = None) -> None:
-        for left, top, right, bottom, fill in zip(*(boxes * self.scale).round().T.tolist(), fills, strict=True):
+    def draw_boxes(self, boxes: np.ndarray, fills: Iterable[Colour | None], edge: Colour | None = None) -> None:
+        edges = (boxes * self.scale).round().T.tolist()
+        for left, top, right, bottom, fill in zip(*edges, fills, strict=True):
             self.draw.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), fill, edge)
 
-    def outline(self, shape: shapely.Geometry, colour: Colour) -> None:
+    def draw_outline(self, shape: shapely.Geometry, colour: Colour) -> None:
+        """Draw the edges of areas, and lines and points as they are."""
         for part in shapely.get_parts(shape):
-            for line in shapely.get_rings(part) if part.area else [part]:
-                if len(points := shapely.get_coordinates(line) * self.scale) == 1:
+            lines = shapely.get_rings(part) if part.area else [part]
+            for line in lines:
+                points = shapely.get_coordinates(line) * self.scale
+                if len(points) == 1:
                     self.draw.circle(points[0].tolist(), 3, colour)
                 self.draw.line(points.ravel().tolist(), colour, width=3)
 
-    def passed_over(self, region: Region | None) -> str:
-        """Draws what the outlines' file holds besides the tumour, and gives the caption's words for it."""
-        for shape in (shapes := region.passed_over if region else []):
-            self.outline(shape, PASSED_OVER)
-        return "Black: what was passed over in the outlines' file" * bool(shapes)
+    def draw_passed_over(self, region: Region | None) -> str:
+        """Draw what the outlines' file holds besides the tumour, and return the caption's line for it, if any."""
+        if region is None or not region.passed_over:
+            return ""
+        for shape in region.passed_over:
+            self.draw_outline(shape, PASSED_OVER_COLOUR)
+        return "Black: what was passed over in the outlines' file"
 
-    def save(self, path: Path, caption: Sequence[str], ramp: tuple[np.ndarray, str] | None = None) -> None:
-        """`ramp` is the colours from 0 to 1, and what they stand for."""
+    def save(self, path: Path, caption: Sequence[str], legend: Legend | None = None) -> None:
+        """Save the picture. Below it come two lines for the legend and the scale bar, and then the caption."""
         width = max(self.image.width, MIN_WIDTH_PX)
-        lines = [part for line in caption for part in textwrap.wrap(line, (width - 2 * MARGIN) // 9)]
-        page = Image.new("RGB", (width, self.image.height + 2 * MARGIN + LINE * (len(lines) + 2)), "white")
+        lines = []
+        for paragraph in caption:
+            lines += textwrap.wrap(paragraph, (width - 2 * MARGIN) // CHARACTER_PX)
+        height = self.image.height + 2 * MARGIN + LINE * (len(lines) + 2)
+        page = Image.new("RGB", (width, height), "white")
         page.paste(self.image)
+
         draw = ImageDraw.Draw(page)
         top = self.image.height + MARGIN
-        self.scale_bar(draw, width - MARGIN, top)
-        if ramp:
-            page.paste(Image.fromarray(ramp[0][None]).resize((LEGEND_PX, 14)), (MARGIN, top))
-            for share, anchor, text in ((0, "la", "0"), (0.5, "ma", ramp[1]), (1, "ra", "1")):
-                draw.text((MARGIN + share * LEGEND_PX, top + 18), text, "black", font(), anchor)
-        for number, line in enumerate(lines, 2):
+        self.draw_scale_bar(draw, right=width - MARGIN, top=top)
+        if legend:
+            page.paste(Image.fromarray(legend.colours[None]).resize((LEGEND_PX, 14)), (MARGIN, top))
+            low, high = legend.ends
+            draw.text((MARGIN, top + 18), f"{low:.3g}", "black", font(), anchor="la")
+            draw.text((MARGIN + LEGEND_PX / 2, top + 18), legend.meaning, "black", font(), anchor="ma")
+            draw.text((MARGIN + LEGEND_PX, top + 18), f"{high:.3g}", "black", font(), anchor="ra")
+        for number, line in enumerate(lines, start=2):
             draw.text((MARGIN, top + number * LINE), line, "black", font())
         save_png(path, page)
 
-    def scale_bar(self, draw: ImageDraw.ImageDraw, right: int, top: int) -> None:
+    def draw_scale_bar(self, draw: ImageDraw.ImageDraw, right: int, top: int) -> None:
+        """Draw the longest bar of 1, 2 or 5 times a power of ten that is no longer than the legend."""
         longest = LEGEND_PX * self.microns_per_px
         power = 10 ** math.floor(math.log10(longest))
         microns = max(step * power for step in (1, 2, 5) if step * power <= longest)
         draw.rectangle((right - round(microns / self.microns_per_px), top + 4, right - 1, top + 10), "black")
         text = f"{microns / 1000:g} mm" if microns >= 1000 else f"{microns:g} µm"
-        draw.text((right, top + 18), text, "black", font(), "ra")
+        draw.text((right, top + 18), text, "black", font(), anchor="ra")

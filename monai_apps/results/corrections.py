@@ -1,60 +1,53 @@
-"""Tumours that a person drew in the viewer, and the answers that a new outline replaced."""
+"""Tumours that a person drew in the viewer, and `corrections.csv`, the manifest that lists them."""
 
 import json
 import os
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import shapely
 
-from monai_apps.base.digests import digest, file_digest
 from monai_apps.base.errors import UserError
 from monai_apps.base.progress import say
-from monai_apps.cohort.manifest import FURTHER_FILES, SOURCES, SlideEntry
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.manifest import FURTHER_FILES, SOURCES
 from monai_apps.cohort.tables import read_table
 from monai_apps.outlines.formats import DRAWN_ON
-from monai_apps.output.files import Receipt, write_csv, write_text
+from monai_apps.outlines.qupath_export import tumor_document
+from monai_apps.output.files import write_csv, write_text
 from monai_apps.output.ownership import discard
-from monai_apps.reports.slide.geojson import tumor_document
-from monai_apps.results.prediction import Row
-from monai_apps.results.tables import as_table, read_rows
+from monai_apps.output.receipt import Receipt
+from monai_apps.results.record import follow_move
 
 CORRECTIONS = "corrections.csv"
-EARLIER = "earlier.csv"
 DRAWN_RECORD = ".tumor.drawn.json"
-# The first two would be another slide's paths from here, and a split would leave nothing to train on.
 NOT_CARRIED = (*SOURCES, *FURTHER_FILES, "split")
+"""Columns that corrections.csv leaves out. The paths would be wrong from there, and a split might hold no training."""
 
 
-def moved(path: Path, was_out: str, out: Path) -> Path:
-    """Results and slides may have been moved together."""
-    beside = Path(os.path.normpath(out.absolute() / os.path.relpath(path, was_out)))
-    return beside if not path.exists() and beside.exists() else path
+@dataclass(frozen=True, kw_only=True)
+class Drawing:
+    """The drawing that is in force for one slide. The fields' names are its keys on disk."""
 
-
-def columns_of(entry: SlideEntry) -> dict[str, str]:
-    given: dict[str, str] = {}
-    with suppress(UserError, KeyError):  # The manifest may have changed since it was read.
-        given = read_table(entry.manifest, [], SOURCES).loc[entry.row].to_dict() if entry.manifest and entry.row else {}
-    own = {"slide": str(entry.slide.resolve()), "slide_id": entry.slide_id, "patient": entry.patient, "annotation": ""}
-    own |= {name: str(value or "") for name, value in (("mpp", entry.given_mpp), ("scene", entry.scene))}
-    return own | {name: cell for name, cell in given.items() if name not in (*own, *NOT_CARRIED)}
-
-
-def outline_of(entry: SlideEntry) -> str:
-    drawn = entry.annotation
-    return digest(file_digest(drawn), entry.tumor_label) if drawn and drawn.is_file() else ""
+    file: str
+    """Its name in the slide's folder."""
+    replaces: list[str]
+    """The digests of the outlines that it takes the place of."""
+    unscored: bool
+    """Whether it was drawn in a folder that had no results yet."""
+    row: dict[str, str]
+    """The slide's row for corrections.csv."""
+    out: str
+    """Where the results folder lay."""
 
 
 @dataclass(frozen=True)
 class Corrections:
-    """Of one slide. No outline is ever replaced: each new one gets the next number."""
+    """The drawings of one slide. No file is ever replaced: each new drawing gets the next number."""
 
     folder: Path
 
@@ -62,77 +55,110 @@ class Corrections:
     def receipt(self) -> Receipt:
         return Receipt(self.folder / DRAWN_RECORD)
 
-    def applied(self, entry: SlideEntry) -> SlideEntry:
-        """With the drawn tumour, unless the slide or its manifest's outline has changed since."""
-        record = self.receipt.path.is_file() and self.receipt.read(str(entry.scan))
-        if not record or not (file := self.folder / record["file"]).is_file():
+    def recorded_drawing(self, scan: str | None = None) -> Drawing | None:
+        """Return the drawing on record. With a `scan`, return it only if it was drawn on that scan."""
+        stored = self.receipt.read(scan) if self.receipt.path.is_file() else None
+        return Drawing(**stored) if stored else None
+
+    def current_drawing(self, scan: str | None = None) -> Drawing | None:
+        """Return the drawing on record, if its file is still there."""
+        drawing = self.recorded_drawing(scan)
+        return drawing if drawing and (self.folder / drawing.file).is_file() else None
+
+    def apply(self, entry: SlideEntry) -> SlideEntry:
+        """Return the entry with its drawn tumour. If the scan or its own outline has changed since, return it as is."""
+        if not self.receipt.path.is_file():  # Most slides have no drawing, and their scan need not be read.
             return entry
-        return as_drawn(entry, file) if outline_of(entry) in ("", *record["replaces"]) else entry
+        drawing = self.current_drawing(str(entry.scan))
+        if drawing is None or entry.outline_digest not in ("", *drawing.replaces):
+            return entry
+        return with_drawing(entry, self.folder / drawing.file)
 
-    def follow(self, entry: SlideEntry) -> None:
+    def update(self, entry: SlideEntry) -> None:
         """Bring the record up to date with the slide as it is given now. A drawing that has given way stays gone."""
-        if entry.scan is None or not (record := self.receipt.read(None)):
+        drawing = self.recorded_drawing()
+        if drawing is None or entry.scan is None:
             return
-        if self.applied(entry) is entry:
+        if self.apply(entry) is entry:
             self.withdraw()
-        elif (newer := record | self.about(entry, record)) != record:
-            self.receipt.write(entry.scan, newer, [])
+            return
+        updated = replace(drawing, row=drawing.row | manifest_cells(entry), out=str(self.folder.parent.resolve()))
+        if updated != drawing:
+            self.receipt.write(entry.scan, vars(updated), [])
 
-    def about(self, entry: SlideEntry, record: dict[str, Any]) -> dict[str, Any]:
-        return {"row": record.get("row", {}) | columns_of(entry), "out": str(self.folder.parent.resolve())}
-
-    def write(self, shape: shapely.Geometry, qupath_origin: tuple[int, int]) -> Path:
-        path = next(path for number in count(1) if not (path := self.folder / f"tumor.{number}.geojson").exists())
-        document = tumor_document(shape, qupath_origin) | {"metadata": {DRAWN_ON: date.today().isoformat()}}
+    def write(self, tumor: shapely.Geometry, qupath_origin: tuple[int, int]) -> Path:
+        """Save a tumour under the next free number, and return its file. It is not in force until it is adopted."""
+        candidates = (self.folder / f"tumor.{number}.geojson" for number in count(1))
+        path = next(path for path in candidates if not path.exists())
+        document = tumor_document(tumor, qupath_origin) | {"metadata": {DRAWN_ON: date.today().isoformat()}}
         write_text(path, json.dumps(document))
         return path
 
     def adopt(self, entry: SlideEntry, path: Path, unscored: bool) -> None:
-        record: dict[str, Any] = self.receipt.read(str(entry.scan)) or {"replaces": [], "unscored": unscored}
-        replaces = [*record["replaces"], outline_of(entry), outline_of(as_drawn(entry, path))]
-        record |= {"file": path.name, "replaces": replaces, **self.about(entry, record)}
-        self.receipt.write(str(entry.scan), record, [])
+        """Put a saved drawing in force, in place of the entry's own outline and of any earlier drawing."""
+        earlier = self.recorded_drawing(str(entry.scan))
+        replaced_before = earlier.replaces if earlier else []
+        drawing = Drawing(
+            file=path.name,
+            replaces=[*replaced_before, entry.outline_digest, with_drawing(entry, path).outline_digest],
+            unscored=earlier.unscored if earlier else unscored,
+            row=(earlier.row if earlier else {}) | manifest_cells(entry),
+            out=str(self.folder.parent.resolve()),
+        )
+        self.receipt.write(str(entry.scan), vars(drawing), [])
 
     def withdraw(self) -> None:
         discard([self.receipt.path])
 
-    @property
-    def record(self) -> dict[str, Any]:
-        record = self.receipt.read(None)
-        return record if record and (self.folder / record["file"]).is_file() else {}
 
-    def manifest_row(self) -> dict[str, str]:
-        record, out = self.record, self.folder.parent.resolve()
-        slide = os.path.relpath(moved(Path(record["row"]["slide"]), record["out"], out), out)
-        return dict(record["row"]) | {"slide": slide, "annotation": f"{self.folder.name}/{record['file']}"}
-
-    def earlier(self) -> list[Row]:
-        return read_rows(self.folder / EARLIER) if (self.folder / EARLIER).is_file() else []
-
-    def keep(self, rows: Iterable[Row]) -> None:
-        if new := [row | {"replaced": date.today().isoformat()} for row in rows]:
-            write_csv(self.folder / EARLIER, as_table([*self.earlier(), *new]))
-
-
-def as_drawn(entry: SlideEntry, file: Path) -> SlideEntry:
+def with_drawing(entry: SlideEntry, file: Path) -> SlideEntry:
     return replace(entry, annotation=file, tumor_label=None)
 
 
-def drawn_in(out: Path) -> dict[str, Corrections]:
-    found = (Corrections(record.parent) for record in sorted(out.glob(f"*/{DRAWN_RECORD}")))
-    return {one.folder.name: one for one in found if one.record}
+def manifest_cells(entry: SlideEntry) -> dict[str, str]:
+    """Return a slide's cells for corrections.csv: what identifies it, and its manifest's other columns."""
+    cells = {
+        "slide": str(entry.slide.resolve()),
+        "slide_id": entry.slide_id,
+        "patient": entry.patient,
+        "annotation": "",
+        "mpp": str(entry.given_mpp or ""),
+        "scene": str(entry.scene or ""),
+    }
+    if entry.manifest and entry.row:
+        with suppress(UserError, KeyError):  # The manifest may have changed since it was read.
+            for column, cell in read_table(entry.manifest, [], SOURCES).loc[entry.row].items():
+                if column not in NOT_CARRIED:
+                    cells.setdefault(column, cell)
+    return cells
+
+
+def drawings_in(out: Path) -> dict[str, Drawing]:
+    """Return the drawings that are in force in a results folder, by their slides' ids."""
+    drawings = {}
+    for record in sorted(out.glob(f"*/{DRAWN_RECORD}")):
+        if drawing := Corrections(record.parent).current_drawing():
+            drawings[record.parent.name] = drawing
+    return drawings
 
 
 def write_manifest(out: Path) -> None:
-    table = pd.DataFrame([one.manifest_row() for one in drawn_in(out).values()]).fillna("")
-    if table.empty:
+    """Write corrections.csv, or remove it if no drawing is in force."""
+    folder = out.resolve()
+    rows = []
+    for slide_id, drawing in drawings_in(out).items():
+        slide = follow_move(Path(drawing.row["slide"]), drawing.out, folder)
+        rows.append(drawing.row | {"slide": os.path.relpath(slide, folder), "annotation": f"{slide_id}/{drawing.file}"})
+    if not rows:
         discard([out / CORRECTIONS])
-    else:
-        write_csv(out / CORRECTIONS, table.drop(columns=[name for name in ("mpp", "scene") if not table[name].any()]))
+        return
+    table = pd.DataFrame(rows).fillna("")
+    empty_columns = [column for column in ("mpp", "scene") if not table[column].any()]
+    write_csv(out / CORRECTIONS, table.drop(columns=empty_columns))
 
 
 def refresh_manifest(out: Path) -> None:
-    """After a prediction, which must not fail for it."""
+    """Write corrections.csv after a prediction, which must not fail if the user has edited that file."""
     try:
         write_manifest(out)
     except UserError as error:

@@ -1,256 +1,215 @@
-"""A results folder, which accumulates: each run adds or replaces its own slides, and the others keep their rows.
+"""A results folder. It accumulates: each run adds or replaces its own slides, and the others keep their answers.
 
-A slide's record says what its report shows. The tables are made from the records, and keep the rows of slides whose
-folders are gone. A slide leaves the tables before its files change, so that a killed run leaves no contradiction.
+Each slide's folder holds the records of its answers. The tables are made from those, and also keep the answers of
+slides whose folders have been archived. A slide leaves the tables before its files change, so that a killed run
+leaves no contradiction.
 """
 
 import json
-import os
-import re
-import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
-from datetime import date
 from pathlib import Path
-from typing import Any
 
-from monai_apps.base.errors import NoCall, SlideError, UserError, listed, some
+from monai_apps.base.errors import NoCall, Problem, SlideError, Status, UserError, listed, some
 from monai_apps.base.progress import say
-from monai_apps.cohort.manifest import SlideEntry, name_key
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.identity import name_key
 from monai_apps.output.files import write_text
 from monai_apps.output.ownership import discard, in_folders
-from monai_apps.reports.slide.index import index_page
-from monai_apps.reports.slide.page import REPORT, SlidePage, shows_slide, text_of, write_report
-from monai_apps.reports.slide.tile_map import TileMap
-from monai_apps.results.corrections import CORRECTIONS, EARLIER, Corrections, moved, outline_of, refresh_manifest
-from monai_apps.results.prediction import Prediction, Row, uses_tumor
-from monai_apps.results.tables import SlideFolder, read_rows, write_tables
-from monai_apps.slides.slide import Slide
-from monai_apps.tasks.task import BUILT_IN, task_of
+from monai_apps.results import conversion
+from monai_apps.results.earlier import EARLIER_ANSWERS, EARLIER_TABLE, EarlierAnswers
+from monai_apps.results.record import RECORDS, REPORT, Record
+from monai_apps.results.slide_files import SlideFiles
+from monai_apps.results.stored_answers import read_answers, write_answers
+from monai_apps.results.tables import LISTED_ANSWERS, PREDICTIONS, TABLE_FILES, write_tables
+from monai_apps.tasks.answer import Answer
+from monai_apps.tasks.catalog import BUILT_IN
+from monai_apps.tiling.selection import TumorSource
 from monai_apps.tiling.survey import Survey
 
-RECORD = ".answers.json"
-MODELS_FILE = ".models.json"
-TABLES = ("predictions.csv", "patients.csv", "index.html")
-SOURCE_FILES = ("slide", "features", "annotation", "ihc_annotation", "manifest")
-Source = dict[str, Any]
+INDEX = "index.html"
+MODEL_FOLDERS = ".models.json"
+STUDY_RECORD = ".study.json"
+"""This file marks the folder of a cross-validation."""
 
 
-@dataclass(frozen=True)
-class Answer:
-    """One model's row for one slide. Of a release's row, or one with no folder, only the row is known."""
-
-    row: Row
-    facts: dict[str, Any] = field(default_factory=dict)
-    """What the report says about the model."""
-    inputs: str = ""
-    slide: str = ""
-    scan: str | None = None
-    outline: str = ""
-    source: Source = field(default_factory=dict)
-    """The slide as it was given, so that the viewer can open it and score it again."""
-
-    def holds_for(self, entry: SlideEntry, survey: Survey | None, report: Path) -> bool:
-        """Whether it still stands, now that another model is given this slide."""
-        if self.inputs:
-            same_scale = survey is None or self.row["mpp"] in (None, survey.slide.mpp)
-            redrawn = self.row["tumor_from"] == "outlines" and outline_of(entry) not in ("", self.outline)
-            return entry.scan in (None, self.scan) and same_scale and not redrawn
-        return survey is not None and shows_slide(report, survey)
-
-
-def source_of(entry: SlideEntry, out: Path, drawn: bool, earlier: Iterable[Answer]) -> Source:
-    files = {name: os.path.abspath(file) for name in SOURCE_FILES if (file := getattr(entry, name))}  # noqa: PTH100 (a link stays one)
-    settings = {name: getattr(entry, name) for name in ("tumor_label", "mpp", "fallback_mpp", "scene")}
-    if drawn and entry.annotation and entry.annotation.resolve().parent == (out / entry.slide_id).resolve():
-        # The drawing itself was given. If it is withdrawn, the outline from before it comes back.
-        before = next((one.source for one in earlier if "annotation" in one.source.get("files", ())), None)
-        del files["annotation"]
-        if before:
-            files["annotation"] = str(moved(Path(before["files"]["annotation"]), before["out"], out))
-            settings["tumor_label"] = before["settings"]["tumor_label"]
-    return {"files": files, "settings": settings, "out": str(out.absolute()), "drawn": drawn, "time": time.time()}
-
-
-def answer_of(entry: SlideEntry, row: Row, facts: dict[str, Any], inputs: str, source: Source | None = None) -> Answer:
-    return Answer(row, facts, inputs, str(entry.slide.resolve()), entry.scan, outline_of(entry), source or {})
+def refuse_study(out: Path) -> None:
+    """Refuse to write into a study, whose tables have the names of a prediction's and must stay out of fold."""
+    if (out / STUDY_RECORD).is_file():
+        raise UserError("holds a cross-validation, whose tables would be replaced", "choose another folder", out)
 
 
 def files_written(entries: Iterable[SlideEntry], models: Iterable[str]) -> list[str]:
-    own = [file.name for model in models for file in SlideFolder(Path(), "", model).everything]
-    return [*TABLES, MODELS_FILE, *in_folders([entry.slide_id for entry in entries], [REPORT, RECORD, EARLIER, *own])]
+    """Return, as patterns for `claim`, all that a prediction of these slides by these models may write."""
+    slide_files = [REPORT, RECORDS, EARLIER_TABLE, EARLIER_ANSWERS]
+    for model in models:
+        slide_files += [file.name for file in SlideFiles(Path(), "", model).files_and_receipt]
+    slide_ids = [entry.slide_id for entry in entries]
+    return [*TABLE_FILES, INDEX, MODEL_FOLDERS, *in_folders(slide_ids, slide_files)]
 
 
 def model_folders(out: Path) -> dict[str, list[str]]:
-    """By `model_version`, where the bundle and its TumorNet lay. `evaluate` asks them whom they were fitted on."""
-    return json.loads((out / MODELS_FILE).read_bytes()) if (out / MODELS_FILE).is_file() else {}
+    """Return, for each `model_version` in a results folder, where its bundle and its TumorNet lay."""
+    path = out / MODEL_FOLDERS
+    return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 class ResultsFolder:
+    """Reads and writes the records and the tables. Opening a folder changes nothing in it."""
+
     def __init__(self, out: Path) -> None:
         self.out = out
-        self.listed: dict[str, list[Row]] = defaultdict(list)
-        for row in read_rows(out / TABLES[0]) if (out / TABLES[0]).is_file() else []:
-            self.listed[row["slide_id"]].append(row | {"model_version": row["model_version"] or self.version_in(row)})
+        has_table = (out / PREDICTIONS).is_file()
+        self.needs_conversion = has_table and not (out / LISTED_ANSWERS).is_file()
+        self.listed: dict[str, list[Answer]] = defaultdict(list)
+        """The answers that the tables showed when the folder was opened, by their slides' ids."""
+        for answer in self.read_listed_answers() if has_table else []:
+            self.listed[answer.slide_id].append(answer)
+
+    def read_listed_answers(self) -> list[Answer]:
+        if self.needs_conversion:
+            return conversion.listed_answers(self.out / PREDICTIONS)
+        try:
+            return read_answers(self.out / LISTED_ANSWERS)
+        except (ValueError, TypeError, KeyError) as error:
+            remedy = "delete that file, and it is made again from the tables"
+            raise UserError(f"{self.out / LISTED_ANSWERS} is damaged", remedy) from error
 
     @property
-    def slide_ids(self) -> list[str]:
-        """Those in the tables, and any that a killed run had recorded."""
-        return list(
-            dict.fromkeys([*self.listed, *sorted(record.parent.name for record in self.out.glob(f"*/{RECORD}"))])
-        )
+    def listed_answers(self) -> list[Answer]:
+        return [answer for answers in self.listed.values() for answer in answers]
+
+    @property
+    def recorded_slide_ids(self) -> list[str]:
+        """The slides that have records, including any that a killed run did not get into the tables."""
+        return sorted(record.parent.name for record in self.out.glob(f"*/{RECORDS}"))
 
     def report(self, slide_id: str) -> Path:
         return self.out / slide_id / REPORT
 
-    def version_in(self, row: Row) -> str:
-        """A release gave the model's version only in the report."""
-        text = text_of(self.report(row["slide_id"]))
-        found = re.search(rf"<th>{re.escape(task_of(row).title)}</th>\s*<td>(\w+) ", text)
-        return found[1] if found else ""
+    def earlier_answers(self, slide_id: str) -> EarlierAnswers:
+        return EarlierAnswers(self.out / slide_id)
 
-    def answers(self, slide_id: str) -> dict[str, Answer]:
-        if not (record := self.out / slide_id / RECORD).is_file():
-            return {row["model"]: Answer(row) for row in self.listed.get(slide_id, [])}
-        try:
-            answers = [Answer(**answer) for answer in json.loads(record.read_bytes())]
-        except (ValueError, TypeError) as error:
-            raise UserError(f"{record} is damaged; delete that slide's folder, and score it again") from error
-        return {answer.row["model"]: answer for answer in answers if answer.row["slide_id"] == slide_id}
+    def records(self, slide_id: str) -> dict[str, Record]:
+        """Return a slide's records, by the names of their models."""
+        path = self.out / slide_id / RECORDS
+        if not path.is_file():
+            records = conversion.records_from_table(self.listed.get(slide_id, []), path.parent)
+        else:
+            try:
+                stored = json.loads(path.read_bytes())
+                if conversion.holds_rows(stored):
+                    records = conversion.records_from_rows(stored, path.parent)
+                else:
+                    records = [Record.from_stored(record) for record in stored]
+            except (ValueError, TypeError, KeyError) as error:
+                raise UserError(f"{path} is damaged", "delete that slide's folder, and score it again") from error
+        # A folder that was copied under another name holds another slide's records.
+        return {record.answer.model: record for record in records if record.answer.slide_id == slide_id}
 
-    def record(self, slide_id: str, answers: Mapping[str, Answer]) -> None:
-        write_text(self.out / slide_id / RECORD, json.dumps([asdict(answer) for answer in answers.values()]))
+    def save_records(self, slide_id: str, records: Mapping[str, Record]) -> None:
+        write_text(self.out / slide_id / RECORDS, json.dumps([record.to_stored() for record in records.values()]))
+
+    def convert(self) -> None:
+        """Save a release's results as typed records, so that their rows and pages are never read again."""
+        if not self.needs_conversion:
+            return
+        for slide_id in self.listed:
+            if (self.out / slide_id).is_dir():
+                self.save_records(slide_id, self.records(slide_id))
+                earlier = self.earlier_answers(slide_id)
+                if replaced := earlier.read():
+                    earlier.save(replaced)
+        write_answers(self.out / LISTED_ANSWERS, self.listed_answers)
+        self.needs_conversion = False
+
+    # Before a slide's files are replaced.
 
     def check_namesakes(self, entries: Sequence[SlideEntry]) -> None:
-        """Two batches may each have a 1.svs. With no patients to tell them apart, it is taken for a correction."""
-        problems, replaced = [], []
+        """Refuse a slide whose id is that of another patient's. With no patients to compare, it is a correction."""
+        problems = []
+        replaced = []
         for entry in entries:
-            earlier = [answer for answer in self.answers(entry.slide_id).values() if answer.row["status"] != "failed"]
-            if not earlier or entry.scan in (None, earlier[0].scan):
+            records = self.records(entry.slide_id).values()
+            record = next((record for record in records if record.answer.status != Status.FAILED), None)
+            if record is None or entry.scan in (None, record.scan):
                 continue
-            patient = earlier[0].row["patient"]
-            if patient and entry.patient and name_key(patient) != name_key(entry.patient) and self.shows_another(entry):
-                problems.append(
-                    f"{entry.where}: {self.out / entry.slide_id} holds another slide, of patient '{patient}'; "
-                    "give this one another slide_id, or delete that folder"
-                )
-            elif earlier[0].scan:
-                replaced.append(f"{entry.slide_id} ({earlier[0].slide})")
+            patient = record.answer.patient
+            is_other_patient = patient and entry.patient and name_key(patient) != name_key(entry.patient)
+            if is_other_patient and self.shows_another_scan(record, entry):
+                cause = f"{self.out / entry.slide_id} holds another slide, of patient '{patient}'"
+                problems.append(Problem(cause, "give this one another slide_id, or delete that folder", entry.where))
+            elif record.scan:
+                replaced.append(f"{entry.slide_id} ({record.slide_path})")
         if problems:
             raise UserError(listed(problems))
         if replaced:
             say(f"New scans replace the results of {some(replaced)}")
 
-    def shows_another(self, entry: SlideEntry) -> bool:
-        """A release left no digest of the scan, but its report has the picture."""
+    def shows_another_scan(self, record: Record, entry: SlideEntry) -> bool:
         with suppress(SlideError, NoCall):
-            return self.report(entry.slide_id).is_file() and not shows_slide(
-                self.report(entry.slide_id), entry.survey()
-            )
+            return self.report(entry.slide_id).is_file() and not record.shows(entry.survey())
         return False
 
-    def withdraw(self, slide_ids: set[str]) -> None:
-        """Take slides out of the tables. Their records stay true until their files change."""
-        if slide_ids := slide_ids & self.listed.keys():
-            for slide_id in slide_ids:
-                self.record(slide_id, self.answers(slide_id))
-            self.write_tables([slide_id for slide_id in self.listed if slide_id not in slide_ids])
-
-    def clear(self, entry: SlideEntry, survey: Survey | None, models: Iterable[str]) -> dict[str, Answer]:
-        """Remove the report and what is out of date. Returns the answers that stay, of other models than `models`."""
-        earlier, report = self.answers(entry.slide_id), self.report(entry.slide_id)
-        others = {model: answer for model, answer in earlier.items() if model not in models}
-        kept = {model: answer for model, answer in others.items() if answer.holds_for(entry, survey, report)}
-        if lapsed := [model for model, one in others.items() if model not in kept and one.scan == entry.scan]:
+    def clear(self, entry: SlideEntry, survey: Survey | None, models: Collection[str]) -> dict[str, Record]:
+        """Make room for new answers of `models`, and return the other models' records that still hold."""
+        records = self.records(entry.slide_id)
+        kept = {}
+        lapsed = []
+        for model, record in records.items():
+            if model in models:
+                continue
+            if record.still_holds(entry, survey):
+                kept[model] = record
+            elif record.scan == entry.scan:
+                lapsed.append(model)
+        if lapsed:
             say(f"{entry.slide_id}: the outline or the scale is new, so run {some(lapsed)} on it again too")
-        self.keep_replaced(entry, [answer for model, answer in earlier.items() if model not in kept])
-        if earlier:
-            self.record(entry.slide_id, kept)
-        gone = [
-            SlideFolder(self.out, entry.slide_id, model)
-            for model in {*BUILT_IN, *earlier}
-            if model not in (*kept, *models)
-        ]
-        discard([report, report.with_name(".report.json"), *(file for one in gone for file in one.everything)])
+
+        self.keep_replaced(entry, [record for model, record in records.items() if model not in kept])
+        if records:
+            self.save_records(entry.slide_id, kept)
+        report = self.report(entry.slide_id)
+        outdated = [report, report.with_name(".report.json")]  # The second is release 0.1.0's receipt.
+        for model in {*BUILT_IN, *records} - {*kept, *models}:
+            outdated += SlideFiles(self.out, entry.slide_id, model).files_and_receipt
+        discard(outdated)
         return kept
 
-    def keep_replaced(self, entry: SlideEntry, leaving: Sequence[Answer]) -> None:
-        """An answer that gives way to another outline of the same scan stays on record."""
-        if any(entry.scan and answer.scan not in (None, entry.scan) for answer in leaving):
-            discard([self.out / entry.slide_id / EARLIER])
-            return
-        calls = [one for one in leaving if uses_tumor(one.row)]
-        # A release kept no digest of its outline.
-        redrawn = [
-            one for one in calls if one.outline != outline_of(entry) and (one.inputs or self.is_drawn(entry, one))
-        ]
-        Corrections(self.out / entry.slide_id).keep(answer.row for answer in redrawn)
-
-    def is_drawn(self, entry: SlideEntry, answer: Answer) -> bool:
-        in_viewer = entry.annotation is not None and entry.annotation.parent == self.out / entry.slide_id
-        return in_viewer or answer.row["tumor_from"] != "outlines"
-
-    def page(
-        self,
-        slide_id: str,
-        patient: str,
-        answers: Mapping[str, Answer],
-        slide: Slide | None,
-        new: Iterable[Prediction] = (),
-    ) -> SlidePage:
-        """Only the tiles of an earlier run are read from their files."""
-        evidence = {prediction.model: TileMap.of(prediction) for prediction in new}
-        origin = slide.bounds_origin if slide else (0, 0)
-        stored = [model for model in answers if model not in evidence]
-        evidence |= {model: TileMap.read(SlideFolder(self.out, slide_id, model), origin) for model in stored}
-        times = [answer.source["time"] for answer in answers.values() if answer.source]
-        return SlidePage(
-            slide_id=slide_id,
-            patient=patient,
-            rows=[answer.row for answer in answers.values()],
-            facts={model: answer.facts for model, answer in answers.items()},
-            evidence=evidence,
-            before=Corrections(self.out / slide_id).earlier(),
-            date=date.fromtimestamp(max(times, default=time.time())).isoformat(),
-            slide=slide,
-        )
-
-    def complete(
-        self,
-        entry: SlideEntry,
-        survey: Survey | None,
-        answers: Mapping[str, Answer],
-        patient: str,
-        new: Iterable[Prediction],
-    ) -> None:
-        answers = {model: replace(one, row=one.row | {"patient": patient}) for model, one in answers.items()}
-        write_report(
-            self.report(entry.slide_id),
-            self.page(entry.slide_id, patient, answers, survey.slide if survey else None, new),
-            survey,
-        )
-        self.record(entry.slide_id, answers)
-
-    def write_tables(self, slide_ids: Iterable[str]) -> list[Row]:
-        answers = [answer for slide_id in slide_ids for answer in self.answers(slide_id).values()]
-        last = {(one.row["patient"], one.row["model"], one.scan or place): place for place, one in enumerate(answers)}
-        if rows := [answer.row for answer in answers]:
-            write_tables(self.out, rows, set(range(len(rows))) - set(last.values()))
-            write_text(self.out / TABLES[2], index_page(rows, lambda slide_id: self.report(slide_id).is_file()))
+    def keep_replaced(self, entry: SlideEntry, leaving: Sequence[Record]) -> None:
+        """Keep the answers that give way to another outline of the same scan. Those of another scan all go."""
+        earlier = self.earlier_answers(entry.slide_id)
+        if entry.scan and any(record.scan not in (None, entry.scan) for record in leaving):
+            earlier.discard()
         else:
-            discard([self.out / name for name in TABLES])
-        return rows
+            earlier.add([record.answer for record in leaving if self.has_new_outline(entry, record)])
 
-    def close(self, entries: Sequence[SlideEntry], folders: Mapping[str, list[str]]) -> list[Row]:
-        """Write the tables of every slide here, and return their rows."""
-        if rows := self.write_tables(
-            dict.fromkeys([*self.listed, *(entry.slide_id for entry in entries), *self.slide_ids])
-        ):
-            write_text(self.out / MODELS_FILE, json.dumps(model_folders(self.out) | dict(folders)))
-        if not any(
-            entry.manifest and entry.manifest.resolve() == (self.out / CORRECTIONS).resolve() for entry in entries
-        ):
-            refresh_manifest(self.out)
-        return rows
+    def has_new_outline(self, entry: SlideEntry, record: Record) -> bool:
+        if not record.answer.depends_on_outline or record.outline_digest == entry.outline_digest:
+            return False
+        if record.inputs_digest:
+            return True
+        # Release 0.1.0 kept no digest of its outline. A drawing is surely new, and so is a slide's first outline.
+        is_drawing = entry.annotation is not None and entry.annotation.parent == self.out / entry.slide_id
+        return is_drawing or record.answer.tumor_from != TumorSource.OUTLINES
+
+    # The tables.
+
+    def write_tables(self, slide_ids: Iterable[str]) -> list[Answer]:
+        """Write the tables of these slides from their records, and return their answers."""
+        records = [record for slide_id in slide_ids for record in self.records(slide_id).values()]
+        if not records:
+            discard([self.out / name for name in TABLE_FILES])
+            return []
+        # If a patient's scan stands under two ids, the later one counts in the patient's mean.
+        last_places = {}
+        for place, record in enumerate(records):
+            last_places[record.answer.patient, record.answer.model, record.scan or place] = place
+        answers = [record.answer for record in records]
+        write_tables(self.out, answers, [answers[place] for place in sorted(last_places.values())])
+        return answers
+
+    def add_model_folders(self, folders: Mapping[str, list[str]]) -> None:
+        """Note where the models lie, for the viewer to score again and for `evaluate` to ask whom they have seen."""
+        write_text(self.out / MODEL_FOLDERS, json.dumps(model_folders(self.out) | dict(folders)))

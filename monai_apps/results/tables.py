@@ -1,137 +1,144 @@
-"""A prediction's files for one slide, and its tables."""
+"""Answers as the rows of `predictions.csv` and `patients.csv`. The tables are only ever written from the answers."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from monai_apps.base.errors import UserError, remarks
-from monai_apps.cohort.manifest import name_key
-from monai_apps.output.files import Receipt, unescape, write_csv
-from monai_apps.output.ownership import discard, refusal
-from monai_apps.results.prediction import Prediction, Row, called, in_words
-from monai_apps.results.tile_scores import as_matrix
+from monai_apps.base.errors import Status
+from monai_apps.cohort.identity import name_key
+from monai_apps.output.files import write_csv
+from monai_apps.results.stored_answers import write_answers
 from monai_apps.stats.calibration import DECIMALS
-from monai_apps.stats.class_calibration import BAND_COLUMNS, rule_of
-from monai_apps.tasks.task import task_of
-from monai_apps.tiling.survey import Survey
+from monai_apps.tasks.answer import Answer
+from monai_apps.tasks.task import Cells
 
-COLUMNS = ["slide_id", "patient", "model", "status", "reason", "call", "probability", "tiles", "tumor_mm2"]
+PREDICTIONS = "predictions.csv"
+PATIENTS = "patients.csv"
+LISTED_ANSWERS = ".predictions.json"
+"""The answers that predictions.csv shows."""
+TABLE_FILES = (PREDICTIONS, PATIENTS, LISTED_ANSWERS)
+
+SLIDE_COLUMNS = [
+    *("slide_id", "patient", "model", "status", "reason", "call", "probability", "tiles", "tumor_mm2", "score"),
+    *("tumor_from", "threshold", "indeterminate_from", "indeterminate_to", "guarantee", "note", "caution"),
+    *("mpp", "file_mpp", "model_version", "classes", "seen"),
+]
+"""The columns that every table of slides has. A task's further columns come last."""
+NUMBER_COLUMNS = ["tumor_mm2", "score", "mpp", "file_mpp", "probability", "threshold"]
+NUMBER_COLUMNS += ["indeterminate_from", "indeterminate_to"]
 PATIENT_COLUMNS = [
     *("patient", "model", "status", "reason", "call", "probability", "slides", "tumor_mm2", "note"),
     *("threshold", "caution"),
 ]
-NUMBERS = ["probability", "tumor_mm2", "score", "threshold", *BAND_COLUMNS, "mpp", "file_mpp"]
-SHOWN_ROWS = 12
-BY_CLASS = ("probability_", "threshold_", "indeterminate_from_")
-Writer = Callable[[Prediction, Survey, "SlideFolder"], str | None]
-"""Writes into a slide's folder. If it could not, it says why, and the next run tries again."""
 
 
-class SlideFolder:
-    """One model's files for one slide."""
-
-    def __init__(self, out: Path, slide_id: str, model: str) -> None:
-        self.folder = folder = out / slide_id
-        self.receipt = Receipt(folder / f".{model}.json")
-        self.tiles = folder / f"{model}_tiles.csv"
-        self.heatmap = folder / f"{model}.png"
-        self.attention = folder / f"{model}_attention.png"
-        self.geojson = folder / f"{model}.geojson"
-        self.left_out = folder / f"{model}_left_out.csv"
-        self.tumor = folder / f"{model}_tumor.geojson"
-        self.dicom = {kind: folder / f"{model}_{kind}.dcm" for kind in ("seg", "map", "sr")}
-        self.files = [
-            self.tiles,
-            self.heatmap,
-            self.attention,
-            self.geojson,
-            self.left_out,
-            self.tumor,
-            *self.dicom.values(),
-        ]
-        self.everything = [self.receipt.path, *self.files]
-
-    def finished_row(self, inputs: str) -> Row | None:
-        return self.receipt.read(inputs)
-
-    def write(self, prediction: Prediction, survey: Survey | None, inputs: str, writers: Sequence[Writer]) -> Row:
-        # An earlier heat map must not outlive the answer that it showed.
-        discard(self.everything)
-        row = prediction.row()
-        if survey is None or prediction.status == "failed" or (prediction.scores and prediction.tiles.empty):
-            return row
-        if failures := remarks(*(write(prediction, survey, self) for write in writers)):
-            return row | {"reason": remarks(row["reason"], failures)}
-        self.receipt.write(inputs, row, self.files)
-        return row
+def number_cells(answer: Answer) -> Cells:
+    """Return the cells in which an answer's task shows its estimate and its rule."""
+    return answer.task.estimate_cells(answer) | answer.task.rule_cells(answer.rule)
 
 
-def as_table(rows: Sequence[Row]) -> pd.DataFrame:
-    """With the columns of predictions.csv."""
-    table = pd.DataFrame(rows)
-    by_class = [column for column in table if column.startswith(BY_CLASS)]
-    others = [column for column in table if column not in (*COLUMNS, *by_class)]
-    return table[COLUMNS + others + by_class].astype(dict.fromkeys(NUMBERS + by_class, float))
+def row_of(answer: Answer) -> Cells:
+    """Return an answer as a row of predictions.csv."""
+    row: Cells = dict.fromkeys(SLIDE_COLUMNS)
+    row |= {
+        "slide_id": answer.slide_id,
+        "patient": answer.patient,
+        "model": answer.model,
+        "status": str(answer.status),
+        "reason": answer.reason,
+        "call": answer.call,
+        "tiles": answer.tiles,
+        "tumor_mm2": answer.tumor_mm2,
+        "score": answer.score,
+        "tumor_from": str(answer.tumor_from),
+        "guarantee": str(answer.promise or ""),
+        "note": answer.note,
+        "caution": answer.caution,
+        "mpp": answer.mpp,
+        "file_mpp": answer.file_mpp,
+        "model_version": answer.model_version,
+        "seen": answer.seen,
+    }
+    return row | answer.task.identity_cells | number_cells(answer)
 
 
-def write_tables(out: Path, rows: Sequence[Row], repeats: Collection[int] = ()) -> None:
-    """`repeats` are the places of rows whose scan has another row, under another id, for the same patient."""
-    table = as_table(rows)
-    write_csv(out / "patients.csv", patient_table(table.drop(index=list(repeats))))
-    write_csv(out / "predictions.csv", table)
+def slide_table(answers: Sequence[Answer], **extra_columns: Sequence[Any]) -> pd.DataFrame:
+    """Return the table of predictions.csv. `extra_columns` have a value for each answer, such as its split."""
+    table = pd.DataFrame([row_of(answer) for answer in answers])
+    task_columns = [column for column in table if column not in SLIDE_COLUMNS]
+    table = table.assign(**extra_columns)[[*SLIDE_COLUMNS, *extra_columns, *task_columns]]
+
+    numbers = set(NUMBER_COLUMNS)
+    for answer in first_of_each_task(answers):
+        numbers |= number_cells(answer).keys()
+    return table.astype(dict.fromkeys(numbers, float))
 
 
-def read_rows(path: Path) -> list[Row]:
-    """A predictions.csv as melapath wrote it, with the columns that a release did not have."""
-    later = dict.fromkeys(["caution", "mpp", "file_mpp", "model_version", "classes"], "") | {"seen": "unknown"}
-    try:
-        table = pd.read_csv(path, dtype=str, keep_default_na=False).map(unescape)
-        numbers = [*NUMBERS, *(column for column in table if column.startswith(BY_CLASS))]
-        rows = [row | {key: row.get(key, blank) for key, blank in later.items()} for row in table.to_dict("records")]
-        return [
-            row | {name: float(row[name]) if row[name] else None for name in numbers} | {"tiles": int(row["tiles"])}
-            for row in rows
-        ]
-    except (ValueError, AttributeError) as error:
-        raise UserError(refusal(path, "it has been changed since melapath wrote it")) from error
+def first_of_each_task(answers: Sequence[Answer]) -> list[Answer]:
+    first: dict[object, Answer] = {}
+    for answer in answers:
+        first.setdefault(answer.task, answer)
+    return list(first.values())
 
 
-def summary(rows: Sequence[Row], out: Path) -> str:
-    """Every answer of a small batch; of a large one, the first failures."""
-    shown = rows if len(rows) <= SHOWN_ROWS else [row for row in rows if row["status"] == "failed"][:SHOWN_ROWS]
-    counts = ", ".join(f"{count} {status}" for status, count in Counter(row["status"] for row in rows).items())
-    notes = sorted({f"{row['model']} was {row['note']}" for row in rows if row["note"]})
-    answers = [f"{row['slide_id']}, {row['model']}: {in_words(row)}" for row in shown]
-    return "\n".join([*answers, f"{counts}: {out / 'predictions.csv'}, {out / 'index.html'}", *notes])
+def patient_row(slides: Sequence[Answer]) -> Cells:
+    """Return one model's row for one patient, from the mean over those of their slides that got an answer."""
+    answered = [answer for answer in slides if answer.is_ok]
+    row: Cells = {
+        "patient": slides[0].patient,
+        "model": slides[0].model,
+        "status": Status.OK,
+        "reason": "",
+        "slides": len(answered),
+        "note": slides[0].note,
+    }
+    if len(answered) < len(slides):
+        row["reason"] = f"{len(slides) - len(answered)} of {len(slides)} slides got no answer"
+    if not answered:
+        was_read = any(answer.status == Status.NO_CALL for answer in slides)
+        return row | {"status": Status.NO_CALL if was_read else Status.FAILED}
+    if len({answer.model_version for answer in answered}) > 1:
+        reason = "different bundles scored its slides; predict them all with one"
+        return row | {"status": Status.NO_CALL, "reason": reason}
+
+    pooled = answered[0]
+    if pooled.estimate is not None:
+        pooled = pooled.with_estimate(mean_estimate(answered))
+    areas = [answer.tumor_mm2 for answer in answered if answer.tumor_mm2 is not None]
+    pooled = replace(pooled, tumor_mm2=float(np.round(sum(areas), DECIMALS)) if areas else None)
+    cells = row_of(pooled)
+    shown = ["call", "tumor_mm2", "threshold", "caution", *pooled.task.estimate_cells(pooled)]
+    return row | {column: cells[column] for column in shown}
 
 
-def patient_table(slides: pd.DataFrame) -> pd.DataFrame:
-    """A patient's probability is the mean over their slides that got one. Slides with no patient have no row."""
-    records = []
-    named = slides[slides.patient != ""]
-    for (_, model), own in named.groupby([named.patient.map(name_key), "model"], sort=False):
-        answered = own[own.status == "ok"]
-        gaps = len(own) - len(answered)
-        record = {
-            "patient": own.patient.iloc[0],
-            "model": model,
-            "status": "ok" if len(answered) else "no_call" if (own.status == "no_call").any() else "failed",
-            "reason": f"{gaps} of {len(own)} slides got no answer" if gaps else "",
-            "slides": len(answered),
-            "note": own.note.iloc[0],
-        }
-        if answered.model_version.nunique() > 1:
-            record |= {"status": "no_call", "reason": "different bundles scored its slides; predict them all with one"}
-        elif len(answered):
-            first = answered.iloc[0]
-            task = task_of(first)
-            mean = None if task.outlined else as_matrix(task, answered).mean(0).round(DECIMALS)
-            record |= called(task, rule_of(task, first), mean) | {
-                "tumor_mm2": round(answered.tumor_mm2.sum(min_count=1), DECIMALS),
-                "threshold": first.threshold,
-                "caution": first.caution,
-            }
-        records.append(record)
-    return pd.DataFrame(records, columns=[*PATIENT_COLUMNS, *(name for name in slides if name.startswith(BY_CLASS[0]))])
+def mean_estimate(answers: Sequence[Answer]) -> np.ndarray:
+    return np.array([answer.estimate for answer in answers]).mean(axis=0).round(DECIMALS)
+
+
+def patient_table(answers: Sequence[Answer]) -> pd.DataFrame:
+    """Return the table of patients.csv. A slide with no patient has no row in it."""
+    slides_of: dict[tuple[str, str], list[Answer]] = defaultdict(list)
+    for answer in answers:
+        if answer.patient:
+            slides_of[name_key(answer.patient), answer.model].append(answer)
+    columns = list(PATIENT_COLUMNS)
+    for answer in first_of_each_task(answers):
+        columns += [column for column in answer.task.estimate_cells(answer) if column not in columns]
+    return pd.DataFrame([patient_row(slides) for slides in slides_of.values()], columns=columns)
+
+
+def write_tables(
+    out: Path, answers: Sequence[Answer], of_distinct_scans: Sequence[Answer] | None = None, **extra: Sequence[Any]
+) -> None:
+    """Write both tables, and the answers behind them.
+
+    If one scan stands under two ids, only the answers `of_distinct_scans` count towards the patients' means.
+    """
+    write_answers(out / LISTED_ANSWERS, answers)
+    write_csv(out / PATIENTS, patient_table(answers if of_distinct_scans is None else of_distinct_scans))
+    write_csv(out / PREDICTIONS, slide_table(answers, **extra))

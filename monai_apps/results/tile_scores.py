@@ -2,70 +2,95 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from monai_apps.stats.calibration import DECIMALS
+from monai_apps.tasks.answer import Answer
 from monai_apps.tasks.task import Task
 
 PLACES = ["col", "row", "x", "y", "width", "height"]
 INDEPENDENT = "independent"
-"""The variant without a head, in which each tile is scored on its own."""
-STORED_VARIANT = re.compile(rf"probability_(fold\d+_{INDEPENDENT}|fold\d+|{INDEPENDENT})")
-
-
-def as_columns(task: Task, values: np.ndarray, stem: str = "probability") -> dict[str, np.ndarray]:
-    """`values` is (..., classes)."""
-    return dict(zip(task.columns(stem), values.T[1:] if task.is_binary else values.T, strict=True))
-
-
-def as_matrix(task: Task, table: pd.DataFrame, stem: str = "probability") -> np.ndarray:
-    """The inverse of `as_columns`."""
-    values = table[task.columns(stem)].to_numpy(float)
-    return np.hstack([1 - values, values]) if task.is_binary else values
+"""The variant of a model that leaves out its head, so that each tile is scored on its own."""
+VARIANT_IN_COLUMN = re.compile(rf"[a-z]+_(fold\d+_{INDEPENDENT}|fold\d+|{INDEPENDENT})")
 
 
 @dataclass(frozen=True)
 class TileScores:
-    """`places` has the columns `PLACES` where the tiles have any, and `probabilities` is (tiles, classes)."""
+    """The scores of one slide's tiles. A head that does not score tiles gives only `slide_scores`."""
 
     places: pd.DataFrame
-    probabilities: np.ndarray
+    """A row for each tile, with the columns `PLACES` if it is known where the tiles lie."""
+    probabilities: np.ndarray | None
+    """Each tile's scores, of shape (tiles, outputs). They are probabilities wherever the task has classes."""
     attention: np.ndarray | None = None
+    """Each tile's weight in the slide's score. The weights average 1."""
     strangeness: np.ndarray | None = None
+    """How unlike the training tiles each tile is. Above 1, it lies outside them."""
     variants: dict[str, "TileScores"] = field(default_factory=dict)
-    """By each fold and stage of an ensemble."""
+    """The scores of each fold and each stage of an ensemble."""
+    slide_scores: np.ndarray | None = None
+    """The slide's score for each output, where there are no tile scores to average."""
 
     def __len__(self) -> int:
         return len(self.places)
-
-    def pooled(self) -> "TileScores":
-        """Only the number of tiles and their mean: a cohort's tiles would not fit in memory."""
-        variants = {name: own.pooled() for name, own in self.variants.items()}
-        return TileScores(pd.DataFrame(index=range(len(self))), self.mean()[None], variants=variants)
 
     @property
     def cells(self) -> np.ndarray:
         return self.places[["col", "row"]].to_numpy()
 
-    def mean(self) -> np.ndarray:
-        return np.average(self.probabilities, 0, self.attention).round(DECIMALS)
+    @property
+    def can_be_mapped(self) -> bool:
+        """Whether there are tiles, each with a score and a place on the slide."""
+        return len(self) > 0 and self.probabilities is not None and "x" in self.places
 
-    def table(self, task: Task, shown: int) -> pd.DataFrame:
-        """`probability` is that of the class `shown`."""
-        columns = {"probability": self.probabilities[:, shown]}
-        for suffix, own in [("", self), *((f"_{name}", own) for name, own in self.variants.items())]:
-            columns |= as_columns(task, own.probabilities, f"probability{suffix}")
-            columns |= {} if own.attention is None else {f"attention{suffix}": own.attention}
-        columns |= {} if self.strangeness is None else {"strangeness": self.strangeness}
+    def mean(self) -> np.ndarray:
+        """Return the slide's score for each output: the head's own, or else the weighted mean of the tiles'."""
+        if self.slide_scores is not None:
+            return self.slide_scores
+        assert self.probabilities is not None
+        return np.average(self.probabilities, axis=0, weights=self.attention).round(DECIMALS)
+
+    def without_tiles(self) -> "TileScores":
+        """Return only the number of tiles and the slide's scores, since a cohort's tiles would not fit in memory."""
+        return TileScores(
+            places=pd.DataFrame(index=range(len(self))),
+            probabilities=None,
+            variants={name: scores.without_tiles() for name, scores in self.variants.items()},
+            slide_scores=self.mean(),
+        )
+
+    def table(self, answer: Answer) -> pd.DataFrame:
+        """Return the tile table that goes with the slide's answer."""
+        assert self.probabilities is not None
+        columns = answer.task.leading_tile_columns(answer, self.probabilities)
+        for variant, scores in {"": self, **self.variants}.items():
+            assert scores.probabilities is not None
+            columns |= answer.task.score_columns(scores.probabilities, variant)
+            if scores.attention is not None:
+                columns[attention_column(variant)] = scores.attention
+        if self.strangeness is not None:
+            columns["strangeness"] = self.strangeness
         return pd.concat([self.places, pd.DataFrame(columns)], axis=1)
 
     @classmethod
-    def from_table(cls, task: Task, table: pd.DataFrame) -> "TileScores":
-        def part(suffix: str, **more: dict[str, "TileScores"]) -> "TileScores":
-            attention = table[f"attention{suffix}"].to_numpy() if f"attention{suffix}" in table else None
-            return cls(table.filter(PLACES), as_matrix(task, table, f"probability{suffix}"), attention, None, **more)
+    def from_table(cls, task: Task, table: pd.DataFrame, variant: str = "") -> Self:
+        """Return the scores that a tile table holds, with those of its variants."""
+        variants = {}
+        if not variant:
+            matches = filter(None, map(VARIANT_IN_COLUMN.match, table))
+            for name in dict.fromkeys(match[1] for match in matches):
+                variants[name] = cls.from_table(task, table, name)
+        attention = table.get(attention_column(variant))
+        return cls(
+            places=table.filter(PLACES),
+            probabilities=task.scores_in(table, variant),
+            attention=None if attention is None else attention.to_numpy(),
+            variants=dict(variants),
+        )
 
-        names = [found[1] for column in table if (found := STORED_VARIANT.match(column))]
-        return part("", variants={name: part(f"_{name}") for name in names})
+
+def attention_column(variant: str) -> str:
+    return f"attention_{variant}" if variant else "attention"

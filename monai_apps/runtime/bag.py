@@ -26,7 +26,7 @@ class Bag:
     """The tiles that the reader did not pass on."""
 
     @classmethod
-    def joined(cls, parts: Sequence["Bag"]) -> "Bag":
+    def concatenate(cls, parts: Sequence["Bag"]) -> "Bag":
         """Return the tiles of all the parts in one bag, sorted by row and then by column."""
         if not parts:
             return cls(

@@ -20,7 +20,7 @@ MAX_QUOTED_CHARACTERS = 200
 def default_device() -> torch.device:
     """Return the device that the user asked for, or else this rank's GPU if it works, or else the CPU."""
     if requested := os.environ.get(DEVICE_SETTING):
-        return usable(requested)
+        return usable_device(requested)
     if not has_gpu():
         return CPU
     if problem := gpu_problem(local_gpu_index()):
@@ -29,7 +29,7 @@ def default_device() -> torch.device:
     return torch.device("cuda", local_gpu_index())
 
 
-def usable(name: torch.device | str) -> torch.device:
+def usable_device(name: torch.device | str) -> torch.device:
     """Return the named device, or refuse it. A device that was asked for is never swapped for another."""
     try:
         device = torch.device(name)

@@ -18,7 +18,7 @@ from monai_apps.networks.familiarity import appearance_of
 from monai_apps.networks.folding import fold_batch_norm
 from monai_apps.networks.foundation import FrozenEncoder
 from monai_apps.runtime.bag import Bag
-from monai_apps.runtime.devices import usable
+from monai_apps.runtime.devices import usable_device
 from monai_apps.runtime.engines import TOLERANCE, Engine, engines_to_try
 from monai_apps.runtime.feeding import map_over_tiles
 from monai_apps.runtime.openvino_engine import CompiledNetworks, compile_networks
@@ -68,7 +68,7 @@ class TileEncoder:
         with_features: bool = False,
         plain: bool = False,
     ) -> None:
-        self.requested_device = usable(device)
+        self.requested_device = usable_device(device)
         self.tiling = tiling
         self.preprocessing = preprocessing
         self.tile_transform = tile_transform
@@ -88,7 +88,7 @@ class TileEncoder:
         if not plain:
             self.networks = [fold_batch_norm(member, self.example[:1]) for member in self.networks]
         self.self_check.try_next_engine(self)
-        self.require(network_shift)
+        self.require_agreement(network_shift)
 
     def suits_openvino(self) -> bool:
         """Return whether a trace can stand in for the networks. A user's own network or inferer stays with torch."""
@@ -109,7 +109,7 @@ class TileEncoder:
 
     def use_engine(self, engine: Engine) -> None:
         """Move the networks to an engine. If they do not convert for OpenVINO, `compiled_networks` is left empty."""
-        self.path = engine
+        self.engine = engine
         self.device = engine.device
         self.batch_size = fitting_batch_size(engine.device, self.tiling.tile_px)
         for network in self.networks:
@@ -119,7 +119,7 @@ class TileEncoder:
             first_tile_repeated = [0] * min(OPENVINO_BATCH, self.batch_size)
             self.compiled_networks = compile_networks(modules, self.example[first_tile_repeated], engine.precision)
 
-    def require(self, measure_shift: ShiftMeasure) -> None:
+    def require_agreement(self, measure_shift: ShiftMeasure) -> None:
         """Go on to slower engines until one agrees with float32 on the CPU, by this measure."""
         self.measure_shift = measure_shift
         self.self_check.find_passing_engine(self, measure_shift)
@@ -129,7 +129,7 @@ class TileEncoder:
         """A sentence for each faster engine that failed the self-check."""
         return self.self_check.rejected
 
-    def only(self, fold: int) -> "TileEncoder":
+    def for_fold(self, fold: int) -> "TileEncoder":
         """Return an encoder that runs one fold's network alone. All folds share a frozen encoder."""
         encoder = copy.copy(self)
         encoder.networks = [self.networks[fold % len(self.networks)]]
@@ -139,7 +139,7 @@ class TileEncoder:
 
     def encode(self, tiles: Tiles) -> Bag:
         """Read and encode the chosen tiles of a slide."""
-        if self.path.precision != torch.bfloat16:
+        if self.engine.precision != torch.bfloat16:
             return self.read_and_encode(tiles, exact=False)
         if len(tiles.cells) <= MAX_EXACT_TILES:
             return self.read_and_encode(tiles, exact=True)
@@ -147,13 +147,13 @@ class TileEncoder:
 
     def read_and_encode(self, tiles: Tiles, exact: bool) -> Bag:
         """Encode the tiles in the engine's precision, or in float32 if `exact`."""
-        reader = TileReader.of(tiles.survey, self.tiling)
+        reader = TileReader.for_survey(tiles.survey, self.tiling)
 
         def encode(cells: np.ndarray, pixels: torch.Tensor) -> Bag:
             return self.encode_batch(cells, restain(pixels, tiles.stain), exact)
 
         batches = map_over_tiles(encode, reader, tiles.cells, self.device, batch_size=lambda: self.batch_size)
-        return replace(Bag.joined(batches), remark=reader.remark, left_out=reader.left_out)
+        return replace(Bag.concatenate(batches), remark=reader.remark, left_out=reader.left_out)
 
     def remove_bias(self, bag: Bag, tiles: Tiles) -> Bag:
         """Return a slide's bag without the bias of bfloat16, which moves all its tiles the same way.
@@ -167,7 +167,7 @@ class TileEncoder:
         while True:
             new_cells = bag.cells[order[len(exact.cells) : sample_size]]
             addition = self.read_and_encode(replace(tiles, cells=new_cells), exact=True)
-            exact = Bag.joined([exact, addition])
+            exact = Bag.concatenate([exact, addition])
             if sample_size >= len(order):
                 return replace(exact, remark=bag.remark, left_out=bag.left_out)
             rough = bag.rows(np.sort(order[:sample_size]))
@@ -183,7 +183,7 @@ class TileEncoder:
         `exact` asks for float32. With `retry`, a batch that overflows in a lower precision is done again in float32.
         """
         if len(pixels) <= self.batch_size:
-            precision = torch.float32 if exact else self.path.precision
+            precision = torch.float32 if exact else self.engine.precision
             try:
                 bag = self.run_networks(cells, pixels, precision)
                 if retry and precision != torch.float32 and not bag.is_finite:
@@ -196,7 +196,7 @@ class TileEncoder:
         # This stands outside the handler, whose traceback would keep the failed batch in memory.
         size = self.batch_size
         parts = [slice(start, start + size) for start in range(0, len(pixels), size)]
-        return Bag.joined([self.encode_batch(cells[part], pixels[part], exact, retry) for part in parts])
+        return Bag.concatenate([self.encode_batch(cells[part], pixels[part], exact, retry) for part in parts])
 
     def run_networks(self, cells: np.ndarray, pixels: torch.Tensor, precision: torch.dtype) -> Bag:
         """Run every network on one batch, and bring the outputs to the CPU."""
@@ -219,7 +219,7 @@ class TileEncoder:
 
     def outputs(self, network: nn.Module, inputs: torch.Tensor, precision: torch.dtype = torch.float32) -> TileOutputs:
         """Run one of the networks on prepared inputs."""
-        if self.path.openvino and not torch.is_grad_enabled():  # Saliency needs torch's gradients.
+        if self.engine.openvino and not torch.is_grad_enabled():  # Saliency needs torch's gradients.
             columns = self.compiled_networks[precision][network](inputs)
         elif precision == torch.float32:
             columns = self.inferer(inputs, self.module_to_run(network))

@@ -17,14 +17,14 @@ T = TypeVar("T")
 TIMEOUT = timedelta(hours=24)
 
 
-def launched() -> int:
+def launched_count() -> int:
     """Return how many processes were started, whether or not they have joined a group."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def join() -> None:
     """Join the group of ranks, if several were started and this one has not joined yet."""
-    if launched() <= 1 or dist.is_initialized():
+    if launched_count() <= 1 or dist.is_initialized():
         return
     device = default_device()
     if device.type == "cuda":
@@ -67,9 +67,9 @@ def my_share(items: Sequence[T]) -> Sequence[T]:
     return items[rank() :: count()]
 
 
-def rejoin(results: Sequence[T]) -> list[T]:
+def gather_shares(results: Sequence[T]) -> list[T]:
     """Take this rank's results for `my_share`, and return those of all ranks in the order of the items."""
-    shares = from_all(results)
+    shares = all_gather(results)
     total = sum(len(share) for share in shares)
     in_order = []
     for index in range(total):
@@ -78,7 +78,7 @@ def rejoin(results: Sequence[T]) -> list[T]:
     return in_order
 
 
-def from_all(value: T) -> list[T]:
+def all_gather(value: T) -> list[T]:
     """Return every rank's value, in order of rank. No rank goes on until all have come this far."""
     if count() == 1:
         return [value]
@@ -89,4 +89,4 @@ def from_all(value: T) -> list[T]:
 
 def wait_for_all() -> None:
     """Wait until every rank has come this far."""
-    from_all(None)
+    all_gather(None)

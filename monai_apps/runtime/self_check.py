@@ -15,7 +15,7 @@ from monai_apps.base.progress import say
 from monai_apps.runtime.bag import Bag
 from monai_apps.runtime.engines import FEATURE_TOLERANCE, TOLERANCE, Engine, probability_shift
 from monai_apps.runtime.feeding import on_threads
-from monai_apps.synthetic.section import Look, Section
+from monai_apps.synthetic.section import Appearance, Section
 from monai_apps.tiling.grid import Tiling, cells_of
 
 if TYPE_CHECKING:
@@ -70,10 +70,10 @@ class SelfCheck:
             self.shift = worst_shift(self.reference, self.trials, measure_shift)
             if self.shift <= TOLERANCE:
                 return
-            rejection = f"{encoder.path}, which moves a close case by {self.shift:.3f} ({TOLERANCE} is allowed)"
+            rejection = f"{encoder.engine}, which moves a close case by {self.shift:.3f} ({TOLERANCE} is allowed)"
             self.rejected.append(rejection)
             self.try_next_engine(encoder)
-            say(f"This model runs in {encoder.path}, and not in {rejection}")
+            say(f"This model runs in {encoder.engine}, and not in {rejection}")
         self.shift = 0
 
 
@@ -120,7 +120,7 @@ def encode_built_in_tiles(encoder: "TileEncoder", exact: bool = False) -> Bag:
         return encoder.encode_batch(cells[rows], tiles[rows].to(encoder.device), exact, retry=False)
 
     batches = np.array_split(np.arange(len(tiles)), BUILT_IN_BATCHES)
-    return Bag.joined(on_threads(encode, batches, encoder.device))
+    return Bag.concatenate(on_threads(encode, batches, encoder.device))
 
 
 def built_in_tiles(tiling: Tiling) -> torch.Tensor:
@@ -129,7 +129,7 @@ def built_in_tiles(tiling: Tiling) -> torch.Tensor:
     side_um = min(max(tiling.tile_um, MIN_DRAWN_UM), MAX_DRAWN_UM)
     tiles = []
     for number in range(BUILT_IN_TILES):
-        look = Look(
+        look = Appearance(
             large_round_nuclei=bool(number % 2),
             crowded_nuclei=bool(number // 2 % 2),
             misleading_share=0,

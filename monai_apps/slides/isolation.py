@@ -49,7 +49,7 @@ class Reply(NamedTuple):
 # The parent's side.
 
 
-def isolated(function: Callable[..., T], *arguments: Any) -> T:
+def run_isolated(function: Callable[..., T], *arguments: Any) -> T:
     """Call a module-level function in a helper process, and return a copy of its result."""
     with borrow_result(function, *arguments) as result:
         return copy.deepcopy(result)
@@ -63,7 +63,7 @@ def borrow_result(function: Callable[..., T], *arguments: Any) -> Iterator[T]:
     """
     with helper_slots:
         try:
-            helper = idle.pop()
+            helper = idle_helpers.pop()
         except IndexError:
             helper = Helper()
         try:
@@ -77,7 +77,7 @@ def borrow_result(function: Callable[..., T], *arguments: Any) -> Iterator[T]:
                 raise reply.error
             yield reply.result
         finally:
-            idle.append(helper)
+            idle_helpers.append(helper)
 
 
 class Helper:
@@ -128,14 +128,14 @@ def new_helper_slots() -> threading.Semaphore:
     return threading.Semaphore(cores() + 1)
 
 
-idle: list[Helper] = []
+idle_helpers: list[Helper] = []
 helper_slots = new_helper_slots()
 
 
 def forget_helpers() -> None:
     """Start afresh in a forked process, which must not talk to its parent's helpers."""
     global helper_slots
-    idle.clear()
+    idle_helpers.clear()
     helper_slots = new_helper_slots()
 
 
@@ -144,8 +144,8 @@ os.register_at_fork(after_in_child=forget_helpers)
 
 @atexit.register
 def stop_helpers() -> None:
-    while idle:
-        idle.pop().stop()
+    while idle_helpers:
+        idle_helpers.pop().stop()
 
 
 # The helper's side.

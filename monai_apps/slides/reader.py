@@ -4,12 +4,12 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from monai_apps.base.digests import digest, sampled_digest, stamp
+from monai_apps.base.digests import digest, file_stamp, sampled_digest
 from monai_apps.base.errors import SlideError, remarks
 from monai_apps.slides.focal_planes import find_sharpest_plane
 from monai_apps.slides.formats.containers import read_header
 from monai_apps.slides.formats.dicom import dicom_files, is_dicom, series_in, series_of
-from monai_apps.slides.isolation import isolated
+from monai_apps.slides.isolation import run_isolated
 from monai_apps.slides.scale import resolve_mpp
 from monai_apps.slides.slide import Slide
 
@@ -26,7 +26,7 @@ def open_slide(
     `mpp` overrides the file, and `fallback_mpp` serves if the file has no usable scale. `scene` counts from 1.
     """
     path = find_slide_file(Path(path).absolute())
-    header = isolated(read_header, path, scene)
+    header = run_isolated(read_header, path, scene)
     levels = header.planes[0]
     long_side = max(levels[0].size)
     if long_side > MAX_SIDE_PX:
@@ -46,7 +46,7 @@ def open_slide(
     if len(header.planes) == 1:
         return slide
     planes = tuple(replace(slide, levels=pyramid) for pyramid in header.planes)
-    return choose_plane(planes, file_version=stamp(path))
+    return choose_plane(planes, file_version=file_stamp(path))
 
 
 @lru_cache(maxsize=1024)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_apps.base.digests import digest, stamp
+from monai_apps.base.digests import digest, file_stamp
 from monai_apps.base.errors import remarks
 from monai_apps.slides.formats.dicom import dicom_files, files_of_series, is_dicom
 from monai_apps.slides.formats.header import Pyramid, Size
-from monai_apps.slides.isolation import isolated
+from monai_apps.slides.isolation import run_isolated
 from monai_apps.slides.resample import Request, read_boxes
 
 # A level that is this little too coarse still serves: downsamples of 64.08 and pixels of 0.2527 µm are usual.
@@ -77,7 +77,7 @@ class Slide:
 
         A box is (left, top, right, bottom). With no `level`, the coarsest one that is fine enough is read.
         """
-        return isolated(read_boxes, self.request(boxes, size, level))
+        return run_isolated(read_boxes, self.request(boxes, size, level))
 
     def request(self, boxes: np.ndarray, size: Size, level: int | None = None) -> Request:
         """Return what a helper process needs to carry out a `read`."""
@@ -139,4 +139,4 @@ def files_of(path: Path) -> list[Path]:
 
 def file_stamps(path: Path) -> list[object]:
     """Return the path, size and time of each of a slide's files."""
-    return [stamp(file) for file in files_of(path)]
+    return [file_stamp(file) for file in files_of(path)]

@@ -61,7 +61,7 @@ def count_wins(scores: np.ndarray, sorted_others: np.ndarray) -> np.ndarray:
     return (np.searchsorted(sorted_others, scores, "left") + np.searchsorted(sorted_others, scores, "right")) / 2
 
 
-def variance_of(positive: np.ndarray, negative: np.ndarray) -> float:
+def delong_variance(positive: np.ndarray, negative: np.ndarray) -> float:
     """Return DeLong's variance of the AUC, from the placements of the two classes."""
     return float(positive.var(ddof=1) / len(positive) + negative.var(ddof=1) / len(negative))
 
@@ -69,7 +69,7 @@ def variance_of(positive: np.ndarray, negative: np.ndarray) -> float:
 def delong_interval(labels: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
     """Return the AUC's 95% interval, for rows that are independent of each other."""
     positive, negative = placements(labels, scores)
-    margin = Z_95 * variance_of(positive, negative) ** 0.5
+    margin = Z_95 * delong_variance(positive, negative) ** 0.5
     area = positive.mean()
     return max(0.0, float(area - margin)), min(1.0, float(area + margin))
 

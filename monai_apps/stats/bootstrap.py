@@ -37,7 +37,7 @@ def cluster_interval(labels: np.ndarray, scores: np.ndarray, patients: np.ndarra
         positives = draws @ sizes[label]
         negatives = draws @ (sizes.sum(axis=0) - sizes[label])
         aucs.append(wins / positives / negatives)
-    tail_share = tail(sizes)
+    tail_share = tail_probability(sizes)
     low, high = np.quantile(np.mean(aucs, axis=0), [tail_share, 1 - tail_share])
     return float(low), float(high)
 
@@ -78,7 +78,7 @@ def resampled_counts(has_class: np.ndarray, resamples: int) -> np.ndarray:
     return draws
 
 
-def tail(sizes: np.ndarray) -> float:
+def tail_probability(sizes: np.ndarray) -> float:
     """Return the share of the resamples to cut off at each end, by Hesterberg's expanded interval.
 
     It is less than 2.5%, since with few patients the plain percentiles are too narrow.

@@ -7,7 +7,7 @@ from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS, log_odds
 
 SLOPE = "calibration_slope"
 INTERCEPT = "calibration_intercept"
-LINE = [SLOPE, INTERCEPT]
+CALIBRATION_LINE_COLUMNS = [SLOPE, INTERCEPT]
 SHARES = ("sensitivity", "specificity", "precision", "npv")
 TABLE_THRESHOLDS = np.arange(1, 20) / 20
 CURVE_THRESHOLDS = np.arange(1, 100) / 100

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -25,7 +26,7 @@ THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 @dataclass(frozen=True, kw_only=True)
 class Fusion:
-    """A fitted regression. Trained bundles store these fields by name."""
+    """A fitted regression."""
 
     intercept: float
     numbers: dict[str, list[float]]
@@ -33,13 +34,21 @@ class Fusion:
     categories: dict[str, dict[str, float]]
     """For each column of categories, the weight of each value. In a bundle the values are hashed."""
 
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Fusion":
+        return cls(intercept=stored["intercept"], numbers=stored["numbers"], categories=stored["categories"])
+
+    def to_stored(self) -> dict[str, Any]:
+        """Return the fusion as a trained bundle's metadata holds it."""
+        return {"intercept": self.intercept, "numbers": self.numbers, "categories": self.categories}
+
     @property
     def columns(self) -> list[str]:
         return [*self.numbers, *self.categories]
 
     def score(self, facts: Mapping[str, object]) -> float:
         """Return the probability for one slide's columns. A value that is missing or unlike training gives `NoCall`."""
-        absent = [column for column in self.columns if known(facts.get(column, "")) is None]
+        absent = [column for column in self.columns if known_value(facts.get(column, "")) is None]
         if absent:
             raise NoCall(f"no value for {some(absent)}, which this model needs", "give a manifest with it")
         logit = self.intercept
@@ -68,7 +77,7 @@ class Fusion:
             raise NoCall(cause, "check its spelling")
         return weights[key]
 
-    def sealed(self) -> "Fusion":
+    def with_hashed_categories(self) -> "Fusion":
         """Return a copy whose categories are salted hashes, which can be looked up but not read.
 
         A category may be a person's name.
@@ -84,7 +93,7 @@ class Fusion:
         return replace(self, categories=categories)
 
 
-class Design:
+class DesignMatrix:
     """A table with no gaps as a design matrix: standardised numbers, then a column of 0 and 1 for each category."""
 
     def __init__(self, table: pd.DataFrame) -> None:
@@ -93,7 +102,7 @@ class Design:
         self.categories: dict[str, list[str]] = {}
         standardized = []
         indicators = []
-        for name, cells in table.map(known).items():
+        for name, cells in table.map(known_value).items():
             column = str(name)
             if cells.nunique() < 2 and column != IMAGE:
                 raise UserError(f"the column '{column}' has one value for all who can be fitted on", "leave it out")
@@ -152,7 +161,7 @@ def normalize(cell: object) -> str:
     return str(cell).strip().casefold()
 
 
-def known(cell: object) -> str | None:
+def known_value(cell: object) -> str | None:
     """Return a cell's text in lower case, or None if it marks a missing value."""
     text = normalize(cell)
     return None if MISSING.fullmatch(text) else text

@@ -8,40 +8,39 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Self
 
 import pandas as pd
 
-from monai_apps.base.errors import Status, UserError
+from monai_apps.base.errors import Problem, UserError, remarks
 from monai_apps.base.progress import say
 from monai_apps.bundle.config import Config
 from monai_apps.bundle.loading import with_scripts
 from monai_apps.bundle.trained import bundle_parts, read_trained
-from monai_apps.cohort.manifest import SlideEntry, inputs_of
+from monai_apps.cohort.entry import SlideEntry, inputs_of
 from monai_apps.cohort.seen import CROSSVAL, SEEN_SPLITS
-from monai_apps.evaluation.chance import chance_caution
+from monai_apps.evaluation.chance import chance_doubts
+from monai_apps.evaluation.metrics import flat_metrics
 from monai_apps.evaluation.pairing import PAIRED_SCORES, nameless_scores
 from monai_apps.evaluation.review import Questions
-from monai_apps.evaluation.scores import LEVELS
-from monai_apps.output.files import Receipt, write_csv, write_text
+from monai_apps.output.files import write_csv, write_text
 from monai_apps.output.ownership import claim
+from monai_apps.output.receipt import Receipt
 from monai_apps.pipeline.batch import Batch
 from monai_apps.pipeline.model import SlideModel
-from monai_apps.reports.cohort.evaluation import (
-    STUDY_RECORD,
-    Evaluation,
-    evaluation_files,
-    flat_metrics,
-    write_evaluation,
-)
-from monai_apps.reports.cohort.model_card import results_of
+from monai_apps.reports.cohort.evaluation import Evaluation, evaluation_files, write_evaluation
+from monai_apps.reports.cohort.model_card import headline_results
 from monai_apps.reports.cohort.review import review_files, survival_lines, write_review
 from monai_apps.reports.cohort.study import STUDY_PAGE, Design, write_study
-from monai_apps.results.prediction import Row
-from monai_apps.results.tables import write_tables
+from monai_apps.results.conversion import answer_from_row
+from monai_apps.results.folder import STUDY_RECORD
+from monai_apps.results.stored_answers import answer_from_stored, answer_to_stored
+from monai_apps.results.tables import TABLE_FILES, write_tables
 from monai_apps.runtime import ranks
-from monai_apps.study.out_of_fold import pooled_rows, study_scores
+from monai_apps.study.out_of_fold import pool_repeats, study_scores
 from monai_apps.study.plan import Fold, Plan
+from monai_apps.tasks.answer import Answer
+from monai_apps.tasks.scores import Level
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
 from monai_apps.training.driver import train
 from monai_apps.training.fit import fit
@@ -54,18 +53,32 @@ FOLDS = "folds"
 MODEL = "model"
 SPLITS = "splits.csv"
 FOLD_RECORD = ".fold.json"
-SHARED_NAMES = ("predictions.csv", "patients.csv", "metrics.csv")
+SHARED_NAMES = (*TABLE_FILES, "metrics.csv")
 """The study's files whose names other commands use too."""
-OUT_OF_FOLD = f"scored out of fold, by a model that was made only to test the method; see {STUDY_PAGE}"
+OUT_OF_FOLD = Problem("scored out of fold, by a model that was made only to test the method", f"see {STUDY_PAGE}")
 PARAMETERS_OF_ONE_FOLD = ("cohort_digest", "tumornet")
 
 
-class FoldResult(TypedDict):
-    """What a finished fold keeps in its record: its patients' rows, and what scored them."""
+@dataclass(frozen=True)
+class FoldResult:
+    """What a finished fold keeps in its record: its patients' answers, and the training that gave them."""
 
-    rows: list[Row]
+    answers: list[Answer]
     parameters: dict[str, Any]
     mlflow_run: str
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        if "rows" in stored:  # Release 0.2.0 kept rows of predictions.csv.
+            answers = [answer_from_row(row) for row in stored["rows"]]
+        else:
+            answers = [answer_from_stored(answer) for answer in stored["answers"]]
+        return cls(answers, stored["parameters"], stored["mlflow_run"])
+
+    def to_stored(self) -> dict[str, Any]:
+        answers = [answer_to_stored(answer) for answer in self.answers]
+        stored = {"answers": answers, "parameters": self.parameters, "mlflow_run": self.mlflow_run}
+        return json.loads(json.dumps(stored, default=str))
 
 
 @dataclass
@@ -85,7 +98,7 @@ class Study:
     def run(self) -> int:
         """Run the study, print its figures, and return the exit status, which is 1 if a slide failed."""
         plan = self.plan
-        if ranks.launched() > 1:
+        if ranks.launched_count() > 1:
             raise UserError("crossval runs in one process", "start it without torchrun")
         if any(entry.split for entry in plan.everyone):
             say(f"{plan.manifest}: its split column is not used, since every labelled patient is cross-validated")
@@ -107,7 +120,7 @@ class Study:
         return [*tables, *evaluation_files(models), *review_files(models)]
 
     def inputs(self) -> list[Path]:
-        given_bundles = [self.plan.donor.root] if self.plan.donor else []
+        given_bundles = [self.plan.given_tumornet.root] if self.plan.given_tumornet else []
         return [*inputs_of(self.plan.everyone), *bundle_parts(given_bundles)]
 
     def start_parent_run(self) -> Run:
@@ -135,8 +148,9 @@ class Study:
         """Fit a model without the fold's patients and score them with it, unless an earlier start has done so."""
         root = self.out / FOLDS / fold.name
         receipt = Receipt(root / FOLD_RECORD)
-        if earlier := receipt.read(self.digest):
-            self.parent_run.adopt(earlier["mlflow_run"])
+        if stored := receipt.read(self.digest):
+            earlier = FoldResult.from_stored(stored)
+            self.parent_run.adopt(earlier.mlflow_run)
             return earlier
 
         say(f"\nFold {self.plan.all_folds.index(fold) + 1} of {len(self.plan.all_folds)}")
@@ -145,12 +159,11 @@ class Study:
             if training is None:
                 raise UserError("holds a model that is not of this study", "choose another --out", root)
             self.frozen_encoder = training.frozen_encoder
-            rows = score_out_of_fold(fit(training).model, fold.tested, root / "results")
-            result = FoldResult(rows=rows, parameters=training.parameters, mlflow_run=training.progress.mlflow_run)
-            result = json.loads(json.dumps(result, default=str))  # As a later start will read it.
-            receipt.write(self.digest, result, files=[])
+            answers = score_out_of_fold(fit(training).model, fold.tested, root / "results")
+            stored = FoldResult(answers, training.parameters, training.progress.mlflow_run).to_stored()
+            receipt.write(self.digest, stored, files=[])
             close_progress(root)
-        return result
+        return FoldResult.from_stored(stored)  # Exactly as a later start will read it.
 
     def train_model_for_use(self, figures: Evaluation) -> None:
         """Train and publish the model on all patients, with the study's figures on its card."""
@@ -185,55 +198,62 @@ class Study:
         """Write the study's tables and its page. Return its figures, and the lines to print at the end."""
         plan = self.plan
         out = self.out
-        by_fold = {fold.name: result["rows"] for fold, result in zip(plan.all_folds, results, strict=True)}
-        rows = pooled_rows(plan, by_fold, version=f"{CROSSVAL}-{self.digest[:8]}")
-        scores = study_scores(plan, rows, by_fold, out / FOLDS)
+        by_fold = {fold.name: result.answers for fold, result in zip(plan.all_folds, results, strict=True)}
+        pooled = pool_repeats(plan, by_fold)
+        scores = study_scores(plan, pooled, by_fold, out / FOLDS)
 
-        entries = [replace(entry, split="") for entry in plan.entries]
-        if plan.task.outlined:
-            figures = write_evaluation(out, scores, entries, LEVELS)
-            caution = ""
-        else:
-            figures = write_evaluation(out, scores, entries, ("slide", "patient"))
-            caution = chance_caution(results_of(plan.task, figures))
-        write_tables(out, [row | {"caution": caution if row["status"] == Status.OK else ""} for row in rows.values()])
+        judges_tiles = plan.task.judge.headline_level == Level.TILE
+        levels = list(Level) if judges_tiles else [Level.SLIDE, Level.PATIENT]
+        figures = write_evaluation(out, scores, [replace(entry, split="") for entry in plan.entries], levels)
         write_csv(out / PAIRED_SCORES, nameless_scores(scores[0]))
         review = write_review(out, scores, self.questions)
 
-        design = Design(plan.folds, plan.repeats, plan.seed, plan.sites_apart, plan.trains_tumornet, self.label_source)
-        parameters = results[0]["parameters"]
-        write_study(out, design, parameters, plan.everyone, scores[0], rows, figures, review, self.questions, caution)
-        self.record(results, figures)
+        doubts = chance_doubts(plan.task, headline_results(plan.task, figures))
+        version = f"{CROSSVAL}-{self.digest[:8]}"
+        answers = [replace(slide.answer, doubts=doubts, model_version=version) for slide in pooled.values()]
+        folds = [" ".join(slide.folds) for slide in pooled.values()]
+        write_tables(out, answers, fold=folds, split=[CROSSVAL] * len(answers))
 
-        lines = [figures.summary(), *survival_lines(review)]
-        if caution:
-            lines.append(f"Caution: {caution}")
-        return figures, lines
+        write_study(
+            out,
+            task=plan.task,
+            design=Design(
+                plan.folds, plan.repeats, plan.seed, plan.sites_apart, plan.trains_tumornet, self.label_source
+            ),
+            settings=results[0].parameters,
+            everyone=plan.everyone,
+            answers={answer.slide_id: answer for answer in answers},
+            figures=figures,
+            tables=review,
+            questions=self.questions,
+            caution=remarks(*doubts),
+        )
+        self.record(results, figures)
+        cautions = [f"Caution: {doubt}" for doubt in doubts]
+        return figures, [figures.summary(), *survival_lines(review), *cautions]
 
     def record(self, results: Sequence[FoldResult], figures: Evaluation) -> None:
         """Send the figures to MLflow. Survival and subgroups rest on clinical values, which it does not receive."""
         plan = self.plan
         run = self.parent_run
-        parameters = {
-            key: value for key, value in results[0]["parameters"].items() if key not in PARAMETERS_OF_ONE_FOLD
-        }
+        parameters = {key: value for key, value in results[0].parameters.items() if key not in PARAMETERS_OF_ONE_FOLD}
         parameters |= {"study_folds": plan.folds, "repeats": plan.repeats, "keep_sites_apart": plan.sites_apart}
         run.log(params=parameters, tags={"model": plan.task.name, "study": self.digest}, metrics=figures.flat())
         for file in (*figures.files, self.out / PAIRED_SCORES):
             run.upload(file, RESULTS_ARTIFACT)
         for fold, result in zip(plan.all_folds, results, strict=True):
-            Run(run.client, result["mlflow_run"]).log(metrics=flat_metrics(figures.metrics, fold.name))
+            Run(run.client, result.mlflow_run).log(metrics=flat_metrics(figures.metrics, fold.name))
 
 
-def score_out_of_fold(model: SlideModel, tested: Sequence[SlideEntry], results: Path) -> list[Row]:
-    """Predict a fold's slides into a results folder, and return their rows. The model must have seen none of them."""
-    model.caution = OUT_OF_FOLD
+def score_out_of_fold(model: SlideModel, tested: Sequence[SlideEntry], results: Path) -> list[Answer]:
+    """Predict a fold's slides into a results folder, and return the answers. The model must have seen none of them."""
+    model.doubts = (OUT_OF_FOLD,)
     entries = [without_outlines(entry, model.finder) for entry in tested]
     batch = Batch([model])
     with batch.writing(entries, results):
-        rows = batch.rows(entries)
-    for row in rows:
-        if row["seen"] in SEEN_SPLITS:
-            cause = f"{row['slide_id']} is known to a bundle that this training builds on"
+        answers = batch.answers(entries)
+    for answer in answers:
+        if answer.seen in SEEN_SPLITS:
+            cause = f"{answer.slide_id} is known to a bundle that this training builds on"
             raise UserError(cause, "leave that bundle out")
-    return rows
+    return answers

@@ -1,48 +1,41 @@
 """`melapath evaluate`: a table of predictions against a manifest, with the patients that the model saw set apart."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from monai_apps.base.errors import UserError, some
 from monai_apps.bundle.trained import bundle_parts, read_trained
-from monai_apps.cohort.manifest import SlideEntry, inputs_of, read_manifest
+from monai_apps.cohort.entry import SlideEntry, inputs_of
+from monai_apps.cohort.manifest import read_manifest
 from monai_apps.cohort.seen import SEEN_SPLITS, Seen, refuse_copies
 from monai_apps.evaluation.review import Questions
 from monai_apps.evaluation.score_tables import PredictionsFile
-from monai_apps.evaluation.scores import Scores
 from monai_apps.output.ownership import claim
-from monai_apps.reports.cohort.evaluation import evaluation_files, refuse_study, write_evaluation
+from monai_apps.reports.cohort.evaluation import evaluation_files, write_evaluation
 from monai_apps.reports.cohort.review import review_files, survival_lines, write_review
-from monai_apps.results.folder import model_folders
+from monai_apps.results.folder import model_folders, refuse_study
+from monai_apps.tasks.scores import NOT_PREDICTED, Scores
 
 FITTED = "fitted"
+"""The split of a patient whom the model has seen, although the manifest holds them out."""
 UNCHECKED = (
     "Unchecked: nothing here names the patients that {} was fitted on, and any of them would flatter these figures. "
     "Give --model a bundle with its eval folder, or --independent if there are none"
 )
 
 
-def bundles_behind(predictions: Path, versions: set[str], given: Sequence[Path]) -> dict[str, list[Path]]:
-    """For each model, the bundles that were given, or that wrote these rows and still lie where they did."""
-    groups = [[root] for root in given]
-    for version, folders in model_folders(predictions.parent).items():
-        with suppress(UserError):
-            if version in versions and version.startswith(read_trained(Path(folders[0])).version):
-                groups.append([Path(folder) for folder in folders])
-    bundles: dict[str, list[Path]] = {}
-    for roots in groups:
-        bundles.setdefault(read_trained(roots[0]).model, []).extend(roots)
-    return bundles
+@dataclass(frozen=True)
+class CheckedScores:
+    """One model's scores, in which no patient that it has seen stands in a held-out split."""
 
-
-def fitted_patients(scores: Scores, entries: Sequence[SlideEntry], seen: Seen, by_rows: bool) -> set[str]:
-    """One slide that the model saw stands for all of its patient's, whether it was predicted or not."""
-    slides, known = scores.slides, [entry for entry in entries if seen.split_of(entry)]
-    own = (slides.seen & by_rows) | slides.slide_id.isin([entry.slide_id for entry in known])
-    return {*slides.patient[own], *(entry.patient for entry in known)} & set(slides.patient[slides.status != "missing"])
+    scores: Scores
+    seen_patients: set[str]
+    seen_splits: set[str]
+    """The splits whose figures are no test."""
 
 
 def evaluate(
@@ -54,34 +47,90 @@ def evaluate(
     time: str | None = None,
     event: str | None = None,
     by: Sequence[str] = (),
-    **reading: Any,
+    **reading_options: Any,
 ) -> str:
-    """`independent` declares that patients with the names of the model's own are other people."""
+    """Write the evaluation into `out`, and return the lines to print.
+
+    `models` are the bundles that predicted, if they have moved. `independent` declares that patients who have the
+    names of the model's own are other people.
+    """
     refuse_study(out)
     file = PredictionsFile.read(predictions)
-    entries = read_manifest(manifest, tasks=file.tasks.values(), **reading)
+    entries = read_manifest(manifest, tasks=file.tasks.values(), **reading_options)
     refuse_copies(entries)
-    all_scores, table = file.scores(entries), file.table
-    questions = Questions.read(entries, time, event, by, makes_calls=not all(one.task.outlined for one in all_scores))
-    bundles = bundles_behind(predictions, set(table.get("model_version", [])), models)
-    marked = table[table.slide_id.isin([entry.slide_id for entry in entries])].get("seen", ["unknown"])
-    seen_by = {model: Seen.by(bundles.get(model, [])) for model in {scores.model for scores in all_scores}}
-    vouched_for = independent or "unknown" not in set(marked)
-    unchecked = sorted(model for model, seen in seen_by.items() if not (vouched_for or seen.has_names))
-    apart, everyone = {FITTED}, set[str]()
-    for place, scores in enumerate(all_scores):
-        seen, slides = seen_by[scores.model], scores.slides
-        patients = fitted_patients(scores, entries, Seen(seen.scans) if independent else seen, not independent)
-        fitted, everyone = slides.patient.isin(patients), everyone | patients
-        apart |= set(SEEN_SPLITS) & set(slides.split if scores.model in unchecked else slides.split[fitted])
-        splits = slides.split.mask(fitted & ~slides.split.isin(SEEN_SPLITS), FITTED)
-        all_scores[place] = replace(scores, slides=slides.assign(split=splits))
+    all_scores = file.scores(entries)
+    questions = Questions.read(entries, [scores.task for scores in all_scores], time, event, by)
+
+    bundles = bundles_behind(file, models)
+    seen_by = {scores.model: Seen.read(bundles.get(scores.model, [])) for scores in all_scores}
+    unchecked = []
+    if not independent and not rows_say_who_was_seen(file, entries):
+        unchecked = sorted(model for model, seen in seen_by.items() if not seen.has_names)
+    checked = [
+        set_apart_seen(scores, entries, seen_by[scores.model], independent, is_unchecked=scores.model in unchecked)
+        for scores in all_scores
+    ]
+    all_scores = [model.scores for model in checked]
+    seen_splits = {FITTED}.union(*(model.seen_splits for model in checked))
+    seen_patients = set().union(*(model.seen_patients for model in checked))
+
     inputs = [predictions, *inputs_of(entries), *bundle_parts(models)]
     with claim(out, [*evaluation_files(seen_by), *review_files(seen_by)], inputs):
-        tables = write_review(out, all_scores, questions)
-        lines = [write_evaluation(out, all_scores, entries).summary(apart), *survival_lines(tables, apart)]
-    if everyone:
-        lines.append(f"The model has seen {some(sorted(everyone))}. If these are namesakes, give --independent")
-    if unchecked:
-        lines.insert(0, UNCHECKED.format(some(unchecked)))
+        review = write_review(out, all_scores, questions)
+        figures = write_evaluation(out, all_scores, entries)
+
+    lines = [UNCHECKED.format(some(unchecked))] if unchecked else []
+    lines += [figures.summary(seen_splits), *survival_lines(review, seen_splits)]
+    if seen_patients:
+        lines.append(f"The model has seen {some(sorted(seen_patients))}. If these are namesakes, give --independent")
     return "\n".join(lines)
+
+
+def bundles_behind(file: PredictionsFile, given: Sequence[Path]) -> dict[str, list[Path]]:
+    """Return each model's bundles: those that were given, and those that wrote these rows and have not moved."""
+    bundles: dict[str, list[Path]] = defaultdict(list)
+    for root in given:
+        bundles[read_trained(root).model].append(root)
+    versions = set(file.table.get("model_version", []))
+    for version, folders in model_folders(file.path.parent).items():
+        if version not in versions:
+            continue
+        with suppress(UserError):  # It has moved.
+            trained = read_trained(Path(folders[0]))  # Any further folder is its TumorNet's.
+            if version.startswith(trained.version):
+                bundles[trained.model] += map(Path, folders)
+    return bundles
+
+
+def rows_say_who_was_seen(file: PredictionsFile, entries: Sequence[SlideEntry]) -> bool:
+    """Return whether the column `seen` has a verdict for each of the manifest's slides that has a row."""
+    rows = file.table[file.table.slide_id.isin([entry.slide_id for entry in entries])]
+    return "seen" in rows and "unknown" not in set(rows.seen)
+
+
+def set_apart_seen(
+    scores: Scores, entries: Sequence[SlideEntry], seen: Seen, independent: bool, is_unchecked: bool
+) -> CheckedScores:
+    """Move the patients that the model has seen out of the held-out splits.
+
+    One slide that it saw stands for all of that patient's, whether that slide was predicted or not.
+    """
+    slides = scores.slides
+    if independent:  # Then names count for nothing, and neither do the rows' verdicts, which rest on names.
+        seen = Seen(seen.scans)
+    seen_entries = [entry for entry in entries if seen.split_of(entry)]
+    is_seen_slide = slides.slide_id.isin([entry.slide_id for entry in seen_entries])
+    if not independent:
+        is_seen_slide |= slides.seen
+    patients = {*slides.patient[is_seen_slide], *(entry.patient for entry in seen_entries)}
+    patients &= set(slides.patient[slides.status != NOT_PREDICTED])
+
+    is_seen = slides.patient.isin(patients)
+    # If nothing says whom the model saw, the manifest's own `train` and `val` are taken for its.
+    suspect_splits = slides.split if is_unchecked else slides.split[is_seen]
+    splits = slides.split.mask(is_seen & ~slides.split.isin(SEEN_SPLITS), FITTED)
+    return CheckedScores(
+        scores=replace(scores, slides=slides.assign(split=splits)),
+        seen_patients=patients,
+        seen_splits=set(SEEN_SPLITS) & set(suspect_splits),
+    )

@@ -1,96 +1,133 @@
-"""Fitting a fusion on slides that the network did not train on."""
+"""Fits a fusion on slides that the network did not train on, and calibrates it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from monai_apps.base.errors import NoCall, SlideError, UserError, some
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.splits import draw_folds
-from monai_apps.nuclei.objects import Segmenter
-from monai_apps.pipeline.decision import fusion_facts
+from monai_apps.nuclei.segmenter import Segmenter
+from monai_apps.pipeline.decision import fusion_inputs
 from monai_apps.pipeline.model import SlideModel
 from monai_apps.results.prediction import Prediction
-from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS, fit_calibration
-from monai_apps.stats.fusion import IMAGE, NUCLEAR_PREFIX, Design, Fusion, known
+from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS, Calibration, FittedOn, fit_calibration
+from monai_apps.stats.fusion import IMAGE, NUCLEAR_PREFIX, DesignMatrix, Fusion, known_value
 from monai_apps.tasks.task import Task
 
 FOLDS = 5
+"""A patient who helped to fit the fusion is scored by one of this many fusions, which was fitted without them."""
 
 
 @dataclass(frozen=True)
-class HeldOut:
+class FusionSlide:
     """A slide that the network did not train on. Its split is `val` if the fusion is fitted on it."""
 
     entry: SlideEntry
     label: int
-    image: Prediction
-    facts: dict[str, object]
+    image_prediction: Prediction
+    inputs: dict[str, object]
+    """The image's score, and the values that are added to it. A slide with no answer has none."""
 
 
-def score_slide(entry: SlideEntry, model: SlideModel, columns: list[str], segmenter: Segmenter) -> HeldOut:
-    image, facts = model.predict(entry), {}
-    if image.scores and image.score is not None:
+@dataclass(frozen=True)
+class FusedModel:
+    """A fusion with its calibration, and their predictions for the slides, in the slides' order."""
+
+    fusion: Fusion
+    rule: Calibration
+    predictions: list[Prediction]
+
+
+def score_slide(entry: SlideEntry, model: SlideModel, columns: list[str], segmenter: Segmenter) -> FusionSlide:
+    """Predict one slide from its image, and gather the values of the `columns` that are to be added."""
+    prediction = model.predict(entry)
+    inputs = {}
+    if prediction.scores and prediction.slide_scores is not None:
         try:
-            everything = fusion_facts(entry, None, image.scores, image.score, columns, segmenter)
-            facts = {name: everything[name] for name in (IMAGE, *columns)}
+            available = fusion_inputs(columns, entry, prediction.scores, prediction.slide_scores, segmenter)
+            inputs = {name: available[name] for name in (IMAGE, *columns)}
         except SlideError as error:
-            image = image.without_answer(error)
-    return HeldOut(entry, entry.label(model.task), image, facts)
-
-
-def require_enough(patients: pd.Series, labels: np.ndarray, what: str) -> None:
-    counts = [patients[labels == label].nunique() for label in (0, 1)]
-    if min(counts) < MIN_PATIENTS_PER_CLASS:
-        raise UserError(
-            f"only {counts[0]} and {counts[1]} patients of the two classes have {what}, and are "
-            f"outside the network's train and test splits; a fusion takes {MIN_PATIENTS_PER_CLASS} of each"
-        )
+            prediction = prediction.declined(error)
+    return FusionSlide(entry, entry.label(model.task), prediction, inputs)
 
 
 def check_columns(entries: Sequence[SlideEntry], task: Task, columns: list[str]) -> None:
-    """What the manifest alone shows, before hours of scoring."""
+    """Refuse what the manifest alone shows to be unusable, before hours are spent on scoring."""
     clinical = [column for column in columns if not column.startswith(NUCLEAR_PREFIX)]
-    own = [
-        entry for entry in entries if entry.split == "val" and all(known(entry.facts[column]) for column in clinical)
-    ]
-    labels = np.array([entry.label(task) for entry in own], int)
-    require_enough(pd.Series([entry.patient for entry in own]), labels, f"a value for {some(clinical) or task.name}")
+    complete = []
+    for entry in entries:
+        if entry.split == "val" and all(known_value(entry.clinical_values[column]) for column in clinical):
+            complete.append(entry)
+    patients = pd.Series([entry.patient for entry in complete])
+    labels = np.array([entry.label(task) for entry in complete], int)
+    require_enough(patients, labels, f"a value for {some(clinical) or task.name}")
     if clinical:
-        Design(pd.DataFrame([entry.facts for entry in own])[clinical])
+        DesignMatrix(pd.DataFrame([entry.clinical_values for entry in complete])[clinical])  # It refuses a bad column.
 
 
-def fit(slides: Sequence[HeldOut], columns: list[str]) -> tuple[Fusion, dict[str, Fusion]]:
-    """The fusion of all `val` patients, and for each of them one that was fitted without them."""
-    own = [one for one in slides if one.entry.split == "val" and one.facts and all(map(known, one.facts.values()))]
-    patients, labels = pd.Series([one.entry.patient for one in own]), np.array([one.label for one in own], int)
+def require_enough(patients: pd.Series, labels: np.ndarray, what_they_have: str) -> None:
+    negatives = patients[labels == 0].nunique()
+    positives = patients[labels == 1].nunique()
+    if min(negatives, positives) < MIN_PATIENTS_PER_CLASS:
+        raise UserError(
+            f"only {negatives} and {positives} patients of the two classes have {what_they_have}, and are outside "
+            "the network's train and test splits",
+            f"a fusion takes {MIN_PATIENTS_PER_CLASS} of each",
+        )
+
+
+def fit_fused_model(slides: Sequence[FusionSlide], columns: list[str], error_rate: float) -> FusedModel:
+    """Fit and calibrate a fusion of these columns. Each prediction is from one that never saw its patient."""
+    fusion, without_patient = fit_fusions(slides, columns)
+    scores: dict[str, float] = {}
+    predictions = []
+    for slide in slides:
+        prediction = slide.image_prediction
+        if slide.inputs:
+            try:
+                scores[slide.entry.slide_id] = without_patient.get(slide.entry.patient, fusion).score(slide.inputs)
+            except NoCall as error:
+                prediction = prediction.declined(error)
+        predictions.append(prediction)
+
+    rule = calibrate_fusion(slides, scores, error_rate)
+    both_classes = {slide_id: np.array([1 - score, score]) for slide_id, score in scores.items()}
+    calibrated = [prediction.decided(rule, both_classes.get(prediction.slide_id)) for prediction in predictions]
+    return FusedModel(fusion, rule, calibrated)
+
+
+def fit_fusions(slides: Sequence[FusionSlide], columns: list[str]) -> tuple[Fusion, dict[str, Fusion]]:
+    """Return the fusion of all `val` patients and, for each of them, one that was fitted without them."""
+    complete = []
+    for slide in slides:
+        if slide.entry.split == "val" and slide.inputs and all(map(known_value, slide.inputs.values())):
+            complete.append(slide)
+    patients = pd.Series([slide.entry.patient for slide in complete])
+    labels = np.array([slide.label for slide in complete], int)
     require_enough(patients, labels, "a score and every value")
-    design = Design(pd.DataFrame([one.facts for one in own])[columns])
-    weights = 1 / patients.map(patients.value_counts()).to_numpy()
-    folds = draw_folds(dict(zip(patients, labels.astype(str), strict=True)), FOLDS, seed=0)
-    without = [design.fit(labels, weights, patients.map(folds).to_numpy() != fold) for fold in range(FOLDS)]
-    return design.fit(labels, weights), {patient: without[fold] for patient, fold in folds.items()}
+
+    design = DesignMatrix(pd.DataFrame([slide.inputs for slide in complete])[columns])
+    weights = 1 / patients.map(patients.value_counts()).to_numpy()  # So that each patient counts once.
+    fold_of = draw_folds(dict(zip(patients, labels.astype(str), strict=True)), FOLDS, seed=0)
+    slide_folds = patients.map(fold_of).to_numpy()
+    without_fold = [design.fit(labels, weights, slide_folds != fold) for fold in range(FOLDS)]
+    return design.fit(labels, weights), {patient: without_fold[fold] for patient, fold in fold_of.items()}
 
 
-def fused(slides: Sequence[HeldOut], columns: list[str], error_rate: float) -> tuple[Fusion, list[Prediction]]:
-    """The fusion to store, and each slide's calibrated answer from one that was fitted without its patient."""
-    whole, without = fit(slides, columns)
-    evidence: dict[str, float] = {}
-    answers = []
-    for one in slides:
-        answers.append(one.image)
-        try:
-            if one.facts:
-                evidence[one.entry.slide_id] = without.get(one.entry.patient, whole).score(one.facts)
-        except NoCall as error:
-            answers[-1] = one.image.without_answer(error)
-    basis = "calibration" if any(one.entry.split == "calibration" for one in slides) else "val"
-    scores = [
-        (one.entry.patient, one.label, evidence.get(one.entry.slide_id)) for one in slides if one.entry.split == basis
-    ]
-    table = pd.DataFrame(scores, columns=["patient", "label", "score"]).dropna().astype({"score": float})
-    calibration = fit_calibration(table, error_rate, "validation" if basis == "val" else basis)
-    probabilities = {name: calibration.probabilities(np.array([1 - own, own])) for name, own in evidence.items()}
-    return whole, [replace(one, rule=calibration, probabilities=probabilities.get(one.slide_id)) for one in answers]
+def calibrate_fusion(slides: Sequence[FusionSlide], scores: dict[str, float], error_rate: float) -> Calibration:
+    """Fit the rule on the calibration split or, with none, on the fusion's own patients, out of fold."""
+    if any(slide.entry.split == "calibration" for slide in slides):
+        split = "calibration"
+        fitted_on = FittedOn.CALIBRATION
+    else:
+        split = "val"
+        fitted_on = FittedOn.VALIDATION
+    rows = []
+    for slide in slides:
+        if slide.entry.split == split and slide.entry.slide_id in scores:
+            rows.append((slide.entry.patient, slide.label, scores[slide.entry.slide_id]))
+    table = pd.DataFrame(rows, columns=["patient", "label", "score"]).astype({"score": float})
+    return fit_calibration(table, error_rate, fitted_on.value)

@@ -1,63 +1,100 @@
-"""The folds' rows as one table, and as scores."""
+"""The answers of a study's folds, pooled into one answer for each slide, and as the scores that are judged."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from monai_apps.cohort.seen import CROSSVAL
-from monai_apps.evaluation.scores import Scores, cohort_scores
-from monai_apps.results.prediction import Row, called
-from monai_apps.results.tables import SlideFolder
-from monai_apps.results.tile_scores import TileScores, as_matrix
+from monai_apps.evaluation.scores import Row, cohort_scores
+from monai_apps.results.slide_files import SlideFiles
+from monai_apps.results.tables import mean_estimate, row_of
+from monai_apps.results.tile_scores import TileScores
 from monai_apps.stats.calibration import DECIMALS
-from monai_apps.stats.class_calibration import BAND_COLUMNS, rule_of
 from monai_apps.study.plan import Plan
-from monai_apps.tasks.task import Task
+from monai_apps.tasks.answer import Answer
+from monai_apps.tasks.promise import PromiseKind
+from monai_apps.tasks.scores import Level, Scores
+from monai_apps.tasks.task import Rule
 
-ByFold = Mapping[str, Sequence[Row]]
-
-
-def pooled_rows(plan: Plan, by_fold: ByFold, version: str) -> dict[str, Row]:
-    """By `slide_id`, in the manifest's order."""
-    repeats = defaultdict(list)
-    for name, rows in by_fold.items():
-        for row in rows:
-            repeats[row["slide_id"]].append(row | {"fold": name})
-    study = {"model_version": version, "split": CROSSVAL}
-    return {entry.slide_id: mean_row(plan.task, repeats[entry.slide_id]) | study for entry in plan.entries}
+AnswersByFold = Mapping[str, Sequence[Answer]]
 
 
-def mean_row(task: Task, rows: Sequence[Row]) -> Row:
-    """Over repeats: the mean probability, called by the mean rule. A slide has an answer only if it always had one."""
-    first = max(rows, key=lambda row: row["status"] != "ok") | {"fold": " ".join(row["fold"] for row in rows)}
-    if len(rows) == 1 or first["status"] != "ok":
+class PooledAnswer(NamedTuple):
+    """A slide's answer, and the folds that gave it: one in each repeat."""
+
+    answer: Answer
+    folds: list[str]
+
+
+def pool_repeats(plan: Plan, by_fold: AnswersByFold) -> dict[str, PooledAnswer]:
+    """Return each slide's answer by its id, in the manifest's order."""
+    answers = defaultdict(list)
+    folds = defaultdict(list)
+    for fold, fold_answers in by_fold.items():
+        for answer in fold_answers:
+            answers[answer.slide_id].append(answer)
+            folds[answer.slide_id].append(fold)
+    slide_ids = [entry.slide_id for entry in plan.entries]
+    return {slide_id: PooledAnswer(mean_answer(answers[slide_id]), folds[slide_id]) for slide_id in slide_ids}
+
+
+def mean_answer(repeats: Sequence[Answer]) -> Answer:
+    """Return the mean estimate, called by the mean rule. A slide has an answer only if it had one in every repeat."""
+    for answer in repeats:
+        if not answer.is_ok:
+            return answer
+    first = repeats[0]
+    if len(repeats) == 1:
         return first
-    names = [*task.columns(), *task.columns("threshold"), *task.columns(BAND_COLUMNS[0]), *BAND_COLUMNS, "score"]
-    means = pd.DataFrame(rows)[[*dict.fromkeys(names)]].astype(float).mean(skipna=False).round(DECIMALS)
-    row = first | {str(name): None if np.isnan(value) else value for name, value in means.items()}
-    weakest = max((one["guarantee"] for one in rows), key=lambda words: words.startswith("no guarantee"))
-    row |= {"guarantee": weakest, "score": row["score"] if task.is_binary else None}
-    return row | called(task, rule_of(task, row), as_matrix(task, pd.DataFrame([row]))[0])
+    # If any repeat promises nothing, neither does their mean.
+    promises = [answer.promise for answer in repeats]
+    promise = next((promise for promise in promises if promise and promise.kind == PromiseKind.NONE), first.promise)
+    # Where a task has several columns, the repeats may have shown the scores of different ones.
+    has_one_score = len(first.task.estimate_columns) == 1
+    score = round(float(np.mean([answer.score or 0 for answer in repeats])), DECIMALS) if has_one_score else None
+    return replace(first, rule=mean_rule(repeats), promise=promise, score=score).with_estimate(mean_estimate(repeats))
 
 
-def study_scores(plan: Plan, rows: Mapping[str, Row], by_fold: ByFold, folds: Path) -> list[Scores]:
-    """The study's own, and then as variants each fold's and each repeat's."""
-    task, tiles = plan.task, {}
-    for name, row in rows.items():
-        if task.outlined and row["status"] == "ok":
-            table = pd.read_csv(SlideFolder(folds / row["fold"] / "results", name, task.name).tiles)
-            tiles[name] = TileScores.from_table(task, table)
-    whole, parts = cohort_scores(task, plan.entries, rows, tiles)[0], defaultdict[str, list[Row]](list)
+def mean_rule(answers: Sequence[Answer]) -> Rule:
+    """Return the rule whose numbers are the means of the answers' rules. A number that one lacks is left out."""
+    task = answers[0].task
+    cells = pd.DataFrame([task.rule_cells(answer.rule) for answer in answers], dtype=float)
+    return task.rule_in(cells.mean(skipna=False).round(DECIMALS).to_dict())
+
+
+def study_scores(plan: Plan, pooled: Mapping[str, PooledAnswer], by_fold: AnswersByFold, folds: Path) -> list[Scores]:
+    """Return the study's scores and then, as variants, those of each fold and each repeat."""
+    task = plan.task
+    tiles = read_tiles(pooled, folds) if task.judge.headline_level == Level.TILE else {}
+    whole = cohort_scores(task, plan.entries, rows_of([slide.answer for slide in pooled.values()]), tiles)[0]
+
+    by_variant: dict[str, list[Answer]] = defaultdict(list)
     for fold in plan.all_folds:
-        for variant in (fold.name, *[f"repeat{fold.repeat}"] * (plan.repeats > 1)):
-            parts[variant] += by_fold[fold.name]
+        by_variant[fold.name] += by_fold[fold.name]
+        if plan.repeats > 1:
+            by_variant[f"repeat{fold.repeat}"] += by_fold[fold.name]
     variants = []
-    for variant, own in parts.items():
-        by_id = {row["slide_id"]: row for row in own}
-        entries = [replace(entry, site="") for entry in plan.entries if entry.slide_id in by_id]
-        variants.append(replace(cohort_scores(task, entries, by_id, tiles)[0], variant=variant))
+    for variant, answers in by_variant.items():
+        rows = rows_of(answers)
+        entries = [replace(entry, site="") for entry in plan.entries if entry.slide_id in rows]
+        variants.append(replace(cohort_scores(task, entries, rows, tiles)[0], variant=variant))
     return [whole, *variants]
+
+
+def rows_of(answers: Sequence[Answer]) -> dict[str, Row]:
+    return {answer.slide_id: row_of(answer) | {"split": CROSSVAL} for answer in answers}
+
+
+def read_tiles(pooled: Mapping[str, PooledAnswer], folds: Path) -> dict[str, TileScores]:
+    """Read the tile tables that the folds wrote. A study that judges tiles has no repeats."""
+    tiles = {}
+    for slide_id, (answer, (fold,)) in pooled.items():
+        if answer.is_ok:
+            table = pd.read_csv(SlideFiles(folds / fold / "results", slide_id, answer.model).tiles)
+            tiles[slide_id] = TileScores.from_table(answer.task, table)
+    return tiles

@@ -11,17 +11,19 @@ from monai_apps.base.digests import digest
 from monai_apps.base.errors import UserError, listed
 from monai_apps.bundle.config import recipe_file
 from monai_apps.bundle.loading import Parts
-from monai_apps.cohort.manifest import SlideEntry, read_manifest, require_patients
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.identity import require_patients
+from monai_apps.cohort.manifest import read_manifest
 from monai_apps.cohort.seen import CROSSVAL, refuse_copies
 from monai_apps.cohort.site_splits import deal_sites
 from monai_apps.cohort.splits import deal, draw_folds, strata_of
-from monai_apps.results.corrections import outline_of
-from monai_apps.tasks.task import TUMOR, Task, name_for
+from monai_apps.tasks.catalog import TUMOR, name_for
+from monai_apps.tasks.task import Task
 from monai_apps.tiling.selection import TISSUE
 from monai_apps.tracking.registry import model_folder
 from monai_apps.training import release_0_2
 from monai_apps.training.cohort import missing_files, task_in
-from monai_apps.training.launch import settings_of
+from monai_apps.training.launch import checked_settings
 from monai_apps.training.leaks import read_source_bundle
 from monai_apps.training.settings import TUMOR_REGION, Settings, target_keys
 
@@ -34,8 +36,6 @@ INNER_SHARES = {"train": 0.8, "val": 0.2}
 MAX_REPEATS = 100
 SEED_STEP = 1000
 """From one repeat's seed to the next one's, so that studies with seeds 0 and 1 share no folds."""
-OUTLINED = "outlined"
-"""The one label that every patient has in a study of TumorNet."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Recipe:
     keys: Mapping[str, Any] = field(default_factory=dict)
 
     def settings(self, **more_keys: Any) -> Settings:
-        return settings_of(self.bundle, self.overlays, {**self.keys, **more_keys})
+        return checked_settings(self.bundle, self.overlays, {**self.keys, **more_keys})
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ class Plan:
         self.config = self.settings.config
         parts = Parts(self.config)
         self.sites_apart = bool(parts["keep_sites_apart"])
-        self.task: Task = task_in(self.manifest, *target_keys(self.config))
-        if self.task.outlined and self.repeats > 1:
+        self.task: Task = task_in(self.manifest, *target_keys(self.config), kind=self.config.get("task"))
+        if self.task.finds_tumor and self.repeats > 1:
             raise UserError("TumorNet's tiles are not pooled over repeats", "run it again with another --seed")
 
         reading_keys = {"mpp": parts["mpp"], "tumor_label": parts["tumor_label"]}
@@ -95,7 +95,9 @@ class Plan:
         given_tumornet = parts["tumornet"] if self.config.get("tumornet") else None
         self.trains_tumornet = self.needs_tumornet_in_each_fold(is_one_given=bool(given_tumornet))
         self.tumornet = self.completed_tumornet_recipe(reading_keys)
-        self.donor = read_source_bundle(model_folder(given_tumornet), parts["independent"]) if given_tumornet else None
+        self.given_tumornet = (
+            read_source_bundle(model_folder(given_tumornet), parts["independent"]) if given_tumornet else None
+        )
         self.refuse_unusable()
 
     def needs_tumornet_in_each_fold(self, is_one_given: bool) -> bool:
@@ -124,24 +126,25 @@ class Plan:
             raise UserError(listed(missing), path=self.manifest)
         refuse_copies(self.entries)
 
-        counts = Counter(self.labels.values())
-        for name in (OUTLINED,) if self.task.outlined else self.task.classes:
+        counts = Counter(self.strata.values())
+        for name in self.task.required_strata:
             if counts[name] < self.folds:
                 cause = f"{counts[name]} '{name}' patients cannot fill {self.folds} folds"
                 raise UserError(cause, "add patients, or lower --folds", self.manifest)
 
-        if self.donor:
-            seen = {entry.patient for entry in self.entries if self.donor.seen.split_of(entry)}
+        if self.given_tumornet:
+            seen = {entry.patient for entry in self.entries if self.given_tumornet.seen.split_of(entry)}
             if seen:
                 raise UserError(
-                    f"{self.donor.root} was fitted on {len(seen)} of these patients, which would flatter the study",
+                    f"{self.given_tumornet.root} was fitted on {len(seen)} of these patients, "
+                    "which would flatter the study",
                     "leave it out, and each fold trains its own TumorNet on its training patients' outlines",
                 )
 
     @cached_property
-    def labels(self) -> dict[str, str]:
-        """Each patient's label, by which the folds are stratified."""
-        return {entry.patient: entry.labels.get(self.task.name, OUTLINED) for entry in self.entries}
+    def strata(self) -> dict[str, str]:
+        """Each patient's group, of which every fold takes an even share. For a label of classes, it is the class."""
+        return self.task.patient_strata({entry.patient: entry for entry in self.entries})
 
     @cached_property
     def all_folds(self) -> list[Fold]:
@@ -157,9 +160,9 @@ class Plan:
     def deal_patients(self, seed: int) -> dict[str, int]:
         """Return the number of each patient's fold."""
         if not self.sites_apart:
-            return draw_folds(self.labels, self.folds, seed)
+            return draw_folds(self.strata, self.folds, seed)
         # With the other labels left out, the sites are balanced on the study's alone.
-        entries = [replace(entry, labels={self.task.name: self.labels[entry.patient]}) for entry in self.entries]
+        entries = [replace(entry, labels={self.task.name: self.strata[entry.patient]}) for entry in self.entries]
         equal_shares = dict.fromkeys(range(self.folds), 1 / self.folds)
         return deal_sites(entries, equal_shares, seed)
 
@@ -170,7 +173,7 @@ class Plan:
         if self.sites_apart:
             tested_sites = {entry.site for entry in tested}
             others = [entry for entry in others if entry.site not in tested_sites]
-        return deal(strata_of(others), INNER_SHARES, self.seed, {})
+        return deal(strata_of(others, self.task), INNER_SHARES, self.seed, {})
 
     @property
     def digest(self) -> str:
@@ -185,7 +188,7 @@ class Plan:
         return release_0_2.study_digest(
             configs=[settings.config for settings in self.all_settings],
             slides=self.describe_slides(),
-            tumornet_identity=self.donor.trained.identity if self.donor else None,
+            tumornet_identity=self.given_tumornet.trained.identity if self.given_tumornet else None,
             folds=self.folds,
             repeats=self.repeats,
         )
@@ -207,7 +210,7 @@ class Plan:
                 entry.labels.get(self.task.name),
                 entry.scans,
                 entry.given_mpp,
-                outline_of(entry),
+                entry.outline_digest,
             ]
             for entry in sorted(self.everyone, key=lambda entry: entry.slide_id)
         ]

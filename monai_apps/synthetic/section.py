@@ -25,7 +25,7 @@ BLUR_UM = 0.4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Look:
+class Appearance:
     """What differs from one slide to the next. The first two show in the tumour only."""
 
     large_round_nuclei: bool
@@ -51,7 +51,7 @@ class Look:
 class Section:
     """One section. Its `tissue` and its `tumor` are shapes, which may be replaced before it is rendered."""
 
-    def __init__(self, size_um: tuple[float, float], mpp: float, look: Look, random: np.random.Generator) -> None:
+    def __init__(self, size_um: tuple[float, float], mpp: float, look: Appearance, random: np.random.Generator) -> None:
         self.size_um = size_um
         self.mpp = mpp
         self.appearance = look

@@ -1,125 +1,251 @@
-"""What a model predicts, and how people spell its classes."""
+"""A task is what a model predicts. It holds all that differs from one kind of target to another.
 
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+To add a kind of target, subclass `Task` in a file of its own, and give it a line in `catalog.TASK_KINDS`. Nothing
+here needs torch.
+"""
 
-from monai_apps.base.cells import MISSING, column_name
-from monai_apps.base.errors import UserError
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, Self
 
-CALL_THRESHOLD = 0.5
-INDETERMINATE = "indeterminate"
-TUMORNET_COVER = 0.5
-"""A tile that is at least this much outlined is tumour to TumorNet."""
-MAX_NAME, MAX_CLASSES = 40, 20
+import numpy as np
+import pandas as pd
 
-AMBIGUOUS_BAP1 = re.compile(r"(n?bap1)? ?(pos(itive)?|neg(ative)?|[-+01]|[01]\.0|yes|no|true|false)")
-# These would name the same files or columns as melapath's own.
-TAKEN_NAMES = {"answers", "nuclei", "overlap", "overlays", "overview", "report"}
-TAKEN_NAMES |= {"slide", "features", "slide_id", "patient", "annotation", "mpp", "split"}
-UNUSABLE_CLASS = re.compile(rf"^[@%]|[$|]|^({INDETERMINATE}|independent|fold\d.*)?$", re.IGNORECASE)
+from monai_apps.tasks.answer import Answer
+from monai_apps.tasks.judge import Judge
+from monai_apps.tasks.promise import Promise
+from monai_apps.tasks.wording import Card, ListCell, Measure, TileSides
+from monai_apps.tiling.selection import TumorSource
+from monai_apps.tiling.survey import Survey
 
-
-def plain(cell: str) -> str:
-    return re.sub(r"(?<=\w)[-_\s]+(?=\w)", " ", cell.strip().casefold())
-
-
-def class_key(cell: str) -> str:
-    """A spreadsheet turns 1 into 1.0, and YAML turns yes into true."""
-    text = re.sub(r"^(-?\d+)[.,]0+$", r"\1", plain(cell))
-    return {"true": "yes", "false": "no"}.get(text, text)
+Label = Hashable
+"""One patient's truth, as the task reads it from the manifest: a class's name, say."""
+Rule = Any
+"""What a task fits to turn a score into an estimate and a call. It is a frozen dataclass with an `error_rate`."""
+Cells = dict[str, Any]
+"""Cells of a table's row, by the names of their columns."""
 
 
-@dataclass(frozen=True)
-class Task:
-    """A column of the manifest, and its classes. Of two, the second is the finding."""
-
-    name: str
-    classes: tuple[str, ...]
-    title: str
-    spellings: tuple[str, ...] = ()
-    """For each class, a pattern. Without any, a class is written by its name."""
-    phrases: tuple[str, ...] = ()
-    outlined: bool = False
-    """Whether outlines label each tile. Such a model finds an area, and makes no call."""
+class LabelledSlide(Protocol):
+    """What a task needs to know of a manifest's row."""
 
     @property
-    def is_binary(self) -> bool:
-        return len(self.classes) == 2
+    def labels(self) -> Mapping[str, Label]: ...
 
-    def phrase(self, number: int) -> str:
-        return self.phrases[number] if self.phrases else f"{self.title} {self.classes[number]}"
+    @property
+    def annotation(self) -> Path | None: ...
 
-    def columns(self, stem: str = "probability") -> list[str]:
-        """In a table: one column for two classes, which is the finding's, and else one for each."""
-        return [stem] if self.is_binary else [f"{stem}_{name}" for name in self.classes]
-
-    def parse(self, cell: str) -> str | None:
-        """The class, or None for an empty label. Raises ValueError with a message for the user."""
-        for number, name in enumerate(self.classes):
-            if (
-                re.fullmatch(self.spellings[number], plain(cell))
-                if self.spellings
-                else class_key(name) == class_key(cell)
-            ):
-                return name
-        if MISSING.fullmatch(plain(cell)):
-            return None
-        choices = " or ".join(self.classes)
-        if self == BAP1 and AMBIGUOUS_BAP1.fullmatch(plain(cell)):
-            raise ValueError(f"bap1 '{cell}' is ambiguous, since labs use it both ways; write {choices}")
-        raise ValueError(f"{self.name} '{cell}' is not understood; write {choices}, or leave it empty")
+    def survey(self) -> Survey: ...
 
 
-TUMOR = Task("tumornet", ("other", "tumor"), "Tumour", phrases=("other tissue", "tumour"), outlined=True)
-BAP1 = Task("bap1", ("retained", "lost"), "BAP1", (r"(n?bap1 )?(retained|intact|preserved)", r"(n?bap1 )?(lost|loss)"))
-BRAF = Task(
-    "braf",
-    ("wildtype", "mutant"),
-    "BRAF",
-    (
-        r"(braf ?)?(wild ?type|wt|negative|neg|not detected|0|no|false)",
-        # V600V is a silent change, and so no mutation.
-        r"(braf ?)?(mutant|mutated|mutation|mut|positive|pos|detected|1|yes|true"
-        r"|(p\.)?(v600[ekdrmg]?|k601e|val600(glu|lys|asp|arg))( (mutant|mutated|mutation|positive))?)",
-    ),
-    ("BRAF wild type", "BRAF mutant"),
-)
-SPLIT = Task(
-    "split",
-    ("train", "val", "calibration", "test"),
-    "",
-    ("train(ing)?", "val(id(ation)?)?", "calibration", "test(ing)?"),
-)
-BIOMARKERS = {task.name: task for task in (BAP1, BRAF)}
-"""Their columns are read in every manifest."""
-BUILT_IN = {TUMOR.name: TUMOR} | BIOMARKERS
+@dataclass(frozen=True, kw_only=True)
+class Task(ABC):
+    """One thing to predict. The methods that are not abstract suit any task whose label belongs to the patient."""
 
+    name: str
+    """The model's name, which also names its files."""
+    title: str
+    """The name that pages show."""
 
-def name_for(column: str) -> str:
-    """A column's name as a model's, which names files."""
-    name = re.sub(r"[^\w-]+", "_", column).strip("_-")
-    return name.casefold() if name.casefold() in BUILT_IN else name
+    finds_tumor: ClassVar[bool] = False
+    """Whether the model marks the tumour for other models, and so makes no call itself."""
 
+    # Storing the task, in a trained bundle and in a results folder.
 
-def task_named(column: str, classes: Sequence[str] | None = None) -> Task:
-    name, own = name_for(column), BUILT_IN.get(name_for(column))
-    if own and tuple(map(class_key, classes or own.classes)) == own.classes:
-        return own
-    if not 0 < len(name) <= MAX_NAME or name.casefold() in TAKEN_NAMES or own == TUMOR:
-        raise UserError(f"'{column}' cannot be a target; give its column another name, of up to {MAX_NAME} characters")
-    if not classes or not 2 <= len({*map(class_key, classes)}) == len(classes) <= MAX_CLASSES:
-        raise UserError(f"{name} has the classes {list(classes or [])}; give 2 to {MAX_CLASSES} different ones")
-    if unusable := [one for one in classes if UNUSABLE_CLASS.search(one) or len(one) > MAX_NAME]:
-        raise UserError(f"'{unusable[0]}' cannot name a class of {name}; give it a short, plain name in the manifest")
-    return Task(name, tuple(classes), own.title if own else name.replace("_", " "))
+    @classmethod
+    @abstractmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        """Return the task that `to_stored` described."""
 
+    @abstractmethod
+    def to_stored(self) -> dict[str, Any]:
+        """Return the task as plain data: its name under `model`, and under `task` its key in `TASK_KINDS`."""
 
-def task_of(row: Mapping[str, object]) -> Task:
-    """Of a row of predictions.csv."""
-    return task_named(str(row["model"]), str(row["classes"]).split("|") if row.get("classes") else None)
+    # Labels.
 
+    @property
+    def label_columns(self) -> tuple[str, ...]:
+        """The manifest's columns that hold the label."""
+        return (self.name,)
 
-def column_of(name: str, columns: Sequence[str]) -> str | None:
-    """The column of a table that a target is named after."""
-    return next((column for column in columns if name_for(column) == column_name(name_for(name))), None)
+    @property
+    def label_source(self) -> str:
+        """The column that a message tells the user to fill in."""
+        return " and ".join(self.label_columns)
+
+    @abstractmethod
+    def read_label(self, cells: Sequence[str]) -> Label | None:
+        """Return the label in the cells of `label_columns`, or None if it is not known.
+
+        Raise `ValueError`, with a message for the user, if the cells cannot be understood.
+        """
+
+    def is_labelled(self, slide: LabelledSlide) -> bool:
+        return self.name in slide.labels
+
+    @abstractmethod
+    def strata(self, labels: Mapping[str, Label]) -> dict[str, str]:
+        """Return a group for each patient. Splits and folds take an even share of every group."""
+
+    @property
+    def required_strata(self) -> tuple[str, ...]:
+        """The groups that every fold must hold."""
+        return ()
+
+    def patient_strata(self, slides: Mapping[str, LabelledSlide]) -> dict[str, str]:
+        """Return the group of each patient, given one labelled slide of each."""
+        return self.strata({patient: slide.labels[self.name] for patient, slide in slides.items()})
+
+    @abstractmethod
+    def encode(self, label: Label) -> Any:
+        """Return a label as the loss takes it: an int for a class, and else a float or a tuple of floats."""
+
+    def tile_labels(self, slide: LabelledSlide, survey: Survey, boxes: np.ndarray) -> np.ndarray:
+        """Return the encoded label of each tile of a slide."""
+        return np.array([self.encode(slide.labels[self.name])] * len(boxes))
+
+    # The network.
+
+    @property
+    @abstractmethod
+    def output_names(self) -> tuple[str, ...]:
+        """What each of the network's outputs stands for."""
+
+    gives_probabilities: ClassVar[bool] = False
+    """Whether the network's outputs are logits, which a softmax turns into scores. Otherwise they are the scores."""
+
+    @abstractmethod
+    def loss(self, labels: Sequence[Any], label_smoothing: float) -> dict[str, Any]:
+        """Return the loss as the config of a MONAI component, given the encoded labels of the training slides."""
+
+    # Deciding: from the network's score to an estimate and a call.
+
+    @abstractmethod
+    def plain_rule(self) -> Rule:
+        """Return the rule that leaves a score as it is."""
+
+    @abstractmethod
+    def fit_rule(self, slides: pd.DataFrame, scores: np.ndarray, fitted_on: str, error_rate: float) -> Rule:
+        """Fit the rule on held-out slides. `slides` has `patient` and the encoded `label`; `scores` has a row each."""
+
+    def rule_to_stored(self, rule: Rule) -> dict[str, Any]:
+        """Return a rule as plain data. A model's version is a digest of this, so its keys must never change."""
+        return asdict(rule)
+
+    def rule_from_stored(self, stored: Mapping[str, Any]) -> Rule:
+        return type(self.plain_rule())(**stored)
+
+    @abstractmethod
+    def estimate(self, rule: Rule, scores: np.ndarray) -> np.ndarray:
+        """Return the calibrated estimate for one slide's scores."""
+
+    @abstractmethod
+    def call(self, rule: Rule, estimate: np.ndarray) -> str:
+        """Return the call for the estimate of a slide or a patient. It is empty if the task makes no calls."""
+
+    @abstractmethod
+    def promise(self, rule: Rule) -> Promise | None:
+        """Return what can be promised of the answers that follow this rule."""
+
+    def shown_score(self, answer: Answer, scores: np.ndarray) -> float:
+        """Return the one among a slide's scores that the column `score` shows."""
+        return float(scores[0])
+
+    # Judging.
+
+    judge_type: ClassVar[type[Judge]]
+
+    @property
+    def judge(self) -> Judge:
+        """What compares this task's answers with the labels."""
+        return self.judge_type(self)
+
+    # Tables.
+
+    @property
+    @abstractmethod
+    def estimate_columns(self) -> list[str]:
+        """The columns that together hold an estimate."""
+
+    @property
+    def identity_cells(self) -> Cells:
+        """The cells from which `from_stored` can rebuild this task, besides its name."""
+        return {key: value for key, value in self.to_stored().items() if key != "model"}
+
+    def estimate_cells(self, answer: Answer) -> Cells:
+        """Return the cells that show an answer's estimate. With no estimate, each of them is None."""
+        if answer.estimate is None:
+            return dict.fromkeys(self.estimate_columns)
+        return dict(zip(self.estimate_columns, answer.estimate, strict=True))
+
+    def estimate_in(self, cells: Mapping[str, Any]) -> np.ndarray:
+        """Return the estimate that `estimate_cells` showed."""
+        return np.array([cells[column] for column in self.estimate_columns], float)
+
+    @abstractmethod
+    def rule_cells(self, rule: Rule) -> Cells:
+        """Return the cells that show a rule. They must be enough to make the call again."""
+
+    @abstractmethod
+    def rule_in(self, cells: Mapping[str, Any]) -> Rule:
+        """Return the rule that `rule_cells` showed."""
+
+    @abstractmethod
+    def score_columns(self, scores: np.ndarray, variant: str = "") -> dict[str, np.ndarray]:
+        """Return the columns of a tile table for scores of shape (tiles, outputs), from one variant of the model."""
+
+    @abstractmethod
+    def scores_in(self, tiles: pd.DataFrame, variant: str = "") -> np.ndarray:
+        """Return the scores that `score_columns` put into a tile table."""
+
+    def tile_column(self, answer: Answer) -> str:
+        """Return the column of a tile table that its heat map shows."""
+        return self.shown_measure(answer).column
+
+    def leading_tile_columns(self, answer: Answer, scores: np.ndarray) -> dict[str, np.ndarray]:
+        """Return any columns that a tile table has in front of `score_columns`."""
+        return {}
+
+    # Pages and pictures. These are asked only about answers that are ok, except where they say otherwise.
+
+    @abstractmethod
+    def summary(self, answer: Answer) -> str:
+        """Return an answer in a few words, for the terminal."""
+
+    @abstractmethod
+    def card(self, answer: Answer) -> Card:
+        """Return an answer in a pathologist's words. The page adds the remarks and the warnings."""
+
+    def recap(self, answer: Answer) -> str:
+        """Return one sentence, with no full stop, that recalls an answer after another has replaced it."""
+        return self.card(answer).headline
+
+    @abstractmethod
+    def list_cell(self, answer: Answer) -> ListCell:
+        """Return an answer as the batch's page lists it."""
+
+    @abstractmethod
+    def measures(self, answer: Answer) -> list[Measure]:
+        """Return the numbers that heat maps, GeoJSON and DICOM show. The answer may have no estimate."""
+
+    def shown_measure(self, answer: Answer) -> Measure:
+        """Return the measure that the heat map shows. The answer may have no estimate."""
+        return self.measures(answer)[0]
+
+    @abstractmethod
+    def tile_sides(self, answer: Answer) -> TileSides:
+        """Return the headings for the tiles that score highest and lowest in the shown measure."""
+
+    def explained_output(self, answer: Answer) -> int:
+        """Return the output whose evidence `explain` and the viewer draw. The answer may have no estimate."""
+        return 0
+
+    def phrase(self, output: int) -> str:
+        """Return what a high value of one output means, as a page says it."""
+        return f"{self.title} {self.output_names[output]}"
+
+    def tiles_in_tumor(self, answer: Answer, tiles: pd.DataFrame) -> np.ndarray:
+        """Return which rows of a tile table are tumour. The answer may have no estimate."""
+        return np.full(len(tiles), answer.tumor_from != TumorSource.TISSUE)

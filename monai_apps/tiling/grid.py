@@ -143,6 +143,6 @@ def cells_of(mask: np.ndarray) -> np.ndarray:
     return np.argwhere(mask)[:, ::-1].copy()
 
 
-def at(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
+def values_at(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
     """Return what an array over the grid holds at each cell."""
     return values[cells[:, 1], cells[:, 0]]

@@ -23,8 +23,7 @@ MAX_UNREADABLE_SHARE = 0.05
 TOLERATED_UNREADABLE = 4
 # Cells are read one by one if the box around them holds over this many times as many.
 MAX_BLOCK_WASTE = 6
-NO_TILE_PROBLEM = Problem("no tissue that fills a tile", "scan a larger piece, or test the case in the usual way")
-NO_WHOLE_TILE = str(NO_TILE_PROBLEM)
+NO_WHOLE_TILE = Problem("no tissue that fills a tile", "scan a larger piece, or test the case in the usual way")
 
 TileSink = Callable[[np.ndarray, np.ndarray], None]
 """Takes some cells and their pixels."""
@@ -53,7 +52,7 @@ class TileReader:
         self.flawed: dict[str, list[tuple[int, int]]] = {UNREADABLE: [], INK: [], BLURRED: []}
 
     @classmethod
-    def of(cls, survey: Survey, tiling: Tiling, keep_blurred: bool = False) -> "TileReader":
+    def for_survey(cls, survey: Survey, tiling: Tiling, keep_blurred: bool = False) -> "TileReader":
         """Return a reader that judges tiles against the glass that the survey found."""
         return cls(survey.slide, tiling, glass=survey.overview.glass, keep_blurred=keep_blurred)
 
@@ -164,7 +163,7 @@ def list_tiles(survey: Survey, reader: TileReader, sink: TileSink | None = None)
     """Return a table of every tissue tile, row by row, with its share of outlined tumour (NaN with no annotation)."""
     cells = reader.kept_cells(survey.tissue_cells(reader.grid), sink)
     if len(cells) == 0:
-        raise NoCall.of(NO_TILE_PROBLEM)
+        raise NoCall.of(NO_WHOLE_TILE)
     tiles = reader.grid.table(cells)
     tumor = survey.tumor
     tiles["tumor_fraction"] = np.nan if tumor is None else cover_of_boxes(tumor, reader.grid.boxes(cells))

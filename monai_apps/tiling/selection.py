@@ -2,47 +2,83 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
 import shapely
 
-from monai_apps.base.errors import remarks
+from monai_apps.base.errors import Problem, as_problems
 from monai_apps.tiling.grid import Grid, Tiling
 from monai_apps.tiling.survey import Survey
 
 TISSUE = "tissue"
+"""The value of a recipe's key `region` with which a model scores all tissue."""
+
+
+class TumorSource(StrEnum):
+    """What marked the tiles that a biomarker scored. These are the values of the column `tumor_from`."""
+
+    OUTLINES = "outlines"
+    TUMORNET = "tumornet"
+    TISSUE = "tissue"
+    """Nothing marked a tumour, so all tissue was scored."""
+    UNKNOWN = ""
+    """The slide did not get that far, or the model is a TumorNet itself."""
 
 
 @dataclass(frozen=True)
 class Tiles:
+    """The tiles that are left after each step. A step of your own takes one of these, and returns another."""
+
     survey: Survey
     tiling: Tiling
     cells: np.ndarray
-    """(tiles, 2): col and row. Glass, ink and blur are found among them only when they are read."""
-    source: str = TISSUE
-    """What marked the tumour, `outlines` or `tumornet`, if anything did."""
+    """The col and row of each tile, of shape (tiles, 2). Glass, ink and blur are found only when they are read."""
+    source: TumorSource = TumorSource.TISSUE
     region: shapely.Geometry | None = None
-    """That tumour."""
-    remark: str = ""
-    objection: str = ""
+    """The tumour that the tiles were chosen in."""
+    remarks: tuple[Problem, ...] = ()
+    objection: Problem | None = None
     """Why no call may rest on these tiles. They are still scored, for the heat map."""
     stain: np.ndarray | None = None
-    """A map of `slides.stain`, for their pixels."""
+    """A map of `tiling.stain`, to be applied to their pixels."""
 
     @property
     def grid(self) -> Grid:
         return Grid.over(self.survey.slide, self.tiling)
 
-    def keep(self, wanted: np.ndarray, remark: str = "") -> "Tiles":
-        """Those for which `wanted` is true. The remark goes into the slide's row."""
-        return replace(self, cells=self.cells[wanted], remark=remarks(self.remark, remark))
+    def keep(self, wanted: np.ndarray, remark: str = "") -> Self:
+        """Return the tiles for which `wanted` is true. The remark goes into the slide's row."""
+        return replace(self, cells=self.cells[wanted]).with_remarks(*as_problems([remark]))
+
+    def with_remarks(self, *remarks: Problem) -> Self:
+        return replace(self, remarks=(*self.remarks, *remarks))
 
 
 TileStep = Callable[[Tiles], Tiles]
 
 
+@dataclass(frozen=True, kw_only=True)
+class TumorChoice:
+    """Which of a slide's boxes are tumour. The other fields are as in `Tiles`."""
+
+    is_tumor: np.ndarray
+    source: TumorSource
+    region: shapely.Geometry
+    remarks: tuple[Problem, ...] = ()
+    objection: Problem | None = None
+
+
+@runtime_checkable
+class ChoosesBoxes(Protocol):
+    """A tile step that needs only the tiles' places, and so can also serve imported features."""
+
+    def choose_boxes(self, survey: Survey, boxes: np.ndarray) -> TumorChoice: ...
+
+
 def select_tiles(survey: Survey, tiling: Tiling, steps: Iterable[TileStep]) -> Tiles:
-    """From all tissue. Raises `NoCall` for a slide that is blank, blurred or not H&E."""
+    """Return what the steps leave of a slide's tissue. Raise `NoCall` if the slide is blank, blurred or not H&E."""
     grid = Grid.over(survey.slide, tiling)
     survey.require_scorable(tiling)
     tiles = Tiles(survey, tiling, survey.tissue_cells(grid))

@@ -41,7 +41,7 @@ class Survey:
     tumor_label: str | None = None
     stain_in_annotation: bool = False
     """Whether the annotation also outlines what an antibody stains, which is then no hole in the tumour."""
-    found: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    tumornet_results: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """What each TumorNet has made of this slide, so that the models that share one run it once."""
 
     @cached_property
@@ -102,7 +102,7 @@ class Survey:
         return [patch for patch in patches if patch is not None and ink_mask(patch).mean() < PEN_SHARE_LIMIT]
 
     @cached_property
-    def outlined(self) -> Region | None:
+    def outlined_region(self) -> Region | None:
         """The tumour that the annotation outlines, if there is an annotation."""
         if self.annotation is None:
             return None
@@ -113,12 +113,12 @@ class Survey:
     @property
     def tumor(self) -> shapely.Geometry | None:
         """The shape of that tumour, in level-0 pixels."""
-        return self.outlined.shape if self.outlined else None
+        return self.outlined_region.shape if self.outlined_region else None
 
     @property
     def remark(self) -> str:
         """How the slide's file and its outlines were read."""
-        return remarks(self.slide.remark, self.outlined.remark if self.outlined else "")
+        return remarks(self.slide.remark, self.outlined_region.remark if self.outlined_region else "")
 
 
 def check_outline(region: Region, annotation: Path, slide: Slide, overview: Overview) -> Region:

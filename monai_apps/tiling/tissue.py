@@ -8,7 +8,7 @@ import shapely
 
 from monai_apps.base.errors import NoCall, Problem
 from monai_apps.slides.slide import Slide
-from monai_apps.slides.tissue_map import MIN_CHROMA, OVERVIEW_PX, TissueMap, map_tissue  # noqa: F401
+from monai_apps.slides.tissue_map import MIN_CHROMA, TissueMap, map_tissue
 from monai_apps.tiling.grid import Grid
 from monai_apps.tiling.ink import ink_mask
 from monai_apps.tiling.stain import pigment_density

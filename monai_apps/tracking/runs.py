@@ -70,7 +70,7 @@ class Run:
             experiment_id = find_or_create_experiment(client, experiment)
         return cls(client, client.create_run(experiment_id, tags=tags, run_name=name).info.run_id)
 
-    def nested(self, name: str, params: Mapping[str, object]) -> "Run":
+    def child(self, name: str, params: Mapping[str, object]) -> "Run":
         """Return the child run of this name, which is new unless this run was resumed. It ends when this run does."""
         # The child learns its id from its first request, which may have to wait like any other.
         child = Run(self.client, run_id="")

@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from monai_apps.base.digests import WHOLE_BYTES, digest, file_digest, sampled_digest, stamp
+from monai_apps.base.digests import WHOLE_BYTES, digest, file_digest, file_stamp, sampled_digest
 from monai_apps.bundle.config import REFERENCE, Config, is_incidental, texts_in
 from monai_apps.bundle.loading import Parts
 from monai_apps.bundle.trained import METADATA, read_config, read_trained
@@ -132,7 +132,7 @@ def whole_file_digest(file: Path) -> str:
     """Return the digest of every byte of a file. A large one is read once, and not again for each fold of a study."""
     if file.stat().st_size <= WHOLE_BYTES:
         return file_digest(file)
-    return cached_file_digest(file, stamp(file))
+    return cached_file_digest(file, file_stamp(file))
 
 
 @cache

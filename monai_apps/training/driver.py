@@ -29,7 +29,7 @@ from monai_apps.training.settings import Settings
 
 def start(settings: Settings | None = None) -> None:
     """Train, and print the figures. Without `settings`, they are those of the MONAI workflow that runs this."""
-    settings = settings or Settings.of(Request.of_monai("train.yaml"))
+    settings = settings or Settings.from_request(Request.from_running_workflow("train.yaml"))
     with never_silent(), ranks.together():
         figures = train(settings)
     if figures:

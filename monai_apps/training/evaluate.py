@@ -3,34 +3,33 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from monai_apps.base.errors import SlideError
-from monai_apps.bundle.trained import SUMMARY, caution_of, read_summary
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.bundle.trained import SUMMARY
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.seen import Seen
 from monai_apps.evaluation.pairing import PAIRED_SCORES, nameless_scores
-from monai_apps.evaluation.scores import LEVELS
 from monai_apps.output.files import write_csv
 from monai_apps.pipeline.model import SlideModel
 from monai_apps.reports.cohort.evaluation import Evaluation, write_evaluation
 from monai_apps.reports.cohort.model_card import write_summary
 from monai_apps.reports.slide.writers import WriteDicom
-from monai_apps.results.tables import SlideFolder
+from monai_apps.results.slide_files import SlideFiles
 from monai_apps.runtime import ranks
+from monai_apps.tasks.scores import Level
 from monai_apps.training.finalize import Fitted
 from monai_apps.training.held_out import (
     UNFITTED_SPLITS,
-    Answers,
     HeldOutSlide,
+    Predictions,
     as_scores,
     held_out_slides,
     pools_tiles,
     predict_all,
-    recalibrate_answers,
-    write_answers,
+    published_fields,
+    write_held_out_tables,
 )
 from monai_apps.training.prepare import Training
 
@@ -40,11 +39,11 @@ BY_OUTLINES = "outlines"
 
 @dataclass(frozen=True)
 class ScoredSlides:
-    """Held-out slides with their answers, and the folder that receives their files."""
+    """Held-out slides with their predictions, and the folder that receives their files."""
 
     folder: Path
     slides: list[HeldOutSlide]
-    answers: Answers
+    predictions: Predictions
 
     @property
     def entries(self) -> list[SlideEntry]:
@@ -75,16 +74,17 @@ def evaluate(training: Training, fitted: Fitted, study_metrics: pd.DataFrame | N
 
 
 def score_held_out(training: Training, fitted: Fitted) -> ScoredSlides:
-    """Return the answers for every held-out slide. Those that calibrated the model are not scored again."""
+    """Return the predictions for every held-out slide. Those that calibrated the model are not scored again."""
     slides = held_out_slides(training.tiles)
-    unscored = [slide for slide in slides if slide.entry.slide_id not in fitted.calibration_answers]
-    answers = predict_all(fitted.model, unscored, "Evaluating")
-    answers |= recalibrate_answers(fitted.calibration_answers, fitted.model)
-    return ScoredSlides(training.root / "eval", slides, answers)
+    unscored = [slide for slide in slides if slide.entry.slide_id not in fitted.calibration_predictions]
+    predictions = predict_all(fitted.model, unscored, "Evaluating")
+    for slide_id, uncalibrated in fitted.calibration_predictions.items():
+        predictions[slide_id] = uncalibrated.decided(fitted.model.rule)
+    return ScoredSlides(training.root / "eval", slides, predictions)
 
 
 def score_by_outlines(training: Training, model: SlideModel) -> ScoredSlides | None:
-    """Return the answers within a person's outlines, where TumorNet found the tumour for the main ones."""
+    """Return the predictions within a person's outlines, where TumorNet found the tumour for the main ones."""
     outlined = [entry for entry in training.tiles.used_entries if entry.split in UNFITTED_SPLITS and entry.annotation]
     if not outlined or not model.finder:
         return None
@@ -96,28 +96,29 @@ def write_figures(
     training: Training, model: SlideModel, held_out: ScoredSlides, by_outlines: ScoredSlides | None
 ) -> Evaluation:
     """Write the metrics and their plots, and return them."""
-    variants = as_scores(held_out.entries, held_out.answers)
+    variants = as_scores(held_out.entries, held_out.predictions)
     write_csv(held_out.folder / PAIRED_SCORES, nameless_scores(variants[0]))
     if by_outlines:
-        outlined_scores = as_scores(by_outlines.entries, by_outlines.answers)[0]
+        outlined_scores = as_scores(by_outlines.entries, by_outlines.predictions)[0]
         variants.append(replace(outlined_scores, variant=BY_OUTLINES))
-    levels = list(LEVELS)
+    levels = list(Level)
     if any(pools_tiles(model, entry) for entry in held_out.entries):
-        levels.remove("tile")
+        levels.remove(Level.TILE)
     return write_evaluation(held_out.folder, variants, training.tiles.entries_with_sites, levels)
 
 
 def write_slides(model: SlideModel, scored: ScoredSlides) -> None:
     """Write each slide's tile table and heat maps, and the tables of all their answers."""
-    cells: dict[str, Any] = {"caution": caution_of(model.trained, read_summary(model.root)), "version": model.version}
+    fields = published_fields(model.root)
     writers = [writer for writer in model.writers if not isinstance(writer, WriteDicom)]
     with_pixels = [slide for slide in scored.slides if slide.entry.has_pixels]
     for entry, fold in ranks.my_share(with_pixels):
         with suppress(SlideError):  # Its row says so.
             survey = entry.survey()
-            answer = scored.answers[entry.slide_id]
+            prediction = scored.predictions[entry.slide_id]
             if pools_tiles(model, entry):  # Its tiles' scores were not kept.
-                answer = model.only(fold).predict(entry, survey)
-            SlideFolder(scored.folder, entry.slide_id, model.name).write(replace(answer, **cells), survey, "", writers)
+                prediction = model.for_fold(fold).predict(entry, survey)
+            files = SlideFiles(scored.folder, entry.slide_id, model.name)
+            files.write(prediction.with_answer(**fields), survey, inputs_digest="", writers=writers)
     if ranks.is_writer():
-        write_answers(scored.folder, scored.entries, scored.answers, Seen.by([model.root]), **cells)
+        write_held_out_tables(scored.folder, scored.entries, scored.predictions, Seen.read([model.root]), **fields)

@@ -1,4 +1,4 @@
-"""A head's training data: each slide's tile features."""
+"""What a head is trained on: each slide's tile features, and the loss that its task asks for."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from monai.bundle import ConfigComponent
 from monai.data import Dataset
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
@@ -14,95 +15,126 @@ from torch.utils.data import default_collate
 from monai_apps.base.errors import SlideError, UserError
 from monai_apps.features.files import FeatureFile
 from monai_apps.features.imported import ImportedFeatures
-from monai_apps.networks.heads import AttentionPool, SlideHead
+from monai_apps.networks.heads import SlideHead
 from monai_apps.runtime import ranks
 from monai_apps.runtime.bag import Bag
 from monai_apps.runtime.encoder import TileEncoder
 from monai_apps.runtime.feeding import on_threads
+from monai_apps.tasks.task import Task
 from monai_apps.training.cohort import TrainingCohort
-from monai_apps.training.tiles import CohortTiles, SlideTiles, Stored
+from monai_apps.training.tiles import CohortTiles, SlideTiles, StoredFeatures
 from monai_apps.transforms.batches import to_device
 
 STANDARDIZING_TILES = 512
+"""A head learns the features' mean and spread from this many tiles of each slide."""
 
 
 @dataclass(frozen=True)
 class SlideFeatures:
+    """One slide's features, with its encoded label."""
+
     slide_id: str
-    label: int
-    source: Bag | Stored
-    """A frozen encoder's features stay on disk: a cohort's would not fit in memory."""
+    label: Any
+    source: Bag | StoredFeatures
+    """A frozen encoder's features stay on disk, since a cohort's would not fit in memory."""
 
     def load(self, most: int | None = None, at_random: bool = False) -> Bag:
-        return self.source if isinstance(self.source, Bag) else sampled(self.source, most, at_random)
+        """Return the features. Of those on disk, at most `most` tiles are read."""
+        if isinstance(self.source, Bag):
+            return self.source
+        return sample_of_tiles(self.source, most, at_random)
 
 
-def sampled(stored: Stored, most: int | None, at_random: bool = False) -> Bag:
-    """With `most`, a sample of the tiles: drawn anew, or spread evenly."""
-    if most is None or (count := len(stored)) <= most:
+def sample_of_tiles(stored: StoredFeatures, most: int | None, at_random: bool = False) -> Bag:
+    """Read at most `most` tiles, which are either drawn anew or spread evenly over the slide."""
+    count = len(stored)
+    if most is None or count <= most:
         return stored.bag()
-    some = torch.randperm(count)[:most].sort().values.numpy() if at_random else np.arange(most) * count // most
-    return stored.bag(some)
+    if at_random:
+        return stored.bag(torch.randperm(count)[:most].sort().values.numpy())
+    return stored.bag(np.arange(most) * count // most)
 
 
 def commonest_features(cohort: TrainingCohort) -> ImportedFeatures:
-    """The kind that most of the manifest's files hold, in every fold alike. The odd ones fail by name."""
-    kinds: Counter[ImportedFeatures] = Counter()
-    problem = "fill in that column"
+    """Return the kind of features that most of the manifest's files hold. A file of another kind fails later, by name.
+
+    All the files count, so that every fold of a study takes the same kind.
+    """
+    counts: Counter[ImportedFeatures] = Counter()
+    last_problem = "fill in that column"
     for path in cohort.feature_files:
         try:
-            kinds[ImportedFeatures.like(FeatureFile.at(path))] += 1
-        except SlideError as error:  # Its slide fails later, by name.
-            problem = str(error)
-    if not kinds:
-        raise UserError(f"{cohort.manifest}: no labelled slide has features that can be read: {problem}")
-    ((commonest, _),) = kinds.most_common(1)
-    # Where the commonest files state nothing, two others could still differ from each other.
-    alike = [kind for kind, _ in kinds.most_common() if not commonest.difference(kind)]
-    return next((kind for kind in alike if kind.encoder), commonest)
+            counts[ImportedFeatures.like(FeatureFile.from_path(path))] += 1
+        except SlideError as error:
+            last_problem = str(error)
+    if not counts:
+        raise UserError(f"no labelled slide has features that can be read: {last_problem}", path=cohort.manifest)
+    kinds = [kind for kind, _ in counts.most_common()]
+    commonest = kinds[0]
+    # If the commonest files name no encoder, two others could each fit them and still differ from each other.
+    fitting = [kind for kind in kinds if not commonest.difference(kind)]
+    return next((kind for kind in fitting if kind.encoder), commonest)
 
 
 def slide_features(
     tiles: CohortTiles, encoder: TileEncoder | None, role: str, fold: int | None = None
 ) -> list[SlideFeatures]:
-    """From their files, or else by the tile network that this fold has just trained, from the tile cache."""
+    """Return the features of the `train` or `val` slides.
 
-    def encode(batch: Sequence[dict[str, Any]]) -> Bag:
-        assert encoder
-        pixels = to_device(torch.stack([tiles.load(record)["image"] for record in batch]), encoder.device)
-        return encoder.encode_batch(np.array([[record["col"], record["row"]] for record in batch]), pixels)
+    They come from their files or, if there are none, from the tile network that this fold has just trained.
+    """
 
-    def bag_of(own: SlideTiles) -> Bag:
-        assert encoder
-        records, size = own.records(), encoder.batch_size
-        batches = (records[start : start + size] for start in range(0, len(records), size))
-        return Bag.joined(on_threads(encode, batches, encoder.device))
-
-    def features_of(own: SlideTiles) -> SlideFeatures:
-        return SlideFeatures(own.entry.slide_id, own.entry.label(tiles.cohort.task), own.features or bag_of(own))
+    def features_of(slide: SlideTiles) -> SlideFeatures:
+        source: Bag | StoredFeatures | None = slide.features
+        if not source:
+            assert encoder
+            source = encode_slide(slide, tiles, encoder)
+        return SlideFeatures(slide.entry.slide_id, slide.entry.label(tiles.cohort.task), source)
 
     slides = tiles.in_role(role, fold)
-    return [*map(features_of, slides)] if tiles.imported else ranks.rejoin([*map(features_of, ranks.my_share(slides))])
+    if tiles.imported:
+        return [features_of(slide) for slide in slides]
+    return ranks.gather_shares([features_of(slide) for slide in ranks.my_share(slides)])
+
+
+def encode_slide(slide: SlideTiles, tiles: CohortTiles, encoder: TileEncoder) -> Bag:
+    """Encode a slide's training tiles, whose pixels come from the tile cache."""
+
+    def encode_batch(records: Sequence[dict[str, Any]]) -> Bag:
+        cells = np.array([[record["col"], record["row"]] for record in records])
+        pixels = torch.stack([tiles.load(record)["image"] for record in records])
+        return encoder.encode_batch(cells, to_device(pixels, encoder.device))
+
+    records = slide.records()
+    batches = (records[start : start + encoder.batch_size] for start in range(0, len(records), encoder.batch_size))
+    return Bag.concatenate(on_threads(encode_batch, batches, encoder.device))
 
 
 def standardized(head: SlideHead, slides: Sequence[SlideFeatures], device: torch.device) -> SlideHead:
-    return head.standardize_for(slide.load(STANDARDIZING_TILES).features[:, 0] for slide in slides).to(device)
+    """Return the head on the device, once it has learnt the mean and the spread of these slides' features."""
+    samples = (slide.load(STANDARDIZING_TILES).features[:, 0] for slide in slides)
+    return head.standardize_for(samples).to(device)
 
 
 class HeadDataset(Dataset):
-    """One item a slide, in the form that `head` takes. An attention head gets at most `most` tiles of each."""
+    """Gives one slide an item, in the form that `head` takes. A head that learns from slides gets `most` tiles."""
 
     def __init__(
         self, slides: Sequence[SlideFeatures], head: SlideHead, most: int | None = None, at_random: bool = False
     ) -> None:
         super().__init__(slides)
-        self.head, self.by_slide = head, isinstance(head, AttentionPool)
-        self.most, self.at_random = most if self.by_slide else None, at_random
+        self.head = head
+        self.most = most if head.learns_from_slides else None
+        self.at_random = at_random
 
     @property
-    def labels(self) -> list[int]:
-        """One for each unit of the loss: a slide under attention, else a tile."""
-        return [slide.label for slide in self.data for _ in range(1 if self.by_slide else len(slide.load().cells))]
+    def labels(self) -> list[Any]:
+        """The label of each thing that the loss counts: of each slide, or else of each tile."""
+        labels = []
+        for slide in self.data:
+            count = 1 if self.head.learns_from_slides else len(slide.load().cells)
+            labels += [slide.label] * count
+        return labels
 
     def _transform(self, index: int) -> dict[str, Any]:
         slide = self.data[index]
@@ -112,6 +144,12 @@ class HeadDataset(Dataset):
 
 
 def padded(items: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """A batch of slides. An attention head passes over the rows of NaN that fill up the smaller ones."""
-    images = pad_sequence([item["image"] for item in items], batch_first=True, padding_value=torch.nan)
-    return default_collate([{key: item[key] for key in ("slide_id", "label")} for item in items]) | {"image": images}
+    """Collate slides into a batch. Rows of NaN fill up the smaller ones, and a head passes over those."""
+    batch = default_collate([{"slide_id": item["slide_id"], "label": item["label"]} for item in items])
+    batch["image"] = pad_sequence([item["image"] for item in items], batch_first=True, padding_value=torch.nan)
+    return batch
+
+
+def task_loss(task: Task, labels: Sequence[Any], label_smoothing: float) -> Any:
+    """Build the loss that the task describes, for these training labels."""
+    return ConfigComponent(task.loss(labels, label_smoothing), id="loss").instantiate()

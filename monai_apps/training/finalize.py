@@ -6,32 +6,23 @@ gives the answers that the published bundle will give.
 
 from dataclasses import dataclass, replace
 
-import torch
+import numpy as np
+import pandas as pd
 
-from monai_apps.base.parallel import map_ahead
 from monai_apps.base.version import code_version
 from monai_apps.bundle.config import Config
 from monai_apps.bundle.loading import BundleInMemory, assemble, expanded
 from monai_apps.bundle.trained import Trained
-from monai_apps.networks.export import joined_weights
-from monai_apps.networks.familiarity import Familiarities, Familiarity, FeatureFamiliarity, appearance_of
+from monai_apps.networks.export import ensemble_weights
 from monai_apps.networks.pretrained import Weights, read_weights
 from monai_apps.pipeline.model import SlideModel
 from monai_apps.runtime import ranks
-from monai_apps.runtime.devices import usable
-from monai_apps.stats.calibration import DECIMALS, HELD_OUT
-from monai_apps.stats.class_calibration import Rule, plain_rule
-from monai_apps.training.features import sampled
+from monai_apps.runtime.devices import usable_device
+from monai_apps.stats.calibration import DECIMALS, SMALLEST_THRESHOLD, FittedOn
+from monai_apps.tasks.task import Rule, Task
 from monai_apps.training.folder import kept_file
-from monai_apps.training.held_out import Answers, held_out_slides, labelled_scores, predict_all
+from monai_apps.training.held_out import Predictions, held_out_slides, labelled_scores, predict_all
 from monai_apps.training.prepare import Training
-from monai_apps.training.tiles import CohortTiles, SlideTiles
-from monai_apps.transforms.stain import RandStain
-
-# Familiarity is fitted on about this many tiles of each split, spread evenly over its slides within these bounds.
-SAMPLED_TILES = 4000
-MIN_TILES_PER_SLIDE = 2
-MAX_TILES_PER_SLIDE = 32
 
 
 @dataclass(frozen=True)
@@ -39,7 +30,7 @@ class Fitted:
     """A calibrated model whose weights are in memory."""
 
     model: SlideModel
-    calibration_answers: Answers
+    calibration_predictions: Predictions
     """For the slides that calibrated it, so that the evaluation need not score them again."""
 
 
@@ -54,32 +45,33 @@ def finalize(training: Training) -> Fitted:
         tumornet_root=cohort.tumornet.root if cohort.tumornet else None,
     )
     model = build_model(training, bundle)
-    if cohort.task.outlined:
-        return Fitted(model, calibration_answers={})
+    if cohort.task.finds_tumor:
+        return Fitted(model, calibration_predictions={})
 
-    rule, answers = calibrate(training, model)
-    trained = replace(bundle.trained, calibration=rule, threshold=getattr(rule, "threshold", None))
-    model = build_model(training, replace(bundle, trained=trained), ready=reusable_steps(model))
-    return Fitted(model, answers)
+    rule, predictions = calibrate(training, model)
+    bundle = replace(bundle, trained=bundle.trained.with_rule(rule))
+    return Fitted(build_model(training, bundle, ready=reusable_steps(model)), predictions)
 
 
 def uncalibrated_metadata(training: Training) -> Trained:
-    """Return what training has found. A tumour map has its threshold already, and classes have a plain rule."""
+    """Return what training has found. A tumour map has its threshold already, and any other task a plain rule."""
     tiles = training.tiles
     task = tiles.cohort.task
     threshold = None
     calibration = None
-    if task.outlined:
+    if task.finds_tumor:
         val_threshold = training.progress.best_metrics["model"]["val_threshold"]
-        threshold = max(round(val_threshold, DECIMALS), 10**-DECIMALS)  # A threshold must be above 0.
+        threshold = max(round(val_threshold, DECIMALS), SMALLEST_THRESHOLD)
     else:
-        calibration = plain_rule(len(task.classes))
+        calibration = task.plain_rule()
+    stored_task = task.to_stored()
     tile_source = tiles.tiling or tiles.imported
     assert tile_source
     return Trained(
         recipe=training.parts["recipe"],
         model=task.name,
-        classes=list(task.classes),
+        classes=list(task.output_names),
+        stored_task=stored_task if "task" in stored_task else None,
         tile_um=tile_source.tile_um,
         tile_px=tiles.tiling.tile_px if tiles.tiling else None,
         threshold=threshold,
@@ -97,11 +89,11 @@ def gather_tensors(training: Training) -> dict[str, Weights]:
     """Return the weights of each network and of the familiarity, by their names in the trained bundle."""
     cohort = training.tiles.cohort
     # One rank fits it for all. The others wait here, and so until the last fold's weights have been saved.
-    familiarity = training.parts["familiarity"].stored if ranks.is_writer() else {}
-    tensors = {"familiarity": ranks.from_all(familiarity)[0]}
+    familiarity = training.parts["familiarity"].tensors if ranks.is_writer() else {}
+    tensors = {"familiarity": ranks.all_gather(familiarity)[0]}
     for name in training.progress.best_metrics:
         by_fold = [read_weights(kept_file(training.root, name, fold)) for fold in cohort.fits]
-        tensors[name] = joined_weights(by_fold) if cohort.folds else by_fold[0]
+        tensors[name] = ensemble_weights(by_fold) if cohort.folds else by_fold[0]
     if training.tiles.imported:
         tensors["model"] = training.parts["network_def"].state_dict()  # The frozen encoder's own tensors, not a copy.
     return tensors
@@ -109,7 +101,7 @@ def gather_tensors(training: Training) -> dict[str, Weights]:
 
 def build_model(training: Training, bundle: BundleInMemory, ready: Config | None = None) -> SlideModel:
     """Return the `slide_model` of the inference config. `ready` holds steps that are built already."""
-    config = expanded(training.inference_config) | {"device": usable(training.parts["device"])}
+    config = expanded(training.inference_config) | {"device": usable_device(training.parts["device"])}
     ready = ready or {}
     if training.frozen_encoder:
         # The training's encoder joins the model only once that is built. Building checks an encoder's engine against
@@ -129,61 +121,25 @@ def reusable_steps(model: SlideModel) -> Config:
     return steps
 
 
-def calibrate(training: Training, model: SlideModel) -> tuple[Rule, Answers]:
-    """Fit the rule on the calibration split or, with none, on the validation slides. Return their answers too."""
+def calibrate(training: Training, model: SlideModel) -> tuple[Rule, Predictions]:
+    """Fit the rule on the calibration split or, with none, on the validation slides. Return their predictions too."""
     tiles = training.tiles
     if any(entry.split == "calibration" for entry in tiles.used_entries):
         split = "calibration"
-        fitted_on = "calibration"
+        fitted_on = FittedOn.CALIBRATION
     else:
         split = "val"
         chose_an_epoch = any(metrics["chosen"] for metrics in training.progress.best_metrics.values())
-        fitted_on = "validation" if chose_an_epoch else HELD_OUT
+        fitted_on = FittedOn.VALIDATION if chose_an_epoch else FittedOn.HELD_OUT
 
     slides = [slide for slide in held_out_slides(tiles) if slide.entry.split == split]
-    answers = predict_all(model, slides, "Calibrating")
-    scored = [(slide.entry, answers[slide.entry.slide_id].score) for slide in slides]
-    labels, scores = labelled_scores(tiles.cohort.task, scored)
-    fit_rule = training.parts["calibration"]
-    return fit_rule(labels, scores, fitted_on), answers
+    predictions = predict_all(model, slides, "Calibrating")
+    scored = [(slide.entry, predictions[slide.entry.slide_id].slide_scores) for slide in slides]
+    labels, scores = labelled_scores(model.task, scored)
+    calibration_step = training.parts["calibration"]
+    return calibration_step(model.task, labels, scores, fitted_on.value), predictions
 
 
-def fit_familiarity(tiles: CohortTiles, stain_augmentation: float = 0) -> Familiarities:
-    """Return what the training tiles are like, so that the model can decline a slide that is unlike them.
-
-    The stains that augmentation has shown the network count as familiar.
-    """
-    fold = tiles.cohort.fits[0]
-    # By their outlines: TumorNet's stray tiles would stretch the limit, and so make strange slides familiar.
-    train = tiles.in_role("train", fold, as_trained=True)
-    val = tiles.in_role("val", fold, as_trained=True)
-
-    appearance = None
-    if all(len(slide.tiles) for slide in (*train, *val)):  # Slides that are given as features have no pixels.
-        augment = RandStain(stain_augmentation)
-        augment.set_random_state(0)
-        appearance = Familiarity.fit(sample_appearance(tiles, train, augment), sample_appearance(tiles, val, augment))
-    features = None
-    if tiles.imported:
-        features = FeatureFamiliarity.fit(sample_features(train), sample_features(val))
-    return Familiarities(appearance, features)
-
-
-def tiles_per_slide(slides: list[SlideTiles]) -> int:
-    return max(MIN_TILES_PER_SLIDE, min(MAX_TILES_PER_SLIDE, SAMPLED_TILES // len(slides)))
-
-
-def sample_appearance(tiles: CohortTiles, slides: list[SlideTiles], augment: RandStain) -> torch.Tensor:
-    """Return the appearance of a sample of the slides' tiles, after stain augmentation."""
-    records = [record for slide in slides for record in slide.records(tiles_per_slide(slides))]
-    appearances = []
-    for tile in map_ahead(tiles.load, records):
-        batch = tile["image"][None] / 255
-        appearances.append(appearance_of(255 * augment(batch)))
-    return torch.cat(appearances)
-
-
-def sample_features(slides: list[SlideTiles]) -> torch.Tensor:
-    """Return the features of a sample of the slides' tiles."""
-    count = tiles_per_slide(slides)
-    return torch.cat([sampled(slide.features, count).features[:, 0] for slide in slides if slide.features])
+def fit_rule(task: Task, slides: pd.DataFrame, scores: np.ndarray, fitted_on: str, error_rate: float) -> Rule:
+    """Fit the task's own rule. This is the step `calibration` of train.yaml, which gives it the `error_rate`."""
+    return task.fit_rule(slides, scores, fitted_on, error_rate)

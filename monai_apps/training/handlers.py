@@ -52,7 +52,7 @@ class ShareBatchNorm:
 class Curves:
     """A handler that prints each epoch's loss and validation metrics, sends them to MLflow and keeps them."""
 
-    def __init__(self, validator: Engine, run: Run | None, stage: str = "tile", fold: int | None = None) -> None:
+    def __init__(self, validator: Any, run: Run | None, stage: str = "tile", fold: int | None = None) -> None:
         self.validator = validator
         self.run = run
         self.stage = stage
@@ -86,13 +86,13 @@ class Curves:
         """Keep, send and print the figures of the epoch that has ended."""
         epoch = engine.state.epoch
         validation = self.validator.state.metrics
-        metric = "f1" if "val_f1" in validation else "auc"
-        train_loss = sum(ranks.from_all(engine.state.metrics["train_loss"])) / ranks.count()
-        score = validation[f"val_{metric}"]
+        key_metric = self.validator.state.key_metric_name
+        train_loss = sum(ranks.all_gather(engine.state.metrics["train_loss"])) / ranks.count()
+        score = validation[key_metric]
         values = {
             "train_loss": train_loss,
             "val_loss": validation["val_loss"],
-            f"val_{metric}": score,
+            key_metric: score,
             "learning_rate": self.learning_rate,
         }
         position = {"fold": self.fold, "stage": self.stage, "epoch": epoch, "step": engine.state.iteration}
@@ -102,7 +102,8 @@ class Curves:
             self.run.log(metrics={prefix + name: value for name, value in values.items()}, step=epoch)
         is_last = epoch == engine.state.max_epochs or engine.should_terminate
         if is_last or time.monotonic() - self.last_line > SECONDS_BETWEEN_EPOCHS:
-            self.show(engine, f"loss {train_loss:.3f}, validation {metric.upper()} {score:.3f}")
+            metric_name = key_metric.removeprefix("val_").upper()
+            self.show(engine, f"loss {train_loss:.3f}, validation {metric_name} {score:.3f}")
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self.rows}

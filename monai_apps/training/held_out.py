@@ -1,4 +1,4 @@
-"""Which slides a training holds out, and a model's answers for them as scores and as tables.
+"""Which slides a training holds out, and a model's predictions for them as scores and as tables.
 
 Calibration, the evaluation, `melapath calibrate` and `melapath fuse` share this.
 """
@@ -12,20 +12,22 @@ import numpy as np
 import pandas as pd
 
 from monai_apps.base.progress import track
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.bundle.trained import doubts_about, read_summary, read_trained
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.seen import Seen
-from monai_apps.evaluation.scores import Scores, cohort_scores
+from monai_apps.evaluation.scores import cohort_scores
 from monai_apps.pipeline.model import SlideModel
 from monai_apps.results.prediction import Prediction
 from monai_apps.results.tables import write_tables
 from monai_apps.runtime import ranks
+from monai_apps.tasks.scores import Scores
 from monai_apps.tasks.task import Task
 from monai_apps.training.tiles import CohortTiles
 
 UNFITTED_SPLITS = ("calibration", "test")
 """The splits that no fold of an ensemble trains or validates on."""
 
-Answers = Mapping[str, Prediction]
+Predictions = Mapping[str, Prediction]
 """By slide id."""
 
 
@@ -56,15 +58,15 @@ def without_outlines(entry: SlideEntry, has_tumornet: object) -> SlideEntry:
 def predict_all(
     model: SlideModel, slides: Sequence[tuple[SlideEntry, int | None]], activity: str
 ) -> dict[str, Prediction]:
-    """Score each slide with the fold that stands beside it. The ranks share the work, and each gets every answer."""
+    """Score each slide with the fold that stands beside it. The ranks share the work, and each gets every result."""
     share = ranks.my_share(slides)
-    answers = []
+    predictions = []
     for entry, fold in track(share, len(share), activity):
-        answer = model.only(fold).predict(entry)
-        if answer.scores and pools_tiles(model, entry):
-            answer = replace(answer, scores=answer.scores.pooled())
-        answers.append(answer)
-    return {answer.slide_id: answer for answer in ranks.rejoin(answers)}
+        prediction = model.for_fold(fold).predict(entry)
+        if prediction.scores and pools_tiles(model, entry):
+            prediction = replace(prediction, scores=prediction.scores.without_tiles())
+        predictions.append(prediction)
+    return {prediction.slide_id: prediction for prediction in ranks.gather_shares(predictions)}
 
 
 def pools_tiles(model: SlideModel, entry: SlideEntry) -> bool:
@@ -72,43 +74,44 @@ def pools_tiles(model: SlideModel, entry: SlideEntry) -> bool:
 
     A slide's label is no truth for a tile of any tissue, and imported tiles may be too many to keep.
     """
-    return model.takes_features(entry) or model.on_tissue
-
-
-def recalibrate_answers(answers: Answers, model: SlideModel) -> dict[str, Prediction]:
-    """Return answers that were given before calibration as the calibrated model would give them."""
-    recalibrated = {}
-    for slide_id, answer in answers.items():
-        probabilities = None if answer.score is None else model.rule.probabilities(answer.score)
-        recalibrated[slide_id] = replace(answer, rule=model.rule, probabilities=probabilities)
-    return recalibrated
+    return model.takes_features(entry) or model.scores_all_tissue
 
 
 def labelled_scores(
     task: Task, scored: Sequence[tuple[SlideEntry, np.ndarray | None]]
 ) -> tuple[pd.DataFrame, np.ndarray]:
-    """Return the patients and labels of the slides that have a score, and those scores, as `fit_rule` takes them."""
+    """Return the patients and labels of the slides that have scores, and those scores, as `fit_rule` takes them."""
     labels = []
     scores = []
-    for entry, score in scored:
-        if score is not None:
+    for entry, slide_scores in scored:
+        if slide_scores is not None:
             labels.append((entry.patient, entry.label(task)))
-            scores.append(score)
-    return pd.DataFrame(labels, columns=["patient", "label"]), np.reshape(scores, (-1, len(task.classes)))
+            scores.append(slide_scores)
+    return pd.DataFrame(labels, columns=["patient", "label"]), np.reshape(scores, (-1, len(task.output_names)))
 
 
-def as_scores(entries: Sequence[SlideEntry], answers: Answers, with_tiles: bool = True) -> list[Scores]:
-    """Return the answers as the evaluation takes them: the whole model's scores, and then those of each variant."""
-    task = answers[entries[0].slide_id].task
-    rows = {slide_id: answer.row() for slide_id, answer in answers.items()}
-    tiles = {slide_id: answer.scores for slide_id, answer in answers.items() if answer.scores and with_tiles}
+def as_scores(entries: Sequence[SlideEntry], predictions: Predictions, with_tiles: bool = True) -> list[Scores]:
+    """Return predictions as the evaluation takes them: the whole model's scores, and then those of each variant."""
+    task = predictions[entries[0].slide_id].task
+    rows = {slide_id: prediction.row() for slide_id, prediction in predictions.items()}
+    tiles = {}
+    if with_tiles:
+        tiles = {slide_id: prediction.scores for slide_id, prediction in predictions.items() if prediction.scores}
     return cohort_scores(task, entries, rows, tiles)
 
 
-def write_answers(out: Path, entries: Sequence[SlideEntry], answers: Answers, seen: Seen, **cells: Any) -> None:
-    """Write the tables of slides and of patients, with each slide's split. `cells` replace fields of every answer."""
-    rows = []
-    for entry in entries:
-        row = replace(answers[entry.slide_id], **cells).row()
-        rows.append(row | {"patient": entry.patient, "seen": seen.verdict(entry), "split": entry.split})
-    write_tables(out, rows)
+def write_held_out_tables(
+    out: Path, entries: Sequence[SlideEntry], predictions: Predictions, seen: Seen, **changes: Any
+) -> None:
+    """Write the tables of slides and of patients, with each slide's split. `changes` replace fields of each answer."""
+    answers = [
+        replace(predictions[entry.slide_id].answer, patient=entry.patient, seen=seen.verdict(entry), **changes)
+        for entry in entries
+    ]
+    write_tables(out, answers, split=[entry.split for entry in entries])
+
+
+def published_fields(root: Path) -> dict[str, Any]:
+    """Return the fields of an answer that are known only once its bundle has been written and evaluated."""
+    trained = read_trained(root)
+    return {"doubts": doubts_about(trained, read_summary(root)), "model_version": trained.version}

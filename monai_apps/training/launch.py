@@ -26,7 +26,7 @@ def train(bundle: str, overlays: Sequence[str], settings: Mapping[str, Any]) -> 
     MONAI's workflow applies `logging.conf`, and runs the config's `initialize`, `training` and `finalize`.
     """
     disable_telemetry()
-    checked = settings_of(bundle, overlays, settings)
+    checked = checked_settings(bundle, overlays, settings)
     # MONAI warns of every overlay that lies in another folder than train.yaml.
     logging.getLogger("monai.bundle.workflows").setLevel(logging.ERROR)
     workflow = ConfigWorkflow(config_files(bundle, overlays), run_id="training", **as_overrides(settings))
@@ -49,11 +49,11 @@ def give_to_driver(config: Any, settings: Settings) -> None:
         give_to_driver(list(config.values()), settings)
 
 
-def settings_of(bundle: str, overlays: Sequence[str], settings: Mapping[str, Any]) -> Settings:
+def checked_settings(bundle: str, overlays: Sequence[str], settings: Mapping[str, Any]) -> Settings:
     """Return a training's checked settings. A key among `settings` that would have no effect is refused."""
     config = merged_config(bundle, overlays, settings)
     folder = Path(config_files(bundle, [])[0]).parent.absolute()
-    checked = Settings.of(Request(config, folder, typed={}))
+    checked = Settings.from_request(Request(config, folder, typed={}))
     refuse_unused(checked.config, [key for key, value in settings.items() if value is not None])
     return checked
 

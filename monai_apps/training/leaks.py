@@ -6,7 +6,8 @@ from pathlib import Path
 
 from monai_apps.base.errors import UserError, some
 from monai_apps.bundle.trained import Trained, read_trained, refuse_segmenter
-from monai_apps.cohort.manifest import SlideEntry, name_key
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.identity import name_key
 from monai_apps.cohort.seen import FITTED_SPLITS, SPLITS_FILE, Seen, read_splits
 
 
@@ -24,7 +25,7 @@ class PretrainedSource:
 
     def split_of(self, entry: SlideEntry) -> str | None:
         """Return the split that a slide's patient, or else its scan, had in this bundle's training."""
-        return self.splits.get(name_key(entry.patient)) or self.seen.by_scan(entry)
+        return self.splits.get(name_key(entry.patient)) or self.seen.split_of_scan(entry)
 
     def refuse_leak(self, entries: Sequence[SlideEntry]) -> None:
         """Refuse a cohort that holds out a slide which this bundle was fitted on."""
@@ -58,4 +59,4 @@ def read_source_bundle(root: Path, independent: bool) -> PretrainedSource:
             f"{root} has no {SPLITS_FILE}, so it may have seen this run's test patients",
             "restore that file or, if the cohorts share no patient, give --independent True",
         )
-    return PretrainedSource(root=root, trained=trained, seen=Seen.by([root]), splits=splits, fitted=fitted)
+    return PretrainedSource(root=root, trained=trained, seen=Seen.read([root]), splits=splits, fitted=fitted)

@@ -18,7 +18,7 @@ from monai_apps.cohort.seen import SPLITS_FILE
 from monai_apps.output.files import write_csv
 from monai_apps.output.ownership import claim
 from monai_apps.runtime import ranks
-from monai_apps.runtime.devices import usable
+from monai_apps.runtime.devices import usable_device
 from monai_apps.tracking.runs import Run
 from monai_apps.training.folder import BUNDLE_FILES, Progress, open_progress
 from monai_apps.training.settings import Settings
@@ -61,10 +61,10 @@ def prepare(settings: Settings, frozen_encoder: Config | None = None) -> Iterato
     The folder stays claimed, and the MLflow run open, while the block lasts. `frozen_encoder` is that of an earlier
     training with the same recipe, and saves loading it again.
     """
-    if ranks.launched() != ranks.count():
+    if ranks.launched_count() != ranks.count():
         raise UserError("torchrun needs the overlay multi_gpu.yaml", "add it to --config_file")
     parts = Parts(settings.config | (frozen_encoder or {}))
-    usable(parts["device"])
+    usable_device(parts["device"])
     root = output_folder(parts, "manifest")
     tiles = parts["tiles"]
 
@@ -115,7 +115,7 @@ def start_run(root: Path, parts: Parts, progress: Progress) -> Run | None:
 def start_fold_runs(run: Run | None, folds: list[int], parameters: dict[str, Any]) -> dict[int, Run]:
     if run is None:
         return {}
-    return {fold: run.nested(f"fold{fold}", parameters | {"fold": fold}) for fold in folds}
+    return {fold: run.child(f"fold{fold}", parameters | {"fold": fold}) for fold in folds}
 
 
 def list_tiles(root: Path, tiles: CohortTiles, run: Run | None) -> pd.DataFrame:

@@ -7,12 +7,13 @@ from typing import Any
 
 import pandas as pd
 
+from monai_apps.base.errors import remarks
 from monai_apps.bundle.sharing import shareable_files
-from monai_apps.bundle.trained import caution_of, read_summary, read_trained
-from monai_apps.evaluation.metrics import as_written
+from monai_apps.bundle.trained import doubts_about, read_summary, read_trained
+from monai_apps.evaluation.metrics import as_written, flat_metrics
 from monai_apps.evaluation.pairing import PAIRED_SCORES
 from monai_apps.output.files import write_csv
-from monai_apps.reports.cohort.evaluation import Evaluation, flat_metrics
+from monai_apps.reports.cohort.evaluation import Evaluation
 from monai_apps.reports.cohort.model_card import write_model_card
 from monai_apps.reports.plots import plot_learning_curves
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
@@ -33,7 +34,7 @@ def record_training(training: Training, figures: Evaluation) -> None:
 def record_bundle(root: Path, run: Run, settings: Mapping[str, Any], splits: pd.DataFrame, figures: Evaluation) -> None:
     """Write the model card, and send the figures and the bundle to MLflow."""
     trained = read_trained(root)
-    caution = caution_of(trained, read_summary(root))
+    caution = remarks(*doubts_about(trained, read_summary(root)))
     write_model_card(root / "docs/README.md", trained, settings, splits, figures, caution)
 
     run.log(metrics=figures.flat())
@@ -62,13 +63,13 @@ def record_curves(root: Path, progress: Progress, run: Run) -> None:
     run.upload(plot, RESULTS_ARTIFACT)
 
 
-def closing_words(root: Path, figures: Evaluation, apart: Collection[str]) -> str:
-    """Return a finished bundle's figures, with what its calls promise. The splits `apart` are shown as no test."""
+def closing_words(root: Path, figures: Evaluation, seen_splits: Collection[str]) -> str:
+    """Return a finished bundle's figures, with what its calls promise. The `seen_splits` are shown as no test."""
     trained = read_trained(root)
-    lines = [figures.summary(apart)]
-    if trained.calibration and trained.calibration.guarantee:
-        lines.append(f"Calls: {trained.calibration.guarantee}")
-    if caution := caution_of(trained, read_summary(root)):
+    lines = [figures.summary(seen_splits)]
+    if trained.calibration and (promise := trained.task.promise(trained.calibration)):
+        lines.append(f"Calls: {promise}")
+    if caution := remarks(*doubts_about(trained, read_summary(root))):
         lines.append(f"Caution: {caution}")
     lines.append(f"Trained bundle: {root}")
     return "\n".join(lines)

@@ -40,12 +40,14 @@ def config_as_released(config: Config) -> Config:
     """Return the config that the same command gave in release 0.2.0, as far as a training uses it."""
     config = dict(config)
     if config["recipe"] == "mil":  # The default study was braf, with the overlays foundation and ensemble.
-        config["recipe"] = "braf"
+        config = as_braf_recipe(config)
+    if config.get("step_size") == "$1 if @head == 'unet' else @slides_per_step":
+        config["step_size"] = "$@slides_per_step if @head == 'attention' else 1"
     if config.get("feature_kind") == "$@given_features or @encoded_features":
         features = config["given_features" if config["backbone"] is None else "encoded_features"]
         config["feature_kind"] = {key: value for key, value in features.items() if key != "_disabled_"}
     network = config["network_def"]
-    if isinstance(network, dict) and network.get("_target_") == "monai_apps.training.frozen_network":
+    if is_component(network, "monai_apps.training.frozen_network"):
         if config["backbone"] is None:
             config["network_def"] = {"_target_": "monai_apps.networks.NoEncoder", "width": "$@feature_kind.width"}
         else:
@@ -56,6 +58,26 @@ def config_as_released(config: Config) -> Config:
                 "tile_px": "@tile_px",
             }
     return config
+
+
+def as_braf_recipe(config: Config) -> Config:
+    """Return `mil` as `braf`, which spelt out for classes what `mil` asks of its task."""
+    if config["task"] is not None:
+        return config
+    config = config | {"recipe": "braf", "outputs": "$len(@classes) if @classes else 2"}
+    config["cohort"] = {key: value for key, value in config["cohort"].items() if key != "task_kind"}
+    loss = config["loss"]
+    if is_component(loss, "monai_apps.training.task_loss"):
+        arguments = {"balance": loss["labels"], "label_smoothing": loss["label_smoothing"]}
+        config["loss"] = {"_target_": "monai_apps.networks.TileLoss", **arguments}
+    if is_component(config["validate"]["key_metric"], "monai_apps.training.task_metric"):
+        key_metric = {"val_auc": {"_target_": "monai_apps.training.ValidationAUC", "level": "slide"}}
+        config["validate"] = config["validate"] | {"key_metric": key_metric}
+    return config
+
+
+def is_component(value: object, target: str) -> bool:
+    return isinstance(value, dict) and value.get("_target_") == target
 
 
 def settings_as_released(config: Config) -> Config:

@@ -19,15 +19,15 @@ from monai_apps.bundle.saving import with_checksums, write_configs, write_json
 from monai_apps.bundle.sharing import shareable_files
 from monai_apps.bundle.trained import METADATA, SUMMARY, TRAINING_CONFIG, Trained, read_trained
 from monai_apps.cohort.seen import SCANS_FILE, SPLITS_FILE, Seen, scans_of
-from monai_apps.nuclei.matching import match, pooled
-from monai_apps.nuclei.objects import Window
-from monai_apps.nuclei.slide import TILING
-from monai_apps.nuclei.training_pictures import LabelledPictures
+from monai_apps.nuclei.matching import count_matches, detection_metrics
+from monai_apps.nuclei.measurement import TILING
+from monai_apps.nuclei.segmenter import Window
+from monai_apps.nuclei.training_cohort import LabelledPictures
 from monai_apps.output.files import copy_file, write_csv, write_text
 from monai_apps.output.ownership import claim
 from monai_apps.reports.templating import render
 from monai_apps.runtime import ranks
-from monai_apps.runtime.devices import usable
+from monai_apps.runtime.devices import usable_device
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
 from monai_apps.training import release_0_2
 from monai_apps.training.folder import BUNDLE_FILES, Progress, checkpoint_file, close_progress, kept_file, open_progress
@@ -44,11 +44,11 @@ CARRIED_IDS = ("network_def", "preprocessing", "inferer")
 
 def start_segmenter(settings: Settings | None = None) -> None:
     """Train a segmenter. Without `settings`, they are those of the MONAI workflow that runs this."""
-    settings = settings or Settings.of(Request.of_monai("train.yaml"))
-    if ranks.launched() > 1:
+    settings = settings or Settings.from_request(Request.from_running_workflow("train.yaml"))
+    if ranks.launched_count() > 1:
         raise UserError("the segmenter is small, and trains in one process", "start it without torchrun")
     parts = Parts(settings.config)
-    usable(parts["device"])
+    usable_device(parts["device"])
     root = output_folder(parts, "manifest")
     pictures = parts["pictures"]
 
@@ -86,7 +86,7 @@ def segmenter_parameters(settings: Settings, parts: Parts) -> dict[str, Any]:
         if isinstance(used.get(key), int | float) and not is_incidental(key):
             parameters[key] = parts[key]
     pictures = parts["pictures"]
-    return parameters | {"pretrained": bool(pictures.donor), "cohort_digest": pictures.digest}
+    return parameters | {"pretrained": bool(pictures.pretrained_bundle), "cohort_digest": pictures.digest}
 
 
 def fit_segmenter(root: Path, parts: Parts, progress: Progress, run: Run) -> None:
@@ -108,11 +108,11 @@ def write_bundle(root: Path, settings: Settings, pictures: LabelledPictures, pro
     copy_file(kept_file(root, "model", fold=None), root / "models/model.pt")
     copy_scripts(settings.scripts, root / "scripts")
 
-    pretrained_from = [pictures.donor] if pictures.donor else []
+    pretrained_from = [pictures.pretrained_bundle] if pictures.pretrained_bundle else []
     for source in pretrained_from:
         if (source / LICENCE).is_file():  # What is made from those weights is bound by it too.
             copy_file(source / LICENCE, root / LICENCE)
-    scans = Seen.by(pretrained_from).scans | scans_of(pictures.entries)
+    scans = Seen.read(pretrained_from).scans | scans_of(pictures.entries)
     write_text(root / SCANS_FILE, json.dumps(scans, sort_keys=True))
 
     trained = Trained(
@@ -141,13 +141,13 @@ def evaluate_held_out(root: Path, pictures: LabelledPictures) -> list[dict[str, 
         entry = picture.entry
         if entry.split == "train":
             continue
-        find_nuclei = segmenter.finder(Window.of(picture.pixels, whole_only=False))
+        find_nuclei = segmenter.finder(Window.from_pixels(picture.pixels, whole_only=False))
         found = find_nuclei().labels["nuclei"]
         row = {"slide_id": entry.slide_id, "patient": entry.patient, "split": entry.split}
-        rows.append(row | match(picture.labels, found))
+        rows.append(row | count_matches(picture.labels, found))
     by_picture = pd.DataFrame(rows)
     write_csv(root / "eval/pictures.csv", by_picture)
-    by_split = pd.DataFrame({"split": split} | pooled(group) for split, group in by_picture.groupby("split"))
+    by_split = pd.DataFrame({"split": split} | detection_metrics(group) for split, group in by_picture.groupby("split"))
     write_csv(root / METRICS, by_split)
     return json.loads(by_split.to_json(orient="records"))
 

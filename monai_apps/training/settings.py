@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from monai_apps.base.digests import digest
 from monai_apps.base.errors import UserError
-from monai_apps.bundle.config import Config, is_incidental, recipe, recipe_file, trained_config
+from monai_apps.bundle.config import Config, is_incidental, read_recipe, recipe_file, trained_config
 from monai_apps.bundle.handover import Request
 from monai_apps.bundle.loading import Parts
 from monai_apps.bundle.sharing import without_paths
@@ -34,7 +34,7 @@ class Settings:
     """The folder where a user's own steps may lie."""
 
     @classmethod
-    def of(cls, request: Request) -> Self:
+    def from_request(cls, request: Request) -> Self:
         """Check what the user asked for. A wrong value, or a key that would have no effect, is refused."""
         defaults = shipped_defaults(request.config)
         config = request.as_meant(defaults)
@@ -89,7 +89,7 @@ class Settings:
         optimizer_class = optimizer["_target_"] if isinstance(optimizer, dict) else optimizer
         return parameters | {
             "model": cohort.task.name,
-            "classes": ", ".join(cohort.task.classes),
+            "classes": ", ".join(cohort.task.output_names),
             "pretrained": "frozen" if tiles.imported else cohort.weights_origin,
             "backbone": without_paths(backbone, "backbone"),
             "optimizer": str(optimizer_class).split(".")[-1],
@@ -111,7 +111,7 @@ class Settings:
         source = self.config | {"outputs": parts["outputs"]}
         trained = trained_config(self.config["recipe"], source, self.carried_steps(parts), folds=len(cohort.folds))
         recipe_makes_calls = "decision" in trained
-        if cohort.task.outlined == recipe_makes_calls:
+        if cohort.task.finds_tumor == recipe_makes_calls:
             raise UserError("tumornet is no column of labels", "to find tumour, train the bundle tumornet")
         if "cohort" in trained:
             raise UserError("a step that prediction needs refers to the training cohort", "give it plain values")
@@ -136,7 +136,7 @@ class Settings:
         # `tiling: "@tiling"` would refer to itself in the trained bundle.
         steps = {name: config.get(name) if value == f"@{name}" else value for name, value in arguments.items()}
         steps["network_def"] = parts["network_def"].stored_config() if tiles.imported else config["network_def"]
-        if not tiles.cohort.task.outlined:
+        if not tiles.cohort.task.finds_tumor:
             steps["feature_kind"] = tiles.imported.stored_config() if tiles.imported else None
         steps["head_def"] = config["head_def"]
         return steps
@@ -154,8 +154,8 @@ def shipped_defaults(config: Config) -> Config:
     bundle = config["recipe"]
     has_frozen_encoder = "feature_cache" in config and "feature_kind" in config
     if has_frozen_encoder and recipe_file(bundle, "foundation.yaml").is_file():
-        return recipe(bundle, "foundation.yaml") | recipe(bundle)
-    return recipe(bundle)
+        return read_recipe(bundle, "foundation.yaml") | read_recipe(bundle)
+    return read_recipe(bundle)
 
 
 def with_defaults_evaluated(config: Config) -> Config:

@@ -18,9 +18,9 @@ from monai_apps.bundle.loading import Parts
 from monai_apps.networks.pretrained import save_tensors
 from monai_apps.runtime import ranks
 from monai_apps.tracking.runs import Run
+from monai_apps.training.best_weights import KeepBest
 from monai_apps.training.handlers import Curves
 from monai_apps.training.tiles import CohortTiles
-from monai_apps.training.validation import KeepBest
 
 
 class StageResult(NamedTuple):
@@ -106,7 +106,7 @@ class Stage:
         bundle_logits = encoder.outputs(network, validation_inputs)[0]
         validation_logits = evaluator.inferer(validation_inputs, network)
         outputs = validation_logits.shape[1]
-        if outputs != len(tiles.cohort.task.classes):
+        if outputs != len(tiles.cohort.task.output_names):
             raise UserError(f"network_def has {outputs} outputs", "give it one for each class, which @outputs counts")
         return are_close(bundle_inputs, validation_inputs) and are_close(bundle_logits, validation_logits)
 

@@ -52,7 +52,7 @@ class ListTilesd(Transform, MultiSampleTrait):
         slide = slide_of(data)
         annotation = Path(data["annotation"]) if data.get("annotation") else None
         survey = Survey(slide, annotation, self.tumor_label)
-        tiles = list_tiles(survey, TileReader.of(survey, self.tiling))
+        tiles = list_tiles(survey, TileReader.for_survey(survey, self.tiling))
         return [{**data, "slide": slide, **tile} for tile in tiles.to_dict("records")]
 
 

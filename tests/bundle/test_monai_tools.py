@@ -15,7 +15,7 @@ from monai.bundle import ckpt_export, create_workflow, load, run, verify_net_in_
 import monai_apps
 from builders import snapshot
 from monai_apps import networks, steps, training, transforms
-from monai_apps.bundle.config import shipped
+from monai_apps.bundle.config import shipped_folder
 from monai_apps.bundle.loading import load_model
 from monai_apps.bundle.saving import upgrade
 from monai_apps.evaluation.metrics import overall, read_metrics
@@ -80,13 +80,13 @@ def test_monais_tools_take_a_bundle_on_features(on_features, bags, tmp_path):
 def test_a_stored_bundle_names_only_public_classes(bundle):
     public = {f"{module.__name__}.{name}" for module, names in PUBLIC.items() for name in names.split()}
     assert all(hasattr(module, name) for module, names in PUBLIC.items() for name in names.split())
-    files = (file for root in (bundle, shipped("models")) for file in root.rglob("configs/*"))
+    files = (file for root in (bundle, shipped_folder("models")) for file in root.rglob("configs/*"))
     assert targets_in(file for file in files if file.name != "train.yaml") <= public
 
 
 def test_the_recipes_name_only_what_their_packages_export():
     exported = {f"{one.__name__}.{name}" for one in (steps, networks, transforms, training) for name in vars(one)}
-    named = targets_in(files := list(shipped("bundles").glob("*/configs/*.yaml")))
+    named = targets_in(files := list(shipped_folder("bundles").glob("*/configs/*.yaml")))
     assert {name.removesuffix(".of") for name in named} <= exported
     assert not any("lambda" in file.read_text() for file in files)
 
@@ -134,7 +134,7 @@ def test_the_manuals_own_step_runs_by_every_route(melapath, braf, edited, case, 
 
 
 def test_the_same_step_in_training_travels_with_its_code(fit, tiny, tmp_path):
-    recipe = shutil.copytree(shipped("bundles") / "braf", tmp_path / "recipe")
+    recipe = shutil.copytree(shipped_folder("bundles") / "braf", tmp_path / "recipe")
     (recipe / "configs/rim.yaml").write_text(yaml.safe_dump(with_the_manuals_step(recipe)))
     bundle = fit(str(recipe), tmp_path / "out", ["quick", "rim"], **tiny, max_steps=1)
     shutil.rmtree(recipe)

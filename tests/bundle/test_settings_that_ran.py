@@ -22,7 +22,7 @@ from monai_apps.cohort.manifest import read_manifest
 from monai_apps.runtime.encoder import TileEncoder
 from monai_apps.tiling.reader import TileReader
 from monai_apps.tracking.client import connect
-from monai_apps.training.launch import settings_of
+from monai_apps.training.launch import checked_settings
 
 STORED = Path(__file__).parents[1] / "stored/format2"
 BAGS = STORED / "bags/cohort.csv"
@@ -110,7 +110,7 @@ def test_the_trained_bundle_scores_tiles_as_validation_did(fit, tiny, monkeypatc
     assert (
         abs(
             monai_apps.load(bundle).predict(tiny["manifest"]).score[0]
-            - without.predict(read_manifest(tiny["manifest"])[0]).score[1]
+            - without.predict(read_manifest(tiny["manifest"])[0]).slide_scores[1]
         )
         > 1e-3
     )
@@ -160,7 +160,7 @@ def test_features_outlast_a_commit_and_not_a_change_of_their_tiles(fit, frozen, 
     settings = tiny | {"backbone": STORED / "encoder", "pretrained": True, "feature_cache": tmp_path}
     for normalized, is_encoded in ((False, True), (False, False), (True, True)):
         encoded.clear()
-        config = settings_of("braf", ["foundation"], settings | {"stain_normalization": normalized}).config
+        config = checked_settings("braf", ["foundation"], settings | {"stain_normalization": normalized}).config
         assert Parts(config)["tiles"].slides
         assert bool(encoded) == is_encoded
 

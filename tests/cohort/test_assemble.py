@@ -122,7 +122,7 @@ def test_a_studys_name_or_a_case_number_is_no_stain(joined, tmp_path):
     names = ["BAP1_01", "UM1_BAP1_lost", "UM2_BAP1_retained", "21_S99", "21_S100", "CD12"]
     joined([f"{name}.svs" for name in names], "patient,braf\n" + "".join(f"{name},WT\n" for name in names))
     assert set(matched(tmp_path)) == set(names)
-    assert [case.set_aside for case in gather_entries([tmp_path / "slides"])] == [""] * 6
+    assert [case.set_aside for case in gather_entries([tmp_path / "slides"])] == [None] * 6
 
 
 def test_a_row_that_lost_its_patient_to_a_merged_cell_is_no_patient_of_its_own(joined, tmp_path):

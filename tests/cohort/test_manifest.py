@@ -14,7 +14,7 @@ from monai_apps.cohort.inputs import gather_entries
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.cohort.tables import read_table
 from monai_apps.output.files import write_csv
-from monai_apps.tasks.task import BAP1, BRAF
+from monai_apps.tasks.catalog import BAP1, BRAF
 
 CLEAN = "slide,slide_id,patient,mpp,braf\nscans/a.svs,007,Zoë,0.25,mutant\nscans/b.svs,7,NA,0.5,wildtype\n"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.splits import SHARES, draw_folds, with_splits
 
 

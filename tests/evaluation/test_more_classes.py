@@ -9,7 +9,9 @@ from sklearn.metrics import roc_auc_score
 from monai_apps.evaluation.site_check import check_sites
 from monai_apps.stats.auc import mean_auc, paired_delong
 from monai_apps.stats.bootstrap import cluster_interval
-from monai_apps.stats.class_calibration import fit_rule
+from monai_apps.tasks.catalog import task_named
+
+TASK = task_named("driver", ["a", "b", "c"])
 
 
 def draw(random, labels, apart=1.2):
@@ -19,7 +21,7 @@ def draw(random, labels, apart=1.2):
 
 def fitted(labels, scores, patients=None):
     slides = pd.DataFrame({"patient": range(len(labels)) if patients is None else patients, "label": labels})
-    return fit_rule(slides, scores, "calibration", 0.1)
+    return TASK.fit_rule(slides, scores, "calibration", 0.1)
 
 
 def test_a_planted_miscalibration_is_undone():
@@ -46,9 +48,9 @@ def test_each_class_gets_the_wrong_call_at_most_as_often_as_promised(apart):
 def test_too_few_patients_carry_no_guarantee_however_many_slides():
     labels = np.arange(120) % 3
     scores = draw(np.random.default_rng(0), labels)
-    assert fitted(labels, scores).guarantee.startswith("at most 10%")
+    assert str(TASK.promise(fitted(labels, scores))).startswith("at most 10%")
     few = fitted(labels, scores, np.arange(120) % 24)
-    assert (few.guarantee[:12], few.is_close(few.probabilities(scores)).any()) == ("no guarantee", False)
+    assert (str(TASK.promise(few))[:12], few.is_close(few.probabilities(scores)).any()) == ("no guarantee", False)
 
 
 def test_the_mean_auc_is_scikit_learns_and_its_interval_and_paired_test_keep_their_level():

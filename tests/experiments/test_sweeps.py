@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from monai_apps.bundle.config import shipped
+from monai_apps.bundle.config import shipped_folder
 from monai_apps.bundle.trained import read_trained
 from monai_apps.evaluation.metrics import read_metrics
 from monai_apps.experiments import cohort_size
@@ -24,7 +24,9 @@ def parent_of(out):
     return connect().get_run((out / ".mlflow_run").read_text())
 
 
-@pytest.mark.parametrize("file", sorted((shipped("mlflow") / "experiments").glob("*.yaml")), ids=lambda file: file.stem)
+@pytest.mark.parametrize(
+    "file", sorted((shipped_folder("mlflow") / "experiments").glob("*.yaml")), ids=lambda file: file.stem
+)
 def test_every_shipped_experiment_names_real_members(file):
     plan = read_plan(file.stem, ["quick"], {"epochs": 1})
     pretrained_sources = {None, *(member.name for member in plan.tumornets)}
@@ -107,7 +109,7 @@ def test_mlflow_run_ends_with_the_bap1_papers_tables(edited, tmp_path):
     (tmp_path / "small.yaml").write_text("title: Small\nmodel: bap1\nreport: bap1\nmembers: {256um: {}}\n")
     options = " ".join([*TINY, "--set", "folds=2"])
     parameters = [f"-Pexperiment={tmp_path / 'small.yaml'}", f"-Pmanifest={manifest}", f"-Poptions={options}"]
-    command = ["mlflow", "run", shipped("mlflow"), "--env-manager", "local", *parameters]
+    command = ["mlflow", "run", shipped_folder("mlflow"), "--env-manager", "local", *parameters]
     subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true"})
     (out,) = (file.parent for file in tmp_path.rglob("table6.csv"))
     table = pd.read_csv(out / "table6.csv")

@@ -7,8 +7,8 @@ from scipy.stats import spearmanr
 
 from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.manifest import read_manifest
+from monai_apps.explain.attribution import BASELINES, attribute, log_odds_function, shares_on_objects
 from monai_apps.explain.evidence import evidence_map
-from monai_apps.explain.saliency import BASELINES, attribute, log_odds_of, shares
 from monai_apps.explain.saliency_sheet import evidence_colours
 from monai_apps.tiling.reader import TileReader
 from monai_apps.transforms.stain import restain
@@ -19,14 +19,14 @@ def middle_tile(model, case):
     middle = len(scored.scores) // 2
     cells = scored.scores.cells[middle : middle + 1]
     pixels = torch.from_numpy(TileReader(scored.tiles.survey.slide, model.tiling).read(cells)).permute(0, 3, 1, 2)
-    forward = log_odds_of(model, scored.bag, cells[0])
+    forward = log_odds_function(model, scored.bag, cells[0])
     return forward, restain(pixels, scored.tiles.stain)[0], scored.scores.probabilities[middle, 1]
 
 
 @pytest.mark.parametrize(("name", "baseline"), [("braf", "white"), ("bap1", "black")])
 def test_attributions_add_up_to_the_change_in_the_tiles_own_score(request, case, name, baseline):
     model = load_model(request.getfixturevalue(name))
-    forward, tile, probability = middle_tile(model.only(next(iter(model.trained.folds), None)), case)
+    forward, tile, probability = middle_tile(model.for_fold(next(iter(model.trained.folds), None)), case)
     start, end = forward(torch.stack([torch.full(tile.shape, BASELINES[baseline]), tile.float()])).tolist()
     assert end == pytest.approx(logit(probability), rel=0.02, abs=0.01)
     assert attribute(forward, tile, BASELINES[baseline], 600, 1, 100).sum() == pytest.approx(
@@ -93,7 +93,7 @@ def test_a_network_that_looks_only_at_nuclei_has_all_its_attribution_there():
     weights = torch.tensor(np.where(mask, 1, 1e-6), dtype=torch.float32)
     found = attribute(lambda tiles: (tiles * weights).sum((1, 2, 3)), tile, 255, 4, 1, 4)
     expected = {"nuclei_attribution": 1, "nuclei_area": 0.25, "nuclei_control": 0.25}
-    assert shares(found, np.ones((8, 8)), {"nuclei": mask}) == pytest.approx(expected, abs=1e-4)
+    assert shares_on_objects(found, np.ones((8, 8)), {"nuclei": mask}) == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_command_takes_each_slides_extremes(melapath, braf, case, tmp_path):

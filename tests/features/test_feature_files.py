@@ -59,7 +59,7 @@ def test_every_layout_gives_the_same_call_and_the_same_places(melapath, on_featu
 def test_the_first_stamp_counts_224_to_256_microns(slide, tmp_path):
     with h5py.File(tmp_path / "old.h5", "w") as file:
         file["feats"], file["coords"] = MUTANT[:2], [[0, 0], [224, 0]]
-    boxes = FeatureFile.at(tmp_path / "old.h5").boxes(open_slide(slide))
+    boxes = FeatureFile.from_path(tmp_path / "old.h5").boxes(open_slide(slide))
     assert boxes.tolist() == [[0, 0, 512, 512], [512, 0, 1024, 512]]
 
 

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from monai_apps.base.errors import UserError
 from monai_apps.networks import RegionUNet, TileClassifier, TileLoss, load_pretrained
 from monai_apps.networks.folding import fold_batch_norm
-from monai_apps.networks.heads import lay_out, pick_up
 from monai_apps.networks.loss import OFF_TUMOR
+from monai_apps.networks.tile_grid import lay_out, pick_up
 
 
 def test_inception_has_its_auxiliary_head_only_in_training():

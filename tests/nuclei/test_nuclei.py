@@ -7,12 +7,12 @@ import shapely
 from PIL import Image, ImageDraw
 
 from builders import write_slide
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.nuclei import slide_result
-from monai_apps.nuclei.objects import Paper
-from monai_apps.nuclei.segment import KINDS, Segmentation
+from monai_apps.nuclei.cellprofiler import KINDS, Segmentation
+from monai_apps.nuclei.measurement import sampled_features
+from monai_apps.nuclei.segmenter import PaperSegmenter
 from monai_apps.nuclei.shapes import FEATURES, Shapes
-from monai_apps.nuclei.slide import sampled_features
 from monai_apps.tracking.client import connect
 
 
@@ -90,7 +90,7 @@ def test_sizes_are_microns_and_places_are_the_slides_on_any_scanner(melapath, tm
     assert shapely.get_coordinates(shapely.centroid(outlines)) == pytest.approx(table[["x", "y"]].to_numpy(), abs=0.6)
     assert shapely.area(outlines) * mpp**2 == pytest.approx(table.area_um2.to_numpy(), rel=0.04)
     tile = pd.DataFrame({"x": [0], "y": [0], "width": [149.5 / mpp], "height": [149.5 / mpp]})
-    sampled = sampled_features(SlideEntry(slide=slide, slide_id="a").survey().slide, tile, Paper())
+    sampled = sampled_features(SlideEntry(slide=slide, slide_id="a").survey().slide, tile, PaperSegmenter())
     assert sampled["area_um2"] == pytest.approx(table.area_um2[table.col == 0].mean())
 
 

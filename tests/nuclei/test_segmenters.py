@@ -17,10 +17,10 @@ from builders import feature, rectangle, region, snapshot, write_imagescope, wri
 from monai_apps.base.errors import SlideError, UserError
 from monai_apps.bundle.loading import load_model, load_segmenter
 from monai_apps.bundle.trained import read_trained, segmenter_folder
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.nuclei.labelled_pictures import read_labelled_pictures
-from monai_apps.nuclei.matching import match, pooled
-from monai_apps.nuclei.objects import Window
+from monai_apps.nuclei.matching import count_matches, detection_metrics
+from monai_apps.nuclei.segmenter import Window
 from monai_apps.tracking.client import connect
 from monai_apps.training.launch import train
 
@@ -76,10 +76,12 @@ def test_the_shipped_network_on_held_out_patients_and_on_the_melanoma(melapath, 
         labels = file.with_name(f"{file.stem}_labels.png")
         case = SlideEntry(slide=file, slide_id="", mpp=0.5 if "HE" in patient else 0.25, nuclei=labels)
         assert case.scan not in (root / "models/seen.json").read_text()
-        found = segmenter.finder(Window.of((picture := read_labelled_pictures(case)[0]).pixels, whole_only=False))()
-        rows.append({"patient": patient} | match(picture.labels, found.labels["nuclei"]))
+        found = segmenter.finder(
+            Window.from_pixels((picture := read_labelled_pictures(case)[0]).pixels, whole_only=False)
+        )()
+        rows.append({"patient": patient} | count_matches(picture.labels, found.labels["nuclei"]))
     card = json.loads((root / "docs/summary.json").read_text())["results"][0]
-    assert pooled(pd.DataFrame(rows))["f1"] == pytest.approx(card["f1"], abs=0.003)
+    assert detection_metrics(pd.DataFrame(rows))["f1"] == pytest.approx(card["f1"], abs=0.003)
     assert sum(file.stat().st_size for file in root.rglob("*.pt")) < 2e6
     melapath("nuclei", reference / "slides/puma_melanoma_094.png", "--mpp", 0.23, "--out", tmp_path)
     assert (pd.read_csv(tmp_path / "puma_melanoma_094/nuclei.csv").area_um2 > 40).sum() > 35
@@ -93,7 +95,7 @@ def test_matching_agrees_with_trying_every_pair(seed):
     found = np.roll(random.permutation(6)[truth], random.integers(3, size=2), (0, 1))
     ours, theirs = ([labels == number for number in np.unique(labels) if number] for labels in (truth, found))
     pairs = sum((one & other).sum() / (one | other).sum() > 0.5 for one in ours for other in theirs)
-    assert match(truth, found) == {"labelled": len(ours), "found": len(theirs), "matched": pairs}
+    assert count_matches(truth, found) == {"labelled": len(ours), "found": len(theirs), "matched": pairs}
 
 
 def test_detections_from_qupath_are_measured_where_they_lie(melapath, tmp_path):
@@ -147,13 +149,13 @@ def test_label_images_and_both_kinds_of_outline_give_the_same_nuclei(tmp_path):
         read_labelled_pictures(labelled(tmp_path, "a", kind))[0].labels for kind in ("png", "xml", "geojson")
     )
     for labels in others:
-        assert match(first, labels)["matched"] == 25 and ((first > 0) != (labels > 0)).mean() < 0.005
+        assert count_matches(first, labels)["matched"] == 25 and ((first > 0) != (labels > 0)).mean() < 0.005
 
 
 def test_labels_as_people_save_them_give_the_same_nuclei_or_a_message(tmp_path):
     truth = read_labelled_pictures(case := labelled(tmp_path, "a", "png"))[0].labels
     Image.fromarray(np.where(truth, truth % 7 + 1, 0).astype(np.uint8)).convert("P").save(case.nuclei)
-    assert match(truth, read_labelled_pictures(case)[0].labels) == {"labelled": 25, "found": 25, "matched": 25}
+    assert count_matches(truth, read_labelled_pictures(case)[0].labels) == {"labelled": 25, "found": 25, "matched": 25}
     Image.fromarray((255 * (truth > 0)).astype(np.uint8)).save(tmp_path / "lossy.jpg")
     Image.open(tmp_path / "lossy.jpg").save(case.nuclei)
     with pytest.raises(SlideError, match="JPEG"):
@@ -163,7 +165,7 @@ def test_labels_as_people_save_them_give_the_same_nuclei_or_a_message(tmp_path):
         "geometry": {"type": "MultiPolygon", "coordinates": [one["geometry"]["coordinates"] for one in features]}
     }
     write_qupath(case.nuclei, merged, feature(rectangle(0, 0, 150, 3)))
-    assert match(truth, read_labelled_pictures(case)[0].labels)["matched"] == 25
+    assert count_matches(truth, read_labelled_pictures(case)[0].labels)["matched"] == 25
     write_qupath(case.nuclei, merged, feature(rectangle(0, 0, 200, 200), rectangle(40, 40, 80, 80)))
     assert (read_labelled_pictures(case)[0].labels == -1).sum() == 40 * 40
 
@@ -247,7 +249,7 @@ def test_starting_weights_bring_their_licence_and_their_patients(own, tmp_path):
 def test_a_fused_bundle_keeps_the_segmenter_that_it_was_fitted_with(
     melapath, untaught, own, edited, case, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("monai_apps.nuclei.slide.SAMPLED_TILES", 2)
+    monkeypatch.setattr("monai_apps.nuclei.measurement.SAMPLED_TILES", 2)
     manifest, mine = edited(lambda table: table[4:]), shutil.copytree(own, tmp_path / "mine")
     words = ["--model", untaught, "--manifest", manifest, "--nuclear-features", "area_um2", "--segmenter", mine]
     fused = tmp_path / "fused"

@@ -19,7 +19,7 @@ from PIL import Image
 
 from builders import feature, glass, rectangle, region, tissue, write_imagescope, write_leica, write_qupath, write_slide
 from monai_apps.base.errors import SlideError
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.outlines import files as outline_files
 from monai_apps.outlines.regions import read_tumor
 from monai_apps.slides.reader import open_slide
@@ -317,7 +317,7 @@ def test_a_frame_round_the_slide_and_a_speck_are_this_slide_s(tmp_path, slide, p
     assert case.survey().tumor.equals(shapely.Polygon(points))
 
 
-def test_what_is_passed_over_is_in_the_row_and_the_pictures(melapath, braf, case, tmp_path):
+def test_what_is_passed_over_is_in_the_row_and_the_pictures(full_pictures, melapath, braf, case, tmp_path):
     left, top, right, bottom = case.survey().tumor.bounds
     open_line = line([[10, 10], [300, 10], [300, 300]])
     path = write_qupath(tmp_path / "a.json", feature(rectangle(left, top, right, bottom)), open_line)

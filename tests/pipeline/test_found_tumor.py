@@ -12,8 +12,16 @@ import torch
 from builders import write_slide
 from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.manifest import read_manifest
-from monai_apps.networks.heads import packed
-from monai_apps.pipeline.region import TumorRegion, doubt, is_pigmented, new_to_tumornet, pigment_remark, without_holes
+from monai_apps.networks.tile_grid import pack_pieces
+from monai_apps.pipeline.found_tumor import (
+    is_new_to_tumornet,
+    is_pigmented,
+    new_tissue_remark,
+    objection_to,
+    pigment_remark,
+    without_holes,
+)
+from monai_apps.pipeline.region import TumorRegion
 from monai_apps.tiling.grid import Grid, Tiling, boxes_of, cells_of, cover_of_boxes
 from monai_apps.tiling.selection import select_tiles
 from monai_apps.training.cohort import TrainingCohort
@@ -91,13 +99,15 @@ def test_unfamiliar_tissue_that_tumornet_passed_over_is_weighed_against_what_it_
 ):
     tiles = np.repeat([True, False, False], [passed_over, chosen, familiar])
     taken = np.repeat([False, True, False], [passed_over, chosen, familiar])
-    remark, objection = doubt(tiles, taken)
-    assert ("outline the tumour" in objection, "check" in remark) == (outcome is None, bool(outcome))
+    objection = objection_to(tiles, taken)
+    assert (objection is not None and "outline the tumour" in objection.remedy) == (outcome is None)
+    if outcome is not None:
+        assert ("check" in str(new_tissue_remark(tiles, taken))) == bool(outcome)
 
 
 def test_pigment_counts_where_it_is_not_what_tumornet_is_used_to():
     strangeness, pigment = np.array([0.5] * 5 + [0.5, 0.85, 0.85, 1.2]), np.array([0.8] * 5 + [2, 2, 1, 0.8])
-    assert new_to_tumornet(strangeness, pigment)[5:].tolist() == [False, True, False, True]
+    assert is_new_to_tumornet(strangeness, pigment)[5:].tolist() == [False, True, False, True]
 
 
 def test_no_call_rests_on_what_is_left_beside_a_pigmented_tumour(case, pixels, tmp_path):
@@ -107,11 +117,11 @@ def test_no_call_rests_on_what_is_left_beside_a_pigmented_tumour(case, pixels, t
     dark = shapely.contains_xy(tumor, cols, rows) & (rows > 380)
     pigmented = (pixels * np.exp(-3 * dark[..., None] * np.array([0.35, 0.65, 0.67]))).astype(np.uint8)
     slide = replace(case, slide=write_slide(tmp_path / "a.svs", pigmented), annotation=None)
-    answer = model.predict(slide)
-    assert len(answer.tiles) >= 10
-    assert cover_of_boxes(tumor, boxes_of(answer.tiles)).sum() * 128**2 < 0.7 * tumor.area
-    assert (answer.status, "for TumorNet" in answer.reason) == ("no_call", True)
-    assert model.predict(replace(case, annotation=None)).status == "ok"
+    prediction = model.predict(slide)
+    assert len(prediction.tiles) >= 10
+    assert cover_of_boxes(tumor, boxes_of(prediction.tiles)).sum() * 128**2 < 0.7 * tumor.area
+    assert (prediction.answer.status, "for TumorNet" in prediction.answer.cause) == ("no_call", True)
+    assert model.predict(replace(case, annotation=None)).answer.is_ok
 
 
 @pytest.mark.parametrize("bundle", ["stored", "new"])
@@ -128,12 +138,14 @@ def test_the_distance_between_pieces_changes_nothing(bap1, bundle):
 def test_packing_keeps_neighbours_together_and_pieces_apart():
     for seed in range(20):
         cells = torch.tensor(cells_of(np.random.default_rng(seed).random((15, 22)) < 0.1 + seed / 40).copy())
-        before, after = (torch.cdist(own.float(), own.float(), p=torch.inf) for own in (cells, packed(cells, cells)))
+        before, after = (
+            torch.cdist(own.float(), own.float(), p=torch.inf) for own in (cells, pack_pieces(cells, cells))
+        )
         assert torch.equal(before.clamp(max=2), after.clamp(max=2))
 
 
 @pytest.mark.parametrize(("chosen", "remarked"), [(range(60, 80), True), (range(25), False)])
 def test_pigment_that_looks_familiar_is_remarked_on_where_it_was_passed_over(chosen, remarked):
     strangeness, pigment = np.full(100, 0.6), np.where(np.arange(100) < 30, 1.3, 0.1)
-    assert not new_to_tumornet(strangeness, pigment).any()
+    assert not is_new_to_tumornet(strangeness, pigment).any()
     assert bool(pigment_remark(is_pigmented(strangeness, pigment), np.isin(np.arange(100), chosen))) == remarked

@@ -7,7 +7,7 @@ from PIL import Image, ImageFilter
 
 from builders import write_slide
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.tiling.grid import Tiling
 from monai_apps.tiling.quality import BLURRED, GOOD, INK, judge
 
@@ -71,9 +71,10 @@ def test_ink_and_blur_are_left_out_of_the_score(model, case, pixels, melapath, t
     marred[:256] = blurred(pixels)[:256]
     marred[512:640] = (20, 130, 70)
     slide = write_slide(tmp_path / "a.svs", marred)
-    answer = model.predict(replace(case, slide=slide))
+    prediction = model.predict(replace(case, slide=slide))
+    answer = prediction.answer
     assert answer.status == "ok", answer.reason
-    assert set(answer.tiles.row) == {2, 3, 5, 6}
+    assert set(prediction.tiles.row) == {2, 3, 5, 6}
     assert "inked" in answer.reason
     assert "blurred" in answer.reason
     melapath("tiles", slide, "--tile-um", 64, "--tile-px", 32, "--out", tmp_path)
@@ -87,5 +88,5 @@ def test_ordinary_held_out_slides_get_a_call(braf, bap1):
 
 
 def test_the_real_fluorescence_slide_gets_no_call(model, reference):
-    answer = model.predict(SlideEntry(slide=reference / "slides/test3-TRITC-2-560.ndpi", slide_id="a"))
+    answer = model.predict(SlideEntry(slide=reference / "slides/test3-TRITC-2-560.ndpi", slide_id="a")).answer
     assert (answer.status, answer.reason[:7]) == ("no_call", "not H&E")

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from datetime import date
 
 import numpy as np
@@ -14,11 +15,12 @@ from looking import colours_at, on_screen, until, zoom_of
 from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.inputs import gather_entries
 from monai_apps.pipeline.batch import predict
-from monai_apps.reports.slide.cards import LOOK, cause_and_step, why_areas_differ
+from monai_apps.reports.slide.cards import why_areas_differ
 from monai_apps.reports.slide.heatmap import colours
 from monai_apps.reports.slide.index import index_page
-from monai_apps.reports.slide.tile_map import telling_groups
-from monai_apps.results.tables import read_rows
+from monai_apps.reports.slide.telling_tiles import telling_groups
+from monai_apps.results.folder import ResultsFolder
+from monai_apps.tasks.answer import USUAL_NEXT_STEP
 
 HOSTILE = "<img src=x onerror=alert(1)> & \"é' #1 {{7}} <!--<script>"
 
@@ -140,24 +142,24 @@ def test_the_words_are_a_pathologist_s(page, results):
     assert page.locator(".answer.unproven").count() == 2 and "The AUC is how often" in text
     assert ("tumour areas differ" in text) == (len(set(re.findall(r"([\d.]+) mm² of tumour", text))) > 1)
     assert not any(word in text for word in ("val:", "by tile", "the rule", "split"))
-    for row in read_rows(results / "predictions.csv"):
-        assert row["status"] == "ok" or cause_and_step(row["reason"])[1] != LOOK
+    for answer in ResultsFolder(results).listed_answers:
+        assert answer.is_ok or answer.next_step != USUAL_NEXT_STEP
 
 
 def test_two_areas_of_tumour_on_one_page_get_their_reason(results):
-    rows = [row for row in read_rows(results / "predictions.csv") if row["status"] == "ok"][:2]
+    answers = [answer for answer in ResultsFolder(results).listed_answers if answer.is_ok][:2]
 
     def said(*areas):
-        return why_areas_differ([row | {"tumor_mm2": area} for row, area in zip(rows, areas, strict=True)], False)
+        return why_areas_differ([replace(one, tumor_mm2=area) for one, area in zip(answers, areas, strict=True)], False)
 
     assert "whole tiles of its own size" in said(0.16, 0.14) and not said(0.161, 0.159)
 
 
 def test_a_tile_is_headed_by_the_side_that_its_score_is_on(results):
-    row = next(row for row in read_rows(results / "predictions.csv") if row["model"] == "bap1")
+    answer = next(answer for answer in ResultsFolder(results).listed_answers if answer.model == "bap1")
 
     def groups(*scores):
-        return {name: list(own) for name, own in telling_groups(row, pd.DataFrame({"probability": scores}))}
+        return {name: list(own) for name, own in telling_groups(answer, pd.DataFrame({"probability": scores})).items()}
 
     assert groups(0.9, 0.2, 0.6) == {"Most like BAP1 lost": [0, 2], "Most like BAP1 retained": [1]}
     assert groups(1, 1, 1, 1, 0.99)["No tile leans to BAP1 retained. These score lowest"] == [4]
@@ -165,10 +167,12 @@ def test_a_tile_is_headed_by_the_side_that_its_score_is_on(results):
 
 
 def test_a_batch_of_2000_is_counted_sorted_and_filtered(page, results, tmp_path):
-    row = next(row for row in read_rows(results / "predictions.csv") if row["model"] == "braf")
+    answer = next(answer for answer in ResultsFolder(results).listed_answers if answer.model == "braf")
     calls = ["wildtype", "indeterminate", "mutant", "mutant"]
-    rows = [row | {"slide_id": f"s{n}", "call": calls[n // 500], "probability": n / 2000} for n in range(2000)]
-    (tmp_path / "index.html").write_text(index_page(rows[::-1], lambda name: True), encoding="utf-8")
+    answers = [
+        replace(answer, slide_id=f"s{n}", call=calls[n // 500], estimate=(1 - n / 2000, n / 2000)) for n in range(2000)
+    ]
+    (tmp_path / "index.html").write_text(index_page(answers[::-1], lambda name: True), encoding="utf-8")
     page.goto((tmp_path / "index.html").as_uri())
     assert page.locator(".counts button").all_inner_texts() == [
         "● 1000 mutant",

@@ -12,9 +12,9 @@ from dicom_builder import write_dicom_slide
 from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.inputs import gather_entries
 from monai_apps.cohort.manifest import read_manifest
+from monai_apps.pipeline import recorder as recorder_module
 from monai_apps.pipeline.batch import predict
 from monai_apps.results import folder as folder_module
-from monai_apps.results.folder import ResultsFolder
 
 
 @pytest.fixture(scope="module")
@@ -77,9 +77,11 @@ def test_another_model_joins_the_report_until_the_slide_is_replaced(cases, model
     assert "BRAF" not in (out / "=b/report.html").read_text()
 
 
-@pytest.mark.parametrize("last_step", ["write_report", "write_tables"])
-def test_a_killed_run_leaves_no_table_that_contradicts_a_report(cases, models, tmp_path, monkeypatch, last_step):
-    out, step = tmp_path / "out", getattr(folder_module, last_step)
+@pytest.mark.parametrize(("module", "last_step"), [(recorder_module, "write_report"), (folder_module, "write_tables")])
+def test_a_killed_run_leaves_no_table_that_contradicts_a_report(
+    cases, models, tmp_path, monkeypatch, module, last_step
+):
+    out, step = tmp_path / "out", getattr(module, last_step)
     shutil.copy(cases[1].slide, cases[0].slide)
 
     def killed(*arguments):
@@ -87,8 +89,8 @@ def test_a_killed_run_leaves_no_table_that_contradicts_a_report(cases, models, t
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(folder_module, last_step, killed)
-        patch.setattr(ResultsFolder, "close", lambda *_: [])  # A kill runs no handler.
+        patch.setattr(module, last_step, killed)
+        patch.setattr(recorder_module.Recorder, "close", lambda *_: [])  # A kill runs no handler.
         predict(cases[:1], models, out)
     for row in rows_of(out).query("model == 'braf'").itertuples():
         shown = {"mutant": "BRAF mutant", "wildtype": "BRAF wild type"}[row.call]

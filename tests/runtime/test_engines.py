@@ -11,7 +11,7 @@ import torch
 from builders import write_slide
 from monai_apps.base.errors import UserError
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.networks import TileClassifier
 from monai_apps.runtime import devices, engines, openvino_engine
 from monai_apps.runtime.encoder import TileEncoder
@@ -37,8 +37,8 @@ def expected(converting, skin):
 
 def test_openvino_scores_real_tissue_as_torch_does_and_leaves_gradients_to_it(converting, skin, expected):
     plain, fast = (load_model(converting, "cpu", plain=plain) for plain in (True, False))
-    assert (plain.encoder.path.openvino, fast.encoder.path.openvino) == (False, True)
-    assert (fast.encoder.path.precision == torch.bfloat16) == has_bfloat16()
+    assert (plain.encoder.engine.openvino, fast.encoder.engine.openvino) == (False, True)
+    assert (fast.encoder.engine.precision == torch.bfloat16) == has_bfloat16()
     found = tile_probabilities(fast, skin)
     assert len(found) > 128 and expected.std() > 1e-4
     assert found.mean() == pytest.approx(expected.mean(), abs=0.001) and found.corr(expected) > 0.99
@@ -48,10 +48,10 @@ def test_openvino_scores_real_tissue_as_torch_does_and_leaves_gradients_to_it(co
 def test_folds_under_a_u_net_take_the_fast_engine_too(fit, tiny, pixels, tmp_path):
     root = fit("bap1", tmp_path / "bundle", **tiny | {"tile_px": 128, "tile_um": 96}, folds=2, max_steps=1)
     plain, fast = (load_model(root, "cpu", plain=plain) for plain in (True, False))
-    assert fast.encoder.path.openvino
+    assert fast.encoder.engine.openvino
     slide = write_slide(tmp_path / "a.svs", np.tile(pixels[::2, ::2], (4, 3, 1)), 1)
     tiles = select_tiles(SlideEntry(slide=slide, slide_id="a").survey(), fast.tiling, [])
-    bags = [model.encoder.encode(tiles) for model in (plain, fast, fast.only(1))]
+    bags = [model.encoder.encode(tiles) for model in (plain, fast, fast.for_fold(1))]
     expected, found = (fast.scorer(bag, tiles.grid.table(bag.cells)).mean() for bag in bags[:2])
     assert len(tiles.cells) > 128 and found == pytest.approx(expected, abs=0.005)
     assert bags[2].logits[:, 0].numpy() == pytest.approx(bags[0].logits[:, 1].numpy(), abs=0.05)
@@ -87,14 +87,14 @@ def with_error(monkeypatch, errors):
 def test_an_engine_that_disagrees_is_not_used_and_the_run_says_so(converting, monkeypatch, capsys, errors, used):
     with_error(monkeypatch, errors)
     encoder = load_model(converting, "cpu").encoder
-    assert (str(encoder.path), len(encoder.rejected)) == (f"{used} on cpu", len(errors))
+    assert (str(encoder.engine), len(encoder.rejected)) == (f"{used} on cpu", len(errors))
     assert f"runs in {used} on cpu, and not in" in capsys.readouterr().err
 
 
 def test_what_bfloat16_adds_to_every_tile_is_taken_off_again(converting, skin, expected, monkeypatch):
     with_error(monkeypatch, {torch.bfloat16: lambda mean: 0.1})
     fast = load_model(converting, "cpu")
-    assert fast.encoder.path.precision == torch.bfloat16
+    assert fast.encoder.engine.precision == torch.bfloat16
     found = tile_probabilities(fast, skin)
     assert found.to_numpy() == pytest.approx(expected.to_numpy(), abs=1e-4)
 
@@ -112,7 +112,7 @@ def test_a_network_that_converts_wrongly_or_not_at_all_stays_with_torch(fault):
     torch.manual_seed(0)
     network = TileClassifier("test_resnet").eval()
     network.backbone.conv1.register_forward_pre_hook(lambda _, inputs: 100 * fault(inputs[0]))
-    assert TileEncoder(network, Tiling(64, 128), "cpu", lambda tiles: tiles / 255).path == engines.REFERENCE
+    assert TileEncoder(network, Tiling(64, 128), "cpu", lambda tiles: tiles / 255).engine == engines.REFERENCE
 
 
 def no_kernel(*_, **__):
@@ -144,7 +144,7 @@ def test_a_gpu_that_cannot_be_used_is_named_and_refused_if_asked_for(bad_gpu, ca
     assert devices.default_device() == torch.device("cpu")
     assert bad_gpu in capsys.readouterr().err
     with pytest.raises(UserError, match=f"{bad_gpu}.*--device cpu"):
-        devices.usable("cuda")
+        devices.usable_device("cuda")
     result = melapath("doctor")
     assert result.status == 1 and "PROBLEM: cannot be used" in result.out
 

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import SlideEntry, read_manifest
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.manifest import read_manifest
 from monai_apps.networks import TileLoss
 from monai_apps.pipeline.batch import predict
 from monai_apps.runtime.encoder import TileEncoder

@@ -65,7 +65,7 @@ def pyramid(pixels, **metadata):
 
 def cells_of(slide):
     survey = Survey(slide)
-    tiles = list_tiles(survey, TileReader.of(survey, Tiling()))
+    tiles = list_tiles(survey, TileReader.for_survey(survey, Tiling()))
     return list(zip(tiles.col, tiles.row, strict=True))
 
 

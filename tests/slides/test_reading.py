@@ -168,17 +168,17 @@ def test_pixels_arrive_on_a_python_without_memfd_as_condas_is(tmp_path, monkeypa
 
 def test_a_decoder_that_crashes_or_hangs_costs_one_call(monkeypatch):
     with pytest.raises(SlideError, match="crashed"):
-        isolation.isolated(os.abort)
-    assert isolation.isolated(abs, -3) == 3
+        isolation.run_isolated(os.abort)
+    assert isolation.run_isolated(abs, -3) == 3
     monkeypatch.setattr(isolation, "TIMEOUT_SECONDS", 0.5)
     with pytest.raises(SlideError, match="hung"):
-        isolation.isolated(time.sleep, 60)
+        isolation.run_isolated(time.sleep, 60)
 
 
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="counts file handles in /proc")
 def test_many_slides_leave_no_handles_open(tmp_path):
     def handles():
-        pids = [os.getpid(), *(helper.process.pid for helper in isolation.idle)]
+        pids = [os.getpid(), *(helper.process.pid for helper in isolation.idle_helpers)]
         return sum(len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in pids)
 
     original, counts = write_slide(tmp_path / "a.svs", tissue(300, 300)), []

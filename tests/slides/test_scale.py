@@ -4,7 +4,7 @@ from PIL import Image
 
 from builders import aperio, tissue, write_slide
 from monai_apps.base.errors import SlideError
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.output.files import write_text
 from monai_apps.slides.reader import open_slide
 from monai_apps.tiling.grid import Grid, Tiling

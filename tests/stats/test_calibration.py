@@ -4,17 +4,16 @@ import pytest
 from scipy.special import expit, logit
 
 from monai_apps.bundle import format1
-from monai_apps.cohort.manifest import SlideEntry
-from monai_apps.evaluation.chance import chance_caution
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.evaluation.chance import chance_doubts
 from monai_apps.evaluation.metrics import metrics_table
 from monai_apps.evaluation.score_tables import read_scores
 from monai_apps.evaluation.site_check import check_sites
-from monai_apps.experiments.bap1_paper import slide_level
+from monai_apps.experiments.bap1_paper import slide_figures
 from monai_apps.experiments.overview import MemberResults
 from monai_apps.output.files import write_text
-from monai_apps.results.prediction import called
 from monai_apps.stats.calibration import fit_calibration
-from monai_apps.tasks.task import BAP1, BRAF
+from monai_apps.tasks.catalog import BAP1, BRAF
 
 
 def cohort(labels, scores):
@@ -35,7 +34,7 @@ def test_the_conformal_rule_keeps_each_class_error():
     for _ in range(150):
         rule = fit_calibration(cohort(labels, expit(random.normal(0.8 * labels))), 0.1, "calibration")
         new = [[rule.probability(score) for score in expit(random.normal(0.8 * label, size=60))] for label in (0, 1)]
-        calls = [[called(BRAF, rule, np.array([1 - p, p]))["call"] for p in own] for own in new]
+        calls = [[BRAF.call(rule, np.array([1 - p, p])) for p in own] for own in new]
         errors.append([calls[0].count("mutant") / 60, calls[1].count("wildtype") / 60])
     negative, positive = np.mean(errors, axis=0)
     # Three standard errors. Calls at 0.5 would miss most of the rarer class.
@@ -73,7 +72,8 @@ def test_the_call_weighs_both_classes_equally_at_any_prevalence(prevalence, pati
     ],
 )
 def test_only_a_held_out_interval_above_a_half_shows_that_a_model_beats_chance(auc, split, said):
-    caution = chance_caution(format1.summary({"results": [{"split": split, "auc": auc}], "warnings": []})["results"])
+    summary = format1.convert_summary({"results": [{"split": split, "auc": auc}], "warnings": []})
+    caution = "".join(map(str, chance_doubts(BRAF, summary["results"])))
     assert (said in caution, bool(caution)) == (True, bool(said))
 
 
@@ -101,7 +101,7 @@ def test_table_6_calls_every_row_from_the_same_score(tmp_path):
     read = read_scores(tmp_path / "p.csv", cases)
     member = MemberResults(name="", folder=tmp_path, settings={}, scores=read, metrics=metrics_table(read))
     for fold in ("fold0", "ensemble"):
-        row = slide_level(member, fold, "region correlation")
+        row = slide_figures(member, fold, "region correlation")
         assert (row["sensitivity"], row["specificity"]) == (1, 1)
     assert member.row("test", "tile").sensitivity == member.row("test", "slide", "fold0").specificity == 1
 
@@ -109,9 +109,9 @@ def test_table_6_calls_every_row_from_the_same_score(tmp_path):
 def test_too_few_patients_carry_no_guarantee_and_slides_do_not_count_as_patients():
     labels = np.repeat([0, 1], 24)
     slides = cohort(labels, np.linspace(0.1, 0.9, 48))
-    assert fit_calibration(slides, 0.1, "validation").guarantee.startswith("approximate")
+    assert str(BRAF.promise(fit_calibration(slides, 0.1, "validation"))).startswith("approximate")
     few = fit_calibration(slides.assign(patient=np.arange(48) // 3), 0.1, "calibration")
-    assert (few.low, few.guarantee[:12]) == (None, "no guarantee")
+    assert (few.low, str(BRAF.promise(few))[:12]) == (None, "no guarantee")
     assert 0.8 < few.probability(0.8) < 0.99
 
 

@@ -39,7 +39,7 @@ def test_reweighting_equals_drawing_patients_again(monkeypatch):
     _, sizes = bootstrap.class_sizes(labels, owner)
     draws = [counts[owner].astype(int) for counts in bootstrap.resampled_counts(sizes > 0, 50)]
     aucs = [auc(np.repeat(labels, times), np.repeat(scores, times)) for times in draws]
-    expected = np.quantile(aucs, [bootstrap.tail(sizes), 1 - bootstrap.tail(sizes)])
+    expected = np.quantile(aucs, [bootstrap.tail_probability(sizes), 1 - bootstrap.tail_probability(sizes)])
     assert cluster_interval(labels, scores, owner) == pytest.approx(expected)
 
 

@@ -6,11 +6,11 @@ import pytest
 from scipy.special import expit
 from scipy.stats import false_discovery_control
 
-from monai_apps.evaluation.metrics import call_metrics
-from monai_apps.stats.auc import auc, delong_interval, paired_delong, placements, roc_curve, variance_of
+from monai_apps.stats.auc import auc, delong_interval, delong_variance, paired_delong, placements, roc_curve
 from monai_apps.stats.power_law import fit_power_law
 from monai_apps.stats.rank_sum import rank_sum
 from monai_apps.stats.small_models import logistic
+from monai_apps.tasks.classes.judge import rates_at_threshold
 
 
 @pytest.fixture
@@ -21,26 +21,26 @@ def table(reference):
 def test_auc_and_delong_interval(table):
     inputs = table("roc_inputs")
     for row in table("roc_auc_delong").itertuples():
-        own = inputs[inputs.entry == row.entry]
+        own = inputs[inputs.case == row.case]
         labels, scores = own.label.to_numpy(), own[row.score].to_numpy()
         false, true, _ = roc_curve(labels, scores)
-        found = (auc(labels, scores), variance_of(*placements(labels, scores)), *delong_interval(labels, scores))
+        found = (auc(labels, scores), delong_variance(*placements(labels, scores)), *delong_interval(labels, scores))
         assert (*found, max(true - false)) == pytest.approx(
             (row.auc, row.delong_var, row.ci_low, row.ci_high, row.youden_j), abs=1e-12
-        ), row.entry
+        ), row.case
 
 
 def test_paired_delong(table):
     inputs = table("roc_inputs")
     for row in table("roc_paired_delong").itertuples():
-        test = paired_delong(*inputs[inputs.entry == row.entry][["label", "score_a", "score_b"]].to_numpy().T)
+        test = paired_delong(*inputs[inputs.case == row.case][["label", "score_a", "score_b"]].to_numpy().T)
         assert (test.difference, test.z, test.p) == pytest.approx((row.auc_a - row.auc_b, row.z, row.p), abs=1e-12)
 
 
 def test_table_6_of_the_bap1_paper(table):
     for row in table("bap1_table6_confusion").to_dict("records"):
         counts = [row[name] for name in ("tp", "fn", "tn", "fp")]
-        figures = call_metrics(np.repeat([1, 1, 0, 0], counts), np.repeat([1, 0, 0, 1], counts))
+        figures = rates_at_threshold(np.repeat([1, 1, 0, 0], counts), np.repeat([1, 0, 0, 1], counts))
         assert figures.pop("npv") == row["tn"] / (row["tn"] + row["fn"])  # The paper does not print it.
         for name, value in figures.items():
             assert value == pytest.approx(row[f"exact_{name}"], abs=1e-9)
@@ -50,7 +50,7 @@ def test_table_6_of_the_bap1_paper(table):
 def test_power_law(table):
     inputs = table("powerlaw_inputs")
     for row in table("powerlaw_results").to_dict("records"):
-        law = fit_power_law(*inputs[inputs.entry == row["case"]][["n", "auc"]].to_numpy().T)
+        law = fit_power_law(*inputs[inputs.case == row["case"]][["n", "auc"]].to_numpy().T)
         assert (law.a, law.b, law.r2) == pytest.approx((row["a"], row["b"], row["r2_log"]))
         for target in (0.8, 0.9):
             # R solves a falling curve too, for a cohort of less than two.
@@ -62,7 +62,7 @@ def test_wilcoxon_and_benjamini_hochberg(table):
         table("wilcoxon_inputs").set_index(["case", "group"]).value.sort_index(),
         table("wilcoxon_results"),
     )
-    tests = [rank_sum(inputs[case, "x"].to_numpy(), inputs[case, "y"].to_numpy()) for case in expected.entry]
+    tests = [rank_sum(inputs[case, "x"].to_numpy(), inputs[case, "y"].to_numpy()) for case in expected.case]
     assert [test.w for test in tests] == expected.W.tolist()
     assert [test.p for test in tests] == pytest.approx(expected.p_default.tolist(), rel=1e-9)
     assert false_discovery_control([test.p for test in tests]) == pytest.approx(expected.p_default_bh.to_numpy())

@@ -21,7 +21,7 @@ from monai_apps.bundle.sharing import copy_shareable
 from monai_apps.bundle.trained import FORMAT_VERSION
 from monai_apps.cli.main import app
 from monai_apps.demo.cohort import generate_cohort
-from monai_apps.viewer.batch import ViewedBatch
+from monai_apps.viewer.results import ViewedResults
 from monai_apps.viewer.server import Viewer
 
 NARROW_RESNET: dict[str, Any] = {"channels": [8] * 4, "stem_width": 8, "stem_type": "deep"}
@@ -106,7 +106,7 @@ def write_bags(folder: Path, patients: int, seed: int) -> None:
 
 def cut_tumor(results: Path, slide_id: str) -> None:
     """Cut the top off a slide's tumour in the viewer, and score the slide again."""
-    viewer = Viewer(ViewedBatch(results, []), [], None)
+    viewer = Viewer(ViewedResults(results, []), [], None)
     browser = viewer.app.test_client()
     page = browser.get(f"/{slide_id}/report.html").text
     version = json.loads(re.findall(r'id="data">(.*?)</script>', page)[0])["live"]["version"]

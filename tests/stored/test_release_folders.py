@@ -16,7 +16,7 @@ from builders import rectangle, snapshot
 from monai_apps.cohort.inputs import gather_entries
 from monai_apps.output.ledger import Ledger
 from monai_apps.tracking.runs import Run
-from monai_apps.viewer.batch import ViewedBatch
+from monai_apps.viewer.results import ViewedResults
 from monai_apps.viewer.server import Viewer
 
 BAP1, TUMORNET = "model", "model/models/tumornet"
@@ -140,7 +140,7 @@ def test_its_training_opens_compares_and_upgrades_whole(melapath, written, fit, 
 
 def test_its_results_are_viewed_and_corrected(folder):
     def client(*slides):
-        batch = ViewedBatch(Path("predict"), gather_entries(slides) if slides else [])
+        batch = ViewedResults(Path("predict"), gather_entries(slides) if slides else [])
         return (viewer := Viewer(batch, [Path(BAP1)], None)), viewer.app.test_client()
 
     page = client()[1].get("/a/report.html").text

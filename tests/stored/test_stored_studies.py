@@ -9,7 +9,7 @@ import yaml
 
 from builders import snapshot
 from monai_apps.bundle.overlays import parse_settings
-from monai_apps.training.launch import settings_of
+from monai_apps.training.launch import checked_settings
 from monai_apps.training.release_0_2 import has_same_scripts, settings_as_released
 
 STORED = Path(__file__).with_name("format2")
@@ -90,7 +90,7 @@ IN_FOLDS = f"{SMALL_NETWORK} {IN_TUMOR} folds=2"
 def test_todays_recipes_lead_back_to_the_configs_that_ran(name, bundle, overlay, keys):
     """These are TRAININGS in make.py. Their slides are not stored, so only the digests' settings can be compared."""
     settings = parse_settings(f"tile_um=64 tile_px=32 epochs=8 {keys}".split(), taken=[])
-    today = settings_of(bundle, [overlay], settings | {"manifest": STORED / "slides/manifest.csv"}).config
+    today = checked_settings(bundle, [overlay], settings | {"manifest": STORED / "slides/manifest.csv"}).config
     ran = yaml.safe_load((STORED / "bundles" / name / "configs/train.yaml").read_bytes())
     assert settings_as_released(today) == settings_as_released(ran)
 

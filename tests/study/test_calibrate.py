@@ -11,7 +11,8 @@ from scipy.special import expit, ndtr
 import monai_apps
 from feature_builder import feature_cohort
 from monai_apps.bundle.trained import read_trained
-from monai_apps.stats.calibration import as_screen, fit_calibration, log_odds
+from monai_apps.stats.calibration import fit_calibration, log_odds
+from monai_apps.stats.screen import as_screen
 
 CLASSES = ("wildtype", "mutant")
 
@@ -23,7 +24,7 @@ def test_a_screen_keeps_its_promise_on_average_and_its_floor_nearly_always(patie
         slides = pd.DataFrame({"patient": range(2 * patients), "label": labels, "score": expit(random.normal(labels))})
         rule = as_screen(fit_calibration(slides, 0.1, "calibration"), slides, 0.95, CLASSES)
         found.append(ndtr(1 - (log_odds(rule.threshold) - rule.intercept) / rule.slope))
-        floors.append(int(rule.guarantee.partition("as low as ")[2][:2]) / 100)
+        floors.append(int(rule.screen.partition("as low as ")[2][:2]) / 100)
     assert 0.94 < np.mean(found) < 0.97
     assert np.mean(np.less(found, floors)) < 0.08
 
@@ -63,7 +64,7 @@ def test_it_says_when_there_are_too_few_patients(melapath, on_features, second, 
     table = pd.read_csv(second)
     few = run(table[table.age < 66], "few", "--sensitivity", 0.95)
     assert "no guarantee: too few patients, since 95% takes 19 mutant" in few.out
-    assert "no guarantee" in read_trained(tmp_path / "few").calibration.guarantee
+    assert "no guarantee" in read_trained(tmp_path / "few").calibration.screen
     assert "at most 10% of each class" in run(table[table.age < 66], "plain").out
     for refused in (run(table[table.age < 34], "none"), run(pd.read_csv(bags), "own")):
         assert (refused.status, "too few patients" in refused.err) == (2, True)

@@ -19,8 +19,6 @@ from monai_apps.study.plan import recipe_for
 from monai_apps.tracking.client import connect
 from monai_apps.training.launch import merged_config
 
-pytestmark = pytest.mark.usefixtures("small_pictures")
-
 SMALL = {"tile_um": 64, "tile_px": 32}
 NRAS = ["--target", "nras", "--classes", "wildtype,mutant"]
 SHORT = ["--folds", 2, "--set", "folds=2", "--set", "epochs=3"]
@@ -145,6 +143,7 @@ def test_three_classes_by_site_and_repeated_with_a_bad_slide(melapath, tmp_path)
     table.loc[3, "nras"] = None
     table.to_csv(cohort, index=False)
     words = ["--target", "nras", "--classes", "a,b,c", "--repeats", 2, "--keep-sites-apart", "--folds", 2]
+    words += ["--set", "folds=2"]
     done = melapath("crossval", cohort, *words, "--time", "days", "--event", "event", "--out", out)
     rows = assert_out_of_fold(out).set_index("slide_id")
     assert (done.status, rows.status.bad, (rows.status == "ok").sum()) == (1, "failed", 70)

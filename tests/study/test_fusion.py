@@ -12,8 +12,8 @@ from monai_apps.bundle.loading import load_model
 from monai_apps.bundle.trained import read_trained
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.output.files import write_text
-from monai_apps.stats.fusion import Design
-from monai_apps.study.fuse import roles
+from monai_apps.stats.fusion import DesignMatrix
+from monai_apps.study.fuse import usable_slides
 from monai_apps.tracking.client import connect
 from monai_apps.tracking.registry import model_folder
 
@@ -27,7 +27,7 @@ def test_a_fused_bundle_of_the_release_keeps_the_papers_nuclei():
 
 
 def test_the_stored_fusion_is_scikit_learns():
-    design = Design(TABLE)
+    design = DesignMatrix(TABLE)
     expected = LogisticRegression().fit(design.matrix, LABELS).predict_proba(design.matrix)[:, 1]
     assert [design.fit(LABELS, WEIGHTS).score(row) for row in TABLE.to_dict("records")] == pytest.approx(expected)
     assert (design.numbers["age"][0], design.categories) == (60.5, {"sex": ["f", "m"]})
@@ -43,7 +43,7 @@ def test_the_stored_fusion_is_scikit_learns():
 )
 def test_a_value_that_training_did_not_hold_gives_no_call(facts, reason):
     with pytest.raises(NoCall, match=reason):
-        Design(TABLE).fit(LABELS, WEIGHTS).score({"age": "60", "sex": "f"} | facts)
+        DesignMatrix(TABLE).fit(LABELS, WEIGHTS).score({"age": "60", "sex": "f"} | facts)
 
 
 @pytest.mark.parametrize(
@@ -56,14 +56,16 @@ def test_a_value_that_training_did_not_hold_gives_no_call(facts, reason):
 )
 def test_an_unclear_column_is_refused(cells, message):
     with pytest.raises(UserError, match=message):
-        Design(pd.DataFrame({"age": cells}))
+        DesignMatrix(pd.DataFrame({"age": cells}))
 
 
 def test_only_patients_that_the_network_held_out_are_used(braf, bap1, cohort):
     cases = read_manifest(cohort)
-    assert [case.patient for case, _ in roles(load_model(braf), cases, False)] == [case.patient for case in cases[12:]]
+    assert [case.patient for case, _ in usable_slides(load_model(braf), cases, False)] == [
+        case.patient for case in cases[12:]
+    ]
     folds = pd.read_csv(bap1 / "eval/splits.csv").fold[:16].tolist()
-    assert [fold for _, fold in roles(load_model(bap1), cases, False)] == [*folds, *[None] * 8]
+    assert [fold for _, fold in usable_slides(load_model(bap1), cases, False)] == [*folds, *[None] * 8]
 
 
 def test_a_clinical_signal_lifts_a_blind_image_model(melapath, untaught, edited, tmp_path):

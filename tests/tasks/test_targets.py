@@ -10,10 +10,10 @@ from sklearn.metrics import roc_auc_score
 
 from dicom_builder import write_dicom_slide
 from monai_apps.base.errors import UserError
-from monai_apps.bundle.handover import class_names
 from monai_apps.bundle.trained import read_trained
+from monai_apps.bundle.values import class_names
 from monai_apps.evaluation.metrics import overall, read_metrics
-from monai_apps.tasks.task import BRAF, task_named
+from monai_apps.tasks.catalog import BRAF, task_named
 from monai_apps.tracking.client import connect
 from monai_apps.training.cohort import TrainingCohort
 

@@ -32,7 +32,7 @@ def tinted(pixels, colour):
 
 def cells_in(folder, pixels):
     survey = Survey(open_slide(write_slide(folder / "a.svs", pixels, shrinks=(1, 2))))
-    tiles = list_tiles(survey, TileReader.of(survey, TILING))
+    tiles = list_tiles(survey, TileReader.for_survey(survey, TILING))
     return set(zip(tiles.col, tiles.row, strict=True))
 
 
@@ -120,5 +120,5 @@ def test_a_stroke_of_red_pen_is_left_out_and_counted(tmp_path):
     pixels = tissue(1196, 598)
     pixels[:, 350:550] = pixels[:, 350:550] * RED_PEN
     survey = Survey(open_slide(write_slide(tmp_path / "a.svs", pixels)))
-    reader = TileReader.of(survey, TILING)
+    reader = TileReader.for_survey(survey, TILING)
     assert (set(list_tiles(survey, reader).col), reader.remark) == ({0, 2, 3}, "tiles left out: 2 inked")

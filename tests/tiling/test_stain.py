@@ -8,9 +8,9 @@ from PIL import Image
 
 from builders import GLASS, feature, glass, rectangle, write_qupath, write_slide
 from monai_apps.base.errors import NoCall
-from monai_apps.bundle.config import recipe
+from monai_apps.bundle.config import read_recipe
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.pipeline.region import TumorRegion
 from monai_apps.tiling.grid import Tiling
 from monai_apps.tiling.normalization import NormalizeStain
@@ -42,7 +42,7 @@ def stain_of(path, pixels, outline=None, mpp=0.5):
 
 @pytest.mark.parametrize("bundle", ["tumornet", "bap1", "braf"])
 def test_the_papers_recipes_do_not_normalise(bundle):
-    assert recipe(bundle)["stain_normalization"] is False
+    assert read_recipe(bundle)["stain_normalization"] is False
 
 
 @pytest.mark.parametrize("scanner", ["3dhistech", "aperio", "leica", "nz2", "nz210"])
@@ -87,7 +87,7 @@ def test_too_little_stain_gives_no_call(braf, case, pixels, tmp_path):
     brown[:700] = pixels[:700].min(-1, keepdims=True) * np.array([0.6, 0.45, 0.4])
     outline = write_qupath(tmp_path / "a.json", feature(rectangle(256, 128, 1024, 640)))
     slide = replace(case, slide=write_slide(tmp_path / "a.svs", brown), annotation=outline)
-    answer = load_model(braf, stain_normalization=True).predict(slide)
+    answer = load_model(braf, stain_normalization=True).predict(slide).answer
     assert (answer.status, answer.reason[:35]) == (NoCall.status, "too little haematoxylin and eosin t")
 
 

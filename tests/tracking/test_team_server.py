@@ -15,7 +15,7 @@ import pytest
 import requests
 
 from monai_apps.base.errors import UserError
-from monai_apps.bundle.config import shipped
+from monai_apps.bundle.config import shipped_folder
 from monai_apps.bundle.trained import read_trained
 from monai_apps.tracking.client import connect
 from monai_apps.tracking.registry import model_folder
@@ -60,7 +60,9 @@ def team_server(database, folder):
         f"MLFLOW_BACKEND_STORE_URI={database}\nMLFLOW_ARTIFACTS_DESTINATION={folder}/artifacts\n"
         f"MLFLOW_PORT={port}\nMLFLOW_WORKERS=1\n"
     )
-    server = subprocess.Popen(["bash", shipped("mlflow") / "server.sh", settings], cwd=folder, start_new_session=True)
+    server = subprocess.Popen(
+        ["bash", shipped_folder("mlflow") / "server.sh", settings], cwd=folder, start_new_session=True
+    )
     try:
         for _ in range(1200):
             with suppress(requests.ConnectionError):

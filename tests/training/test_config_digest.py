@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from monai_apps.bundle.config import recipe, shipped
+from monai_apps.bundle.config import read_recipe, shipped_folder
 from monai_apps.study.plan import Plan, Recipe, recipe_for
 from monai_apps.training.config_digest import config_digest
 
@@ -24,7 +24,7 @@ def write(name, text):
 
 
 def digest_with(bundle="braf", root="mine", **keys):
-    return config_digest(recipe(bundle) | {"output_dir": "out"} | keys, Path(root).absolute())
+    return config_digest(read_recipe(bundle) | {"output_dir": "out"} | keys, Path(root).absolute())
 
 
 @pytest.mark.parametrize("bundle", ["braf", "nuclei"])
@@ -116,7 +116,7 @@ def test_names_the_machine_and_idle_keys_do_not_count():
 
 def test_what_a_training_writes_and_folders_that_share_a_settings_name_do_not_count():
     handlers = [{"_target_": "TensorBoardStatsHandler", "log_dir": "runs/board"}, {"save_dir": "@kept"}, {"sep": "/"}]
-    keys = {"stages": [*recipe("braf")["stages"], *handlers], "kept": "runs/kept"}
+    keys = {"stages": [*read_recipe("braf")["stages"], *handlers], "kept": "runs/kept"}
     before = digest_with(**keys)
     for folder in ("runs/board", "runs/kept", "out", "model", "braf", "inception_v3", "train"):
         write(f"{folder}/file", "written later")
@@ -130,7 +130,7 @@ def test_a_study_changes_with_its_scripts_and_its_weights(edited):
         chosen = recipe_for("nras", "wildtype,mutant", "mine", [], keys)
         return Plan(STORED / "bags/cohort.csv", chosen, Recipe("tumornet"), folds=2, repeats=1, seed=0).digest
 
-    shutil.copytree(shipped("bundles") / "mil", "mine")
+    shutil.copytree(shipped_folder("bundles") / "mil", "mine")
     write("mine/scripts/steps.py", "FIRST = 1")
     write("weights.pt", "first")
     before = study_digest()

@@ -9,7 +9,7 @@ from monai_apps.bundle.trained import SHAREABLE_FOLDERS
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.training.fit import fit
 from monai_apps.training.held_out import without_outlines
-from monai_apps.training.launch import settings_of
+from monai_apps.training.launch import checked_settings
 from monai_apps.training.prepare import prepare
 from monai_apps.training.publish import publish
 
@@ -26,10 +26,10 @@ def test_the_model_in_memory_gives_the_answers_of_the_published_one(kind, tiny, 
     root = tmp_path / "out"
     keys = tiny | {"output_dir": root, "folds": 2}
     if kind == "two stages":
-        settings = settings_of("bap1", ["quick"], keys | {"tumornet": tumornet, "max_steps": 1})
+        settings = checked_settings("bap1", ["quick"], keys | {"tumornet": tumornet, "max_steps": 1})
     else:
         encoder = {"backbone": str(STORED / "encoder"), "pretrained": True, "feature_cache": tmp_path / "cache"}
-        settings = settings_of("braf", ["foundation"], keys | encoder | {"epochs": 1})
+        settings = checked_settings("braf", ["foundation"], keys | encoder | {"epochs": 1})
     everyone = read_manifest(tiny["manifest"])
 
     with prepare(settings) as training:

@@ -17,6 +17,19 @@ from monai_apps.pipeline.model import SlideModel
 from monai_apps.tracking.client import connect
 from monai_apps.training import finalize, stage
 
+STORED = Path(__file__).parents[1] / "stored/format2/bundles"
+
+
+@pytest.fixture
+def braf():
+    """A small stored bundle with its TumorNet, which loads far sooner than the shared one."""
+    return STORED / "attention"
+
+
+@pytest.fixture
+def tumornet():
+    return STORED / "tumornet"
+
 
 def assert_same_result(first, second):
     names = read_trained(first).checksums

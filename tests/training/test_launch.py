@@ -7,7 +7,7 @@ import pandas as pd
 import yaml
 from monai.bundle import run
 
-from monai_apps.bundle.config import recipe_file, shipped
+from monai_apps.bundle.config import recipe_file, shipped_folder
 from monai_apps.bundle.trained import read_trained
 from monai_apps.training.launch import train
 
@@ -34,7 +34,7 @@ def test_mil_trains_with_no_look_at_the_stack_and_monais_command_knows_the_resul
 
 
 def test_an_edited_step_is_another_training(tmp_path, melapath):
-    recipe = shutil.copytree(shipped("bundles") / "mil", tmp_path / "recipe")
+    recipe = shutil.copytree(shipped_folder("bundles") / "mil", tmp_path / "recipe")
     script = recipe / "scripts/loss.py"
     script.parent.mkdir()
     script.write_text("import torch\n\n\ndef make():\n    return torch.nn.CrossEntropyLoss(label_smoothing=0.1)\n")

@@ -6,7 +6,7 @@ import pytest
 from dicom_builder import write_dicom_slide
 from monai_apps.base.digests import WHOLE_BYTES, sampled_digest
 from monai_apps.base.errors import UserError
-from monai_apps.cohort.manifest import SlideEntry
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.evaluation.metrics import read_metrics
 from monai_apps.training.cohort import TrainingCohort
 

@@ -8,11 +8,12 @@ import yaml
 from monai.bundle import ConfigParser, verify_net_in_out
 
 from monai_apps.base.errors import UserError
-from monai_apps.bundle.config import needed_by, recipe, recipe_file, shipped
+from monai_apps.bundle.config import needed_by, read_recipe, recipe_file, shipped_folder
 from monai_apps.bundle.overlays import config_files
 from monai_apps.experiments.plan import read_plan
 from monai_apps.study.plan import recipe_for
-from monai_apps.training.launch import merged_config, settings_of
+from monai_apps.training.launch import checked_settings, merged_config
+from monai_apps.training.release_0_2 import as_braf_recipe
 from monai_apps.training.used_keys import used_by
 
 MODELS = ["tumornet", "bap1", "braf"]
@@ -40,11 +41,11 @@ def test_monai_verifies_the_network(model):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_standard_ids(model):
-    training, inference = ConfigParser(recipe(model)), recipe(model, "inference.yaml")
+    training, inference = ConfigParser(read_recipe(model)), read_recipe(model, "inference.yaml")
     common = {"bundle_root", "device", "dataset_dir"}
     assert all(key in training for key in (*common, "train#trainer", "train#dataset", "train#inferer"))
     assert common | {"dataset", "evaluator", "network_def", "inferer"} <= set(inference)
-    assert trained_part(inference) == trained_part(recipe(model) | {"outputs": 2})
+    assert trained_part(inference) == trained_part(read_recipe(model) | {"outputs": 2})
 
 
 @pytest.mark.parametrize(("model", "batch"), [("tumornet", 400), ("braf", 160)])
@@ -81,7 +82,7 @@ def shipped_trainings():
         for file in sorted(recipe_file(model, "").glob("*.yaml"))
         if file.stem not in ("inference", "evaluate")
     ]
-    for file in sorted((shipped("mlflow") / "experiments").glob("*.yaml")):
+    for file in sorted((shipped_folder("mlflow") / "experiments").glob("*.yaml")):
         plan = read_plan(file.stem, [], {})
         wanted += [(f"{plan.name}/{m.name}", m.model, m.overlays, m.settings) for m in (*plan.tumornets, *plan.members)]
     distinct = {}
@@ -94,7 +95,7 @@ def shipped_trainings():
 
 @pytest.mark.parametrize("config", shipped_trainings())
 def test_every_overlay_and_member_takes_a_step_with_its_weights_at_its_tile_size(config, tmp_path):
-    changes = {"device": "cpu", "loss#balance": [0, 1]}
+    changes = {"device": "cpu", "loss#balance": [0, 1], "outputs": 2}
     if config["pretrained"] == "@tumornet":
         torch.save(parsed("tumornet").get_parsed_content("network_def").state_dict(), tmp_path / "tumornet.pt")
         changes["tumornet"] = str(tmp_path / "tumornet.pt")
@@ -126,7 +127,7 @@ def test_validation_is_never_in_float16(name):
 
 
 def test_what_the_recipes_share_is_as_its_one_source_has_it():
-    stale_configs = runpy.run_path(str(shipped("bundles") / "shared/sync.py"))["stale_configs"]
+    stale_configs = runpy.run_path(str(shipped_folder("bundles") / "shared/sync.py"))["stale_configs"]
     assert not stale_configs(), "edit the template in bundles/shared, and run python bundles/shared/sync.py"
 
 
@@ -138,8 +139,8 @@ def test_the_folder_of_shared_lines_is_no_bundle():
 @pytest.mark.parametrize("overlays", [[], ["quick"], ["multi_gpu"]], ids=str)
 def test_mil_is_braf_with_the_overlays_foundation_and_ensemble(overlays):
     mil = merged_config("mil", overlays, {})
-    braf = merged_config("braf", ["foundation", "ensemble", *overlays], {"recipe": "mil"})
-    assert used_by(mil) == used_by(braf)
+    braf = merged_config("braf", ["foundation", "ensemble", *overlays], {})
+    assert used_by(as_braf_recipe(mil)) == used_by(braf)
 
 
 def test_mil_has_no_key_that_it_does_not_use():
@@ -175,13 +176,13 @@ def test_the_default_study_takes_the_overlays_that_it_took_as_braf(overlays, exp
     ],
 )
 def test_the_manifest_decides_the_backbone_and_the_region(bundle, overlays, manifest, keys, backbone, region):
-    config = settings_of(bundle, overlays, {"manifest": STORED / manifest, **keys}).config
+    config = checked_settings(bundle, overlays, {"manifest": STORED / manifest, **keys}).config
     assert (config["backbone"], config["region"]) == (backbone, region)
     assert (config["tiling"] is None, config["encoder"] is None) == (backbone is None, backbone is None)
 
 
 def test_monai_alone_reads_the_same_choices_from_mil():
-    parser = ConfigParser(recipe("mil") | {"manifest": str(STORED / "bags/cohort.csv"), "target": "nras"})
+    parser = ConfigParser(read_recipe("mil") | {"manifest": str(STORED / "bags/cohort.csv"), "target": "nras"})
     parser["classes"] = ["wildtype", "mutant"]
     found = [parser.get_parsed_content(key) for key in ("backbone", "region", "tiling", "encoder")]
     assert found == [None, "tissue", None, None]

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import pytest
 
 from monai_apps.cohort.inputs import gather_entries
-from monai_apps.viewer.batch import ViewedBatch
+from monai_apps.viewer.results import ViewedResults
 from monai_apps.viewer.server import Viewer, listen
 
 
@@ -14,7 +14,7 @@ def serve():
     with ExitStack() as stack:
 
         def start(results, slides=None, bundles=(), nuclei=None):
-            batch = ViewedBatch(results, gather_entries([slides]) if slides else [])
+            batch = ViewedResults(results, gather_entries([slides]) if slides else [])
             server = listen(Viewer(batch, list(bundles), nuclei), 0)
             threading.Thread(target=server.serve_forever, args=[0.05]).start()
             stack.callback(server.shutdown)

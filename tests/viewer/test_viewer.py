@@ -22,10 +22,11 @@ from scipy import ndimage
 from builders import GLASS, aperio, feature, glass, rectangle, snapshot, write_leica, write_qupath
 from looking import MAP, colours_at, go_to, on_screen, screen, until, zoom_of
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort.manifest import SlideEntry, read_manifest
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.manifest import read_manifest
 from monai_apps.outlines.regions import read_tumor
 from monai_apps.pipeline.batch import predict
-from monai_apps.viewer.batch import ViewedBatch
+from monai_apps.viewer.results import ViewedResults
 
 SIZE, CORNER = (100_096, 80_128), np.array([90_112, 70_144])
 NUCLEUS, RADIUS = CORNER + np.array([1500, 150]), 10
@@ -318,7 +319,7 @@ def test_the_manifest_of_corrections_follows_later_predictions(serve, small, mod
 
     predict(read_manifest(results / "corrections.csv"), [model], results)
     assert Client(serve(results)).draw(rectangle(256, 256, 384, 640), cut=True) == (200, "")
-    assert (braf_row(results).tiles, ViewedBatch(results, []).entry("a").annotation) == (12, outline)
+    assert (braf_row(results).tiles, ViewedResults(results, []).entry("a").annotation) == (12, outline)
 
     results = shutil.move(results, tmp_path_factory.mktemp("deeper") / "still")
     predict([case], [model], results)

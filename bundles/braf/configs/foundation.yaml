@@ -20,7 +20,7 @@ stain_normalization: false  # the encoders were trained on slides as they were s
 # What the manifest holds decides two defaults. A backbone of None means that its features are used as they are.
 manifest_has: {_target_: monai_apps.training.manifest_contents, manifest: "@manifest", dataset_dir: "@dataset_dir"}
 default_backbone: $None if @manifest_has.features and @pretrained is True else 'h-optimus-0'
-default_region: $'tissue' if @head == 'attention' and not (@tumornet or @manifest_has.outlines) else 'tumor'
+default_region: $'tissue' if @head != 'unet' and not (@tumornet or @manifest_has.outlines) else 'tumor'
 
 # Each slide's features are either the manifest's, or are computed once by a frozen encoder and kept on disk.
 given_features: {_target_: monai_apps.training.commonest_features, _disabled_: $@backbone is not None, cohort: "@cohort"}
@@ -75,7 +75,7 @@ optimizer:
   lr: "@learning_rate"
   weight_decay: "@weight_decay"
 lr_scheduler: {_target_: torch.optim.lr_scheduler.CosineAnnealingLR, optimizer: "@optimizer", T_max: "@epochs"}
-step_size: $@slides_per_step if @head == 'attention' else 1
+step_size: $1 if @head == 'unet' else @slides_per_step
 padded: {_target_: monai_apps.training.padded, _mode_: callable}
 train#dataset: {_target_: monai_apps.training.HeadDataset, slides: "@train_slides", head: "@network", most: "@tiles_per_slide", at_random: true}
 train#dataloader: {_target_: torch.utils.data.DataLoader, dataset: "@train#dataset", shuffle: true, batch_size: "@step_size", collate_fn: "@padded"}

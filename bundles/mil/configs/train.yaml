@@ -41,6 +41,7 @@ label_smoothing: 0.2    # or the head grows certain, and an ensemble then needs 
 stain_normalization: false  # the encoders were trained on slides as they were scanned
 # <<<
 
+task: null              # a kind in monai_apps.tasks.catalog.TASK_KINDS; by default the target is a label of classes
 max_background: 0.5     # the share of glass that a tile may hold
 min_focus: 0.2          # tiles and slides below this are blurred; 0 keeps them
 tumor_cover: 0.5        # a tile must be more than this much tumour
@@ -68,7 +69,7 @@ run: "%training"
 # What the manifest holds decides two defaults. A backbone of None means that its features are used as they are.
 manifest_has: {_target_: monai_apps.training.manifest_contents, manifest: "@manifest", dataset_dir: "@dataset_dir"}
 default_backbone: $None if @manifest_has.features and @pretrained is True else 'h-optimus-0'
-default_region: $'tissue' if @head == 'attention' and not (@tumornet or @manifest_has.outlines) else 'tumor'
+default_region: $'tissue' if @head != 'unet' and not (@tumornet or @manifest_has.outlines) else 'tumor'
 # <<<
 
 # >>> shared/prepare.yaml.j2
@@ -92,6 +93,7 @@ cohort:
   fold: "@fold"
   use_outlines: "@use_outlines"
   train_share: "@train_share"
+  task_kind: "@task"
 finder: $@cohort.finder(@device)
 tiling:
   _target_: monai_apps.steps.Tiling
@@ -147,7 +149,7 @@ preprocessing:
   - _target_: monai_apps.transforms.ToUnitRange
 
 # 2. Fit: one stage for each fold, whose unit is the slide. The encoder and the heads travel in the trained bundle.
-outputs: $len(@classes) if @classes else 2
+outputs: $len(@cohort.task.output_names)
 # >>> shared/frozen_head.yaml.j2
 stages:
 - _target_: monai_apps.training.Stage
@@ -163,14 +165,14 @@ initial_network: "@head_def"
 train_slides: {_target_: monai_apps.training.slide_features, tiles: "@tiles", encoder: "@encoder", role: train, fold: "@fold"}
 val_slides: {_target_: monai_apps.training.slide_features, tiles: "@tiles", encoder: "@encoder", role: val, fold: "@fold"}
 network: {_target_: monai_apps.training.standardized, head: "@head_def", slides: "@train_slides", device: "@device"}
-loss: {_target_: monai_apps.networks.TileLoss, balance: $@train#dataset.labels, label_smoothing: "@label_smoothing"}
+loss: {_target_: monai_apps.training.task_loss, task: $@cohort.task, labels: $@train#dataset.labels, label_smoothing: "@label_smoothing"}
 optimizer:
   _target_: torch.optim.AdamW
   params: $@network.parameters()
   lr: "@learning_rate"
   weight_decay: "@weight_decay"
 lr_scheduler: {_target_: torch.optim.lr_scheduler.CosineAnnealingLR, optimizer: "@optimizer", T_max: "@epochs"}
-step_size: $@slides_per_step if @head == 'attention' else 1
+step_size: $1 if @head == 'unet' else @slides_per_step
 padded: {_target_: monai_apps.training.padded, _mode_: callable}
 # <<<
 
@@ -202,8 +204,7 @@ validate:
   dataset: {_target_: monai_apps.training.HeadDataset, slides: "@val_slides", head: "@network", most: "@tiles_per_slide"}
   dataloader: {_target_: torch.utils.data.DataLoader, dataset: "@validate#dataset", batch_size: "@step_size", collate_fn: "@padded"}
   inferer: {_target_: SimpleInferer}
-  key_metric:
-    val_auc: {_target_: monai_apps.training.ValidationAUC, level: slide}
+  key_metric: {_target_: monai_apps.training.task_metric, task: $@cohort.task, loss: "@loss"}  # for classes, the AUC of slides
   handlers: []
   evaluator:
     _target_: SupervisedEvaluator
@@ -218,7 +219,7 @@ validate:
     decollate: false
 
 # >>> shared/finalize.yaml.j2
-# 3. Finalize: fit what the model needs to decline a slide, and write the trained bundle.
+# 3. Publish: fit what the model needs to decline a slide or a close case, and write the trained bundle.
 familiarity: {_target_: monai_apps.training.fit_familiarity, tiles: "@tiles", stain_augmentation: 0}  # cached features cannot be augmented
 calibration: {_target_: monai_apps.training.fit_rule, _mode_: callable, error_rate: "@error_rate"}
 

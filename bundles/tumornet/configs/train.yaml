@@ -210,7 +210,7 @@ validate:
 # <<<
 
 # >>> shared/finalize.yaml.j2
-# 3. Finalize: fit what the model needs to decline a slide, and write the trained bundle.
+# 3. Publish: fit what the model needs to decline a slide or a close case, and write the trained bundle.
 familiarity: {_target_: monai_apps.training.fit_familiarity, tiles: "@tiles", stain_augmentation: "@stain_augmentation"}
 
 # 4. Evaluate: the trained bundle's own inference.yaml scores the held-out slides.

@@ -1,4 +1,4 @@
-"""The ranking of runs and their paired tests, as tables and in words."""
+"""Writes the ranking of runs and their paired tests, and words them for the terminal."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,32 +8,43 @@ import pandas as pd
 
 from monai_apps.base.errors import remarks
 from monai_apps.cohort.seen import CROSSVAL
-from monai_apps.evaluation.comparison import RunResults, paired_tests, rank, splits_of
-from monai_apps.evaluation.metrics import describe_auc, describe_gaps
+from monai_apps.evaluation.comparison import RunResults, compared_splits, paired_tests, rank
 from monai_apps.output.files import write_csv
+from monai_apps.tasks.judge import describe_figure, describe_gaps
 
-COMPARISON_FILES = ("ranking.csv", "paired_tests.csv")
+RANKING = "ranking.csv"
+PAIRED_TESTS = "paired_tests.csv"
+COMPARISON_FILES = (RANKING, PAIRED_TESTS)
 
 
 def write_comparison(out: Path, runs: Sequence[RunResults]) -> str:
+    """Write both tables, and return them in words."""
     ranking = rank(runs)
-    ranked = [runs[place] for place in ranking.index]
-    tests = paired_tests(ranked)
-    write_csv(out / "ranking.csv", ranking)
-    write_csv(out / "paired_tests.csv", tests)
-    splits = splits_of(runs)
-    lines = ["Ranked by the AUC of validation patients:"]
+    ranked_runs = [runs[place] for place in ranking.index]
+    tests = paired_tests(ranked_runs)
+    write_csv(out / RANKING, ranking)
+    write_csv(out / PAIRED_TESTS, tests)
+
+    splits = compared_splits(runs)
     if splits == [CROSSVAL]:
         lines = ["Ranked by the AUC out of fold. Choosing the best of several makes its figure optimistic:"]
-    for run, row in zip(ranked, ranking.itertuples(), strict=True):
-        figures = [
-            f"{split} {describe_auc(own)}, {own.patients} patients, slides: {describe_gaps(own)}"
-            for split in splits
-            if vars(own := SimpleNamespace(**run.row(split, "patient")))
-        ]
-        lines.append(f"  {row.rank}. {run.name}: " + remarks(*figures, row.note))
+    else:
+        lines = ["Ranked by the AUC of validation patients:"]
+    for run, row in zip(ranked_runs, ranking.itertuples(), strict=True):
+        figures = [describe_split(run, split) for split in splits]
+        lines.append(f"  {row.rank}. {run.name}: {remarks(*figures, row.note)}")
+
     lines.append("Paired DeLong tests against the first:")
-    for row in tests[tests["first"] == ranked[0].name].itertuples():
-        result = "" if pd.isna(row.p) else f"AUC difference {row.auc_difference:+.3f}, p = {row.p:.3g}"
-        lines.append(f"  {row.split}, {row.second}: " + remarks(result, row.note))
+    for test in tests[tests["first"] == ranked_runs[0].name].itertuples():
+        result = "" if pd.isna(test.p) else f"AUC difference {test.auc_difference:+.3f}, p = {test.p:.3g}"
+        lines.append(f"  {test.split}, {test.second}: {remarks(result, test.note)}")
     return "\n".join(lines)
+
+
+def describe_split(run: RunResults, split: str) -> str:
+    """Return a run's AUC on the patients of one split. It is empty if the run has no such split."""
+    figures = run.figures(split, "patient")
+    if not figures:
+        return ""
+    row = SimpleNamespace(**figures)
+    return f"{split} {describe_figure(row, 'auc')}, {row.patients} patients, slides: {describe_gaps(row)}"

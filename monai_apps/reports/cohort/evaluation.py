@@ -1,123 +1,125 @@
-"""`metrics.csv`, the site check and their plots, for training's `eval/` and for `melapath evaluate`."""
+"""Writes `metrics.csv`, the site check and their plots, for a training's `eval/`, a study and `melapath evaluate`."""
 
-import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from monai_apps.base.errors import UserError, remarks
-from monai_apps.cohort.manifest import SlideEntry
-from monai_apps.evaluation.metrics import (
-    CALLS,
-    FIGURES,
-    as_written,
-    describe_auc,
-    describe_count,
-    describe_gaps,
-    metrics_table,
-    overall,
-)
-from monai_apps.evaluation.scores import LEVELS, Scores
+from monai_apps.base.errors import remarks
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.evaluation.metrics import as_written, flat_metrics, metrics_table, overall
 from monai_apps.evaluation.site_check import site_table
 from monai_apps.output.files import write_csv
 from monai_apps.output.ownership import discard_matching
-from monai_apps.reports.plots import plot_reliability, plot_roc
+from monai_apps.reports.plots import save_figure
+from monai_apps.tasks.catalog import TASK_KINDS
+from monai_apps.tasks.judge import describe_figure, describe_gaps
+from monai_apps.tasks.scores import Level, Scores
+from monai_apps.tasks.task import Task
 
-NAMED_VARIANTS = ("independent", "outlines", "image", "clinical")
-STUDY_RECORD = ".study.json"
-APART = "Apart, and no test, since the model was fitted, chosen or calibrated on these patients:"
-
-
-def refuse_study(out: Path) -> None:
-    """A study's tables have the names of a prediction's and an evaluation's, and must stay out of fold."""
-    if (out / STUDY_RECORD).is_file():
-        raise UserError(f"{out}: holds a cross-validation, whose tables would be replaced; choose another folder")
+METRICS = "metrics.csv"
+SITE_CHECK = "site_check.csv"
+SEEN_HEADING = "Apart, and no test, since the model was fitted, chosen or calibrated on these patients:"
 
 
 def evaluation_files(models: Iterable[str]) -> list[str]:
-    plots = [f"{model}_{plot}.png" for model in models for plot in ("roc", "reliability")]
-    return ["metrics.csv", "site_check.csv", *plots]
+    """Return the files that an evaluation of these models may write, whatever their tasks."""
+    plots = dict.fromkeys(name for kind in TASK_KINDS.values() for name in kind.judge_type.plot_names)
+    return [METRICS, SITE_CHECK, *(f"{model}_{plot}.png" for model in models for plot in plots)]
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The figures of one or more models, and the files that show them. None of the files names a patient."""
+
+    tasks: Mapping[str, Task]
+    """By the models' names."""
     metrics: pd.DataFrame
     sites: pd.DataFrame
     files: list[Path]
-    """None of them names a patient."""
 
     @property
     def headline(self) -> pd.DataFrame:
-        """What the bundle predicts with, over all sites."""
+        """The rows of the models themselves, and not of their variants, over all sites and classes."""
         return overall(self.metrics).query("variant == ''")
 
     @property
     def warnings(self) -> list[str]:
-        flagged = self.sites[self.sites.flagged.astype(bool)].drop_duplicates("model")
-        return [f"{row.model}, {row.split or 'all'} patients: {row.note}" for row in flagged.itertuples()]
+        return [f"{row.model}, {row.split or 'all'} patients: {row.note}" for row in first_flags(self.sites)]
 
     def flat(self) -> dict[str, float]:
+        """Return the figures as MLflow logs them."""
         return flat_metrics(self.metrics) | {"site_only_auc": float(self.sites.auc[self.sites.split == ""].max())}
 
-    def summary(self, apart: Collection[str] = ()) -> str:
-        """The splits `apart` come last, under a heading that says why they are no test."""
-        is_apart = self.headline.split.isin(apart)
-        lines = self.figures(self.headline[~is_apart], "the other patients" if is_apart.any() else "all")
-        if is_apart.any():
+    def summary(self, seen_splits: Collection[str] = ()) -> str:
+        """Return the headline figures for the terminal. The `seen_splits` come last, with why they are no test."""
+        is_seen = self.headline.split.isin(seen_splits)
+        if is_seen.any():
+            lines = self.figure_lines(self.headline[~is_seen], "the other patients")
             lines = lines or ["No patient here is new to the model, so there is no figure to report."]
-            lines += ["", APART, *self.figures(self.headline[is_apart], "")]
-        site_notes = set(self.sites.note)
+            lines += ["", SEEN_HEADING, *self.figure_lines(self.headline[is_seen], "")]
+        else:
+            lines = self.figure_lines(self.headline, "all")
+        # Each note is printed once, however many rows it stands in. The site's is among the warnings.
         notes = dict.fromkeys(note for cell in self.headline.note for note in cell.split("; ") if note)
-        lines += [f"Note: {note}" for note in notes if note not in site_notes]
-        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
+        lines += [f"Note: {note}" for note in notes if note not in set(self.sites.note)]
+        lines += [f"Warning: {warning}" for warning in self.warnings]
+        return "\n".join(lines)
 
-    @staticmethod
-    def figures(metrics: pd.DataFrame, unsplit: str) -> list[str]:
+    def figure_lines(self, metrics: pd.DataFrame, name_without_split: str) -> list[str]:
         lines = []
-        for (model, split), own in metrics.groupby(["model", "split"], sort=False):
-            rows = list(own.itertuples())
-            lines.append(f"{model}, {split or unsplit} (slides: {describe_gaps(rows[0])})")
+        for (model, split), split_metrics in metrics.groupby(["model", "split"], sort=False):
+            judge = self.tasks[model].judge
+            rows = list(split_metrics.itertuples())
+            lines.append(f"{model}, {split or name_without_split} (slides: {describe_gaps(rows[0])})")
             for row in rows:
-                calls = (
-                    "" if pd.isna(row.wrong_calls) else f"; {row.wrong_calls} wrong, {row.indeterminate} indeterminate"
-                )
-                lines.append(f"  {describe_count(row)}: AUC {describe_auc(row)}{calls}")
+                count = judge.describe_count(row.n, row.level)
+                line = f"  {count}: {judge.headline_title} {describe_figure(row, judge.headline)}"
+                if judge.makes_calls and row.level != Level.TILE:
+                    line += f"; {row.wrong_calls} wrong, {row.indeterminate} indeterminate"
+                lines.append(line)
         return lines
 
 
+def first_flags(sites: pd.DataFrame) -> list[Any]:
+    """Return the first flagged row of the site check for each model."""
+    return list(sites[sites.flagged.astype(bool)].drop_duplicates("model").itertuples())
+
+
 def write_evaluation(
-    out: Path, all_scores: Sequence[Scores], entries: Sequence[SlideEntry], levels: Sequence[str] = LEVELS
+    out: Path, all_scores: Sequence[Scores], entries: Sequence[SlideEntry], levels: Iterable[str] = Level
 ) -> Evaluation:
-    """`cases` is the whole cohort: a site that gives the label away does its harm in training."""
+    """Judge the scores, and write the files.
+
+    `entries` is the whole cohort, for the site check: a site that gives the label away does its harm in training.
+    """
+    tasks = {scores.model: scores.task for scores in all_scores}
     metrics = metrics_table(all_scores, levels)
-    sites = site_table(entries, [*dict.fromkeys(one.task for one in all_scores if not one.task.outlined)])
-    for row in sites[sites.flagged.astype(bool)].drop_duplicates("model").itertuples():
-        own = metrics.model == row.model
-        metrics.loc[own, "note"] = [remarks(row.note, note) for note in metrics.note[own]]
-    discard_matching(out, evaluation_files("*"))
-    files = [out / "metrics.csv"]
+    sites = site_table(entries, tasks.values())
+    for flag in first_flags(sites):
+        is_of_model = metrics.model == flag.model
+        metrics.loc[is_of_model, "note"] = [remarks(flag.note, note) for note in metrics.note[is_of_model]]
+
+    discard_matching(out, evaluation_files(["*"]))
+    files = [out / METRICS]
     for scores in all_scores:
-        if scores.variant == "":
-            files += [out / f"{scores.model}_roc.png", out / f"{scores.model}_reliability.png"]
-            plot_roc(files[-2], scores, metrics)
-            plot_reliability(files[-1], scores)
+        if not scores.variant:
+            files += write_plots(out, scores, metrics)
     if len(sites):
-        files.append(out / "site_check.csv")
-        write_csv(files[-1], sites.round(6))
-    write_csv(files[0], as_written(metrics).round(10))
-    return Evaluation(metrics, sites, files)
+        files.append(out / SITE_CHECK)
+        write_csv(out / SITE_CHECK, sites.round(6))
+    write_csv(out / METRICS, as_written(metrics).round(10))
+    return Evaluation(tasks, metrics, sites, files)
 
 
-def flat_metrics(metrics: pd.DataFrame, variant: str = "") -> dict[str, float]:
-    """Names such as `test_patient_auc`, the same for every bundle. Named variants and classes add their name."""
-    flat = {}
-    for suffix in ("", *NAMED_VARIANTS):
-        own = metrics[(metrics.variant == "_".join(filter(None, [variant, suffix]))) & (metrics.site == "")]
-        for row in own.to_dict("records"):
-            name = re.sub(r"[^\w.-]+", "_", row["class"])  # MLflow refuses other signs.
-            for figure in ["auc"] if suffix else ["n", *FIGURES, *CALLS, "no_call", "failed"]:
-                if pd.notna(row[figure]):
-                    flat["_".join(filter(None, [row["split"], row["level"], figure, suffix, name]))] = row[figure]
-    return flat
+def write_plots(out: Path, scores: Scores, metrics: pd.DataFrame) -> list[Path]:
+    judge = scores.task.judge
+    model_metrics = metrics[(metrics.model == scores.model) & (metrics.variant == "") & (metrics.site == "")]
+    paths = []
+    for name in judge.plot_names:
+        plot = judge.draw(name, scores, model_metrics)
+        paths.append(out / f"{scores.model}_{name}.png")
+        save_figure(plot.figure, paths[-1], plot.title, scores.note)
+    return paths

@@ -1,4 +1,4 @@
-"""A trained bundle's docs: the model card, and the few facts that each slide's report repeats. No patient is named."""
+"""A trained bundle's docs: its model card, and the summary that each slide's page repeats. Neither names a patient."""
 
 import json
 from collections.abc import Mapping
@@ -7,71 +7,82 @@ from typing import Any
 
 import pandas as pd
 
-from monai_apps.evaluation.metrics import describe_auc, describe_gaps
 from monai_apps.output.files import write_text
 from monai_apps.reports.cohort.evaluation import Evaluation
-from monai_apps.reports.templating import render
+from monai_apps.reports.templating import render, table_rows
+from monai_apps.tasks.judge import describe_figure, describe_gaps
 from monai_apps.tasks.task import Task
 from monai_apps.tiling.selection import TISSUE
 
 INHERITED = ("head", "max_steps", "region", "features", "fused_with")
-"""The settings that a summary keeps for the card of a fused or calibrated bundle."""
+"""The settings that a summary keeps for the card of a bundle that is fused or calibrated from this one."""
 
 
 def split_sizes(splits: pd.DataFrame) -> list[dict[str, Any]]:
+    """Return how many patients and slides each split has, from a bundle's table of splits."""
     used = splits[(splits.slide_id != "") & (splits.left_out == "")]
     sizes = used.groupby("split", as_index=False).agg(patients=("patient", "nunique"), slides=("slide_id", "size"))
     return sizes.to_dict("records")
 
 
 def write_model_card(
-    path: Path,
-    trained: Any,
-    settings: Mapping[str, Any],
-    splits: pd.DataFrame,
-    figures: Evaluation,
-    caution: str,
+    path: Path, trained: Any, settings: Mapping[str, Any], splits: pd.DataFrame, figures: Evaluation, caution: str
 ) -> None:
-    metrics, own = figures.metrics, splits[splits.slide_id != ""]
-    shown = metrics[(metrics.site == "") & ~metrics.variant.str.startswith(("fold", "repeat"))]
+    """Write the card of `trained`, which is a bundle's metadata."""
+    task = trained.task
+    metrics = figures.metrics
+    is_one_fold = metrics.variant.str.startswith(("fold", "repeat"))
+    left_out = splits.left_out[(splits.slide_id != "") & (splits.left_out != "")]
     card = render(
-        "model_card.md",
+        f"model_card/{task.judge.template}.md",
         trained=trained,
+        task=task,
+        promise=task.promise(trained.calibration) if trained.calibration else None,
         caution=caution,
-        on_tissue=settings.get("region") == TISSUE,
-        task=trained.task,
+        warnings=figures.warnings,
+        scores_all_tissue=settings.get("region") == TISSUE,
         settings={key: value for key, value in settings.items() if value is not None},
         splits=split_sizes(splits),
-        left_out=own.left_out[own.left_out != ""].value_counts().items(),
-        metrics=list(shown.rename(columns={"class": "name"}).itertuples()),
-        warnings=figures.warnings,
-        auc=describe_auc,
+        left_out=left_out.value_counts().items(),
+        metrics=table_rows(metrics[(metrics.site == "") & ~is_one_fold]),
+        figure=describe_figure,
         gaps=describe_gaps,
         share=lambda value: "" if pd.isna(value) else f"{value:.2f}",
     )
     write_text(path, card)
 
 
-def results_of(task: Task, figures: Evaluation) -> list[dict[str, Any]]:
-    level = "tile" if task.outlined else "patient"
-    return [
-        {
-            "split": row.split,
-            "level": level,
-            "patients": row.patients,
-            "auc": describe_auc(row),
-            "auc_low": None if pd.isna(row.auc_low) else round(row.auc_low, 3),
-            "gaps": describe_gaps(row),
-        }
-        for row in figures.headline[figures.headline.level == level].itertuples()
-    ]
+def headline_results(task: Task, figures: Evaluation) -> list[dict[str, Any]]:
+    """Return each split's headline figure in words, and the lower end of its interval as a number."""
+    judge = task.judge
+    results = []
+    for row in figures.headline[figures.headline.level == judge.headline_level].itertuples():
+        lower_end = getattr(row, f"{judge.headline}_low")
+        results.append(
+            {
+                "split": row.split,
+                "level": row.level,
+                "patients": row.patients,
+                judge.headline: describe_figure(row, judge.headline),
+                f"{judge.headline}_low": None if pd.isna(lower_end) else round(lower_end, 3),
+                "gaps": describe_gaps(row),
+                "has_gaps": bool(row.no_call or row.failed or row.missing),
+            }
+        )
+    return results
 
 
 def write_summary(
     path: Path, task: Task, settings: Mapping[str, Any], splits: pd.DataFrame, figures: Evaluation
 ) -> None:
-    results = results_of(task, figures)
-    cut_short = [f"training was cut short at {settings['max_steps']} steps"] if settings.get("max_steps") else []
-    summary = {"backbone": Path(settings["backbone"]).name, "splits": split_sizes(splits), "results": results}
-    inherited = {key: settings.get(key) for key in INHERITED}
-    write_text(path, json.dumps(summary | inherited | {"warnings": figures.warnings + cut_short}, indent=2) + "\n")
+    warnings = figures.warnings
+    if settings.get("max_steps"):
+        warnings.append(f"training was cut short at {settings['max_steps']} steps")
+    summary = {
+        "backbone": Path(settings["backbone"]).name,
+        "splits": split_sizes(splits),
+        "results": headline_results(task, figures),
+        **{key: settings.get(key) for key in INHERITED},
+        "warnings": warnings,
+    }
+    write_text(path, json.dumps(summary, indent=2) + "\n")

@@ -1,21 +1,22 @@
-"""The folder that `melapath tiles` writes: which tiles training would see, slide by slide."""
+"""`melapath tiles`: which tiles a training would see, slide by slide, as a table and as a picture."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 
-from monai_apps.base.errors import NoCall, SlideError, remarks
+from monai_apps.base.errors import NoCall, SlideError, Status, remarks
 from monai_apps.base.progress import say, track
-from monai_apps.cohort.manifest import SlideEntry, inputs_of
+from monai_apps.cohort.entry import SlideEntry, inputs_of
 from monai_apps.output.files import write_csv
 from monai_apps.output.ownership import claim, discard_matching, in_folders
 from monai_apps.reports.picture import SlidePicture, save_png
 from monai_apps.results.slide_table import SlideTable
-from monai_apps.tasks.task import TUMORNET_COVER
+from monai_apps.tasks.tumor_map import TUMORNET_COVER
 from monai_apps.tiling.grid import Grid, Tiling, boxes_of
 from monai_apps.tiling.quality import BLURRED
 from monai_apps.tiling.reader import TileReader, list_tiles
@@ -24,65 +25,93 @@ from monai_apps.tiling.survey import Survey
 TILE_COLUMNS = ["col", "row", "x", "y", "width", "height", "tumor_fraction", "blurred"]
 SLIDE_COLUMNS = ["slide_id", "status", "reason", "mpp", "tiles", "tumor_tiles", "reader", "file_mpp", "tile_um"]
 SLIDE_FILES = ("tiles.csv", "overview.png", "tiles/[0-9]*_[0-9]*.png")
-TILE_EDGE, TUMOR_FILL, OUTLINE = (0, 60, 130, 160), (255, 215, 0, 90), (0, 160, 110, 255)
+TILE_EDGE = (0, 60, 130, 160)
+TUMOR_FILL = (255, 215, 0, 90)
+OUTLINE_COLOUR = (0, 160, 110, 255)
 LEFT_OUT_EDGE = (230, 90, 0, 255)
+LEFT_OUT_FILL = (230, 90, 0, 50)
 
 
 def check_cohort(entries: Sequence[SlideEntry], tiling: Tiling, out: Path, save: bool) -> pd.DataFrame:
-    """Returns the rows of the slides that were read."""
-    slide_ids = [entry.slide_id for entry in entries]
-    with claim(out, ["slides.csv", *in_folders(slide_ids, SLIDE_FILES)], inputs_of(entries)):
-        listed = SlideTable(out / "slides.csv", SLIDE_COLUMNS)
-        entries = listed.without_archived(entries)
-        listed.withdraw(listed.rows.slide_id.isin([entry.slide_id for entry in entries]))
-        rows = [
-            check_slide(entry, tiling, out / entry.slide_id, save) for entry in track(entries, len(entries), "Tiling")
-        ]
+    """Check each slide, and return this run's rows of slides.csv. With `save`, write each tile as a PNG too."""
+    writes = ["slides.csv", *in_folders([entry.slide_id for entry in entries], SLIDE_FILES)]
+    with claim(out, writes, inputs_of(entries)):
+        slide_table = SlideTable(out / "slides.csv", SLIDE_COLUMNS)
+        present = slide_table.without_archived(entries)
+        slide_table.withdraw(slide_table.rows.slide_id.isin([entry.slide_id for entry in present]))
+        rows = []
+        for entry in track(present, len(present), "Tiling"):
+            check = SlideCheck(entry, out / entry.slide_id)
+            check.run(tiling, save)
+            rows.append(check.row)
         table = pd.DataFrame(rows, columns=SLIDE_COLUMNS).assign(tile_um=tiling.tile_um)
-        listed.write(table)
+        slide_table.write(table)
     return table
 
 
-def check_slide(entry: SlideEntry, tiling: Tiling, folder: Path, save: bool) -> dict[str, Any]:
-    row: dict[str, Any] = {"slide_id": entry.slide_id, "status": "ok", "tiles": 0}
-    tiles, survey, flawed = pd.DataFrame(columns=TILE_COLUMNS), None, np.empty((0, 4))
-    discard_matching(folder, SLIDE_FILES)  # Tiles of another size must not mix with these.
+@dataclass
+class SlideCheck:
+    """The check of one slide. If it fails midway, what was found by then is still shown."""
 
-    def save_tiles(cells: np.ndarray, pixels: np.ndarray) -> None:
-        for (col, line), tile in zip(cells, pixels, strict=True):
-            save_png(folder / "tiles" / f"{col}_{line}.png", Image.fromarray(tile))
+    entry: SlideEntry
+    folder: Path
+    row: dict[str, object] = field(default_factory=dict)
+    survey: Survey | None = None
+    tiles: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=TILE_COLUMNS))
+    flawed_boxes: np.ndarray = field(default_factory=lambda: np.empty((0, 4)))
+    """The tiles that are inked, blurred or unreadable."""
 
-    try:
-        opened = entry.survey()
-        row |= {"mpp": opened.slide.mpp, "file_mpp": opened.slide.file_mpp, "reader": opened.slide.decoder}
-        Grid.over(opened.slide, tiling)  # Refuses a scan that is too coarse.
-        reader = TileReader.of(survey := opened.with_overview(), tiling, keep_blurred=True)
-        tiles = list_tiles(survey, reader, save_tiles if save else None)
-        tiles["blurred"] = pd.MultiIndex.from_frame(tiles[["col", "row"]]).isin(reader.flawed[BLURRED])
-        flawed = reader.grid.boxes(np.reshape([cell for own in reader.flawed.values() for cell in own], (-1, 2)))
+    def run(self, tiling: Tiling, save: bool) -> None:
+        self.row = {"slide_id": self.entry.slide_id, "status": str(Status.OK), "tiles": 0}
+        discard_matching(self.folder, SLIDE_FILES)  # Tiles of another size must not mix with these.
+        try:
+            self.read_tiles(tiling, save)
+        except (SlideError, NoCall) as error:
+            self.row |= {"status": str(error.status), "reason": str(error)}
+            say(f"{self.entry.slide_id}: {error.status}: {error}")
+            discard_matching(self.folder, SLIDE_FILES)
+        if self.survey:
+            write_csv(self.folder / "tiles.csv", self.tiles)
+            self.write_overview(self.survey)
+
+    def read_tiles(self, tiling: Tiling, save: bool) -> None:
+        survey = self.entry.survey()
+        self.row |= {"mpp": survey.slide.mpp, "file_mpp": survey.slide.file_mpp, "reader": survey.slide.decoder}
+        Grid.over(survey.slide, tiling)  # This refuses a scan that is too coarse, before any pixel is read.
+        self.survey = survey.with_overview()
+
+        reader = TileReader.for_survey(survey, tiling, keep_blurred=True)
+        self.tiles = list_tiles(survey, reader, partial(save_tiles, self.folder / "tiles") if save else None)
+        self.tiles["blurred"] = pd.MultiIndex.from_frame(self.tiles[["col", "row"]]).isin(reader.flawed[BLURRED])
+        flawed_cells = [cell for cells in reader.flawed.values() for cell in cells]
+        self.flawed_boxes = reader.grid.boxes(np.reshape(flawed_cells, (-1, 2)))
+
         reason = remarks(reader.remark, survey.focus_problem(tiling), survey.remark)
-        tumor_tiles = int((tiles.tumor_fraction >= TUMORNET_COVER).sum()) if entry.annotation else None
-        row |= {"reason": reason, "tiles": len(tiles), "tumor_tiles": tumor_tiles}
-    except (SlideError, NoCall) as error:
-        row |= {"status": error.status, "reason": str(error)}
-        say(f"{entry.slide_id}: {error.status}: {error}")
-        discard_matching(folder, SLIDE_FILES)
-    if survey:
-        write_csv(folder / "tiles.csv", tiles)
-        write_overview(folder / "overview.png", survey, tiles, flawed, row)
-    return row
+        tumor_tiles = int(self.is_tumor.sum()) if self.entry.annotation else None
+        self.row |= {"reason": reason, "tiles": len(self.tiles), "tumor_tiles": tumor_tiles}
+
+    @property
+    def is_tumor(self) -> pd.Series:
+        return self.tiles.tumor_fraction >= TUMORNET_COVER
+
+    def write_overview(self, survey: Survey) -> None:
+        picture = SlidePicture(survey)
+        fills = [TUMOR_FILL if is_tumor else None for is_tumor in self.is_tumor]
+        picture.draw_boxes(boxes_of(self.tiles), fills, TILE_EDGE)
+
+        is_ok = self.row["status"] == Status.OK
+        outlined = survey.outlined_region if is_ok else None
+        summary = f"{len(self.tiles)} tissue tiles (blue)" if is_ok else f"{self.row['status']}: {self.row['reason']}"
+        if outlined:
+            picture.draw_outline(outlined.shape, OUTLINE_COLOUR)
+            summary += f", of which {self.row['tumor_tiles']} (yellow) are at least half inside the outline (green)"
+        if len(self.flawed_boxes):
+            picture.draw_boxes(self.flawed_boxes, [LEFT_OUT_FILL] * len(self.flawed_boxes), LEFT_OUT_EDGE)
+            summary += f". No model scores the {len(self.flawed_boxes)} inked, blurred or unreadable tiles (orange)"
+        passed_over = picture.draw_passed_over(outlined)
+        picture.save(self.folder / "overview.png", [self.entry.slide_id, summary, passed_over])
 
 
-def write_overview(path: Path, survey: Survey, tiles: pd.DataFrame, flawed: np.ndarray, row: dict[str, Any]) -> None:
-    picture = SlidePicture(survey)
-    fills = [TUMOR_FILL if fraction >= TUMORNET_COVER else None for fraction in tiles.tumor_fraction]
-    picture.boxes(boxes_of(tiles), fills, TILE_EDGE)
-    summary = f"{len(tiles)} tissue tiles (blue)" if row["status"] == "ok" else f"{row['status']}: {row['reason']}"
-    if row["status"] == "ok" and survey.tumor is not None:
-        picture.outline(survey.tumor, OUTLINE)
-        summary += f", of which {row['tumor_tiles']} (yellow) are at least half inside the outline (green)"
-    if len(flawed):
-        picture.boxes(flawed, [(*LEFT_OUT_EDGE[:3], 50)] * len(flawed), LEFT_OUT_EDGE)
-        summary += f". No model scores the {len(flawed)} inked, blurred or unreadable tiles (orange)"
-    passed_over = picture.passed_over(survey.outlined if row["status"] == "ok" else None)
-    picture.save(path, [row["slide_id"], summary, passed_over])
+def save_tiles(folder: Path, cells: np.ndarray, pixels: np.ndarray) -> None:
+    for (col, row), tile in zip(cells, pixels, strict=True):
+        save_png(folder / f"{col}_{row}.png", Image.fromarray(tile))

@@ -1,60 +1,87 @@
 """The page of a batch: `index.html`, and the same page in the viewer."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field, replace
 from urllib.parse import quote
 
-from monai_apps.reports.slide.cards import cause_and_step, headline_of, kind_of, percent
-from monai_apps.reports.slide.page import REPORT
+from monai_apps.base.errors import Status, remarks
+from monai_apps.output.files import write_text
+from monai_apps.output.ownership import discard
 from monai_apps.reports.templating import render
-from monai_apps.results.prediction import Row, shown_in
-from monai_apps.tasks.task import INDETERMINATE, task_of
+from monai_apps.results.folder import INDEX, ResultsFolder
+from monai_apps.results.record import REPORT
+from monai_apps.tasks.answer import Answer
+from monai_apps.tasks.wording import CardKind, ListCell
 
-# Shapes, so that colour is never the only difference.
-CLASS_MARKS = "○●◆▲■▼◇△□▽"
-MARKS = {INDETERMINATE: "≈", "no_call": "–", "failed": "✕", "area": ""}
-GROUPS = {"no_call": "no call", "area": "measured"}
+CELLS_WITHOUT_ANSWER = {
+    Status.NO_CALL: ListCell(kind=CardKind.NO_CALL, text="no call", group="no call", mark="–", order=-1),
+    Status.FAILED: ListCell(kind=CardKind.FAILED, text="failed", group="failed", mark="✕", order=-2),
+}
 
 
-def cell_of(row: Row) -> dict[str, Any]:
-    task, kind = task_of(row), kind_of(row)
-    cell = {"kind": kind, "group": GROUPS.get(kind, kind), "mark": MARKS.get(kind), "finding": False}
-    if row["status"] != "ok":
-        cause = cause_and_step(row["reason"])[0]
-        return cell | {"words": cell["group"], "more": cause, "order": -1 - (kind == "failed")}
-    if task.outlined:
-        return cell | {"words": headline_of(row), "more": row["reason"], "order": row["tumor_mm2"]}
-    if kind != INDETERMINATE:
-        place = task.classes.index(row["call"])
-        mark = CLASS_MARKS[(place + (not task.is_binary)) % len(CLASS_MARKS)]
-        cell |= {"group": row["call"], "mark": mark, "finding": task.is_binary and place == 1}
-    chance = f"{percent(row['probability'])} for {task.classes[shown_in(row)]}"
-    order = row["probability"] + (0 if task.is_binary else shown_in(row))
-    return cell | {"words": cell["group"], "more": "; ".join(filter(None, [chance, row["reason"]])), "order": order}
+@dataclass
+class SlideLine:
+    """One slide's line in the page's table."""
+
+    patient: str
+    link: str
+    cells: dict[str, ListCell] = field(default_factory=dict)
+    """By the models' names."""
+
+
+@dataclass
+class ModelColumn:
+    """One model's column, with the counts and the cautions that stand above the table."""
+
+    title: str
+    counts: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """By the mark and the name of each group."""
+    cautions: list[str] = field(default_factory=list)
+
+    def add(self, answer: Answer, cell: ListCell) -> None:
+        self.counts[cell.mark, cell.group] += 1
+        caution = answer.caution
+        if not caution and cell.kind == CardKind.UNPROVEN:
+            caution = "it is not known how often this model is wrong"
+        if caution and caution not in self.cautions:
+            self.cautions.append(caution)
+
+
+def cell_of(answer: Answer) -> ListCell:
+    if not answer.is_ok:
+        return replace(CELLS_WITHOUT_ANSWER[answer.status], detail=answer.cause)
+    cell = answer.task.list_cell(answer)
+    return replace(cell, detail=remarks(cell.detail, answer.reason))
 
 
 def index_page(
-    rows: Sequence[Row],
-    has_page: Callable[[str], bool],
+    answers: Sequence[Answer],
+    has_report: Callable[[str], bool],
     unscored: Mapping[str, str] | None = None,
     notes: Mapping[str, str] | None = None,
 ) -> str:
-    """The viewer gives `unscored`, the patient of each further slide, and `notes` on the drawn ones."""
-    patients = {row["slide_id"]: row["patient"] for row in rows}
-    patients |= {name: patient for name, patient in (unscored or {}).items() if name not in patients}
-    slides: dict[str, dict[str, Any]] = {
-        name: {"patient": patient, "link": f"{quote(name, safe='')}/{REPORT}" * has_page(name), "cells": {}}
-        for name, patient in patients.items()
-    }
-    counts: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
-    cautions: dict[str, dict[str, None]] = defaultdict(dict)
-    for row in rows:
-        cell = slides[row["slide_id"]]["cells"][row["model"]] = cell_of(row)
-        counts[row["model"]][cell["mark"], cell["group"]] += 1
-        if cell["kind"] == "unproven" or row["caution"]:
-            cautions[row["model"]][row["caution"] or "it is not known how often this model is wrong"] = None
-    titles = {row["model"]: task_of(row).title for row in rows}
-    return render(
-        "index.html", slides=slides, titles=titles, counts=counts, cautions=cautions, rows=rows, notes=notes or {}
-    )
+    """Return the page. The viewer adds the patient of each `unscored` slide, and `notes` on those with drawings."""
+    patients = {answer.slide_id: answer.patient for answer in answers}
+    for slide_id, patient in (unscored or {}).items():
+        patients.setdefault(slide_id, patient)
+    slides = {}
+    for slide_id, patient in patients.items():
+        link = f"{quote(slide_id, safe='')}/{REPORT}" if has_report(slide_id) else ""
+        slides[slide_id] = SlideLine(patient, link)
+
+    models: dict[str, ModelColumn] = {}
+    for answer in answers:
+        cell = cell_of(answer)
+        slides[answer.slide_id].cells[answer.model] = cell
+        models.setdefault(answer.model, ModelColumn(answer.task.title)).add(answer, cell)
+    return render("index.html", slides=slides, models=models, rows=answers, notes=notes or {})
+
+
+def write_index(folder: ResultsFolder, answers: Sequence[Answer]) -> None:
+    """Write a results folder's index.html or, if it lists no slide, remove it."""
+    path = folder.out / INDEX
+    if answers:
+        write_text(path, index_page(answers, has_report=lambda slide_id: folder.report(slide_id).is_file()))
+    else:
+        discard([path])

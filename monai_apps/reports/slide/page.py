@@ -1,126 +1,182 @@
 """A slide's page: `report.html`, which needs no other file and no network, and the same page in the viewer."""
 
-import math
-import re
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import quote
 
 import numpy as np
 import shapely
-from xstatic.pkg.leaflet import BASE_DIR as LEAFLET
+from xstatic.pkg.leaflet import BASE_DIR as LEAFLET_FOLDER
 
 from monai_apps.output.files import write_text
-from monai_apps.reports.picture import data_uri
-from monai_apps.reports.slide.cards import SPLITS, cards_of, why_areas_differ
+from monai_apps.output.pictures import data_uri
+from monai_apps.reports.slide.cards import cards_of, why_areas_differ
 from monai_apps.reports.slide.heatmap import colours
-from monai_apps.reports.slide.tile_map import TileMap, map_of, rings_of, telling_tiles, tumor_in
+from monai_apps.reports.slide.telling_tiles import TellingTile, telling_tiles
+from monai_apps.reports.slide.tile_map import (
+    ShownTumor,
+    TileMap,
+    biomarkers_first,
+    leaflet_rings,
+    model_data,
+    scored_tumor,
+)
 from monai_apps.reports.templating import render
-from monai_apps.results.prediction import Row, called_in, uses_tumor
+from monai_apps.results.conversion import OVERVIEW_IN_REPORT
+from monai_apps.results.earlier import ReplacedAnswer
+from monai_apps.results.folder import ResultsFolder
+from monai_apps.results.prediction import Prediction
+from monai_apps.results.record import Record
+from monai_apps.results.slide_files import SlideFiles
 from monai_apps.slides.slide import Slide
-from monai_apps.tasks.task import task_of
+from monai_apps.tasks.answer import Answer
 from monai_apps.tiling.survey import Survey
 
-REPORT = "report.html"
-SAME_TUMOR = 1e-3
-OVERVIEW = re.compile(r'id="slide"[^>]* src="(data:image/jpeg;base64,[\w+/=]+)"')
+SAME_TUMOR_TOLERANCE = 1e-3
+"""Two outlines are one tumour if they differ by less than this share of its area."""
+SPLIT_PHRASES = {
+    "train": "Learnt from",
+    "val": "Tuned on",
+    "calibration": "Calls set on",
+    "test": "Tested on",
+    "crossval": "Cross-validated on",
+}
 
 
-@cache
-def leaflet(kind: str) -> str:
-    text = (Path(LEAFLET) / f"leaflet.{kind}").read_text(encoding="utf-8")
-    return text.partition("//# sourceMappingURL")[0]
+@dataclass(frozen=True)
+class ModelSection:
+    """What the page shows of one model below the map."""
 
-
-def text_of(report: Path) -> str:
-    return report.read_text(encoding="utf-8", errors="replace") if report.is_file() else ""
-
-
-def overview_in(report: Path) -> str | None:
-    """A slide with no pyramid takes a minute to give it again."""
-    return found[1] if (found := OVERVIEW.search(text_of(report))) else None
-
-
-def shows_slide(report: Path, survey: Survey) -> bool:
-    """Whether a report was made from this scan, at this scale."""
-    text, slide = text_of(report), survey.slide
-    width = re.search(r'data-microns="([\d.]+)"', text)
-    same_scale = width is not None and math.isclose(float(width[1]), slide.width * slide.mpp, rel_tol=1e-6)
-    return same_scale and data_uri(survey.overview.pixels, "jpeg") in text
+    answer: Answer
+    facts: Mapping[str, Any]
+    telling: dict[str, list[TellingTile]]
 
 
 @dataclass(kw_only=True)
 class SlidePage:
-    """`facts` and `evidence` are by model. `before` are the rows that other outlines gave."""
+    """All that one slide's page shows. The dictionaries are by the models' names."""
 
     slide_id: str
     patient: str
-    rows: Sequence[Row]
-    facts: Mapping[str, Any]
-    evidence: dict[str, TileMap]
-    before: Sequence[Row]
     date: str
+    answers: Sequence[Answer]
+    model_facts: Mapping[str, Mapping[str, Any]]
+    maps: dict[str, TileMap]
+    replaced: Sequence[ReplacedAnswer]
     slide: Slide | None
+    """Without a slide, as for imported features, the page has no map."""
     overview: str | None = None
-    tumor: tuple[shapely.Geometry, str] | None = None
-    """With where it came from, if it is not the one that was scored."""
+    """The picture of the whole slide, as a `data:` address."""
+    tumor: ShownTumor | None = None
+    """The tumour to outline, if it is not the one that was scored."""
+
+    @classmethod
+    def read(
+        cls,
+        folder: ResultsFolder,
+        slide_id: str,
+        patient: str,
+        records: Mapping[str, Record],
+        slide: Slide | None,
+        new_predictions: Iterable[Prediction] = (),
+    ) -> Self:
+        """Return the page for a slide's records. A model that did not just run has its tiles read from disk."""
+        maps = {prediction.model: TileMap.of(prediction) for prediction in new_predictions}
+        qupath_origin = slide.bounds_origin if slide else (0, 0)
+        for model in records.keys() - maps.keys():
+            maps[model] = TileMap.read(SlideFiles(folder.out, slide_id, model), qupath_origin)
+        times = [record.source.time for record in records.values() if record.source]
+        return cls(
+            slide_id=slide_id,
+            patient=patient,
+            date=date.fromtimestamp(max(times, default=time.time())).isoformat(),
+            answers=biomarkers_first([record.answer for record in records.values()]),
+            model_facts={model: record.model_facts for model, record in records.items()},
+            maps=maps,
+            replaced=folder.earlier_answers(slide_id).read(),
+            slide=slide,
+        )
 
     @cached_property
-    def own_tumors(self) -> dict[str, shapely.Geometry]:
-        """Empty, unless the models were scored in different tumours."""
-        regions = {row["model"]: self.evidence[row["model"]].tumor for row in self.rows if uses_tumor(row)}
-        known = {model: shape for model, shape in regions.items() if shape is not None}
-        first = next(iter(known.values()), shapely.Polygon())
-        return known if any((shape ^ first).area > SAME_TUMOR * first.area for shape in known.values()) else {}
+    def differing_tumors(self) -> dict[str, shapely.Geometry]:
+        """The tumour of each biomarker, if they were not all scored in the same one. Otherwise it is empty."""
+        tumors = {}
+        for answer in self.answers:
+            tumor = self.maps[answer.model].tumor
+            if answer.depends_on_outline and tumor is not None:
+                tumors[answer.model] = tumor
+        first = next(iter(tumors.values()), shapely.Polygon())
+        differ = any((tumor ^ first).area > SAME_TUMOR_TOLERANCE * first.area for tumor in tumors.values())
+        return tumors if differ else {}
 
-    def model_data(self, row: Row) -> dict[str, Any]:
-        data = map_of(row, self.evidence[row["model"]]) | {
-            "name": row["model"],
-            "called": task_of(row).phrase(called_in(row)),
-        }
-        if row["model"] in self.own_tumors:
-            tumor, source = tumor_in([row], self.evidence)
-            data |= {"tumor": rings_of(tumor), "tumorFrom": f"{source}, for {data['title']}"}
-        return data
-
-    def map_data(self, slide: Slide, rows: list[Row]) -> dict[str, Any]:
-        tumor, source = self.tumor or tumor_in(rows, self.evidence)
+    def map_data(self, slide: Slide) -> dict[str, Any]:
+        """Return all that the page's script needs to draw the map."""
+        models = []
+        for answer in self.answers:
+            data = model_data(answer, self.maps[answer.model])
+            if answer.model in self.differing_tumors:
+                tumor = scored_tumor([answer], self.maps)
+                data["tumor"] = leaflet_rings(tumor.shape)
+                data["tumorFrom"] = f"{tumor.origin}, for {answer.task.title}"
+            models.append(data)
+        tumor = self.tumor or scored_tumor(self.answers, self.maps)
         return {
             "size": slide.size,
             "mpp": slide.mpp,
             "palette": [f"#{bytes(colour).hex()}" for colour in colours(np.linspace(0, 1, 101))],
-            "models": list(map(self.model_data, rows)),
-            "tumor": rings_of(tumor),
-            "tumorFrom": source,
+            "models": models,
+            "tumor": leaflet_rings(tumor.shape),
+            "tumorFrom": tumor.origin,
         }
 
+    def section(self, answer: Answer) -> ModelSection:
+        tiles = self.maps[answer.model].tiles
+        telling = {}
+        if self.slide and answer.is_ok and len(tiles):
+            telling = telling_tiles(answer, tiles, self.slide)
+        return ModelSection(answer, self.model_facts[answer.model], telling)
+
     def html(self, live: Mapping[str, Any] | None = None) -> str:
-        """`live` is what the viewer adds."""
-        rows, slide = sorted(self.rows, key=lambda row: task_of(row).outlined), self.slide
-        sections = []
-        for row in rows:
-            tiles = self.evidence[row["model"]].tiles
-            telling = telling_tiles(row, tiles, slide) if slide and len(tiles) and row["status"] == "ok" else []
-            sections.append(
-                {"row": row, "title": task_of(row).title, "facts": self.facts[row["model"]], "telling": telling}
-            )
+        """Return the page. `live` holds what the viewer adds to it."""
+        model_warnings = {model: facts.get("warnings", []) for model, facts in self.model_facts.items()}
         return render(
             "report.html",
             page=self,
-            rows=rows,
-            cards=cards_of(rows, self.facts, self.before),
-            areas=why_areas_differ(rows, bool(self.own_tumors)),
-            sections=sections,
-            splits=SPLITS,
-            data=slide and self.map_data(slide, rows),
-            quoted=quote(self.slide_id, safe=""),
-            leaflet=leaflet,
+            rows=self.answers,
+            cards=cards_of(self.answers, model_warnings, self.replaced),
+            areas=why_areas_differ(self.answers, in_different_tumors=bool(self.differing_tumors)),
+            sections=[self.section(answer) for answer in self.answers],
+            split_phrases=SPLIT_PHRASES,
+            data=self.map_data(self.slide) if self.slide else None,
+            quoted_id=quote(self.slide_id, safe=""),
+            leaflet=leaflet_source,
             live=live,
         )
 
 
+@cache
+def leaflet_source(suffix: str) -> str:
+    """Return Leaflet's script or style sheet, for the page to hold, without the link to its source map."""
+    text = (Path(LEAFLET_FOLDER) / f"leaflet.{suffix}").read_text(encoding="utf-8")
+    return text.partition("//# sourceMappingURL")[0]
+
+
 def write_report(path: Path, page: SlidePage, survey: Survey | None) -> None:
-    write_text(path, replace(page, overview=data_uri(survey.overview.pixels, "jpeg") if survey else None).html())
+    overview = data_uri(survey.overview.pixels, "jpeg") if survey else None
+    write_text(path, replace(page, overview=overview).html())
+
+
+def stored_report(path: Path) -> str:
+    """Return a report that was written earlier. It is empty if there is none."""
+    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+
+
+def stored_overview(path: Path) -> str | None:
+    """Return the picture of the slide that a report holds. A slide with no pyramid takes a minute to give it again."""
+    match = OVERVIEW_IN_REPORT.search(stored_report(path))
+    return match[1] if match else None

@@ -1,125 +1,122 @@
-"""What lies behind one model's answer on the slide, and how a page's map is given it."""
+"""The tiles behind one model's answer, and the form in which a page's map takes them."""
 
 import json
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import shapely
 
-from monai_apps.base.errors import SlideError
-from monai_apps.reports.picture import data_uri
-from monai_apps.reports.slide.heatmap import legend_of
-from monai_apps.results.prediction import Prediction, Row, shown_in
-from monai_apps.results.tables import SlideFolder
-from monai_apps.slides.slide import Slide
-from monai_apps.tasks.task import task_of
+from monai_apps.reports.slide.heatmap import attention_measure
+from monai_apps.results.prediction import Prediction
+from monai_apps.results.slide_files import SlideFiles
+from monai_apps.tasks.answer import Answer
+from monai_apps.tasks.wording import Measure
 from monai_apps.tiling.grid import boxes_of
 from monai_apps.tiling.quality import BLURRED, INK, UNREADABLE
-from monai_apps.tiling.selection import TISSUE
+from monai_apps.tiling.selection import TumorSource
 
-TELLING_TILES = 4
-# The scan's own pixels, for tiles of up to 256 µm from any scanner.
-MAX_TELLING_PX = 1280
 WHY_LEFT_OUT = {INK: "pen", BLURRED: "out of focus", UNREADABLE: "damaged in the file"}
 
 
 @dataclass(frozen=True)
 class TileMap:
+    """One model's tile table, the tiles that it left out, and the tumour that it was scored in."""
+
     tiles: pd.DataFrame
     left_out: pd.DataFrame | None = None
     tumor: shapely.Geometry | None = None
 
     @classmethod
-    def of(cls, prediction: Prediction) -> "TileMap":
+    def of(cls, prediction: Prediction) -> Self:
         return cls(prediction.tiles, prediction.left_out, prediction.region)
 
     @classmethod
-    def read(cls, files: SlideFolder, qupath_origin: tuple[int, int]) -> "TileMap":
-        tiles, left_out = (pd.read_csv(file) if file.is_file() else None for file in (files.tiles, files.left_out))
-        tumor = None
-        if files.tumor.is_file():
-            drawn = shapely.geometry.shape(json.loads(files.tumor.read_bytes())["features"][0]["geometry"])
-            tumor = shapely.transform(drawn, lambda points: points + qupath_origin)
-        return cls(pd.DataFrame() if tiles is None else tiles, left_out, tumor)
+    def read(cls, files: SlideFiles, qupath_origin: tuple[int, int]) -> Self:
+        """Return the map of an earlier run, from its files."""
+        tiles = pd.read_csv(files.tiles) if files.tiles.is_file() else pd.DataFrame()
+        left_out = pd.read_csv(files.left_out) if files.left_out.is_file() else None
+        if not files.tumor.is_file():
+            return cls(tiles, left_out)
+        geometry = json.loads(files.tumor.read_bytes())["features"][0]["geometry"]
+        tumor = shapely.transform(shapely.geometry.shape(geometry), lambda points: points + qupath_origin)
+        return cls(tiles, left_out, tumor)
 
 
-def tumor_in(rows: list[Row], evidence: dict[str, TileMap]) -> tuple[shapely.Geometry, str]:
-    """What the biomarkers were scored in, else what TumorNet found; and where it came from."""
-    for row in sorted(rows, key=lambda row: task_of(row).outlined):
-        own, finds = evidence[row["model"]], task_of(row).outlined
-        source = "outlined" if row["tumor_from"] == "outlines" else "found by TumorNet"
-        if own.tumor is not None:
-            return own.tumor, source
-        if len(own.tiles) and row["tumor_from"] != TISSUE:
-            tiles = own.tiles[own.tiles.probability >= row["threshold"]] if finds else own.tiles
-            return shapely.union_all(shapely.box(*boxes_of(tiles).T)), source
-    return shapely.Polygon(), ""
+@dataclass(frozen=True)
+class ShownTumor:
+    """The tumour that a map outlines."""
+
+    shape: shapely.Geometry
+    origin: str
+    """Where it came from, in words."""
 
 
-def rings_of(shape: shapely.Geometry) -> list[list[list[float]]]:
-    """As Leaflet takes them: y before x."""
+def scored_tumor(answers: Sequence[Answer], maps: Mapping[str, TileMap]) -> ShownTumor:
+    """Return the tumour that the biomarkers were scored in or, with no biomarker, the one that TumorNet found."""
+    for answer in biomarkers_first(answers):
+        tile_map = maps[answer.model]
+        origin = "outlined" if answer.tumor_from == TumorSource.OUTLINES else "found by TumorNet"
+        if tile_map.tumor is not None:
+            return ShownTumor(tile_map.tumor, origin)
+        if len(tile_map.tiles) and answer.tumor_from != TumorSource.TISSUE:
+            tumor_tiles = tile_map.tiles[answer.task.tiles_in_tumor(answer, tile_map.tiles)]
+            return ShownTumor(shapely.union_all(shapely.box(*boxes_of(tumor_tiles).T)), origin)
+    return ShownTumor(shapely.Polygon(), "")
+
+
+def biomarkers_first(answers: Sequence[Answer]) -> list[Answer]:
+    return sorted(answers, key=lambda answer: answer.task.finds_tumor)
+
+
+def leaflet_rings(shape: shapely.Geometry) -> list[list[list[float]]]:
+    """Return the rings of a shape as Leaflet takes them, with y before x."""
     rings = shapely.get_rings(shapely.get_parts(shape.simplify(0.5)))
     return [shapely.get_coordinates(ring)[:, ::-1].round(1).tolist() for ring in rings]
 
 
-def packed(tiles: pd.DataFrame) -> dict[str, Any]:
-    """Each distinct span once, and for each tile the numbers of its two."""
-    (xs, cols), (ys, rows) = (
-        np.unique(tiles[span].to_numpy(int), axis=0, return_inverse=True) for span in (["x", "width"], ["y", "height"])
-    )
-    return {"xs": xs.tolist(), "ys": ys.tolist(), "cols": cols.tolist(), "rows": rows.tolist()}
+def compact_places(tiles: pd.DataFrame) -> dict[str, Any]:
+    """Return the tiles' places in few bytes: each distinct span once, and for each tile the numbers of its two."""
+    x_spans, cols = np.unique(tiles[["x", "width"]].to_numpy(int), axis=0, return_inverse=True)
+    y_spans, rows = np.unique(tiles[["y", "height"]].to_numpy(int), axis=0, return_inverse=True)
+    return {"xs": x_spans.tolist(), "ys": y_spans.tolist(), "cols": cols.tolist(), "rows": rows.tolist()}
 
 
-def map_of(row: Row, evidence: TileMap) -> dict[str, Any]:
-    """One model's tiles and their layers, with the class that is shown first. Values are in hundredths."""
-    task, shown, tiles, left_out = task_of(row), shown_in(row), evidence.tiles, evidence.left_out
-    findings = dict(enumerate(task.columns(), task.is_binary))
-    columns = [(shown, findings.pop(shown)), *findings.items(), *[(shown, "attention")] * ("attention" in tiles)]
-    refused = row["status"] != "ok"
-    layers = [
-        {
-            "id": f"{row['model']}/{column}",
-            "name": f"{task.title}{' (no call)' * refused}: {legend_of(task.classes[number], column)}",
-            "values": (100 * tiles[column]).round().astype(int).tolist(),
-            "top": round(100 * tiles[column].quantile(0.99)) if column == "attention" else 100,
-            "attention": column == "attention",
-        }
-        for number, column in (columns if len(tiles) else [])
-    ]
-    about = {"title": task.title, "refused": refused, "layers": layers, "tiles": packed(tiles) if layers else None}
-    if left_out is None or left_out.empty:
-        return about | {"leftOut": None}
-    return about | {"leftOut": packed(left_out) | {"why": left_out.reason.map(WHY_LEFT_OUT).tolist()}}
+def layer_data(answer: Answer, tiles: pd.DataFrame, measure: Measure) -> dict[str, Any]:
+    """Return one heat map for the page's script. Its numbers are in hundredths."""
+    title = answer.task.title if answer.is_ok else f"{answer.task.title} (no call)"
+    return {
+        "id": f"{answer.model}/{measure.column}",
+        "name": f"{title}: {measure.legend}",
+        "values": (100 * tiles[measure.column]).round().astype(int).tolist(),
+        "bottom": round(100 * measure.low),
+        "top": round(100 * measure.high),
+        "attention": measure.column == "attention",
+    }
 
 
-def telling_groups(row: Row, tiles: pd.DataFrame) -> list[tuple[str, pd.Index]]:
-    """Headings, and the tiles under each. A tile stands only on the side that its score is on."""
-    task, shown = task_of(row), shown_in(row)
-    finding, other = task.phrase(shown), task.phrase(0) if task.is_binary else "another class"
-    side = tiles.probability - (row["threshold"] if task.outlined else 0.5)
-    lean, plain = ((side * weight).sort_values(kind="stable") for weight in (tiles.get("attention", 1), 1))
-    high, low = lean.index[lean >= 0][::-1], lean.index[lean < 0]
-    groups = [(f"Most like {finding}", high), (f"Most like {other}", low)]
-    if low.empty:
-        rest = plain.index.difference(high[:TELLING_TILES], sort=False)
-        groups[1] = (f"No tile leans to {other}. These score lowest", rest)
-    elif high.empty:
-        rest = plain.index[::-1].difference(low[:TELLING_TILES], sort=False)
-        groups[0] = (f"No tile leans to {finding}. These score highest", rest)
-    return [(name, own[:TELLING_TILES]) for name, own in groups]
-
-
-def telling_tiles(row: Row, tiles: pd.DataFrame, slide: Slide) -> list[dict[str, Any]]:
-    groups = []
-    for name, chosen in telling_groups(row, tiles):
-        shown = []
-        for box, score in zip(boxes_of(tiles.loc[chosen]), tiles.probability[chosen], strict=True):
-            size = np.minimum(box[2:] - box[:2], MAX_TELLING_PX).astype(int).tolist()
-            with suppress(SlideError):
-                image = data_uri(slide.read(box[None], tuple(size))[0], "jpeg")
-                shown.append({"image": image, "score": score, "box": " ".join(f"{edge:.0f}" for edge in box)})
-        groups += [{"name": name, "tiles": shown}] * bool(shown)
-    return groups
+def model_data(answer: Answer, tile_map: TileMap) -> dict[str, Any]:
+    """Return one model's tiles and heat maps for the page's script. The shown measure comes first."""
+    task = answer.task
+    tiles = tile_map.tiles
+    data: dict[str, Any] = {
+        "name": answer.model,
+        "title": task.title,
+        "called": task.phrase(task.explained_output(answer)),
+        "refused": not answer.is_ok,
+        "layers": [],
+        "tiles": None,
+        "leftOut": None,
+    }
+    if len(tiles):
+        measures = list(dict.fromkeys([task.shown_measure(answer), *task.measures(answer)]))
+        if "attention" in tiles:
+            measures.append(attention_measure(tiles))
+        data["layers"] = [layer_data(answer, tiles, measure) for measure in measures]
+        data["tiles"] = compact_places(tiles)
+    if tile_map.left_out is not None and len(tile_map.left_out):
+        reasons = tile_map.left_out.reason.map(WHY_LEFT_OUT).tolist()
+        data["leftOut"] = compact_places(tile_map.left_out) | {"why": reasons}
+    return data

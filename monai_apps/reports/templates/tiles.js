@@ -28,7 +28,7 @@ function eachInFrame(tiles, { canvas, x, y, scale }, paint) {
 function paintHeat(layer, frame) {
   const context = frame.canvas.getContext("2d");
   eachInFrame(layer.model.tiles, frame, (number, rectangle) => {
-    context.fillStyle = slide.palette[Math.min(100, Math.round((100 * layer.values[number]) / layer.top))];
+    context.fillStyle = slide.palette[shadeOf(layer, number)];
     context.fillRect(...rectangle);
   });
 }
@@ -42,11 +42,19 @@ function paintLeftOut(tiles, frame) {
   });
 }
 
+// The place of a tile's colour in the palette, from 0 to 100.
+function shadeOf(layer, number) {
+  const share = (layer.values[number] - layer.bottom) / (layer.top - layer.bottom);
+  return Math.max(0, Math.min(100, Math.round(100 * share)));
+}
+
 function legendOf(layer) {
   const legend = byId("legend").cloneNode(true);
   legend.hidden = !layer;
   legend.querySelector("b").textContent = layer?.name ?? "";
-  legend.querySelector(".high").textContent = layer?.attention ? `${(layer.top / 100).toFixed(1)} times the average.` : "1.";
+  const [low, high] = layer ? [layer.bottom / 100, layer.top / 100] : [0, 1];
+  legend.querySelector(".low").textContent = low;
+  legend.querySelector(".high").textContent = layer?.attention ? `${high.toFixed(1)} times the average.` : `${high}.`;
   legend.querySelector(".ramp").style.background = `linear-gradient(to right, ${slide.palette.join()})`;
   return legend;
 }

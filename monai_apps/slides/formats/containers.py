@@ -74,7 +74,7 @@ FORMATS = (
 
 EXPORT_FROM_VIEWER = "export it as SVS, DICOM or OME-TIFF from its maker's viewer"
 # The formats that are known by their suffix and refused, each with the way to convert it.
-UNREAD = {
+UNREAD_FORMATS = {
     ".vsi": Problem("Olympus VSI is not read", CONVERT_TO_OME),
     ".czi": Problem("this kind of Zeiss CZI is not read", CONVERT_TO_OME),
     ".lif": Problem("Leica LIF is not read", CONVERT_TO_OME),
@@ -89,15 +89,15 @@ UNREAD = {
 
 DECODERS = {name: decoder for slide_format in FORMATS for name, decoder in slide_format.decoders.items()}
 # The unread formats do not open, but a row that says so is better than a slide passed over in silence.
-SLIDE_SUFFIXES = {suffix for slide_format in FORMATS for suffix in slide_format.suffixes} | set(UNREAD)
+SLIDE_SUFFIXES = {suffix for slide_format in FORMATS for suffix in slide_format.suffixes} | set(UNREAD_FORMATS)
 
 
 def read_header(path: Path, scene: int | None) -> Header:
     """Return the header of a slide in any of the `FORMATS`. `scene` counts from 1."""
     require_recent_openslide()
     file = SlideFile(path=path, vendor=openslide.OpenSlide.detect_format(path), scene=scene)
-    if file.suffix in UNREAD and file.vendor != "zeiss":  # OpenSlide reads some kinds of CZI.
-        raise SlideError.of(UNREAD[file.suffix])
+    if file.suffix in UNREAD_FORMATS and file.vendor != "zeiss":  # OpenSlide reads some kinds of CZI.
+        raise SlideError.of(UNREAD_FORMATS[file.suffix])
     if file.vendor in (None, "generic-tiff", "aperio") and is_tiff(path) and not is_dicom(path):
         require_whole_file(path)
     slide_format = next(candidate for candidate in FORMATS if candidate.matches(file))

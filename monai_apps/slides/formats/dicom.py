@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from monai_apps.base.digests import stamp
+from monai_apps.base.digests import file_stamp
 
 # The manufacturer that our own DICOM results name.
 MANUFACTURER = "melapath"
@@ -50,7 +50,7 @@ def is_dicom_image(file: Path) -> bool:
 
 def read_tags(file: Path) -> Tags:
     """Return a file's tags. They are read again only if the file has changed."""
-    return cached_tags(file, file_version=stamp(file))
+    return cached_tags(file, file_version=file_stamp(file))
 
 
 @lru_cache(maxsize=100_000)

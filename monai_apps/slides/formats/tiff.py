@@ -38,7 +38,7 @@ def is_tiff(path: Path) -> bool:
         return file.read(4) in TIFF_STARTS
 
 
-class Samples:
+class PageReader:
     """Reads one page's values as they are stored, a segment (a tile or a strip) at a time. It keeps no file open."""
 
     def __init__(self, path: Path, page: Page) -> None:
@@ -48,24 +48,24 @@ class Samples:
         layout: Any = page.keyframe
         self.layout = layout
         self.decode = layout.decode
-        # A pixel's samples lie either in `separate` planes, or `together` in one.
-        self.separate, _, self.height, self.width, self.together = layout.shaped
-        self.is_raw = not layout.is_tiled and layout.is_final and len(page.dataoffsets) == self.separate
+        # A pixel's samples lie either in separate planes, or interleaved in one.
+        self.separate_samples, _, self.height, self.width, self.interleaved_samples = layout.shaped
+        self.is_raw = not layout.is_tiled and layout.is_final and len(page.dataoffsets) == self.separate_samples
         if layout.is_tiled:
-            self.segment = (layout.tilewidth, layout.tilelength)
+            self.segment_size = (layout.tilewidth, layout.tilelength)
         elif self.is_raw:  # One strip may be the whole slide, and its rows can be read alone.
-            self.segment = (self.width, RAW_STRIP_ROWS)
+            self.segment_size = (self.width, RAW_STRIP_ROWS)
         else:
-            self.segment = (self.width, layout.rowsperstrip)
-        self.cols = math.ceil(self.width / self.segment[0])
-        self.rows = math.ceil(self.height / self.segment[1])
+            self.segment_size = (self.width, layout.rowsperstrip)
+        self.cols = math.ceil(self.width / self.segment_size[0])
+        self.rows = math.ceil(self.height / self.segment_size[1])
 
     @property
     def size(self) -> Size:
         return self.width, self.height
 
     def require_readable(self) -> None:
-        if self.segment[0] * self.segment[1] > MAX_PLAIN_PIXELS:
+        if self.segment_size[0] * self.segment_size[1] > MAX_PLAIN_PIXELS:
             raise SlideError(f"it is compressed in one piece of over {MAX_PLAIN_PIXELS:,} pixels", SAVE_TILED)
         if self.layout.imagedepth > 1:
             raise SlideError("its focal planes are stored as one volume, which is not read", "export a single plane")
@@ -74,20 +74,20 @@ class Samples:
         except (ValueError, NotImplementedError) as error:
             raise SlideError(f"its pixels cannot be decoded ({error})", "export it with JPEG or LZW") from error
 
-    def at(self, col: int, row: int) -> np.ndarray | None:
+    def read_segment(self, col: int, row: int) -> np.ndarray | None:
         """Return a segment as (height, width, samples), or None where nothing was stored."""
         if self.is_raw:
-            return stack_channels([self.read_raw_strip(plane, row) for plane in range(self.separate)])
-        return stack_channels([self.decode_segment(plane, col, row) for plane in range(self.separate)])
+            return stack_channels([self.read_raw_strip(plane, row) for plane in range(self.separate_samples)])
+        return stack_channels([self.decode_segment(plane, col, row) for plane in range(self.separate_samples)])
 
     def read_raw_strip(self, plane: int, row: int) -> np.ndarray:
         dtype = self.layout.dtype
-        line_bytes = self.width * self.together * np.dtype(dtype).itemsize
+        line_bytes = self.width * self.interleaved_samples * np.dtype(dtype).itemsize
         first_line = row * RAW_STRIP_ROWS
         line_count = min(RAW_STRIP_ROWS, self.height - first_line)
         data = self.read_bytes(self.page.dataoffsets[plane] + first_line * line_bytes, line_count * line_bytes)
         values = np.frombuffer(data, dtype.newbyteorder(self.layout.parent.byteorder))
-        return values.astype(dtype, copy=False).reshape(line_count, self.width, self.together)
+        return values.astype(dtype, copy=False).reshape(line_count, self.width, self.interleaved_samples)
 
     def decode_segment(self, plane: int, col: int, row: int) -> np.ndarray | None:
         index = (plane * self.rows + row) * self.cols + col
@@ -114,7 +114,7 @@ class Raster:
     """One level of one focal plane: a page in colour, or a page for each of red, green and blue."""
 
     def __init__(self, path: Path, pages: Sequence[Page]) -> None:
-        self.pages = [Samples(path, page) for page in pages]
+        self.pages = [PageReader(path, page) for page in pages]
         self.first_page = self.pages[0]
         self.layout = self.first_page.layout
         # How many bits the samples use. For 16-bit samples, the decoder measures it before the first read.
@@ -132,7 +132,7 @@ class Raster:
     def read(self, x: int, y: int, width: int, height: int) -> np.ndarray:
         """Return a region as 8-bit RGB."""
         read_segment = self.read_rgb if self.layout.is_tiled else lambda col, row: cached_strip(self, row)
-        return assemble_region(read_segment, self.first_page.segment, x, y, width, height)
+        return assemble_region(read_segment, self.first_page.segment_size, x, y, width, height)
 
     def read_rgb(self, col: int, row: int) -> np.ndarray | None:
         """Return a segment as 8-bit RGB, or None where nothing was stored."""
@@ -159,7 +159,7 @@ class Raster:
 
     def read_samples(self, col: int, row: int) -> np.ndarray | None:
         """Return a segment's stored values, from all the pages."""
-        return stack_channels([page.at(col, row) for page in self.pages])
+        return stack_channels([page.read_segment(col, row) for page in self.pages])
 
     def sample_values(self) -> np.ndarray:
         """Return stored values from all over the picture, without any alpha, as one flat array."""

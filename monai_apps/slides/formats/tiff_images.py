@@ -12,7 +12,7 @@ from tifffile import TiffFile, TiffFileError, TiffPageSeries
 from monai_apps.base.errors import Problem, SlideError
 from monai_apps.slides.formats.decoders import Incomplete
 from monai_apps.slides.formats.header import Size
-from monai_apps.slides.formats.tiff import Raster, Samples
+from monai_apps.slides.formats.tiff import PageReader, Raster
 from monai_apps.slides.formats.tiff_metadata import ImageMetadata, series_with_metadata
 from monai_apps.slides.scale import is_plausible_mpp
 
@@ -30,7 +30,7 @@ class TiffImage:
     """How many pages each focal plane has in the file. No more than three are read."""
 
     @property
-    def first_page(self) -> Samples:
+    def first_page(self) -> PageReader:
         return self.planes[0].first_page
 
     @property
@@ -59,7 +59,7 @@ class TiffImage:
     @property
     def may_be_padded(self) -> np.ndarray:
         """For x and y, whether it ends exactly with a tile."""
-        return self.is_tiled & (np.remainder(self.size, self.first_page.segment) == 0)
+        return self.is_tiled & (np.remainder(self.size, self.first_page.segment_size) == 0)
 
     @property
     def mpp(self) -> float | None:

@@ -70,7 +70,7 @@ def spacing_ratio(image: TiffImage, full: TiffImage) -> float | None:
     if not mpp or not full_mpp:
         return None
     ratio = mpp / full_mpp
-    slack_px = np.where(image.may_be_padded, image.first_page.segment, 1.5)
+    slack_px = np.where(image.may_be_padded, image.first_page.segment_size, 1.5)
     fits = np.abs(np.divide(full.size, ratio) - image.size) < slack_px
     return ratio if ratio >= MIN_SHRINK and fits.all() else None
 

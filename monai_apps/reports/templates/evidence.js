@@ -1,10 +1,10 @@
 // Evidence for and against the call, over the marked tile. The server makes it when it is asked for.
-const leanings = new Map();
+const evidences = new Map();
 
 async function fetchLeaning(address) {
   const response = await fetch(address).catch(() => null);
   if (response?.ok) return { image: `data:image/png;base64,${btoa(Array.from(new Uint8Array(await response.arrayBuffer()), (byte) => String.fromCharCode(byte)).join(""))}` };
-  leanings.delete(address);
+  evidences.delete(address);
   return { error: (await response?.json().catch(() => null))?.error ?? "the viewer does not answer" };
 }
 
@@ -16,15 +16,15 @@ async function showLeaning() {
   if (!state.evidence || !markedBox()) return;
   const [[left, top, right, bottom], name] = [markedBox(), tellingTiles[asked].dataset.model];
   const address = `evidence/${encodeURIComponent(name)}/${(left + right) >> 1}/${(top + bottom) >> 1}`;
-  if (!leanings.has(address)) leanings.set(address, fetchLeaning(address));
-  const { image, error } = await leanings.get(address);
+  if (!evidences.has(address)) evidences.set(address, fetchLeaning(address));
+  const { image, error } = await evidences.get(address);
   if (!state.evidence || state.tile !== asked) return;
   if (error) return (words.textContent = `No evidence can be shown: ${error}.`);
   words.textContent = `Blue is against, and orange for, ${slide.models.find((model) => model.name === name).called}:`;
   scale.hidden = false;
-  scale.firstElementChild.style.background = `linear-gradient(to right, ${live.leaning.join(", white, ")})`;
-  marked.eachLayer((layer) => layer.options.className === "leaning" && marked.removeLayer(layer));
-  L.imageOverlay(image, boundsOf(markedBox()), { pane: "marks", className: "leaning" }).addTo(marked);
+  scale.firstElementChild.style.background = `linear-gradient(to right, ${live.evidence.join(", white, ")})`;
+  marked.eachLayer((layer) => layer.options.className === "evidence" && marked.removeLayer(layer));
+  L.imageOverlay(image, boundsOf(markedBox()), { pane: "marks", className: "evidence" }).addTo(marked);
 }
 
 if (byId("show-evidence")) {

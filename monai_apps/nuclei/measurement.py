@@ -13,20 +13,20 @@ import numpy as np
 import pandas as pd
 
 from monai_apps.base.parallel import map_ahead
+from monai_apps.nuclei.cellprofiler import MPP
 from monai_apps.nuclei.object_files import TilePlace, csv_rows, geojson_features, open_object_files
-from monai_apps.nuclei.objects import Finder, Objects, Segmenter, Window
-from monai_apps.nuclei.segment import MPP
+from monai_apps.nuclei.segmenter import Finder, Objects, Segmenter, Window
 from monai_apps.nuclei.shapes import FEATURES, Shapes
 from monai_apps.slides.formats.decoders import CorruptPixels
-from monai_apps.slides.isolation import isolated
+from monai_apps.slides.isolation import run_isolated
 from monai_apps.slides.slide import Slide
-from monai_apps.tiling.grid import Tiling, at, boxes_of
+from monai_apps.tiling.grid import Tiling, boxes_of, values_at
 from monai_apps.tiling.reader import TileReader
 
 TILING = Tiling(tile_um=299 * MPP, tile_px=299)
 SAMPLED_TILES = 48
 """How many tiles a fused model measures on each slide."""
-ALL_FEATURES = [*FEATURES, "objects_per_tile", "object_area_per_tile_um2"]
+PAPER_FEATURES = [*FEATURES, "objects_per_tile", "object_area_per_tile_um2"]
 """The paper's 18 features."""
 PIGMENT_PER_TILE = "pigment_per_tile_um2"
 LYMPHOCYTE_SHARE = "lymphocyte_like_share"
@@ -88,7 +88,7 @@ def measure_slide(
             level0_per_pixel=MPP / slide.mpp,
             qupath_origin=slide.bounds_origin,
         )
-        return isolated(measure_tile, place, segmenter.finder(window))
+        return run_isolated(measure_tile, place, segmenter.finder(window))
 
     totals: dict[str, dict[str, Counter[str]]] = {kind: defaultdict(Counter) for kind in segmenter.kinds}
     with segmenter.on_threads(), open_object_files(folder, segmenter) as files:
@@ -110,7 +110,7 @@ def tile_regions(cover: np.ndarray | None, cells: np.ndarray) -> list[str]:
     """
     if cover is None:
         return ["tissue"] * len(cells)
-    tumor_share = at(cover, cells)
+    tumor_share = values_at(cover, cells)
     return np.select([tumor_share > 0.5, tumor_share > 0], ["tumor", "border"], default="other").tolist()
 
 
@@ -118,8 +118,8 @@ def tile_window(slide: Slide, box: np.ndarray, pixels: np.ndarray, margin: int) 
     """Return the window round a tile. The tile's `pixels` serve if it needs no margin, or if that does not decode."""
     if margin:
         with suppress(CorruptPixels):
-            return Window.around(slide, box, margin)
-    return Window.of(pixels, corner=tuple(box[:2] * slide.mpp / MPP))
+            return Window.read(slide, box, margin)
+    return Window.from_pixels(pixels, corner=tuple(box[:2] * slide.mpp / MPP))
 
 
 def measure_tile(place: TilePlace, finder: Finder) -> list[TileMeasurement]:
@@ -189,8 +189,8 @@ def sampled_features(slide: Slide, tiles: pd.DataFrame, segmenter: Segmenter) ->
     corners = ((boxes[:, :2] + boxes[:, 2:] - side) / 2).clip(0, last_corner)
 
     def measure(corner: np.ndarray) -> Sums:
-        window = Window.around(slide, np.concatenate([corner, corner + side]), segmenter.margin)
-        return isolated(sum_nuclei, segmenter.finder(window), window.box)
+        window = Window.read(slide, np.concatenate([corner, corner + side]), segmenter.margin)
+        return run_isolated(sum_nuclei, segmenter.finder(window), window.box)
 
     with segmenter.on_threads():
         sums_by_tile = pd.DataFrame(map_ahead(measure, corners))

@@ -14,20 +14,20 @@ import pandas as pd
 
 from monai_apps.base.errors import Status, UserError, some
 from monai_apps.base.progress import say, track
-from monai_apps.cohort.manifest import SlideEntry, inputs_of
+from monai_apps.cohort.entry import SlideEntry, inputs_of
 from monai_apps.cohort.seen import refuse_copies, refuse_shared
+from monai_apps.nuclei.cellprofiler import KINDS
 from monai_apps.nuclei.cohort_analysis import ANALYSIS_FILES, analyse_cohort
 from monai_apps.nuclei.cohort_statistics import FEATURE_COLUMNS, patient_features
 from monai_apps.nuclei.model_evaluation import CohortSlide
-from monai_apps.nuclei.objects import PAPER, Segmenter
-from monai_apps.nuclei.segment import KINDS
+from monai_apps.nuclei.segmenter import PAPER, Segmenter
 from monai_apps.nuclei.slide_result import RECEIPT_FILE, SLIDE_FILES, SlideMeasurer, SlideResult, read_stored_result
 from monai_apps.output.ownership import claim, discard_matching, in_folders
 from monai_apps.results.slide_table import SlideTable
 from monai_apps.tracking.client import connect
 
 if TYPE_CHECKING:
-    from monai_apps.pipeline.model import TumorFinder
+    from monai_apps.pipeline.tumor_finder import TumorFinder
 
 SLIDES_FILE = "slides.csv"
 FEATURES_FILE = "features.csv"
@@ -54,7 +54,7 @@ class MeasuredSlide(NamedTuple):
 
 
 @dataclass
-class Pathomics:
+class NucleiCommand:
     """One run of the command."""
 
     out: Path
@@ -107,7 +107,7 @@ class Pathomics:
                     f"no nuclei file for {some(without_file)}, and two segmenters' nuclei cannot be compared",
                     "give every slide one, or choose a --segmenter for all",
                 )
-        if self.tumornet and not self.tumornet.task.outlined:
+        if self.tumornet and not self.tumornet.task.finds_tumor:
             raise UserError(f"a {self.tumornet.name} bundle", "give --model a trained TumorNet", self.tumornet.root)
         if external:
             refuse_shared(entries, external)

@@ -13,7 +13,9 @@ from monai_apps.base.digests import digest, file_digest
 from monai_apps.base.errors import NoCall, Problem, SlideError, UserError, listed
 from monai_apps.base.progress import say, track
 from monai_apps.bundle.trained import read_finished, segmenter_folder
-from monai_apps.cohort.manifest import SlideEntry, inputs_of, read_manifest, require_patients
+from monai_apps.cohort.entry import SlideEntry, inputs_of
+from monai_apps.cohort.identity import require_patients
+from monai_apps.cohort.manifest import read_manifest
 from monai_apps.cohort.seen import FITTED_SPLITS, Seen, refuse_copies
 from monai_apps.cohort.splits import with_splits
 from monai_apps.networks.pretrained import read_weights
@@ -32,7 +34,7 @@ class LabelledPictures:
     """True to start from the shipped segmenter's weights, or the name of another trained segmenter."""
 
     @cached_property
-    def donor(self) -> Path | None:
+    def pretrained_bundle(self) -> Path | None:
         """The folder of the trained segmenter that gives the starting weights, if there is one."""
         if not self.pretrained:
             return None
@@ -55,7 +57,7 @@ class LabelledPictures:
 
     def assign_splits(self, entries: list[SlideEntry], manifest: Path) -> list[SlideEntry]:
         """Split the patients. Those on whom the starting weights were fitted must be in `train`."""
-        seen = Seen.by([self.donor] if self.donor else [])
+        seen = Seen.read([self.pretrained_bundle] if self.pretrained_bundle else [])
         fixed_splits = {entry.patient: "train" for entry in entries if seen.split_of(entry)}
         entries = with_splits(entries, self.seed, fixed_splits)
         leaks = [
@@ -98,7 +100,7 @@ class LabelledPictures:
             (entry.patient, entry.split, entry.scan, entry.given_mpp, file_digest(Path(str(entry.nuclei))))
             for entry in self.entries
         ]
-        starting_weights = read_finished(self.donor).identity if self.donor else None
+        starting_weights = read_finished(self.pretrained_bundle).identity if self.pretrained_bundle else None
         return digest(sorted(map(str, rows)), starting_weights)
 
     @property
@@ -121,10 +123,10 @@ class LabelledPictures:
 
     def with_starting_weights(self, network: nn.Module) -> nn.Module:
         """Load the starting weights into the network, if there are any, and return it."""
-        if self.donor:
+        if self.pretrained_bundle:
             try:
-                network.load_state_dict(read_weights(self.donor / "models/model.pt"))
+                network.load_state_dict(read_weights(self.pretrained_bundle / "models/model.pt"))
             except RuntimeError as error:
                 cause = "its weights do not fit this network_def"
-                raise UserError(cause, "leave that as it was", self.donor) from error
+                raise UserError(cause, "leave that as it was", self.pretrained_bundle) from error
         return network

@@ -12,8 +12,8 @@ import numpy as np
 from scipy import ndimage
 from skimage.segmentation import watershed
 
+from monai_apps.nuclei.cellprofiler import KINDS, MPP, OTSU_FACTOR, Segmentation
 from monai_apps.nuclei.label_images import fill_objects, keep_objects
-from monai_apps.nuclei.segment import KINDS, MPP, OTSU_FACTOR, Segmentation
 from monai_apps.slides.slide import Slide
 
 PAPER = "paper"
@@ -42,19 +42,19 @@ class Window:
     """Whether to keep only nuclei that are whole, and have their centre in the box."""
 
     @classmethod
-    def of(cls, pixels: np.ndarray, corner: tuple[float, float] = (0, 0), whole_only: bool = True) -> "Window":
+    def from_pixels(cls, pixels: np.ndarray, corner: tuple[float, float] = (0, 0), whole_only: bool = True) -> "Window":
         """Return a window with no margin, whose box is all of `pixels`."""
         height, width = pixels.shape[:2]
         return cls(pixels, corner=np.array(corner), box=np.array([0, 0, width, height]), whole_only=whole_only)
 
     @classmethod
-    def around(cls, slide: Slide, box: np.ndarray, margin: int) -> "Window":
+    def read(cls, slide: Slide, box: np.ndarray, margin: int) -> "Window":
         """Read `box`, which is in level-0 pixels, with as much of the margin as lies on the slide."""
         scale = MPP / slide.mpp
         if not margin:
             size = ((box[2:] - box[:2]) / scale).round().astype(int)
             pixels = slide.read(box[None], tuple(size.tolist()))[0]
-            return cls.of(pixels, corner=tuple(box[:2] / scale))
+            return cls.from_pixels(pixels, corner=tuple(box[:2] / scale))
 
         box = (box / scale).round().astype(int)
         slide_size = np.divide(slide.size, scale) + 1e-6
@@ -121,7 +121,7 @@ class Segmenter:
         return nullcontext()
 
 
-class Paper(Segmenter):
+class PaperSegmenter(Segmenter):
     """The BRAF paper's CellProfiler pipeline, which sees each tile by itself."""
 
     name = PAPER

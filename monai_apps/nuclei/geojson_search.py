@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from monai_apps.base.digests import stamp
+from monai_apps.base.digests import file_stamp
 
 FIRST_POINT = re.compile(rb'"coordinates": \[\[\[([-\d.]+), ([-\d.]+)')
 LINES_PER_CHUNK = 200
@@ -40,7 +40,7 @@ def nuclei_in(path: Path, box: np.ndarray, qupath_origin: tuple[int, int], mpp: 
 
 def rings_starting_in(path: Path, box: np.ndarray) -> Iterator[np.ndarray]:
     """Yield the outlines whose first point lies in the box."""
-    index = index_chunks(path, stamp(path))
+    index = index_chunks(path, file_stamp(path))
     left, top, right, bottom = box
     overlaps = (index.boxes[:, :2] <= (right, bottom)).all(axis=1) & (index.boxes[:, 2:] >= (left, top)).all(axis=1)
     with path.open("rb") as file:
@@ -54,8 +54,8 @@ def rings_starting_in(path: Path, box: np.ndarray) -> Iterator[np.ndarray]:
 
 
 @lru_cache(maxsize=8)
-def index_chunks(path: Path, file_stamp: object) -> ChunkIndex:
-    """Read through the file, and return its index. `file_stamp` makes the cache miss once the file has changed."""
+def index_chunks(path: Path, version: object) -> ChunkIndex:
+    """Read through the file, and return its index. `version` makes the cache miss once the file has changed."""
     spans = []
     boxes = []
     start = 0

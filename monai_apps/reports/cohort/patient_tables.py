@@ -1,0 +1,114 @@
+"""The two tables of a study that describe its patients: how many were left out and why, and their characteristics."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import pandas as pd
+
+from monai_apps.base.errors import Status
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.outcomes import as_groups, as_measurements, columns_of, is_missing
+from monai_apps.evaluation.review import NOT_STATED
+from monai_apps.tasks.answer import Answer
+from monai_apps.tasks.catalog import name_for
+from monai_apps.tasks.task import Task
+
+MAX_CATEGORIES = 12
+MIN_PATIENTS_TO_NAME = 3
+"""A value that fewer patients share may identify one of them."""
+
+
+class FlowStep(NamedTuple):
+    name: str
+    patients: int
+    slides: int
+
+
+class Characteristics(NamedTuple):
+    """A table with a column for each group of the label. Each line is a name, and then a cell for each group."""
+
+    groups: list[str]
+    lines: list[list[str]]
+
+
+def patient_flow(everyone: Sequence[SlideEntry], answers: Mapping[str, Answer]) -> list[FlowStep]:
+    """Return the steps from the manifest to the results. A patient leaves only with the last of their slides."""
+
+    def step(name: str, entries: Sequence[SlideEntry], staying: Sequence[SlideEntry] = ()) -> FlowStep:
+        patients = {entry.patient_or_slide for entry in entries} - {entry.patient_or_slide for entry in staying}
+        return FlowStep(name, len(patients), len(entries))
+
+    def with_status(status: Status) -> list[SlideEntry]:
+        return [entry for entry in labelled if answers[entry.slide_id].status == status]
+
+    labelled = [entry for entry in everyone if entry.slide_id in answers]
+    unlabelled = [entry for entry in everyone if entry.slide_id not in answers]
+    answered = with_status(Status.OK)
+    not_called = with_status(Status.NO_CALL)
+    return [
+        step("In the manifest", everyone),
+        step("Left out: no label", unlabelled, staying=labelled),
+        step("Cross-validated", labelled),
+        step("Left out: could not be used", with_status(Status.FAILED), staying=answered + not_called),
+        step("Left out: no call", not_called, staying=answered),
+        step("In the results", answered),
+    ]
+
+
+def characteristics(task: Task, entries: Sequence[SlideEntry], time_column: str) -> Characteristics:
+    """Describe each clinical column in each group of the label, by each patient's first slide."""
+    first_slides = {entry.patient: entry for entry in reversed(entries)}
+    table = pd.DataFrame({patient: columns_of(entry) for patient, entry in first_slides.items()}).T.fillna("")
+    group_of = pd.Series(task.patient_strata(first_slides))
+    groups = list(task.required_strata or sorted(set(group_of)))
+    members = [group_of.index[group_of == group] for group in groups]
+
+    # Censored times have no plain median.
+    skipped = {name_for(column).casefold() for column in (*task.label_columns, time_column)}
+    lines = [["Patients", *(str(len(patients)) for patients in members)]]
+    for column in table:
+        if name_for(column) not in skipped:
+            lines += column_lines(str(column), table[column], members)
+    return Characteristics(groups, lines)
+
+
+def column_lines(column: str, cells: pd.Series, members: Sequence[pd.Index]) -> list[list[str]]:
+    """Return the lines for one column. One that might identify patients gets none."""
+    values = cells[~cells.map(is_missing)]
+    are_record_numbers = values.is_unique and values.str.fullmatch(r"\d{5,}").all()
+    if values.empty or are_record_numbers:
+        return []
+    numbers = as_measurements(values)
+    if numbers is None:
+        lines = category_lines(column, as_groups(values), members)
+    else:
+        lines = [[f"{column}: median (quartiles)", *(quartiles(numbers.reindex(patients)) for patients in members)]]
+    if lines and len(values) < len(cells):
+        unknown_counts = [str(len(patients.difference(values.index))) for patients in members]
+        lines.append([f"{column}: {NOT_STATED}", *unknown_counts])
+    return lines
+
+
+def quartiles(numbers: pd.Series) -> str:
+    if numbers.isna().all():
+        return ""
+    lower, median, upper = numbers.quantile([0.25, 0.5, 0.75])
+    return f"{median:g} ({lower:g} to {upper:g})"
+
+
+def category_lines(column: str, categories: pd.Series, members: Sequence[pd.Index]) -> list[list[str]]:
+    """Return a line for each common value, and one for all the rarer ones together."""
+    sizes = categories.value_counts()
+    shown = list(sizes.index[sizes >= MIN_PATIENTS_TO_NAME][:MAX_CATEGORIES])
+    if not shown:
+        return []
+    masks = {value: categories == value for value in shown} | {"any other": ~categories.isin(shown)}
+    lines = []
+    for value, has_value in masks.items():
+        if has_value.any():
+            line = [f"{column}: {value}"]
+            for patients in members:
+                count = has_value.reindex(patients, fill_value=False).sum()
+                line.append(f"{count} ({count / len(patients):.0%})")
+            lines.append(line)
+    return lines

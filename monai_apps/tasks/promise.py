@@ -1,0 +1,108 @@
+"""What a model promises about its wrong calls, and the words for that promise."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Self
+
+from monai_apps.stats.calibration import FittedOn, patients_needed
+
+TOO_FEW_PATIENTS = "too few patients were available to know how often this model is wrong"
+PATIENTS_LIKE = {
+    FittedOn.CALIBRATION: "the calibration split",
+    FittedOn.HELD_OUT: "its training, who were held out to fit the rule",
+    FittedOn.VALIDATION: "the validation split, which also chose the weights",
+}
+
+
+class PromiseKind(StrEnum):
+    """How far a stated error rate can be trusted."""
+
+    HOLDS = "holds"
+    """The rule was fitted on patients who served nothing else."""
+    APPROXIMATE = "approximate"
+    """The rule was fitted on patients who also served in training."""
+    SCREEN = "screen"
+    """The threshold aims at a sensitivity, and nothing is promised about the other class."""
+    NONE = "none"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Promise:
+    """How often a model's calls are wrong, and among whom."""
+
+    kind: PromiseKind
+    fitted_on: FittedOn
+    error_rate: float
+    threshold: float | None = None
+    """Where the calls divide, for a model of two classes that promises nothing."""
+    statement: str = ""
+    """The promise in words that were fixed when it was made, as a screen's are. It replaces the usual words."""
+
+    @classmethod
+    def of_conformal_rule(cls, fitted_on: FittedOn, error_rate: float) -> Self:
+        """Return the promise of a conformal rule that had enough patients."""
+        kind = PromiseKind.HOLDS if fitted_on == FittedOn.CALIBRATION else PromiseKind.APPROXIMATE
+        return cls(kind=kind, fitted_on=fitted_on, error_rate=error_rate)
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        return cls(
+            kind=PromiseKind(stored["kind"]),
+            fitted_on=FittedOn(stored["fitted_on"]),
+            error_rate=stored["error_rate"],
+            threshold=stored["threshold"],
+            statement=stored["statement"],
+        )
+
+    def to_stored(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "fitted_on": self.fitted_on,
+            "error_rate": self.error_rate,
+            "threshold": self.threshold,
+            "statement": self.statement,
+        }
+
+    @property
+    def bounds_wrong_calls(self) -> bool:
+        return self.kind in (PromiseKind.HOLDS, PromiseKind.APPROXIMATE)
+
+    def __str__(self) -> str:
+        """Return the words of the column `guarantee`."""
+        if self.statement:
+            return self.statement
+        if self.fitted_on == FittedOn.BY_HAND:
+            return "no guarantee: the threshold was set by hand"
+        if self.kind == PromiseKind.NONE:
+            return f"no guarantee: {self.why_none()}"
+        bound = f"at most {self.error_rate * 100:g}% of each class get the wrong call"
+        promise = f"{bound}, among patients like those of {PATIENTS_LIKE[self.fitted_on]}"
+        return promise if self.kind == PromiseKind.HOLDS else f"approximate: {promise}"
+
+    def why_none(self) -> str:
+        """Return why nothing is promised, and how the calls are made instead."""
+        parts = [f"{TOO_FEW_PATIENTS} (that takes {patients_needed(self.error_rate)} of each class)"]
+        if self.threshold is None:
+            parts.append("so no call is indeterminate")
+        else:
+            parts.append(f"so calls divide at {self.threshold:.3g}")
+        if self.fitted_on == FittedOn.NOBODY:
+            parts.append("and probabilities are not calibrated")
+        return ", ".join(parts)
+
+    def in_plain_words(self) -> str:
+        """Return the promise for a pathologist, who has not met the splits that the column's words name."""
+        if self.fitted_on == FittedOn.BY_HAND:
+            return "The dividing line was set by hand, so it is not known how often this model is wrong."
+        if self.kind == PromiseKind.SCREEN:
+            return f"As {self.statement}."
+        if self.kind == PromiseKind.NONE:
+            sentences = [f"{TOO_FEW_PATIENTS.capitalize()}."]
+            if self.fitted_on == FittedOn.NOBODY:
+                sentences.append("The percentage is only a rough guide.")
+            return " ".join(sentences)
+        bound = f"at most {self.error_rate * 100:g}% of each kind get the wrong call"
+        sentences = [f"Among patients like those that it was checked on, {bound}."]
+        if self.kind == PromiseKind.APPROXIMATE:
+            sentences.append("That is an estimate from the patients that it was developed on.")
+        return " ".join(sentences)
