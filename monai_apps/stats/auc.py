@@ -111,13 +111,11 @@ def influence(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
     return parts.mean(axis=1)
 
 
-def roc_curve(labels: np.ndarray, scores: np.ndarray, weights: np.ndarray | None = None) -> RocCurve:
+def roc_curve(labels: np.ndarray, scores: np.ndarray) -> RocCurve:
     """Return the ROC curve, with a point for every different score."""
     from sklearn import metrics  # Prediction goes without scikit-learn.
 
-    false_rate, true_rate, thresholds = metrics.roc_curve(
-        labels, scores, sample_weight=weights, drop_intermediate=False
-    )
+    false_rate, true_rate, thresholds = metrics.roc_curve(labels, scores, drop_intermediate=False)
     return RocCurve(false_rate, true_rate, thresholds[1:])
 
 

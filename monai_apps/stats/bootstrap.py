@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtr, stdtrit
 
-from monai_apps.stats.auc import count_wins, roc_curve
+from monai_apps.stats.auc import count_wins
 
 RESAMPLES = 2000
 # A band takes a whole ROC curve for each resample, and is only drawn, so it gets fewer resamples and rows.
@@ -46,14 +46,18 @@ def roc_band(labels: np.ndarray, scores: np.ndarray, patients: np.ndarray, at: n
     """Return the pointwise 95% band of the true positive rate at the false positive rates `at`, as (2, len(at))."""
     shuffled = np.random.default_rng(0).permutation(len(labels))
     rows = np.concatenate([shuffled[labels[shuffled] == label][:BAND_MAX_ROWS] for label in (0, 1)])
-    labels = labels[rows]
-    scores = scores[rows]
-    patient_of_row, sizes = class_sizes(labels, patients[rows])
+    patient_of_row, sizes = class_sizes(labels[rows], patients[rows])
 
+    # The rows are sorted once, from the highest score down. A resample only weights them anew.
+    order = np.argsort(-scores[rows])
+    is_positive = labels[rows][order] == 1
+    ends_a_tie = np.append(np.diff(scores[rows][order]) != 0, True)
     rates = []
     for draw in resampled_counts(sizes > 0, BAND_RESAMPLES):
-        curve = roc_curve(labels, scores, weights=draw[patient_of_row])
-        rates.append(np.interp(at, curve.false_positive_rate, curve.true_positive_rate))
+        weights = draw[patient_of_row[order]]
+        true_positives = np.append(0, np.cumsum(weights * is_positive)[ends_a_tie])
+        false_positives = np.append(0, np.cumsum(weights * ~is_positive)[ends_a_tie])
+        rates.append(np.interp(at, false_positives / false_positives[-1], true_positives / true_positives[-1]))
     return np.quantile(rates, [0.025, 0.975], axis=0)
 
 

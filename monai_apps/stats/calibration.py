@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 from scipy.optimize import brentq, minimize
-from scipy.special import expit, log_ndtr, logit, logsumexp
+from scipy.special import expit, log_ndtr, logit
 
 DECIMALS = 6
 """Scores are rounded to this many decimals before any comparison, so that the written numbers give the same calls."""
@@ -136,7 +136,7 @@ def equal_error_score(slides: pd.DataFrame) -> float:
 
     def log_share_missed(distances: np.ndarray, members: np.ndarray) -> float:
         shares = weights[members] / weights[members].sum()
-        return float(logsumexp(log_ndtr(distances[members] / width), b=shares))
+        return float(np.logaddexp.reduce(log_ndtr(distances[members] / width) + np.log(shares)))
 
     def imbalance(cut: float) -> float:
         return log_share_missed(cut - odds, is_positive) - log_share_missed(odds - cut, ~is_positive)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import shapely
+from scipy import sparse
 
 from monai_apps.base.errors import SlideError, UserError
 from monai_apps.slides.scale import GIVE_MPP_IN_MANIFEST
@@ -112,11 +113,10 @@ def cover_of_boxes(shape: shapely.Geometry, boxes: np.ndarray) -> np.ndarray:
 
 def mean_over_spans(values: np.ndarray, span: float, count: int) -> np.ndarray:
     """Return the means of `count` consecutive runs of `span` rows, a fractional number. Rows past the end are 0."""
-    edges = np.minimum(np.arange(count + 1) * span, len(values))
-    cut_rows = np.minimum(edges.astype(int), len(values) - 1)
-    share_past_edge = cut_rows + 1 - edges
-    sums_to_edge = np.cumsum(values, axis=0, dtype=float)[cut_rows] - values[cut_rows] * share_past_edge[:, None]
-    return np.diff(sums_to_edge, axis=0) / span
+    starts = np.arange(count)[:, None] * span
+    rows = np.arange(len(values))
+    overlaps = (np.minimum(starts + span, rows + 1) - np.maximum(starts, rows)).clip(min=0)
+    return sparse.csr_array(overlaps / span) @ values
 
 
 def table_of_boxes(boxes: np.ndarray, cells: np.ndarray | None = None) -> pd.DataFrame:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from monai_apps.base.progress import say
 from monai_apps.base.version import code_version
@@ -105,15 +105,17 @@ class Run:
         step: int = 0,
     ) -> None:
         """Record parameters, tags and metrics in one request. A metric that is NaN or infinite is left out."""
-        from mlflow.entities import Metric, Param, RunTag
+        from mlflow.entities import Param, RunTag
 
-        now_ms = int(time.time() * 1000)
-        new_metrics = [
-            Metric(key, float(value), now_ms, step) for key, value in metrics.items() if math.isfinite(value)
-        ]
+        new_metrics = metric_entities(metrics, step)
         new_params = [Param(key, str(value)) for key, value in params.items()]
         new_tags = [RunTag(key, str(value)) for key, value in tags.items()]
         self.send(lambda: self.client.log_batch(self.id, new_metrics, new_params, new_tags))
+
+    def log_steps(self, metrics_by_step: Mapping[int, Mapping[str, float]]) -> None:
+        """Record the metrics of several steps in one request."""
+        metrics = [metric for step, values in metrics_by_step.items() for metric in metric_entities(values, step)]
+        self.send(lambda: self.client.log_batch(self.id, metrics))
 
     def upload(self, path: Path, folder: str | None = None) -> None:
         """Add a file to the run's artifacts, in `folder` if one is given."""
@@ -156,3 +158,11 @@ class Run:
                 self.next_try = time.monotonic() + SECONDS_BETWEEN_TRIES
                 return
             self.unsent.pop(0)
+
+
+def metric_entities(metrics: Mapping[str, float], step: int) -> list[Any]:
+    """Return the finite metrics as MLflow takes them."""
+    from mlflow.entities import Metric
+
+    now_ms = int(time.time() * 1000)
+    return [Metric(key, float(value), now_ms, step) for key, value in metrics.items() if math.isfinite(value)]

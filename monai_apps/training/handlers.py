@@ -13,7 +13,7 @@ from monai_apps.runtime import ranks
 from monai_apps.tracking.runs import Run
 
 SECONDS_BETWEEN_EPOCHS = 5
-"""Epochs that follow one another more quickly are not all printed."""
+"""Epochs that follow one another more quickly are not all printed, and go to MLflow together."""
 
 
 class WeightAverage(ModelEmaV3):
@@ -58,6 +58,8 @@ class Curves:
         self.stage = stage
         self.fold = fold
         self.rows: list[dict[str, Any]] = []
+        self.unsent: dict[int, dict[str, float]] = {}
+        """The metrics that MLflow has yet to get, by epoch."""
         self.learning_rate = 0.0
         self.last_line = time.monotonic()
 
@@ -97,16 +99,19 @@ class Curves:
         }
         position = {"fold": self.fold, "stage": self.stage, "epoch": epoch, "step": engine.state.iteration}
         self.rows.append(position | values)
-        if self.run:
-            prefix = "" if self.stage == "tile" else f"{self.stage}_"
-            self.run.log(metrics={prefix + name: value for name, value in values.items()}, step=epoch)
+        prefix = "" if self.stage == "tile" else f"{self.stage}_"
+        self.unsent[epoch] = {prefix + name: value for name, value in values.items()}
         is_last = epoch == engine.state.max_epochs or engine.should_terminate
         if is_last or time.monotonic() - self.last_line > SECONDS_BETWEEN_EPOCHS:
+            if self.run:
+                self.run.log_steps(self.unsent)
+            self.unsent = {}
             metric_name = key_metric.removeprefix("val_").upper()
             self.show(engine, f"loss {train_loss:.3f}, validation {metric_name} {score:.3f}")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self.rows}
+        return {"rows": self.rows, "unsent": self.unsent}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rows = state["rows"]
+        self.unsent = state.get("unsent", {})  # A checkpoint of release 0.2.0 has none.

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 from scipy.special import ndtr
+from sklearn.metrics import roc_curve
 
 from monai_apps.stats import bootstrap
 from monai_apps.stats.auc import auc, delong_interval, nearest_corner_threshold, paired_delong
-from monai_apps.stats.bootstrap import cluster_interval
+from monai_apps.stats.bootstrap import BAND_RESAMPLES, class_sizes, cluster_interval, resampled_counts, roc_band
 
 
 def clustered_cohort(random, patients, shift, paired):
@@ -51,3 +52,14 @@ def test_a_paired_test_with_no_variance_gives_no_nan():
     labels = np.array([0, 0, 0, 1, 1, 1])
     assert paired_delong(labels, labels, labels).p == 1
     assert paired_delong(labels, labels, -labels).p is None
+
+
+def test_the_roc_band_is_that_of_scikit_learns_weighted_curves():
+    random, at = np.random.default_rng(0), np.linspace(0, 1, 51)
+    labels, patients = random.integers(2, size=200), random.integers(30, size=200)
+    scores = (random.random(200) + 0.3 * labels).round(1)  # With many ties.
+    patient_of_row, sizes = class_sizes(labels, patients)
+    draws = resampled_counts(sizes > 0, BAND_RESAMPLES)
+    curves = [roc_curve(labels, scores, sample_weight=draw[patient_of_row])[:2] for draw in draws]
+    expected = np.quantile([np.interp(at, *curve) for curve in curves], [0.025, 0.975], axis=0)
+    assert roc_band(labels, scores, patients, at) == pytest.approx(expected)
