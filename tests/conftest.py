@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sqlite3
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +14,8 @@ from hypothesis import settings
 from matplotlib.figure import Figure
 from matplotlib.ticker import AutoLocator, NullLocator
 from PIL import Image
+
+from remembering import surveyed_once
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -156,12 +159,44 @@ def full_pictures(small_pictures, monkeypatch):
     monkeypatch.setattr(Figure, "savefig", small_pictures.full_savefig)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def nothing_waits_for_the_disk():
+    """Spare the tests' MLflow databases their syncs, and their checkpoints a checksum that loading never reads."""
+    import torch
+    from sqlalchemy import Engine, event
+
+    @event.listens_for(Engine, "connect")
+    def without_syncs(connection, _):
+        if isinstance(connection, sqlite3.Connection):
+            connection.execute("PRAGMA synchronous = OFF")
+
+    torch.serialization.set_crc32_options(False)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Training collects garbage after each fold. It need not walk what earlier modules imported and kept."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def small_forest(monkeypatch):
+    """Ten trees, for a test of `melapath nuclei` that does not look at what the models learn."""
+    from monai_apps.nuclei.cohort_statistics import MODELS
+
+    forest = MODELS["random_forest"]
+    monkeypatch.setitem(MODELS, "random_forest", lambda: forest().set_params(randomforestclassifier__n_estimators=10))
+
+
 @pytest.fixture(scope="session")
 def cohort(once):
     from monai_apps.demo.cohort import generate_cohort
 
     patients = {"train": 12, "val": 4, "test": 8}
-    return once("cohort", lambda folder: generate_cohort(folder, patients, (640, 448))) / "cohort.csv"
+    folder = once("cohort", lambda folder: generate_cohort(folder, patients, (640, 448)))
+    with surveyed_once(folder):
+        yield folder / "cohort.csv"
 
 
 @pytest.fixture(scope="session")
