@@ -11,7 +11,7 @@ from monai_apps.tasks.catalog import BUILT_IN
 CAUTION = "this older model may favour whichever class was commoner in training; train it again, into a new folder"
 NOW_IN_THE_CONFIG = ("max_background", "min_focus", "stain_normalization", "tumor_cover")
 """The keys that have moved from the metadata to inference.yaml."""
-REPLACED = ("configs/", "models/fold")
+REWRITTEN_FILES = ("configs/", "models/fold")
 """How the names start of the files that an upgrade writes anew."""
 IDS_FROM_TODAY = ("tiling", "tile_steps", "tile_transform", "feature_kind")
 IDS_FROM_THE_OLD_CONFIG = ("network_def", "head_def", "preprocessing", "inferer")

@@ -2,6 +2,9 @@
 
 The config reaches the weights only through its id `bundle`. That is a `Bundle` for a folder on disk, and a
 `BundleInMemory` for a training that has written nothing yet, so the same steps build both.
+
+Start at `load_model`. It reads the config, `build` compares that with the one that training left, and `assemble`
+makes the components. The result is a `pipeline.model.SlideModel`, whose package lies above this one.
 """
 
 import importlib
@@ -24,7 +27,7 @@ from monai_apps.base.progress import doing
 from monai_apps.bundle import format1
 from monai_apps.bundle.config import Config, map_values, needed_by, texts_in
 from monai_apps.bundle.trained import (
-    AS_TRAINED,
+    AS_TRAINED_CONFIG,
     INFERENCE_CONFIG,
     TUMORNET_FOLDER,
     Trained,
@@ -63,7 +66,7 @@ class Bundle:
 
     root: Path
     trained: Trained
-    settings: str = field(default_factory=lambda: uuid.uuid4().hex)
+    settings_digest: str = field(default_factory=lambda: uuid.uuid4().hex)
     """The digest of the config that runs. Where that is not known, no result is ever reused."""
     changed: list[str] = field(default_factory=list)
     """The ids that shape an answer, and are not as they were in training."""
@@ -170,7 +173,7 @@ def open_bundle(root: str | Path | None) -> Bundle:
 def build(root: Path, trained: Trained, config: Config) -> Parts:
     """Return the components of `config` for the bundle in `root`, with `slide_model` already built."""
     config = expanded(config)
-    as_trained = expanded(read_config(root, trained, AS_TRAINED))
+    as_trained = expanded(read_config(root, trained, AS_TRAINED_CONFIG))
     bundle = Bundle(root, trained, changed=changed_ids(config, as_trained))
     return assemble(bundle, config, scripts_parent=root)
 
@@ -183,13 +186,13 @@ def assemble(bundle: Bundle, config: Config, scripts_parent: Path, ready: Config
     parts = Parts(config | (ready or {}) | {"bundle": bundle, "bundle_root": bundle.root})
     with with_scripts(scripts_parent):
         try:
-            parts["slide_model"]
+            _ = parts["slide_model"]  # It is built now, while the user's scripts can be imported.
         except (RuntimeError, ImportError, KeyError, ValueError) as error:
             first_cause = list(causes(error))[-1]
             cause = f"a step cannot be built ({one_line(first_cause, 300)})"
             raise UserError(cause, "correct it", bundle.config_name) from error
         settings = needed_by(config, ["slide_model"], GIVEN_IDS)
-        bundle.settings = digest(settings, user_code_digests(settings))
+        bundle.settings_digest = digest(settings, user_code_digests(settings))
     return parts
 
 

@@ -1,4 +1,8 @@
-"""Writes the files of a trained bundle, for a training, `fuse`, `calibrate` and `upgrade`."""
+"""Writes the files of a trained bundle. A training calls this, as do the commands `fuse`, `calibrate` and `upgrade`.
+
+A recipe is one of the untrained bundles that melapath ships, such as `braf`. A trained bundle's configs and metadata
+start as copies of its recipe's.
+"""
 
 import json
 from dataclasses import replace
@@ -17,7 +21,7 @@ from monai_apps.bundle.config import TRAINED_MARK, Config, as_yaml, needed_by, r
 from monai_apps.bundle.loading import load_model
 from monai_apps.bundle.sharing import copy_shareable
 from monai_apps.bundle.trained import (
-    AS_TRAINED,
+    AS_TRAINED_CONFIG,
     FORMAT_VERSION,
     INFERENCE_CONFIG,
     METADATA,
@@ -42,7 +46,7 @@ if TYPE_CHECKING:
     from monai_apps.pipeline.model import SlideModel
 
 CHECKSUMMED_FILES = (
-    AS_TRAINED,
+    AS_TRAINED_CONFIG,
     "models/[!.]*.pt",
     SCANS_FILE,
     f"{TUMORNET_FOLDER}/{METADATA}",
@@ -54,8 +58,8 @@ CHECKSUMMED_FILES = (
 def write_configs(root: Path, recipe: str, config: Config) -> None:
     """Write the files in configs/ that follow from `config`, which is the whole inference config."""
     write_text(root / INFERENCE_CONFIG, inference_yaml(recipe, config))
-    write_json(root / AS_TRAINED, config)
-    # This is where `monai.bundle.load` looks for the network by default.
+    write_json(root / AS_TRAINED_CONFIG, config)
+    # `monai.bundle.load` looks for the network in train.json. The training's own config is train.yaml, beside it.
     write_json(root / "configs/train.json", needed_by(config, ["network_def"]))
     for name in ("evaluate.yaml", "logging.conf"):
         file = recipe_file(recipe, name)
@@ -64,15 +68,19 @@ def write_configs(root: Path, recipe: str, config: Config) -> None:
 
 
 def inference_yaml(recipe: str, config: Config) -> str:
-    """Return `config` as YAML. If its workflow is the recipe's, the recipe's text is kept for its comments."""
-    recipe_text = read_config_text(recipe_file(recipe, "inference.yaml"))
+    """Return `config` as YAML, with the recipe's comments if possible.
+
+    A recipe's inference.yaml has the workflow first, then a comment that starts with `TRAINED_MARK`, and then the keys
+    that training fills in. If the workflow is unchanged, its text and that comment are kept.
+    """
+    recipe_text = recipe_file(recipe, "inference.yaml").read_text(encoding="utf-8")
     workflow_text, _, after_mark = recipe_text.partition(TRAINED_MARK)
     workflow = yaml.safe_load(workflow_text)
     if any(config.get(key) != value for key, value in workflow.items()):
         return as_yaml(config)
-    mark_line = TRAINED_MARK + after_mark.splitlines()[0]
-    as_trained = {key: value for key, value in config.items() if key not in workflow}
-    return f"{workflow_text}{mark_line}\n\n{as_yaml(as_trained)}"
+    comment = TRAINED_MARK + after_mark.splitlines()[0]
+    filled_in = {key: value for key, value in config.items() if key not in workflow}
+    return f"{workflow_text}{comment}\n\n{as_yaml(filled_in)}"
 
 
 def write_json(path: Path, content: object) -> None:
@@ -107,21 +115,21 @@ def write_metadata(root: Path, trained: Trained, model: "SlideModel", backbone: 
 
 
 def fill_data_format(data_format: dict[str, Any], trained: Trained, model: "SlideModel") -> None:
-    """Change the recipe's `network_data_format` into that of the network in models/model.pt."""
-    image = data_format["inputs"]["image"]
-    output = data_format["outputs"]["pred"]
+    """Change the recipe's `network_data_format`, in place, into that of the network in models/model.pt."""
+    network_input = data_format["inputs"]["image"]
+    network_output = data_format["outputs"]["pred"]
     names = trained.task.output_names
-    output |= {"num_channels": len(names), "channel_def": dict(enumerate(names))}
+    network_output.update(num_channels=len(names), channel_def=dict(enumerate(names)))
     if model.encoder:
-        image["spatial_shape"] = list(model.encoder.example.shape[2:])
+        network_input["spatial_shape"] = list(model.encoder.example.shape[2:])
 
-    embedding: dict[str, Any] = {"type": "feature", "format": "embedding", "channel_def": {}}
+    features: dict[str, Any] = {"type": "feature", "format": "embedding", "channel_def": {}}
     if frozen := frozen_network(model):
-        output |= embedding | {"num_channels": frozen.num_features}
-    elif model.imported:  # The network only passes the features on.
-        embedding |= {"num_channels": model.imported.width, "spatial_shape": [], "value_range": []}
-        image |= embedding
-        output |= embedding
+        network_output.update(features, num_channels=frozen.num_features)
+    elif model.imported:  # It was trained on another tool's features, which its network only passes on.
+        features.update(num_channels=model.imported.width, spatial_shape=[], value_range=[])
+        network_input.update(features)
+        network_output.update(features)
 
 
 def describe_stages(trained: Trained, model: "SlideModel", backbone: str) -> list[str]:
@@ -146,14 +154,15 @@ def frozen_network(model: "SlideModel") -> FrozenEncoder | None:
 
 
 def copy_parts(model: "SlideModel", to: Path) -> Trained:
-    """Copy all of a bundle but its metadata and summary, in today's format and naming nobody.
+    """Copy a bundle's configs, weights and docs, in today's format.
 
+    Its metadata and summary are left out, and so is `eval/`, which names patients.
     Return the metadata for the copy, which the caller completes and writes.
     """
     root = model.root
     trained = model.trained
-    replaced = format1.REPLACED if trained.format_version == 1 else ()
-    copy_shareable(root, to, leave_out=(METADATA, SUMMARY, TUMORNET_FOLDER, *replaced))
+    rewritten = format1.REWRITTEN_FILES if trained.format_version == 1 else ()
+    copy_shareable(root, to, leave_out=(METADATA, SUMMARY, TUMORNET_FOLDER, *rewritten))
     for name in ("model", "head"):
         if format1.fold_files(root, name, trained.folds):  # Format 1 has a file for each fold.
             save_tensors(model.bundle.weights(name), to / f"models/{name}.pt")
@@ -165,13 +174,13 @@ def copy_parts(model: "SlideModel", to: Path) -> Trained:
 
 
 def copy_bundle(root: Path, to: Path) -> None:
-    """Copy a bundle without its `eval/`, in today's format. It keeps its identity."""
+    """Copy a bundle without its `eval/`, in today's format. The copy has the same `model_version`."""
     if read_trained(root).format_version == FORMAT_VERSION:
         copy_shareable(root, to)
         return
-    model = load_model(root, "cpu", plain=True)
+    model = load_model(root, "cpu", plain=True)  # `plain` spares it the choice of a fast engine.
     trained = copy_parts(model, to)
-    trained = with_checksums(to, trained).known_as(model.trained.identity)
+    trained = with_checksums(to, trained).keeping_identity(model.trained.identity)
     write_json(to / SUMMARY, model.bundle.summary)
     write_metadata(to, trained, model, model.bundle.summary.get("backbone", "a network"))
 
@@ -183,8 +192,8 @@ def upgrade(root: Path, out: Path) -> str:
         return f"{root} has format {FORMAT_VERSION} already, so nothing was written"
     if (out / METADATA).is_file() and read_trained(out).identity != trained.identity:
         raise UserError("the bundle there would be overwritten", "choose another --out", out)
-    written = [f"{folder}/**" for folder in (*SHAREABLE_FOLDERS, "eval")]
-    with claim(out, written, inputs=bundle_parts([root])):
+    may_write = [f"{folder}/**" for folder in (*SHAREABLE_FOLDERS, "eval")]
+    with claim(out, may_write, inputs=bundle_parts([root])):  # This refuses to replace any file of the user's.
         for file in (root / "eval").rglob("[!.]*"):
             if file.is_file():
                 copy_file(file, out / file.relative_to(root))

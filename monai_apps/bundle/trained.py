@@ -24,7 +24,7 @@ from monai_apps.tracking.registry import model_folder
 FORMAT_VERSION = 2
 METADATA = "configs/metadata.json"
 INFERENCE_CONFIG = "configs/inference.yaml"
-AS_TRAINED = "configs/inference.json"
+AS_TRAINED_CONFIG = "configs/inference.json"
 """The inference config as training left it, whatever is done to the YAML. `monai.bundle.load` reads only JSON."""
 TRAINING_CONFIG = "configs/train.yaml"
 SUMMARY = "docs/summary.json"
@@ -164,7 +164,7 @@ class Trained:
         """The short form of `identity`, which tables show as `model_version`."""
         return self.identity[:8]
 
-    def known_as(self, identity: str) -> Self:
+    def keeping_identity(self, identity: str) -> Self:
         """Return a copy that keeps an earlier format's identity, for as long as nothing else in it changes."""
         stored_digest = replace(self, formerly={}).identity
         return replace(self, formerly={stored_digest: identity})
@@ -192,7 +192,7 @@ def read_trained(root: Path) -> Trained:
             cause = f"of format {version}, and this melapath reads up to {FORMAT_VERSION}"
             raise UserError(cause, "upgrade melapath", root)
         if version == 1:
-            return Trained.from_stored(format1.convert_section(section)).known_as(digest(section))
+            return Trained.from_stored(format1.convert_section(section)).keeping_identity(digest(section))
         return Trained.from_stored(section)
     except (FileNotFoundError, NotADirectoryError) as error:
         raise UserError(f"not a trained bundle (no {METADATA})", GIVE_OUTPUT_DIR, root) from error

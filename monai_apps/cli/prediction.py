@@ -28,6 +28,7 @@ def predict(
     if settle is not None and not watch:
         raise UserError("--settle is for --watch", "add that, or leave it out")
     folders = trained_folders(model)
+    entries = []
     try:
         entries = gather_entries(inputs, mpp=mpp, tumor_label=tumor_label, skip=out, watched=watch)
     except NoSlides:

@@ -83,7 +83,7 @@ def crossval(
     plan = Plan(
         manifest=manifest,
         recipe=recipe_for(target, classes, bundle, overlay or [], keys),
-        tumornet=Recipe("tumornet", tumornet_overlay or [], tumornet_keys),
+        tumornet_recipe=Recipe("tumornet", tumornet_overlay or [], tumornet_keys),
         folds=folds,
         repeats=repeats,
         seed=seed,

@@ -31,6 +31,7 @@ def gather_entries(
 ) -> list[SlideEntry]:
     """Return an entry for every slide that the inputs name or hold.
 
+    `mpp` is the scale of the slides that have no usable one, either in their file or in their row.
     `skip` is the output folder, whose pictures are not slides even if it lies in an input folder. A `watched` folder
     is read again and again, so nothing is said of it, and its ids may clash.
     """
@@ -64,8 +65,8 @@ def complete_from_name(entry: SlideEntry, fallback_mpp: float | None) -> SlideEn
 def entries_in_folder(folder: Path, skip: Path | None, watched: bool) -> list[SlideEntry]:
     """Return the entries of a folder's slides.
 
-    A file that is named as a mask or a thumbnail is passed over, with a message. One that only may be no H&E slide
-    is set aside, so that it gets a row which says why.
+    A file that is named as a mask or a thumbnail is passed over, with a message. If it is only likely that a
+    file is no H&E slide, it is set aside, and so gets a row that says why.
     """
     root = folder.resolve()
     slide_ids = dict(slides_in(folder, skip))

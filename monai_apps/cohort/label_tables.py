@@ -10,14 +10,14 @@ from monai_apps.base.cells import MISSING, column_name
 from monai_apps.base.errors import UserError, some
 from monai_apps.cohort.columns import meant_by
 from monai_apps.cohort.identity import TCGA_PATIENT
-from monai_apps.cohort.manifest import FURTHER_FILES, KNOWN_COLUMNS, locate
+from monai_apps.cohort.manifest import KNOWN_COLUMNS, OTHER_FILE_COLUMNS, locate
 from monai_apps.cohort.tables import NoHeader, read_table
 from monai_apps.tasks.catalog import BIOMARKERS, RESERVED_NAMES, name_for
 
 ANY_OTHER = "*"
 """In a rule of --map, it stands for every text that nothing else explains."""
 SLIDE_KEYS = ("slide", "slide_id", "filename", "file_name", "file")
-FILE_COLUMNS = ("annotation", "features", *FURTHER_FILES)
+FILE_COLUMNS = ("annotation", "features", *OTHER_FILE_COLUMNS)
 # Working columns of a join. No column of the user's starts with a space.
 PLACE = " place"
 NEW_PLACE = " new place"

@@ -15,14 +15,14 @@ from monai_apps.tasks.catalog import BIOMARKERS, column_of
 from monai_apps.tasks.classes.spelling import read_class
 from monai_apps.tasks.task import Label, Task
 
-SOURCES = ("slide", "features")
+SLIDE_FILE_COLUMNS = ("slide", "features")
 """A row needs one of these."""
-FURTHER_FILES = ("ihc_slide", "ihc_annotation", "nuclei")
+OTHER_FILE_COLUMNS = ("ihc_slide", "ihc_annotation", "nuclei")
 KNOWN_COLUMNS = (
-    *SOURCES,
+    *SLIDE_FILE_COLUMNS,
     *("slide_id", "patient", "annotation", "mpp", "scene", "split", "site"),
     *BIOMARKERS,
-    *FURTHER_FILES,
+    *OTHER_FILE_COLUMNS,
 )
 SPLITS = ("train", "val", "calibration", "test")
 SPLIT_SPELLINGS = ("train(ing)?", "val(id(ation)?)?", "calibration", "test(ing)?")
@@ -44,7 +44,7 @@ def read_manifest(
     is read, so that none can stand in the way of a prediction. `mpp` serves the slides that have no usable scale.
     """
     unread = () if labelled else (*BIOMARKERS, "split")
-    table = read_table(path, [], SOURCES, [column for column in KNOWN_COLUMNS if column not in unread])
+    table = read_table(path, [], SLIDE_FILE_COLUMNS, [column for column in KNOWN_COLUMNS if column not in unread])
     if "site" in table:  # With two spellings, one hospital could be on both sides of a split by site.
         table["site"] = table.site.groupby(table.site.map(name_key)).transform("first")
     label_columns = find_label_columns(tasks, list(table)) if labelled else {}
@@ -84,7 +84,7 @@ def find_label_columns(tasks: Iterable[Task], columns: Sequence[str]) -> dict[Ta
 
 def describe_column(path: Path, name: str) -> str:
     """Return the values that a column holds, with their counts, for a message."""
-    table = read_table(path, [], SOURCES)
+    table = read_table(path, [], SLIDE_FILE_COLUMNS)
     column = column_of(name, list(table))
     if column is None:
         raise UserError(f"no column '{name}'", f"choose the target from {some(list(table), 20)}", path)

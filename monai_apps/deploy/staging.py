@@ -33,7 +33,7 @@ from monai_apps.bundle.trained import (
 from monai_apps.deploy.requirements import pinned_requirements
 from monai_apps.output.files import copy_file, write_text
 from monai_apps.output.ownership import claim, discard_matching
-from monai_apps.tiling.selection import TISSUE
+from monai_apps.tiling.selection import TISSUE_REGION
 
 SOURCE_FOLDER = Path(__file__).parents[1]
 STAGED_FOLDER = SOURCE_FOLDER / "deploy/staged"
@@ -91,7 +91,7 @@ def require_usable_on_bare_slides(models: Mapping[Path, Trained], configs: Mappi
                 f"{root} takes features, and a hospital has slides",
                 "train it again with --set backbone=NAME, the encoder that made them",
             )
-        needs_tumor = configs[root].get("region") != TISSUE
+        needs_tumor = configs[root].get("region") != TISSUE_REGION
         if needs_tumor and not trained.has_tumornet and not packages_tumornet:
             cause = f"{root} holds no TumorNet, and a hospital's slides have no outlines"
             raise UserError(cause, "add one with --model")

@@ -13,7 +13,7 @@ from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.outcomes import read_groups, read_outcomes
 from monai_apps.evaluation.metrics import measure, measured_columns
 from monai_apps.stats import survival
-from monai_apps.stats.call_figures import decision_curve, threshold_table
+from monai_apps.stats.call_metrics import decision_curve, threshold_table
 from monai_apps.tasks.classes.judge import ClassJudge
 from monai_apps.tasks.scores import Level, Scores
 from monai_apps.tasks.task import Task

@@ -63,7 +63,7 @@ class Extractor:
         if earlier := self.folder.read_extraction(entry, inputs):
             return earlier
         slide_is_gone = not os.path.exists(entry.slide)  # noqa: PTH110 (never raises)
-        if slide_is_gone and (earlier := self.folder.read_extraction(entry, inputs=None)):
+        if slide_is_gone and (earlier := self.folder.read_extraction(entry, inputs_digest=None)):
             say(f"{entry.slide_id}: {entry.slide} is no longer there; its features stay")
             return earlier
 

@@ -1,9 +1,12 @@
-"""The folder that `melapath features` fills: an `.h5` file and a receipt for each slide, and three tables."""
+"""The folder that `melapath features` fills: an `.h5` file and a receipt for each slide, and three tables.
+
+A receipt is a hidden file that says what a slide's features were made from, so that a later run can keep them.
+"""
 
 import glob
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +16,12 @@ from monai_apps.base.errors import Status, UserError
 from monai_apps.cohort.assemble import relative_path
 from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.identity import name_key
-from monai_apps.cohort.manifest import FURTHER_FILES, SOURCES
+from monai_apps.cohort.manifest import OTHER_FILE_COLUMNS, SLIDE_FILE_COLUMNS
 from monai_apps.cohort.tables import read_table
 from monai_apps.output.files import unescape, write_csv, write_text
 from monai_apps.output.receipt import Receipt
 
-SETTINGS_FILE = ".features.json"
+SETTINGS_DIGEST_FILE = ".features.json"
 COHORT_TABLE = "cohort.csv"
 EMBEDDINGS_TABLE = "embeddings.csv"
 SLIDES_TABLE = "slides.csv"
@@ -46,9 +49,9 @@ class FeatureFolder:
     root: Path
 
     def patterns_written(self, entries: Sequence[SlideEntry]) -> list[str]:
-        """Return glob patterns for the files that a run on these slides writes."""
+        """Return glob patterns for the files that a run on these slides writes. No user's file has a receipt's name."""
         feature_files = [glob.escape(feature_file_name(entry)) for entry in entries]
-        return [COHORT_TABLE, EMBEDDINGS_TABLE, SLIDES_TABLE, SETTINGS_FILE, *feature_files]
+        return [COHORT_TABLE, EMBEDDINGS_TABLE, SLIDES_TABLE, SETTINGS_DIGEST_FILE, *feature_files]
 
     def feature_file(self, entry: SlideEntry) -> Path:
         return self.root / feature_file_name(entry)
@@ -56,29 +59,30 @@ class FeatureFolder:
     def receipt(self, entry: SlideEntry) -> Receipt:
         return Receipt(self.root / f".{entry.slide_id}.json")
 
-    def read_extraction(self, entry: SlideEntry, inputs: str | None) -> Extraction | None:
-        """Return a slide's earlier result, if its file is whole and was made from `inputs`. None takes any inputs."""
-        stored = self.receipt(entry).read(inputs)
+    def read_extraction(self, entry: SlideEntry, inputs_digest: str | None) -> Extraction | None:
+        """Return a slide's earlier result if its file is whole and, where a digest is given, has the same inputs."""
+        stored = self.receipt(entry).read(inputs_digest)
         if not stored:
             return None
-        return Extraction(**stored | {"status": Status(stored["status"])})
+        extraction = Extraction(**stored)
+        return replace(extraction, status=Status(extraction.status))
 
-    def write_extraction(self, entry: SlideEntry, inputs: str, extraction: Extraction) -> None:
-        self.receipt(entry).write(inputs, asdict(extraction), [self.feature_file(entry)])
+    def write_extraction(self, entry: SlideEntry, inputs_digest: str, extraction: Extraction) -> None:
+        self.receipt(entry).write(inputs_digest, asdict(extraction), [self.feature_file(entry)])
 
     def refuse_other_settings(self, settings_digest: str) -> None:
         """Refuse to mix features that were made in different ways."""
-        path = self.root / SETTINGS_FILE
+        path = self.root / SETTINGS_DIGEST_FILE
         settings_differ = path.is_file() and json.loads(path.read_bytes()) != settings_digest
         if settings_differ and any(self.root.glob("[!.]*.h5")):
             raise UserError("holds features made with other settings", "choose another --out", self.root)
 
     def write_settings(self, settings_digest: str) -> None:
-        write_text(self.root / SETTINGS_FILE, json.dumps(settings_digest))
+        write_text(self.root / SETTINGS_DIGEST_FILE, json.dumps(settings_digest))
 
     def refuse_taken_id(self, entry: SlideEntry) -> None:
-        """Refuse a slide whose file would replace that of another scan of another patient."""
-        earlier = self.read_extraction(entry, inputs=None)
+        """Refuse a slide if the folder already has its id, for a different patient and a different scan."""
+        earlier = self.read_extraction(entry, inputs_digest=None)
         if earlier is None or not earlier.patient or not entry.patient:
             return
         if name_key(entry.patient) != name_key(earlier.patient) and entry.scan not in (None, earlier.scan):
@@ -86,9 +90,12 @@ class FeatureFolder:
             raise UserError(cause, "give this one another slide_id", entry.where)
 
     def write_tables(self, entries: Sequence[SlideEntry], extractions: Sequence[Extraction]) -> None:
-        """Add these slides to the three tables. One with no features stays in the manifest, for a study to count."""
+        """Add these slides to the three tables. One with no features stays in cohort.csv, for a study to count."""
+        # The rows of the manifests that these slides came from, whose other columns cohort.csv repeats.
         manifests = {entry.manifest for entry in entries if entry.manifest}
-        manifest_rows = {path: read_table(path, [], SOURCES).to_dict("index") for path in manifests}
+        manifest_rows = {
+            path: read_table(path, required=[], any_of=SLIDE_FILE_COLUMNS).to_dict("index") for path in manifests
+        }
         cohort = []
         embeddings = []
         slides = []
@@ -108,9 +115,9 @@ class FeatureFolder:
         replace_rows(self.root / SLIDES_TABLE, slide_ids, slides)
 
     def cohort_row(self, entry: SlideEntry, extraction: Extraction, given: Row) -> Row:
-        """Return a slide's row in the new manifest: its files as seen from here, then the rest of its `given` row."""
+        """Return a slide's row in cohort.csv: its files as seen from here, then the rest of its `given` row."""
         row: Row = {"slide_id": entry.slide_id, "patient": entry.patient}
-        for column in ("slide", "annotation", *FURTHER_FILES):
+        for column in ("slide", "annotation", *OTHER_FILE_COLUMNS):
             if path := getattr(entry, column):
                 row[column] = relative_path(path, self.root)
         row["features"] = "" if extraction.embedding is None else feature_file_name(entry)

@@ -90,7 +90,10 @@ class TileScoringHead(SlideHead):
 
 
 class RegionUNet(TileScoringHead):
-    """The BAP1 paper's U-Net. It takes (batch, features, rows, cols) of any size, and gives logits for each cell."""
+    """The BAP1 paper's U-Net. It learns from tiles, so its `example` and its `forward` differ from other heads'.
+
+    It takes (batch, features, rows, cols) of any size, and gives logits for each cell.
+    """
 
     description = "a U-Net"
     learns_from_slides = False

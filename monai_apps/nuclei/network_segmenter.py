@@ -48,7 +48,7 @@ class NucleusFinder(Segmenter):
 
     @property
     def identity(self) -> str:  # type: ignore[override]
-        return digest(self.bundle.trained.identity, self.bundle.settings)
+        return digest(self.bundle.trained.identity, self.bundle.settings_digest)
 
     @property
     def name(self) -> str:  # type: ignore[override]

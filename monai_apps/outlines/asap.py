@@ -4,14 +4,22 @@ import re
 from collections.abc import Iterator, Mapping
 from xml.etree.ElementTree import Element
 
-from monai_apps.outlines.formats import MAX_NESTING, UNGROUPED, Format, Kind, Outline, distinct_names, figure_through
+from monai_apps.outlines.formats import (
+    MAX_NESTING,
+    UNGROUPED,
+    Kind,
+    Outline,
+    OutlineParser,
+    distinct_names,
+    figure_through,
+)
 
 NO_GROUP = "None"
 AREA_TYPES = ("polygon", "spline", "rectangle")
 DEFAULT_NAME = re.compile(r"Annotation \d+|_\d+")
 
 
-class Asap(Format):
+class Asap(OutlineParser):
     """Reads ASAP's XML, in which an annotation may belong to a group, and a group to another group."""
 
     program = "ASAP"

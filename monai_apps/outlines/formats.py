@@ -11,7 +11,8 @@ import shapely
 MAX_VERTICES = 1_000_000
 MAX_COORDINATE = 1e8
 MAX_NESTING = 32
-DRAWN_ON = "drawn in melapath view on"
+"""How deeply a parser follows groups within groups."""
+DRAWN_ON_KEY = "drawn in melapath view on"
 """The key in a GeoJSON file's metadata under which the viewer writes the date of a drawing."""
 UNGROUPED = "ungrouped"
 """The layer of an ASAP outline that is in no group."""
@@ -25,7 +26,7 @@ class Kind(Enum):
     AREA = auto()
     LINE = auto()
     CORNERS = auto()
-    """A line, or a polygon whose first corner is not repeated."""
+    """Points that may be a line, or a polygon whose first corner is not repeated. `strokes` decides which."""
     MARK = auto()
     """A ruler, an arrow or points."""
 
@@ -36,17 +37,18 @@ class Outline:
 
     shape: shapely.Geometry
     layer: str
-    """What the user can call the layer even if it has no name."""
+    """The layer's name for `--tumor-label`. One with no name of its own gets a stand-in, such as `UNGROUPED`."""
     classes: tuple[str, ...] = ()
-    """The names of its layer, group or class, with the nearest first."""
+    """The names that it shares with other outlines: those of its class, group or layer, from the innermost out."""
     labels: tuple[str, ...] = ()
-    """The names that were given to this outline alone."""
+    """The names of this outline alone, such as the text that stands beside it."""
     kind: Kind = Kind.AREA
     negative: bool = False
     """Whether it was drawn with the negative pen, which cuts holes."""
 
     @property
     def names(self) -> tuple[str, ...]:
+        """All its `classes` and `labels`."""
         return distinct_names(*self.classes, *self.labels)
 
 
@@ -74,7 +76,7 @@ class Figure(NamedTuple):
     kind: Kind
 
 
-class Format:
+class OutlineParser:
     """The base class of the parsers. An instance reads one file, and counts that file's vertices against the limit.
 
     A subclass names its `program` and yields `outlines`. On the way it may set `mpp`, `detections` and `remark`.
@@ -124,7 +126,7 @@ def parse_decimal(value: object) -> float:
 def enclosed_area(points: np.ndarray) -> shapely.Geometry:
     """Return the area inside a ring of points.
 
-    Both lobes of a figure of eight count, and so does what a hand went round twice.
+    Both lobes of a figure of eight count, and so does an area that the ring encloses twice.
     """
     if len(points) < 3:
         return shapely.Polygon()

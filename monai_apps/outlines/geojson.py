@@ -7,13 +7,13 @@ from typing import Any
 import shapely
 
 from monai_apps.outlines.formats import (
-    DRAWN_ON,
+    DRAWN_ON_KEY,
     MAX_NESTING,
     UNCLASSIFIED,
     Figure,
-    Format,
     Kind,
     Outline,
+    OutlineParser,
     distinct_names,
     enclosed_area,
     figure_through,
@@ -25,7 +25,7 @@ DATE_LENGTH = len("YYYY-MM-DD")
 JsonObject = dict[str, Any]
 
 
-class GeoJson(Format):
+class GeoJson(OutlineParser):
     """Reads a collection of features, a list of them, a single feature or a bare geometry."""
 
     program = "QuPath"
@@ -89,9 +89,9 @@ class GeoJson(Format):
 def viewer_remark(document: JsonObject) -> str:
     """Return a remark if the file was drawn in melapath's viewer, and an empty text if it was not."""
     metadata = document.get("metadata")
-    if not isinstance(metadata, dict) or DRAWN_ON not in metadata:
+    if not isinstance(metadata, dict) or DRAWN_ON_KEY not in metadata:
         return ""
-    date = str(metadata[DRAWN_ON])[:DATE_LENGTH]
+    date = str(metadata[DRAWN_ON_KEY])[:DATE_LENGTH]
     return f"a person drew the tumour in the viewer on {date}"
 
 

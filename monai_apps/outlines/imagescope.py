@@ -9,9 +9,9 @@ import numpy as np
 from monai_apps.outlines.formats import (
     MAX_COORDINATE,
     Figure,
-    Format,
     Kind,
     Outline,
+    OutlineParser,
     distinct_names,
     figure_through,
     parse_decimal,
@@ -23,7 +23,7 @@ ELLIPSE_VERTICES = 360
 MEASUREMENT = re.compile(r"[-+\d.,eE%\s]+")
 
 
-class ImageScope(Format):
+class ImageScope(OutlineParser):
     """Reads ImageScope's XML, in which each <Annotation> is a layer of regions."""
 
     program = "ImageScope"

@@ -1,4 +1,4 @@
-"""Many slides through trained bundles. While one slide is scored, the next is surveyed and the last is written."""
+"""Many slides through trained bundles. While one slide is scored, the next is surveyed and the previous written."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -28,7 +28,8 @@ def predict(entries: Sequence[SlideEntry], models: Sequence[SlideModel], out: Pa
     """Return this run's rows of predictions.csv. With `out`, also add its results to that folder."""
     batch = Batch(models)
     ranks.join()
-    with ranks.together(), batch.writing(entries, out) if out else nullcontext():
+    writing = batch.writing(entries, out) if out else nullcontext()
+    with ranks.together(), writing:
         answers = batch.answers(entries)
     if out and ranks.is_writer():
         say(batch_summary(answers, batch.listed_answers, out))
@@ -57,7 +58,8 @@ class Batch:
         engines = {}
         for name, model in self.models.items():
             if model.encoder:
-                engines[name] = "; not ".join([str(model.encoder.engine), *model.encoder.rejected])
+                rejections = [f"not {rejected}" for rejected in model.encoder.rejected]
+                engines[name] = "; ".join([str(model.encoder.engine), *rejections])
         return engines
 
     def recorder_for(self, out: Path) -> Recorder:

@@ -68,103 +68,6 @@ class SlideModel(ABC):
             self.require_as_trained("tile_um", self.tiling.tile_um, self.trained.tile_um)
             self.require_as_trained("tile_px", self.tiling.tile_px, self.trained.tile_px)
 
-    def require_as_trained(self, key: str, given: float, trained: float | None) -> None:
-        if given != trained:
-            raise UserError(f"trained with a {key} of {trained:g}", f"for {given:g}, train it again", self.root)
-
-    def check_engine(self) -> None:
-        """Check the encoder's engine again, now through the head and the calibration, which can enlarge its errors."""
-        if self.encoder is None or not self.task.gives_probabilities:
-            return
-
-        def logits_of(bag: Bag) -> Any:
-            scores = self.scorer(bag, pd.DataFrame(bag.cells, columns=["col", "row"]))
-            return log_scores(scores.mean()[None] if scores.probabilities is None else scores.probabilities)
-
-        def shift(reference: Bag, trial: Bag) -> float:
-            return self.rule.slope * probability_shift(logits_of(reference), logits_of(trial))
-
-        with suppress(SlideError):  # A network that gives no finite score says so for each slide.
-            self.encoder.require_agreement(shift)
-
-    # What the model is.
-
-    @property
-    def trained(self) -> Trained:
-        """Its bundle's metadata, to which publishing adds the checksums."""
-        return self.bundle.trained
-
-    @property
-    @abstractmethod
-    def rule(self) -> Rule:
-        """What turns this model's scores into its answers."""
-
-    @property
-    def region_step(self) -> TumorRegion | None:
-        return next((step for step in self.tile_steps if isinstance(step, TumorRegion)), None)
-
-    @property
-    def finder(self) -> Any:
-        """The `TumorFinder` that marks the tumour for this model, or None."""
-        return self.region_step.finder if self.region_step else None
-
-    @property
-    def scores_all_tissue(self) -> bool:
-        """Whether this is a biomarker that looks for no tumour."""
-        return False
-
-    @property
-    def pixel_encoder(self) -> TileEncoder:
-        """The encoder, for work that cannot do without pixels."""
-        if self.encoder is None:
-            raise SlideError(
-                f"this model reads no slides: it takes {self.imported}, from the manifest's features column"
-            )
-        return self.encoder
-
-    @property
-    def identity(self) -> str:
-        """A digest of the weights and the settings that run, including those of its TumorNet."""
-        finder = self.finder.identity if self.finder else None
-        return digest(self.trained.identity, self.bundle.settings, self.scorer.folds, finder)
-
-    @property
-    def changes(self) -> Problem | None:
-        """The settings that are not as they were in training, if there are any."""
-        changed = list(self.bundle.changed)
-        if self.finder:
-            changed += [f"TumorNet's {key}" for key in self.finder.bundle.changed]
-        return Problem(f"not run as it was trained and tested: {some(changed)} changed") if changed else None
-
-    @property
-    def version(self) -> str:
-        """The `model_version` of its answers."""
-        return f"{self.trained.version}-{self.identity[:4]}" if self.changes else self.trained.version
-
-    @property
-    def note(self) -> str:
-        """The warning that it, or its TumorNet, learnt from synthetic slides."""
-        return self.trained.note or (self.finder.note if self.finder else "")
-
-    @property
-    def facts(self) -> dict[str, Any]:
-        """What a slide's page says about the model."""
-        version = f"{self.version} (melapath {self.trained.code_version})"
-        return self.bundle.summary | {"version": version, "tile_um": self.trained.tile_um}
-
-    def seen(self) -> Seen:
-        """Return whom this model and its TumorNet were fitted on."""
-        return self.bundle.seen([self.finder.bundle] if self.finder else [])
-
-    def for_fold(self, fold: int | None) -> Self:
-        """Return one fold of an ensemble or, for None, the whole model."""
-        model = copy.copy(self)
-        if fold is not None:
-            place = self.scorer.folds.index(fold)
-            model.scorer = self.scorer.for_fold(place)
-            model.encoder = self.encoder.for_fold(place) if self.encoder else None
-        return model
-
     # One slide's way through the steps.
 
     def predict(self, entry: SlideEntry, survey: Survey | None = None, scored: ScoredSlide | None = None) -> Prediction:
@@ -235,6 +138,105 @@ class SlideModel(ABC):
 
     def area_mm2(self, tiles: int) -> float:
         return round(tiles * (self.pixel_encoder.tiling.tile_um / 1000) ** 2, DECIMALS)
+
+    # What the model is.
+
+    @property
+    def trained(self) -> Trained:
+        """Its bundle's metadata, to which publishing adds the checksums."""
+        return self.bundle.trained
+
+    @property
+    @abstractmethod
+    def rule(self) -> Rule:
+        """What turns this model's scores into its answers."""
+
+    @property
+    def region_step(self) -> TumorRegion | None:
+        return next((step for step in self.tile_steps if isinstance(step, TumorRegion)), None)
+
+    @property
+    def finder(self) -> Any:
+        """The `TumorFinder` that marks the tumour for this model, or None."""
+        return self.region_step.finder if self.region_step else None
+
+    @property
+    def scores_all_tissue(self) -> bool:
+        """Whether this is a biomarker that looks for no tumour."""
+        return False
+
+    @property
+    def pixel_encoder(self) -> TileEncoder:
+        """The encoder, for work that cannot do without pixels."""
+        if self.encoder is None:
+            raise SlideError(
+                f"this model reads no slides: it takes {self.imported}, from the manifest's features column"
+            )
+        return self.encoder
+
+    @property
+    def identity(self) -> str:
+        """A digest of the weights and the settings that run, including those of its TumorNet."""
+        finder = self.finder.identity if self.finder else None
+        return digest(self.trained.identity, self.bundle.settings_digest, self.scorer.folds, finder)
+
+    @property
+    def changes(self) -> Problem | None:
+        """The settings that are not as they were in training, if there are any."""
+        changed = list(self.bundle.changed)
+        if self.finder:
+            changed += [f"TumorNet's {key}" for key in self.finder.bundle.changed]
+        return Problem(f"not run as it was trained and tested: {some(changed)} changed") if changed else None
+
+    @property
+    def version(self) -> str:
+        """The `model_version` of its answers."""
+        return f"{self.trained.version}-{self.identity[:4]}" if self.changes else self.trained.version
+
+    @property
+    def note(self) -> str:
+        """The warning that it, or its TumorNet, learnt from synthetic slides."""
+        return self.trained.note or (self.finder.note if self.finder else "")
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What a slide's page says about the model."""
+        version = f"{self.version} (melapath {self.trained.code_version})"
+        return self.bundle.summary | {"version": version, "tile_um": self.trained.tile_um}
+
+    def seen(self) -> Seen:
+        """Return whom this model and its TumorNet were fitted on."""
+        return self.bundle.seen([self.finder.bundle] if self.finder else [])
+
+    def for_fold(self, fold: int | None) -> Self:
+        """Return one fold of an ensemble or, for None, the whole model."""
+        model = copy.copy(self)
+        if fold is not None:
+            member = self.scorer.folds.index(fold)
+            model.scorer = self.scorer.for_fold(member)
+            model.encoder = self.encoder.for_fold(member) if self.encoder else None
+        return model
+
+    # Checks, as the model is built.
+
+    def require_as_trained(self, key: str, given: float, trained: float | None) -> None:
+        if given != trained:
+            raise UserError(f"trained with a {key} of {trained:g}", f"for {given:g}, train it again", self.root)
+
+    def check_engine(self) -> None:
+        """Check the encoder's engine again, now through the head and the calibration, which can enlarge its errors."""
+        if self.encoder is None or not self.task.gives_probabilities:
+            return
+
+        def logits_of(bag: Bag) -> Any:
+            scores = self.scorer(bag, pd.DataFrame(bag.cells, columns=["col", "row"]))
+            return log_scores(scores.mean()[None] if scores.probabilities is None else scores.probabilities)
+
+        def shift(reference: Bag, trial: Bag) -> float:
+            return self.rule.slope * probability_shift(logits_of(reference), logits_of(trial))
+
+        with suppress(SlideError):  # A network that gives no finite score says so for each slide.
+            self.encoder.require_agreement(shift)
 
 
 def with_scores(prediction: Prediction, scored: ScoredSlide) -> Prediction:

@@ -57,6 +57,7 @@ class SlidePredictor(SlideModel):
             fused_scores = self.fuse(slide_scores, entry, scored)
         except NoCall as error:
             return prediction.declined(error)
+        # The task's rule calibrates the scores, and makes the call.
         return replace(prediction, slide_scores=slide_scores).decided(self.rule, calibrated_from=fused_scores)
 
     def with_basis(self, prediction: Prediction, entry: SlideEntry, scored: ScoredSlide) -> Prediction:

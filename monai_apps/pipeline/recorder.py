@@ -1,4 +1,9 @@
-"""A batch's dealings with its results folder: which slides are finished already, and the writing of the others."""
+"""A batch's dealings with its results folder: which slides are finished already, and the writing of the others.
+
+A model is *finished* with a slide if its files there were made from the same inputs. A slide is *up to date* if every
+model is finished and the report shows their answers, or if it is *archived*: it has results, and its file is gone.
+`results.folder` describes the folder itself.
+"""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -64,14 +69,16 @@ class Recorder:
 
     def plan(self, given: SlideEntry) -> Work:
         """Return a slide's work, with the answers that are finished already. This reads no pixel."""
+        # A tumour that was drawn in the viewer takes the place of the outline that the slide was given with.
         entry = Corrections(self.out / given.slide_id).apply(given)
+        is_corrected = entry is not given
         earlier = self.folder.records(entry.slide_id)
         patient = entry.patient or earlier_patient(entry, earlier.values())
         work = Work(
             entry=entry,
             patient=patient,
             entry_before_correction=replace(given, patient=patient),
-            source=Source.of(given, self.out, drawn=entry is not given, earlier=earlier.values()),
+            source=Source.of(given, self.out, drawn=is_corrected, earlier=earlier.values()),
             earlier=earlier,
         )
         fingerprint = entry.fingerprint()
@@ -81,13 +88,13 @@ class Recorder:
             work.inputs_digests[name] = inputs
             if answer := SlideFiles(self.out, entry.slide_id, name).finished_answer(inputs):
                 work.finished[name] = answer
-        work.is_up_to_date = is_archived(work) or (self.all_are_finished(work) and self.report_is_current(work))
+        work.is_up_to_date = is_archived(work) or (self.all_are_finished(work) and self.report_shows_answers(work))
         return work
 
     def all_are_finished(self, work: Work) -> bool:
         return len(work.finished) == len(self.models)
 
-    def report_is_current(self, work: Work) -> bool:
+    def report_shows_answers(self, work: Work) -> bool:
         recorded_digests = {name: record.inputs_digest for name, record in work.earlier.items()}
         return (
             self.folder.report(work.entry.slide_id).is_file()

@@ -33,21 +33,21 @@ class TileScorer:
         self.applies_softmax = True
         """The model turns this off for a task whose outputs are no probabilities."""
 
-    def for_fold(self, place: int) -> Self:
-        """Return the scorer of one fold, by its place in `folds`."""
+    def for_fold(self, member: int) -> Self:
+        """Return the scorer of one fold, by its index in `folds`."""
         scorer = copy.copy(self)
-        scorer.heads = self.heads[place : place + 1]
-        scorer.folds = [self.folds[place]]
+        scorer.heads = self.heads[member : member + 1]
+        scorer.folds = [self.folds[member]]
         return scorer
 
     @torch.no_grad()
     def __call__(self, bag: Bag, places: pd.DataFrame) -> TileScores:
         if places.empty:
             return TileScores(places, np.empty((0, 0)))
-        # Of shape (tiles, networks, outputs). A frozen encoder gives features alone, and then there are no outputs.
+        # The tile networks' own scores, of shape (tiles, networks, outputs). A frozen encoder has no outputs.
         without_head = self.activate(bag.logits)
         if self.heads:
-            members = [self.run_head(place, bag) for place in range(len(self.heads))]
+            members = [self.run_head(member, bag) for member in range(len(self.heads))]
             variants = self.variants(places, members, without_head)
         else:
             members = [HeadOutputs(tiles=scores) for scores in without_head.unbind(1)]
@@ -59,10 +59,10 @@ class TileScorer:
     def activate(self, outputs: torch.Tensor) -> torch.Tensor:
         return outputs.softmax(-1) if self.applies_softmax else outputs
 
-    def run_head(self, place: int, bag: Bag) -> HeadOutputs:
+    def run_head(self, member: int, bag: Bag) -> HeadOutputs:
         """Return one fold's scores, on the CPU. The folds of a frozen encoder share one set of features."""
-        features = bag.features[:, place % bag.features.shape[1]]
-        outputs = self.heads[place].outputs(torch.tensor(bag.cells), features)
+        features = bag.features[:, member % bag.features.shape[1]]
+        outputs = self.heads[member].outputs(torch.tensor(bag.cells), features)
         return HeadOutputs(
             slide=None if outputs.slide is None else self.activate(outputs.slide).cpu(),
             tiles=None if outputs.tiles is None else self.activate(outputs.tiles).cpu(),
@@ -72,15 +72,18 @@ class TileScorer:
     def variants(
         self, places: pd.DataFrame, members: Sequence[HeadOutputs], without_head: torch.Tensor
     ) -> dict[str, TileScores]:
-        """Return the scores of each fold and, where the tile networks give their own, those without the head."""
+        """Return the variants of the model, which are evaluated beside it.
+
+        They are each fold alone and, if the tile networks give scores of their own, those scores without the head.
+        """
         has_own_scores = without_head.numel() > 0
         variants = {}
         if has_own_scores:
             variants[INDEPENDENT] = HeadOutputs(tiles=without_head.mean(1))
-        for place, fold in enumerate(self.folds):
-            variants[f"fold{fold}"] = members[place]
+        for member, fold in enumerate(self.folds):
+            variants[f"fold{fold}"] = members[member]
             if has_own_scores:
-                variants[f"fold{fold}_{INDEPENDENT}"] = HeadOutputs(tiles=without_head[:, place])
+                variants[f"fold{fold}_{INDEPENDENT}"] = HeadOutputs(tiles=without_head[:, member])
         return {name: as_tile_scores(places, outputs) for name, outputs in variants.items()}
 
 

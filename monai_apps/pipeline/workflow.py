@@ -12,7 +12,7 @@ from monai_apps.base.progress import never_silent
 from monai_apps.bundle.config import Config, needed_by, read_recipe
 from monai_apps.bundle.handover import Request, output_folder, refuse_ignored
 from monai_apps.bundle.loading import Parts, build, expanded
-from monai_apps.bundle.trained import AS_TRAINED, Trained, read_config, read_trained
+from monai_apps.bundle.trained import AS_TRAINED_CONFIG, Trained, read_config, read_trained
 from monai_apps.cohort.inputs import gather_entries
 from monai_apps.nuclei.network_segmenter import NucleusFinder
 from monai_apps.pipeline.batch import exit_status, predict
@@ -28,7 +28,7 @@ def start(run: str, config: str = "inference.yaml") -> None:
     whole = read_config(root, trained) | given
 
     # A key that stands as training left it may be unused, once the user has taken its step out.
-    as_trained = read_config(root, trained, AS_TRAINED)
+    as_trained = read_config(root, trained, AS_TRAINED_CONFIG)
     untouched = [key for key, value in as_trained.items() if given.get(key) == value]
     options = [key for key in request.options(untouched) if key in given]
     refuse_ignored(whole, needed_by(whole, [run]), options, config)

@@ -14,9 +14,9 @@ import shapely
 from monai_apps.base.errors import UserError
 from monai_apps.base.progress import say
 from monai_apps.cohort.entry import SlideEntry
-from monai_apps.cohort.manifest import FURTHER_FILES, SOURCES
+from monai_apps.cohort.manifest import OTHER_FILE_COLUMNS, SLIDE_FILE_COLUMNS
 from monai_apps.cohort.tables import read_table
-from monai_apps.outlines.formats import DRAWN_ON
+from monai_apps.outlines.formats import DRAWN_ON_KEY
 from monai_apps.outlines.qupath_export import tumor_document
 from monai_apps.output.files import write_csv, write_text
 from monai_apps.output.ownership import discard
@@ -25,7 +25,7 @@ from monai_apps.results.record import follow_move
 
 CORRECTIONS = "corrections.csv"
 DRAWN_RECORD = ".tumor.drawn.json"
-NOT_CARRIED = (*SOURCES, *FURTHER_FILES, "split")
+NOT_CARRIED = (*SLIDE_FILE_COLUMNS, *OTHER_FILE_COLUMNS, "split")
 """Columns that corrections.csv leaves out. The paths would be wrong from there, and a split might hold no training."""
 
 
@@ -90,7 +90,7 @@ class Corrections:
         """Save a tumour under the next free number, and return its file. It is not in force until it is adopted."""
         candidates = (self.folder / f"tumor.{number}.geojson" for number in count(1))
         path = next(path for path in candidates if not path.exists())
-        document = tumor_document(tumor, qupath_origin) | {"metadata": {DRAWN_ON: date.today().isoformat()}}
+        document = tumor_document(tumor, qupath_origin) | {"metadata": {DRAWN_ON_KEY: date.today().isoformat()}}
         write_text(path, json.dumps(document))
         return path
 
@@ -127,7 +127,7 @@ def manifest_cells(entry: SlideEntry) -> dict[str, str]:
     }
     if entry.manifest and entry.row:
         with suppress(UserError, KeyError):  # The manifest may have changed since it was read.
-            for column, cell in read_table(entry.manifest, [], SOURCES).loc[entry.row].items():
+            for column, cell in read_table(entry.manifest, [], SLIDE_FILE_COLUMNS).loc[entry.row].items():
                 if column not in NOT_CARRIED:
                     cells.setdefault(column, cell)
     return cells

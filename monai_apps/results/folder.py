@@ -1,8 +1,11 @@
 """A results folder. It accumulates: each run adds or replaces its own slides, and the others keep their answers.
 
-Each slide's folder holds the records of its answers. The tables are made from those, and also keep the answers of
-slides whose folders have been archived. A slide leaves the tables before its files change, so that a killed run
-leaves no contradiction.
+    record          in a slide's folder: one model's answer, with the scan and the inputs that it was given for
+    receipt         beside it: what that model's files were made from, so that a later run can keep them
+    listed answer   one that the tables show. They are made from the records, and outlast a slide's folder
+    earlier answer  one that a new outline has replaced
+
+A slide leaves the tables before its files change, so that a killed run leaves no contradiction.
 """
 
 import json
@@ -127,7 +130,7 @@ class ResultsFolder:
     # Before a slide's files are replaced.
 
     def check_namesakes(self, entries: Sequence[SlideEntry]) -> None:
-        """Refuse a slide whose id is that of another patient's. With no patients to compare, it is a correction."""
+        """Refuse a slide whose id is that of another patient's. If either has no patient, the new scan replaces it."""
         problems = []
         replaced = []
         for entry in entries:
@@ -205,7 +208,8 @@ class ResultsFolder:
         # If a patient's scan stands under two ids, the later one counts in the patient's mean.
         last_places = {}
         for place, record in enumerate(records):
-            last_places[record.answer.patient, record.answer.model, record.scan or place] = place
+            scan = record.scan or f"unknown scan {place}"
+            last_places[record.answer.patient, record.answer.model, scan] = place
         answers = [record.answer for record in records]
         write_tables(self.out, answers, [answers[place] for place in sorted(last_places.values())])
         return answers

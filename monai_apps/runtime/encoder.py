@@ -36,7 +36,8 @@ OPENVINO_BATCH = 4
 # Under bfloat16, a slide with no more tiles than this is encoded wholly in float32.
 MAX_EXACT_TILES = 128
 FIRST_SAMPLE_TILES = 32
-# The worst of four halves is about 1.5 standard errors, so the tolerance is then 2.5 of them.
+# The sample is large enough once four different halves of it each correct it to within this share of the tolerance.
+# The worst of the four is off by about 1.5 standard errors, which puts the tolerance itself at 2.5 of them.
 SAMPLE_MARGIN = 0.6
 
 
@@ -129,10 +130,10 @@ class TileEncoder:
         """A sentence for each faster engine that failed the self-check."""
         return self.self_check.rejected
 
-    def for_fold(self, fold: int) -> "TileEncoder":
-        """Return an encoder that runs one fold's network alone. All folds share a frozen encoder."""
+    def for_fold(self, member: int) -> "TileEncoder":
+        """Return an encoder that runs one of an ensemble's networks, by its index. All folds share a frozen one."""
         encoder = copy.copy(self)
-        encoder.networks = [self.networks[fold % len(self.networks)]]
+        encoder.networks = [self.networks[member % len(self.networks)]]
         encoder.self_check = copy.copy(self.self_check)
         encoder.measure_shift = network_shift
         return encoder

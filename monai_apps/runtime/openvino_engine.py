@@ -1,5 +1,6 @@
 """Networks under OpenVINO, which is faster than torch on a CPU. It converts them from a TorchScript trace."""
 
+import logging
 import sys
 import threading
 import warnings
@@ -17,14 +18,15 @@ CompiledNetwork = Callable[[torch.Tensor], torch.Tensor]
 CompiledNetworks = dict[torch.dtype, dict[nn.Module, CompiledNetwork]]
 """For each precision, the compiled form of each network."""
 
-# On smaller tiles a slide is often scored before the conversion, a few seconds, has paid for itself.
 MIN_TILE_PX = 128
+"""Callers keep smaller tiles in torch: the few seconds of a conversion would cost more than OpenVINO saves."""
 PRECISION_NAMES = {torch.bfloat16: "bf16", torch.float32: "f32"}
 
 
 @cache
 def import_openvino() -> ModuleType:
-    """Import OpenVINO without its telemetry, which would send an event to its makers if it could be imported."""
+    """Import OpenVINO without its telemetry package, which would report the import to OpenVINO's makers."""
+    # With None in its place, importing that package fails, and OpenVINO goes on without it.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
@@ -37,22 +39,22 @@ def openvino_core() -> Any:
 
 
 def has_bfloat16() -> bool:
-    """Return whether the CPU has bfloat16 in hardware. Emulated, it is slower than float32."""
+    """Return whether OpenVINO offers bfloat16, and the CPU has it in hardware. Emulated, it is slower than float32."""
     if "BF16" not in openvino_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
         return False
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def compile_networks(
-    modules: Mapping[nn.Module, nn.Module], example: torch.Tensor, precision: torch.dtype
+    wrappers: Mapping[nn.Module, nn.Module], example: torch.Tensor, precision: torch.dtype
 ) -> CompiledNetworks:
     """Compile the networks both in `precision` and in float32. The result is empty if one does not convert.
 
-    `modules` maps each network to the module that is run for it, which may be a wrapper.
+    `wrappers` gives, for each network, the module to compile: the network itself, or one that also returns features.
     """
     compiled: CompiledNetworks = {precision: {}, torch.float32: {}}
-    for network, module in modules.items():
-        model = convert_network(module, example)
+    for network, wrapper in wrappers.items():
+        model = convert_network(wrapper, example)
         if model is None:
             return {}
         for dtype, by_network in compiled.items():
@@ -69,13 +71,15 @@ def convert_network(network: nn.Module, example: torch.Tensor) -> Any:
             traced = torch.jit.trace(network, example, check_trace=False, strict=False)
             return import_openvino().convert_model(traced, example_input=example, input=list(example.shape))
     except Exception:  # The tracer's errors and OpenVINO's share no other base.
+        logging.getLogger(__name__).debug("The network stays in torch", exc_info=True)
         return None
 
 
 def compile_model(model: Any, precision: torch.dtype) -> CompiledNetwork:
-    """Return a function that runs a converted model on a batch of any size. Each calling thread gets one core."""
+    """Return a function that runs a converted model on a batch of any size. Several threads may call it at once."""
     threads = torch.get_num_threads()
     settings = {
+        # With a stream for each thread, one call runs on one core, and calls from several threads run side by side.
         "NUM_STREAMS": threads,
         "INFERENCE_NUM_THREADS": threads,
         "INFERENCE_PRECISION_HINT": PRECISION_NAMES[precision],

@@ -100,7 +100,7 @@ class Study:
         plan = self.plan
         if ranks.launched_count() > 1:
             raise UserError("crossval runs in one process", "start it without torchrun")
-        if any(entry.split for entry in plan.everyone):
+        if any(entry.split for entry in plan.all_entries):
             say(f"{plan.manifest}: its split column is not used, since every labelled patient is cross-validated")
         with claim(self.out, self.files_written(), self.inputs()):
             self.digest = plan.digest
@@ -121,7 +121,7 @@ class Study:
 
     def inputs(self) -> list[Path]:
         given_bundles = [self.plan.given_tumornet.root] if self.plan.given_tumornet else []
-        return [*inputs_of(self.plan.everyone), *bundle_parts(given_bundles)]
+        return [*inputs_of(self.plan.all_entries), *bundle_parts(given_bundles)]
 
     def start_parent_run(self) -> Run:
         """Start the study's MLflow run, or resume it. A folder that holds other results is refused."""
@@ -132,7 +132,7 @@ class Study:
             for name in (MODEL, *SHARED_NAMES):
                 if (self.out / name).exists():
                     raise UserError(f"{self.out / name} is not of this study", "move it away, or choose another --out")
-        elif record["digest"] in (self.digest, self.plan.released_digest(self.out / MODEL)):
+        elif record["digest"] in (self.digest, self.plan.digest_in_0_2(self.out / MODEL)):
             self.digest = record["digest"]  # A study of release 0.2.0 keeps the digest that its folds and rows carry.
             earlier_run = record["mlflow_run"]
         elif any(self.out.glob(f"{FOLDS}/*/{FOLD_RECORD}")) or (self.out / MODEL).exists():
@@ -190,7 +190,7 @@ class Study:
             "parent_run": self.parent_run.id,
         }
         if plan.trains_tumornet:
-            train(plan.tumornet.settings(**keys, output_dir=folder / "tumornet", run_name=f"{name}-tumornet"))
+            train(plan.tumornet_recipe.settings(**keys, output_dir=folder / "tumornet", run_name=f"{name}-tumornet"))
             keys["tumornet"] = folder / "tumornet"
         return plan.recipe.settings(**keys, output_dir=root, run_name=name)
 
@@ -221,7 +221,7 @@ class Study:
                 plan.folds, plan.repeats, plan.seed, plan.sites_apart, plan.trains_tumornet, self.label_source
             ),
             settings=results[0].parameters,
-            everyone=plan.everyone,
+            everyone=plan.all_entries,
             answers={answer.slide_id: answer for answer in answers},
             figures=figures,
             tables=review,

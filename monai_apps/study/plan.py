@@ -19,18 +19,19 @@ from monai_apps.cohort.site_splits import deal_sites
 from monai_apps.cohort.splits import deal, draw_folds, strata_of
 from monai_apps.tasks.catalog import TUMOR, name_for
 from monai_apps.tasks.task import Task
-from monai_apps.tiling.selection import TISSUE
+from monai_apps.tiling.selection import TISSUE_REGION
 from monai_apps.tracking.registry import model_folder
 from monai_apps.training import release_0_2
 from monai_apps.training.cohort import missing_files, task_in
 from monai_apps.training.launch import checked_settings
-from monai_apps.training.leaks import read_source_bundle
+from monai_apps.training.leaks import PretrainedSource, read_source_bundle
 from monai_apps.training.settings import TUMOR_REGION, Settings, target_keys
 
 DEFAULT_BUNDLE = "mil"
-PART_OF_THE_DEFAULT = ("foundation", "ensemble")
-"""`braf` with these overlays gives the model of the default bundle."""
+MIL_AS_OVERLAYS = ("foundation", "ensemble")
+"""`braf` with these overlays is the same model as `mil`. So `--overlay 10x`, which `mil` lacks, can still be obeyed."""
 SET_BY_THE_STUDY = ("manifest", "output_dir", "target", "classes", "seed", "study_splits", "parent_run", "fold")
+"""The keys that `--set` may not give."""
 INNER_SHARES = {"train": 0.8, "val": 0.2}
 """How the patients outside a fold are divided for its training."""
 MAX_REPEATS = 100
@@ -71,11 +72,22 @@ class Plan:
 
     manifest: Path
     recipe: Recipe
-    tumornet: Recipe
+    tumornet_recipe: Recipe
     """The recipe of each fold's own TumorNet, where one is needed."""
     folds: int
     repeats: int
     seed: int
+
+    settings: Settings = field(init=False)
+    task: Task = field(init=False)
+    sites_apart: bool = field(init=False)
+    all_entries: list[SlideEntry] = field(init=False)
+    """Every row of the manifest."""
+    entries: list[SlideEntry] = field(init=False)
+    """The rows that have a label, and so are cross-validated."""
+    trains_tumornet: bool = field(init=False)
+    given_tumornet: PretrainedSource | None = field(init=False, default=None)
+    """A trained TumorNet that serves every fold."""
 
     def __post_init__(self) -> None:
         if self.folds < 2 or not 1 <= self.repeats <= MAX_REPEATS:
@@ -84,27 +96,29 @@ class Plan:
         self.config = self.settings.config
         parts = Parts(self.config)
         self.sites_apart = bool(parts["keep_sites_apart"])
-        self.task: Task = task_in(self.manifest, *target_keys(self.config), kind=self.config.get("task"))
+        self.task = task_in(self.manifest, *target_keys(self.config), kind=self.config.get("task"))
         if self.task.finds_tumor and self.repeats > 1:
-            raise UserError("TumorNet's tiles are not pooled over repeats", "run it again with another --seed")
+            raise UserError(
+                "TumorNet's tiles are not pooled over repeats",
+                "leave out --repeats, and run it again with another --seed",
+            )
 
         reading_keys = {"mpp": parts["mpp"], "tumor_label": parts["tumor_label"]}
-        self.everyone = read_manifest(self.manifest, tasks=[self.task], **reading_keys)
-        self.entries = [replace(entry, split=CROSSVAL) for entry in self.everyone if entry.has_label(self.task)]
+        self.all_entries = read_manifest(self.manifest, tasks=[self.task], **reading_keys)
+        self.entries = [replace(entry, split=CROSSVAL) for entry in self.all_entries if entry.has_label(self.task)]
 
-        given_tumornet = parts["tumornet"] if self.config.get("tumornet") else None
-        self.trains_tumornet = self.needs_tumornet_in_each_fold(is_one_given=bool(given_tumornet))
-        self.tumornet = self.completed_tumornet_recipe(reading_keys)
-        self.given_tumornet = (
-            read_source_bundle(model_folder(given_tumornet), parts["independent"]) if given_tumornet else None
-        )
+        if self.config.get("tumornet") and parts["tumornet"]:
+            # `independent` is the user's word that it saw none of these patients, where its bundle cannot tell.
+            self.given_tumornet = read_source_bundle(model_folder(parts["tumornet"]), parts["independent"])
+        self.trains_tumornet = self.needs_tumornet_in_each_fold()
+        self.tumornet_recipe = self.completed_tumornet_recipe(reading_keys)
         self.refuse_unusable()
 
-    def needs_tumornet_in_each_fold(self, is_one_given: bool) -> bool:
+    def needs_tumornet_in_each_fold(self) -> bool:
         """Tell whether each fold trains a TumorNet: where some slides lack outlines, or where the user asks for it."""
-        is_asked_for = bool(self.tumornet.overlays or self.tumornet.keys)
-        has_outlines = any(entry.annotation for entry in self.everyone)
-        if self.config.get("region") == TUMOR_REGION and has_outlines and not is_one_given:
+        is_asked_for = bool(self.tumornet_recipe.overlays or self.tumornet_recipe.keys)
+        has_outlines = any(entry.annotation for entry in self.all_entries)
+        if self.config.get("region") == TUMOR_REGION and has_outlines and not self.given_tumornet:
             return is_asked_for or not all(entry.annotation for entry in self.entries)
         if is_asked_for:
             raise UserError("this study trains no TumorNet", "leave out --tumornet-overlay and --tumornet-set")
@@ -112,15 +126,15 @@ class Plan:
 
     def completed_tumornet_recipe(self, reading_keys: Mapping[str, Any]) -> Recipe:
         """Return TumorNet's recipe, reading slides as the study does. A quick study gets a quick TumorNet."""
-        overlays = self.tumornet.overlays
+        overlays = self.tumornet_recipe.overlays
         if not overlays and "quick" in self.recipe.overlays:
             overlays = ["quick"]
-        return replace(self.tumornet, overlays=overlays, keys={**reading_keys, **self.tumornet.keys})
+        return replace(self.tumornet_recipe, overlays=overlays, keys={**reading_keys, **self.tumornet_recipe.keys})
 
     def refuse_unusable(self) -> None:
         """Refuse missing files, copies of slides, too few patients, and a TumorNet that has seen any of them."""
         require_patients(self.entries)
-        on_tissue = self.config.get("region") == TISSUE
+        on_tissue = self.config.get("region") == TISSUE_REGION
         missing = [problem for entry in self.entries for problem in missing_files(entry, on_tissue)]
         if missing:
             raise UserError(listed(missing), path=self.manifest)
@@ -161,7 +175,7 @@ class Plan:
         """Return the number of each patient's fold."""
         if not self.sites_apart:
             return draw_folds(self.strata, self.folds, seed)
-        # With the other labels left out, the sites are balanced on the study's alone.
+        # The other labels are left out, so that the sites are balanced on the target alone.
         entries = [replace(entry, labels={self.task.name: self.strata[entry.patient]}) for entry in self.entries]
         equal_shares = dict.fromkeys(range(self.folds), 1 / self.folds)
         return deal_sites(entries, equal_shares, seed)
@@ -169,11 +183,11 @@ class Plan:
     def splits_without(self, tested: Sequence[SlideEntry]) -> dict[str, str]:
         """Return `train` or `val` for every patient who is not tested. One with no label may still teach a TumorNet."""
         tested_patients = {entry.patient for entry in tested}
-        others = [entry for entry in self.everyone if entry.patient and entry.patient not in tested_patients]
+        others = [entry for entry in self.all_entries if entry.patient and entry.patient not in tested_patients]
         if self.sites_apart:
             tested_sites = {entry.site for entry in tested}
             others = [entry for entry in others if entry.site not in tested_sites]
-        return deal(strata_of(others, self.task), INNER_SHARES, self.seed, {})
+        return deal(strata_of(others, self.task), INNER_SHARES, self.seed, fixed={})
 
     @property
     def digest(self) -> str:
@@ -181,7 +195,7 @@ class Plan:
         configs = [settings.config_digest() for settings in self.all_settings]
         return digest(configs, self.describe_slides(), self.folds, self.repeats)
 
-    def released_digest(self, model_root: Path) -> str | None:
+    def digest_in_0_2(self, model_root: Path) -> str | None:
         """Return the digest under which release 0.2.0 would have stored this study, with its model in `model_root`."""
         if not release_0_2.has_same_scripts(self.config, self.settings.recipe_root, model_root):
             return None
@@ -197,7 +211,7 @@ class Plan:
     def all_settings(self) -> list[Settings]:
         """The settings of the study's model, and then those of its TumorNets if it trains any."""
         if self.trains_tumornet:
-            return [self.settings, self.tumornet.settings()]
+            return [self.settings, self.tumornet_recipe.settings()]
         return [self.settings]
 
     def describe_slides(self) -> list[list[object]]:
@@ -212,7 +226,7 @@ class Plan:
                 entry.given_mpp,
                 entry.outline_digest,
             ]
-            for entry in sorted(self.everyone, key=lambda entry: entry.slide_id)
+            for entry in sorted(self.all_entries, key=lambda entry: entry.slide_id)
         ]
 
 
@@ -230,9 +244,9 @@ def recipe_for(
     keys = {**label_keys, **keys}
     if bundle:
         return Recipe(bundle, overlays, keys)
-    overlays = [name for name in overlays if name not in PART_OF_THE_DEFAULT]
+    overlays = [name for name in overlays if name not in MIL_AS_OVERLAYS]
     if any(has_overlay("braf", name) and not has_overlay(DEFAULT_BUNDLE, name) for name in overlays):
-        return Recipe("braf", [*PART_OF_THE_DEFAULT, *overlays], keys)  # Such as 10x, which only braf has.
+        return Recipe("braf", [*MIL_AS_OVERLAYS, *overlays], keys)  # Such as 10x, which only braf has.
     return Recipe(DEFAULT_BUNDLE, overlays, keys)
 
 

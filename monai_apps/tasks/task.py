@@ -23,7 +23,10 @@ from monai_apps.tiling.survey import Survey
 Label = Hashable
 """One patient's truth, as the task reads it from the manifest: a class's name, say."""
 Rule = Any
-"""What a task fits to turn a score into an estimate and a call. It is a frozen dataclass with an `error_rate`."""
+"""What a task fits to turn a score into an estimate and a call. It is a frozen dataclass with an `error_rate`.
+
+For a task that `gives_probabilities` it also has a `slope`: the factor by which it enlarges an error in the log odds.
+"""
 Cells = dict[str, Any]
 """Cells of a table's row, by the names of their columns."""
 

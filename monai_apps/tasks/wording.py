@@ -39,6 +39,7 @@ class ListCell:
     """One answer as the batch's page lists it."""
 
     kind: CardKind
+    """How the cell is styled."""
     text: str
     group: str
     """The page counts and filters the slides by this."""

@@ -1,4 +1,8 @@
-"""The tiles of one slide that a model is to score, on their way through its `tile_steps`."""
+"""The tiles of one slide that a model is to score, on their way through its `tile_steps`.
+
+They start as all the tissue that the slide's `Survey` found. The usual step keeps only the tumour, which a person has
+outlined or which TumorNet, the model for that, finds.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -12,12 +16,12 @@ from monai_apps.base.errors import Problem, as_problems
 from monai_apps.tiling.grid import Grid, Tiling
 from monai_apps.tiling.survey import Survey
 
-TISSUE = "tissue"
-"""The value of a recipe's key `region` with which a model scores all tissue."""
+TISSUE_REGION = "tissue"
+"""In train.yaml, `region: tissue` makes a model score all tissue, and not only the tumour."""
 
 
 class TumorSource(StrEnum):
-    """What marked the tiles that a biomarker scored. These are the values of the column `tumor_from`."""
+    """What chose the tiles that a model scored. These are the values of the column `tumor_from`."""
 
     OUTLINES = "outlines"
     TUMORNET = "tumornet"
@@ -34,22 +38,22 @@ class Tiles:
     survey: Survey
     tiling: Tiling
     cells: np.ndarray
-    """The col and row of each tile, of shape (tiles, 2). Glass, ink and blur are found only when they are read."""
+    """The col and row of each tile, of shape (tiles, 2). Some may yet prove to be glass, ink or blur."""
     source: TumorSource = TumorSource.TISSUE
     region: shapely.Geometry | None = None
-    """The tumour that the tiles were chosen in."""
+    """The outline of the tumour that the tiles were chosen in, in level-0 pixels."""
     remarks: tuple[Problem, ...] = ()
     objection: Problem | None = None
     """Why no call may rest on these tiles. They are still scored, for the heat map."""
     stain: np.ndarray | None = None
-    """A map of `tiling.stain`, to be applied to their pixels."""
+    """For a model that normalises stain, what recolours these tiles. See the module `stain` beside this one."""
 
     @property
     def grid(self) -> Grid:
         return Grid.over(self.survey.slide, self.tiling)
 
     def keep(self, wanted: np.ndarray, remark: str = "") -> Self:
-        """Return the tiles for which `wanted` is true. The remark goes into the slide's row."""
+        """Return the tiles for which `wanted` is true. A remark, if one is given, goes into the slide's row."""
         return replace(self, cells=self.cells[wanted]).with_remarks(*as_problems([remark]))
 
     def with_remarks(self, *remarks: Problem) -> Self:
@@ -61,9 +65,10 @@ TileStep = Callable[[Tiles], Tiles]
 
 @dataclass(frozen=True, kw_only=True)
 class TumorChoice:
-    """Which of a slide's boxes are tumour. The other fields are as in `Tiles`."""
+    """The answer of `choose_boxes`. All its fields but the first are as in `Tiles`."""
 
     is_tumor: np.ndarray
+    """Whether each box is tumour."""
     source: TumorSource
     region: shapely.Geometry
     remarks: tuple[Problem, ...] = ()
@@ -74,7 +79,8 @@ class TumorChoice:
 class ChoosesBoxes(Protocol):
     """A tile step that needs only the tiles' places, and so can also serve imported features."""
 
-    def choose_boxes(self, survey: Survey, boxes: np.ndarray) -> TumorChoice: ...
+    def choose_boxes(self, survey: Survey, boxes: np.ndarray) -> TumorChoice:
+        """Choose among `boxes`, which has each tile's left, top, right and bottom in level-0 pixels."""
 
 
 def select_tiles(survey: Survey, tiling: Tiling, steps: Iterable[TileStep]) -> Tiles:

@@ -21,7 +21,7 @@ from monai_apps.cohort.splits import draw_folds, shuffled, with_splits
 from monai_apps.cohort.tables import read_table
 from monai_apps.tasks.catalog import BUILT_IN, checked_name, name_for, task_from_stored, task_named
 from monai_apps.tasks.task import Task
-from monai_apps.tiling.selection import TISSUE
+from monai_apps.tiling.selection import TISSUE_REGION
 from monai_apps.tracking.registry import model_folder
 from monai_apps.training.leaks import PretrainedSource, read_source_bundle
 
@@ -57,7 +57,7 @@ class TrainingCohort:
         self.seed = seed
         self.keep_sites_apart = keep_sites_apart
         self.in_study = study_splits is not None
-        self.on_tissue = region == TISSUE
+        self.on_tissue = region == TISSUE_REGION
         if self.on_tissue and (tumornet or not use_outlines):
             cause = "region is tissue, so no tumour is looked for"
             raise UserError(cause, "leave out the TumorNet, or give region=tumor")
@@ -73,7 +73,7 @@ class TrainingCohort:
 
         rows = read_manifest(self.manifest, tasks=[self.task], mpp=mpp, tumor_label=tumor_label)
         self.feature_files = [entry.features for entry in rows if entry.features and entry.has_label(self.task)]
-        self.everyone = self.assign_splits(rows, study_splits)
+        self.all_entries = self.assign_splits(rows, study_splits)
         """Every row of the manifest, labelled or not."""
         self.entries = self.labelled_entries(use_outlines)
         """The slides that are used."""
@@ -111,7 +111,7 @@ class TrainingCohort:
     def labelled_entries(self, use_outlines: bool) -> list[SlideEntry]:
         """Return the slides that have a label, without the outlines that are not to be used."""
         entries = []
-        for entry in self.everyone:
+        for entry in self.all_entries:
             if entry.has_label(self.task):
                 drops_outlines = self.on_tissue or (not use_outlines and entry.split in FITTED_SPLITS)
                 entries.append(replace(entry, annotation=None) if drops_outlines else entry)
@@ -198,7 +198,7 @@ class TrainingCohort:
     def inputs(self) -> list[Path]:
         """The files and folders that the training must not write into."""
         bundles = bundle_parts(source.root for source in self.pretrained_sources)
-        return [*inputs_of(self.everyone), *bundles, *self.weights_files]
+        return [*inputs_of(self.all_entries), *bundles, *self.weights_files]
 
     @property
     def seen_scans(self) -> dict[str, str]:
@@ -220,7 +220,7 @@ class TrainingCohort:
         for source in self.pretrained_sources:
             inherited |= {patient: source.splits[name_key(patient)] for patient in source.fitted}
         rows = []
-        for entry in self.everyone:
+        for entry in self.all_entries:
             if entry.patient in self.set_aside:
                 reason = "beyond train_share"
             elif not entry.has_label(self.task):
@@ -231,7 +231,7 @@ class TrainingCohort:
             rows.append(
                 [entry.slide_id, entry.patient, entry.split, self.fold_of.get(entry.patient), is_fitted, reason]
             )
-        for patient in sorted(inherited.keys() - {entry.patient for entry in self.everyone}):
+        for patient in sorted(inherited.keys() - {entry.patient for entry in self.all_entries}):
             rows.append(["", patient, inherited[patient], None, True, "in an earlier bundle"])
         columns = ["slide_id", "patient", "split", "fold", "fitted", "left_out"]
         return pd.DataFrame(rows, columns=columns).astype({"fold": "Int64"})

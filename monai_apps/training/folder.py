@@ -54,13 +54,13 @@ def kept_file(root: Path, weights: str, fold: int | None) -> Path:
     return checkpoint_file(root, f"best_{weights}", fold)
 
 
-def open_progress(output: Output, settings_digest: str, released_digest: str | None = None) -> Progress | None:
+def open_progress(output: Output, settings_digest: str, digest_in_0_2: str | None = None) -> Progress | None:
     """Return where to go on from, or None if this very training has finished there. Another training is refused.
 
-    `released_digest` is the one that release 0.2.0 gave the same training.
+    `digest_in_0_2` is the one that release 0.2.0 gave the same training.
     """
     root = output.folder
-    known_digests = (settings_digest, released_digest)
+    known_digests = (settings_digest, digest_in_0_2)
     if (root / PROGRESS).is_file():
         output.reserve([PROGRESS])
         progress = Progress(**json.loads((root / PROGRESS).read_bytes()))

@@ -69,7 +69,7 @@ def prepare(settings: Settings, frozen_encoder: Config | None = None) -> Iterato
     tiles = parts["tiles"]
 
     with claim(root, inputs=tiles.cohort.inputs, lock=ranks.is_writer()) as output:
-        progress = open_progress(output, settings.digest(tiles), settings.released_digest(tiles, root))
+        progress = open_progress(output, settings.digest(tiles), settings.digest_in_0_2(tiles, root))
         if progress is not None:
             output.reserve(BUNDLE_FILES)
         ranks.wait_for_all()

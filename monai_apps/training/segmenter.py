@@ -56,7 +56,7 @@ def start_segmenter(settings: Settings | None = None) -> None:
         progress = open_progress(
             output,
             settings_digest=digest(settings.config_digest(), pictures.digest),
-            released_digest=release_0_2.segmenter_digest(settings.config, settings.recipe_root, root, pictures.digest),
+            digest_in_0_2=release_0_2.segmenter_digest(settings.config, settings.recipe_root, root, pictures.digest),
         )
         if progress is None:
             say(f"{root} already holds this training, finished")

@@ -11,7 +11,7 @@ from monai_apps.bundle.config import Config, is_incidental, read_recipe, recipe_
 from monai_apps.bundle.handover import Request
 from monai_apps.bundle.loading import Parts
 from monai_apps.bundle.sharing import without_paths
-from monai_apps.tiling.selection import TISSUE
+from monai_apps.tiling.selection import TISSUE_REGION
 from monai_apps.training import release_0_2
 from monai_apps.training.config_digest import config_digest
 from monai_apps.training.tiles import CohortTiles
@@ -64,7 +64,7 @@ class Settings:
         encoder = tiles.encoder.digest if tiles.encoder else None
         return digest(self.config_digest(), tiles.cohort.digest, scans, encoder)
 
-    def released_digest(self, tiles: CohortTiles, root: Path) -> str | None:
+    def digest_in_0_2(self, tiles: CohortTiles, root: Path) -> str | None:
         """Return the digest under which release 0.2.0 would have stored this training in `root`."""
         return release_0_2.training_digest(self.config, self.recipe_root, root, tiles)
 
@@ -187,6 +187,6 @@ def checked_region(region: Any) -> str:
     if region is None:
         return TUMOR_REGION
     name = str(region).casefold().replace("tumour", TUMOR_REGION)
-    if name not in (TUMOR_REGION, TISSUE):
+    if name not in (TUMOR_REGION, TISSUE_REGION):
         raise UserError(f"region is {region!r}", "give tumor or tissue")
     return name

@@ -6,7 +6,7 @@ import shapely
 
 from monai_apps.base.errors import NoCall, SlideError, UserError
 from monai_apps.cohort.entry import SlideEntry, inputs_of
-from monai_apps.outlines.formats import Format, enclosed_area
+from monai_apps.outlines.formats import OutlineParser, enclosed_area
 from monai_apps.output.ownership import claim, discard, in_folders
 from monai_apps.results.corrections import CORRECTIONS, DRAWN_RECORD, Corrections, with_drawing, write_manifest
 from monai_apps.slides.slide import Slide
@@ -20,7 +20,7 @@ def apply_strokes(tumor: shapely.Geometry, strokes: Any, slide: Slide) -> shapel
 
     `strokes` is what the page sent: a list of {"cut": true or false, "points": [[x, y], ...]}.
     """
-    point_reader = Format()
+    point_reader = OutlineParser()
     whole_slide = shapely.box(0, 0, *slide.size)
     try:
         if len(strokes) > MAX_STROKES:

@@ -125,7 +125,7 @@ class Viewer:
         if page and any(error.problem in answer.problems for answer in answers):
             return page  # Its card gives that reason already.
         if not page:
-            page = render("page.html", rows=[]).replace("<h1>", Markup("<h1>{}").format(slide_id), 1)
+            page = render("page.html", answers=[]).replace("<h1>", Markup("<h1>{}").format(slide_id), 1)
         return page.replace("<main>", f"<main>{UNAVAILABLE.format(error)}", 1)
 
     # The map's layers.

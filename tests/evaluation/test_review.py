@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 
-from monai_apps.stats.call_figures import calibration_line, decision_curve, share_interval
+from monai_apps.stats.call_metrics import calibration_line, decision_curve, proportion_interval
 from monai_apps.stats.survival import compare_survival, concordance, kaplan_meier
 
 # Weeks in remission under 6-MP and placebo (Freireich et al. 1963); a minus marks a censored time.
@@ -45,9 +45,9 @@ def test_a_group_with_no_event_has_no_hazard_ratio():
 
 def test_wilsons_interval_counts_patients_and_not_slides():
     hits = np.arange(263) < 81
-    assert share_interval(hits, np.arange(263)) == pytest.approx((0.2553, 0.3662), abs=1e-4)  # Newcombe 1998.
-    assert share_interval(hits.repeat(4), np.arange(263).repeat(4)) == pytest.approx((0.2553, 0.3662), abs=1e-4)
-    assert share_interval(np.zeros(40, bool), np.arange(40) // 2) == pytest.approx((0, 0.1611), abs=1e-4)
+    assert proportion_interval(hits, np.arange(263)) == pytest.approx((0.2553, 0.3662), abs=1e-4)  # Newcombe 1998.
+    assert proportion_interval(hits.repeat(4), np.arange(263).repeat(4)) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    assert proportion_interval(np.zeros(40, bool), np.arange(40) // 2) == pytest.approx((0, 0.1611), abs=1e-4)
 
 
 def test_the_calibration_line_finds_a_planted_slope_and_offset():

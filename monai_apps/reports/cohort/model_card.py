@@ -12,7 +12,7 @@ from monai_apps.reports.cohort.evaluation import Evaluation
 from monai_apps.reports.templating import render, table_rows
 from monai_apps.tasks.judge import describe_figure, describe_gaps
 from monai_apps.tasks.task import Task
-from monai_apps.tiling.selection import TISSUE
+from monai_apps.tiling.selection import TISSUE_REGION
 
 INHERITED = ("head", "max_steps", "region", "features", "fused_with")
 """The settings that a summary keeps for the card of a bundle that is fused or calibrated from this one."""
@@ -40,7 +40,7 @@ def write_model_card(
         promise=task.promise(trained.calibration) if trained.calibration else None,
         caution=caution,
         warnings=figures.warnings,
-        scores_all_tissue=settings.get("region") == TISSUE,
+        scores_all_tissue=settings.get("region") == TISSUE_REGION,
         settings={key: value for key, value in settings.items() if value is not None},
         splits=split_sizes(splits),
         left_out=left_out.value_counts().items(),

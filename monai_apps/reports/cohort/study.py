@@ -65,7 +65,7 @@ def write_study(
         design=design,
         settings={key: value for key, value in settings.items() if value is not None},
         manifest=everyone[0].manifest,
-        rows=list(answers.values()),
+        answers=list(answers.values()),
         promises=[text for text, _ in Counter(map(str, promises)).most_common()],
         lacks_promise=any(promise.kind == PromiseKind.NONE for promise in promises),
         tumor_sources=Counter(answer.tumor_from for answer in answers.values() if answer.is_ok),

@@ -14,6 +14,7 @@ from monai_apps.results.record import REPORT
 from monai_apps.tasks.answer import Answer
 from monai_apps.tasks.wording import CardKind, ListCell
 
+# Their `order` is below that of any answer, so they come first when the page is sorted.
 CELLS_WITHOUT_ANSWER = {
     Status.NO_CALL: ListCell(kind=CardKind.NO_CALL, text="no call", group="no call", mark="–", order=-1),
     Status.FAILED: ListCell(kind=CardKind.FAILED, text="failed", group="failed", mark="✕", order=-2),
@@ -49,6 +50,7 @@ class ModelColumn:
 
 
 def cell_of(answer: Answer) -> ListCell:
+    """Return an answer's cell. Without an answer only the cause is shown, since the slide's page has the remedy."""
     if not answer.is_ok:
         return replace(CELLS_WITHOUT_ANSWER[answer.status], detail=answer.cause)
     cell = answer.task.list_cell(answer)
@@ -61,7 +63,11 @@ def index_page(
     unscored: Mapping[str, str] | None = None,
     notes: Mapping[str, str] | None = None,
 ) -> str:
-    """Return the page. The viewer adds the patient of each `unscored` slide, and `notes` on those with drawings."""
+    """Return the page.
+
+    Only the viewer gives the last two, both by slide id: `unscored` has the patient of each slide that has no answer
+    yet, and `notes` has a remark for each slide on which someone has drawn.
+    """
     patients = {answer.slide_id: answer.patient for answer in answers}
     for slide_id, patient in (unscored or {}).items():
         patients.setdefault(slide_id, patient)
@@ -75,7 +81,7 @@ def index_page(
         cell = cell_of(answer)
         slides[answer.slide_id].cells[answer.model] = cell
         models.setdefault(answer.model, ModelColumn(answer.task.title)).add(answer, cell)
-    return render("index.html", slides=slides, models=models, rows=answers, notes=notes or {})
+    return render("index.html", slides=slides, models=models, answers=answers, notes=notes or {})
 
 
 def write_index(folder: ResultsFolder, answers: Sequence[Answer]) -> None:

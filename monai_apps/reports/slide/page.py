@@ -147,7 +147,7 @@ class SlidePage:
         return render(
             "report.html",
             page=self,
-            rows=self.answers,
+            answers=self.answers,
             cards=cards_of(self.answers, model_warnings, self.replaced),
             areas=why_areas_differ(self.answers, in_different_tumors=bool(self.differing_tumors)),
             sections=[self.section(answer) for answer in self.answers],

@@ -11,7 +11,7 @@ from monai_apps.base.errors import remarks
 from monai_apps.stats.auc import auc, delong_interval, mean_auc
 from monai_apps.stats.bootstrap import cluster_interval
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS
-from monai_apps.stats.call_figures import CALIBRATION_LINE_COLUMNS, calibration_line, share_intervals
+from monai_apps.stats.call_metrics import CALIBRATION_LINE_COLUMNS, calibration_line, rate_intervals
 from monai_apps.tasks.judge import Figures, Judge, Plot
 from monai_apps.tasks.scores import Level, Scores
 
@@ -113,7 +113,7 @@ class ClassJudge(Judge):
         labels = units.label.to_numpy()
         figures = discrimination(units, level, names) | rates_at_threshold(labels, is_called)
         if level != Level.TILE:
-            figures |= share_intervals(labels == 1, is_called, units.patient.to_numpy())
+            figures |= rate_intervals(labels == 1, is_called, units.patient.to_numpy())
         if with_line:
             figures |= calibration_line(labels, units.probability.to_numpy(float))
         if len(units):

@@ -8,13 +8,16 @@ from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS, log_odds
 SLOPE = "calibration_slope"
 INTERCEPT = "calibration_intercept"
 CALIBRATION_LINE_COLUMNS = [SLOPE, INTERCEPT]
-SHARES = ("sensitivity", "specificity", "precision", "npv")
+RATES = ("sensitivity", "specificity", "precision", "npv")
 TABLE_THRESHOLDS = np.arange(1, 20) / 20
 CURVE_THRESHOLDS = np.arange(1, 100) / 100
 
 
-def share_interval(hits: np.ndarray, patients: np.ndarray) -> tuple[float, float]:
-    """Return Wilson's 95% interval for the share of hits. One patient's slides count for less if they are alike."""
+def proportion_interval(hits: np.ndarray, patients: np.ndarray) -> tuple[float, float]:
+    """Return Wilson's 95% interval for the proportion of hits.
+
+    One patient's slides are alike, so the sample size is the effective one, from the variance clustered by patient.
+    """
     from statsmodels.stats.proportion import proportion_confint  # Prediction needs none of statsmodels.
 
     share = hits.mean()
@@ -27,36 +30,39 @@ def share_interval(hits: np.ndarray, patients: np.ndarray) -> tuple[float, float
     return float(np.clip(low, 0, share)), float(np.clip(high, share, 1))
 
 
-def rows_of_shares(positive: np.ndarray, called: np.ndarray) -> dict[str, np.ndarray]:
-    """Return, for each of `SHARES`, the rows among which it counts the right calls. One with no rows is left out."""
-    masks = (positive, ~positive, called, ~called)
-    return {name: rows for name, rows in zip(SHARES, masks, strict=True) if rows.any()}
+def denominators(positive: np.ndarray, called_positive: np.ndarray) -> dict[str, np.ndarray]:
+    """Return a mask of the rows in each rate's denominator. A rate with no rows is left out."""
+    masks = (positive, ~positive, called_positive, ~called_positive)
+    return {name: rows for name, rows in zip(RATES, masks, strict=True) if rows.any()}
 
 
-def share_intervals(positive: np.ndarray, called: np.ndarray, patients: np.ndarray) -> dict[str, float]:
-    """Return the ends of the interval of each of `SHARES`, as `<name>_low` and `<name>_high`."""
-    is_right = positive == called
+def rate_intervals(positive: np.ndarray, called_positive: np.ndarray, patients: np.ndarray) -> dict[str, float]:
+    """Return the ends of the interval of each of `RATES`, as `<name>_low` and `<name>_high`."""
+    is_right = positive == called_positive
     figures = {}
-    for name, rows in rows_of_shares(positive, called).items():
-        figures[f"{name}_low"], figures[f"{name}_high"] = share_interval(is_right[rows], patients[rows])
+    for name, rows in denominators(positive, called_positive).items():
+        figures[f"{name}_low"], figures[f"{name}_high"] = proportion_interval(is_right[rows], patients[rows])
     return figures
 
 
 def calibration_line(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, float]:
-    """Return the slope of the labels on the log odds, and the intercept at a slope of 1. Ideally they are 1 and 0."""
+    """Return the slope of the labels on the log odds, and the intercept at a slope of 1. Ideally they are 1 and 0.
+
+    The arrays have one value for each patient.
+    """
     from statsmodels.genmod.families import Binomial
     from statsmodels.genmod.generalized_linear_model import GLM
 
     logits = log_odds(probabilities)
-    negative = logits[labels == 0]
-    positive = logits[labels == 1]
-    if min(len(negative), len(positive)) < MIN_PATIENTS_PER_CLASS:
+    of_negatives = logits[labels == 0]
+    of_positives = logits[labels == 1]
+    if min(len(of_negatives), len(of_positives)) < MIN_PATIENTS_PER_CLASS:
         return {}
 
     ones = np.ones((len(logits), 1))
     models = {INTERCEPT: GLM(labels, ones, Binomial(), offset=logits)}
     # Unless the classes overlap, the slope has no finite value.
-    if positive.min() < negative.max() and negative.min() < positive.max():
+    if of_positives.min() < of_negatives.max() and of_negatives.min() < of_positives.max():
         models[SLOPE] = GLM(labels, np.column_stack([ones, logits]), Binomial())
 
     figures = {}
@@ -68,28 +74,30 @@ def calibration_line(labels: np.ndarray, probabilities: np.ndarray) -> dict[str,
 
 
 def threshold_table(rows: pd.DataFrame) -> pd.DataFrame:
-    """Return `SHARES` and their intervals at a range of thresholds. `rows` has patient, label and probability."""
+    """Return `RATES` and their intervals at a range of thresholds. `rows` has patient, label and probability."""
     positive = rows.label.to_numpy() == 1
     records = []
     for threshold in TABLE_THRESHOLDS:
-        called = rows.probability.to_numpy() >= threshold
-        is_right = positive == called
-        record = {"threshold": threshold, "called": int(called.sum())}
-        for name, counted in rows_of_shares(positive, called).items():
+        called_positive = rows.probability.to_numpy() >= threshold
+        is_right = positive == called_positive
+        record = {"threshold": threshold, "called": int(called_positive.sum())}
+        for name, counted in denominators(positive, called_positive).items():
             record[name] = is_right[counted].mean()
-        records.append(record | share_intervals(positive, called, rows.patient.to_numpy()))
+        records.append(record | rate_intervals(positive, called_positive, rows.patient.to_numpy()))
 
     columns = ["threshold", "called"]
-    for name in SHARES:
+    for name in RATES:
         columns += [name, f"{name}_low", f"{name}_high"]
     return pd.DataFrame(records, columns=columns)
 
 
 def decision_curve(rows: pd.DataFrame) -> pd.DataFrame:
-    """Return Vickers and Elkin's net benefit of acting from each probability up, and of acting on everyone."""
+    """Return Vickers and Elkin's net benefit at each threshold: of acting on the calls, and on everyone."""
     positive = rows.label.to_numpy() == 1
-    called = rows.probability.to_numpy() >= CURVE_THRESHOLDS[:, None]
+    called_positive = rows.probability.to_numpy() >= CURVE_THRESHOLDS[:, None]
     cost_of_false_call = CURVE_THRESHOLDS / (1 - CURVE_THRESHOLDS)
-    benefit = (called & positive).mean(axis=1) - cost_of_false_call * (called & ~positive).mean(axis=1)
+    benefit = (called_positive & positive).mean(axis=1) - cost_of_false_call * (called_positive & ~positive).mean(
+        axis=1
+    )
     benefit_of_all = positive.mean() - cost_of_false_call * (~positive).mean()
     return pd.DataFrame({"threshold": CURVE_THRESHOLDS, "net_benefit": benefit, "net_benefit_of_all": benefit_of_all})
