@@ -18,16 +18,14 @@ from monai_apps.base.errors import Problem, Status, UserError, as_problems
 from monai_apps.output.files import unescape
 from monai_apps.results.record import REPORT, Record, ScanPicture
 from monai_apps.results.stored_answers import answer_to_stored
+from monai_apps.results.tables import NUMBER_COLUMNS
 from monai_apps.stats.calibration import FittedOn
 from monai_apps.tasks.answer import Answer
 from monai_apps.tasks.catalog import task_in_row
 from monai_apps.tasks.promise import Promise, PromiseKind
+from monai_apps.tasks.task import Task
 from monai_apps.tiling.selection import TumorSource
 
-TEXT_COLUMNS = {
-    *("slide_id", "patient", "model", "status", "reason", "call", "tumor_from", "guarantee", "note", "caution"),
-    *("model_version", "classes", "seen", "split", "fold", "replaced", "task"),
-}
 INSTRUCTION = re.compile(
     r"(add|check|choose|close|convert|copy|correct|crop|draw|empty|export|fill|give|import|join|leave|name|open"
     r"|outline|run|save|scan|simplify|smooth|test|to score|unpack|use)\b"
@@ -53,13 +51,17 @@ def read_rows(table: Path) -> list[dict[str, Any]]:
         cells = pd.read_csv(table, dtype=str, keep_default_na=False).map(unescape)
         rows = cells.to_dict("records")
         for row in rows:
-            for column in row.keys() - TEXT_COLUMNS:
+            for column in row.keys() & number_columns(task_in_row(row)):
                 row[column] = float(row[column]) if row[column] else None
             answer_from_row(row)
     except (ValueError, KeyError, TypeError) as error:
         cause = f"{table} would be overwritten, and it has been changed since melapath wrote it"
         raise UserError(cause, "move it away, or choose another output folder") from error
     return rows
+
+
+def number_columns(task: Task) -> set[str]:
+    return {"tiles", *NUMBER_COLUMNS, *task.estimate_columns, *task.rule_cells(task.plain_rule())}
 
 
 def answer_from_row(row: Mapping[str, Any]) -> Answer:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
+from monai_apps.base.errors import UserError
 from monai_apps.output.files import write_csv, write_text
 from monai_apps.output.ownership import discard
 from monai_apps.results import conversion
@@ -26,7 +27,7 @@ class ReplacedAnswer:
 
 @dataclass(frozen=True)
 class EarlierAnswers:
-    """One slide's replaced answers. The table shows them, and a user who deletes it is rid of them."""
+    """One slide's replaced answers. The table shows them. Once a user has deleted it, no page shows them either."""
 
     slide_folder: Path
 
@@ -44,8 +45,11 @@ class EarlierAnswers:
         if not self.store.is_file():
             rows = conversion.read_rows(self.table)
             return [ReplacedAnswer(conversion.answer_from_row(row), row["replaced"]) for row in rows]
-        stored = json.loads(self.store.read_bytes())
-        return [ReplacedAnswer(answer_from_stored(item["answer"]), item["replaced"]) for item in stored]
+        try:
+            stored = json.loads(self.store.read_bytes())
+            return [ReplacedAnswer(answer_from_stored(item["answer"]), item["replaced"]) for item in stored]
+        except (ValueError, TypeError, KeyError) as error:
+            raise UserError(f"{self.store} is damaged", "delete that file, and the table is read instead") from error
 
     def save(self, replaced: Sequence[ReplacedAnswer]) -> None:
         stored = [{"answer": answer_to_stored(item.answer), "replaced": item.replaced_on} for item in replaced]

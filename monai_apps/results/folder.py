@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from monai_apps.base.digests import file_digest
 from monai_apps.base.errors import NoCall, Problem, SlideError, Status, UserError, listed, some
 from monai_apps.base.progress import say
 from monai_apps.cohort.entry import SlideEntry
@@ -63,21 +64,28 @@ class ResultsFolder:
 
     def __init__(self, out: Path) -> None:
         self.out = out
-        has_table = (out / PREDICTIONS).is_file()
-        self.needs_conversion = has_table and not (out / LISTED_ANSWERS).is_file()
+        self.needs_conversion = not (out / LISTED_ANSWERS).is_file()
         self.listed: dict[str, list[Answer]] = defaultdict(list)
         """The answers that the tables showed when the folder was opened, by their slides' ids."""
-        for answer in self.read_listed_answers() if has_table else []:
-            self.listed[answer.slide_id].append(answer)
+        if (out / PREDICTIONS).is_file():
+            for answer in self.read_listed_answers():
+                self.listed[answer.slide_id].append(answer)
 
     def read_listed_answers(self) -> list[Answer]:
+        table = self.out / PREDICTIONS
         if self.needs_conversion:
-            return conversion.listed_answers(self.out / PREDICTIONS)
+            return conversion.listed_answers(table)
         try:
-            return read_answers(self.out / LISTED_ANSWERS)
+            answers, table_digest = read_answers(self.out / LISTED_ANSWERS)
         except (ValueError, TypeError, KeyError) as error:
             remedy = "delete that file, and it is made again from the tables"
             raise UserError(f"{self.out / LISTED_ANSWERS} is damaged", remedy) from error
+        if file_digest(table) != table_digest:
+            # An earlier table has been put back, which may hold the only rows of an archived slide.
+            known = {answer.slide_id for answer in answers}
+            with suppress(UserError):  # Someone has edited it instead, and no command will replace it.
+                answers += [answer for answer in conversion.listed_answers(table) if answer.slide_id not in known]
+        return answers
 
     @property
     def listed_answers(self) -> list[Answer]:
@@ -115,16 +123,16 @@ class ResultsFolder:
         write_text(self.out / slide_id / RECORDS, json.dumps([record.to_stored() for record in records.values()]))
 
     def convert(self) -> None:
-        """Save a release's results as typed records, so that their rows and pages are never read again."""
+        """Save a release's results as typed records, so that their rows and pages need not be read again."""
         if not self.needs_conversion:
             return
-        for slide_id in self.listed:
-            if (self.out / slide_id).is_dir():
-                self.save_records(slide_id, self.records(slide_id))
-                earlier = self.earlier_answers(slide_id)
-                if replaced := earlier.read():
-                    earlier.save(replaced)
-        write_answers(self.out / LISTED_ANSWERS, self.listed_answers)
+        for slide_id in dict.fromkeys([*self.listed, *self.recorded_slide_ids]):
+            # A slide that cannot be converted must not stop the others. It is still read in its old form.
+            with suppress(UserError, OSError):
+                if (self.out / slide_id).is_dir() and (records := self.records(slide_id)):
+                    self.save_records(slide_id, records)
+        if self.listed:
+            write_answers(self.out / LISTED_ANSWERS, self.listed_answers, table=self.out / PREDICTIONS)
         self.needs_conversion = False
 
     # Before a slide's files are replaced.

@@ -3,8 +3,9 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from monai_apps.base.digests import file_digest
 from monai_apps.base.errors import Problem, Status
 from monai_apps.output.files import write_text
 from monai_apps.tasks.answer import Answer
@@ -72,9 +73,18 @@ def answer_from_stored(stored: Mapping[str, Any]) -> Answer:
     )
 
 
-def write_answers(path: Path, answers: Sequence[Answer]) -> None:
-    write_text(path, json.dumps([answer_to_stored(answer) for answer in answers]))
+class TableAnswers(NamedTuple):
+    """The answers that a table was made from, and the digest of that table's file."""
+
+    answers: list[Answer]
+    table_digest: str
 
 
-def read_answers(path: Path) -> list[Answer]:
-    return [answer_from_stored(stored) for stored in json.loads(path.read_bytes())]
+def write_answers(path: Path, answers: Sequence[Answer], table: Path) -> None:
+    stored = {"table": file_digest(table), "answers": [answer_to_stored(answer) for answer in answers]}
+    write_text(path, json.dumps(stored))
+
+
+def read_answers(path: Path) -> TableAnswers:
+    stored = json.loads(path.read_bytes())
+    return TableAnswers([answer_from_stored(answer) for answer in stored["answers"]], stored["table"])

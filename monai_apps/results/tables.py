@@ -139,6 +139,6 @@ def write_tables(
 
     If one scan stands under two ids, only the answers `of_distinct_scans` count towards the patients' means.
     """
-    write_answers(out / LISTED_ANSWERS, answers)
     write_csv(out / PATIENTS, patient_table(answers if of_distinct_scans is None else of_distinct_scans))
     write_csv(out / PREDICTIONS, slide_table(answers, **extra))
+    write_answers(out / LISTED_ANSWERS, answers, table=out / PREDICTIONS)

@@ -1,5 +1,6 @@
 """What release 0.2.0 stored opens whole, and takes more slides. `make.py` wrote `format2/` at commit 2c23a9f."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from monai.bundle import run
 
 import monai_apps
 from builders import snapshot
+from monai_apps.results.conversion import holds_rows
+from monai_apps.results.folder import ResultsFolder
 
 STORED = Path(__file__).with_name("format2")
 NEW_SLIDE = Path(__file__).with_name("format1") / "slide.tif"
@@ -36,7 +39,7 @@ def lab(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ON_PIXELS + ON_FEATURES)
-def test_a_stored_bundle_gives_its_scores_calls_and_version(name, tmp_path, small_pictures):
+def test_a_stored_bundle_gives_its_scores_calls_and_version(name, tmp_path):
     monai_apps.load(STORED / "bundles" / name, device="cpu").predict(manifest_for(name), out=tmp_path)
     tables = list((STORED / "answers" / name).rglob("*.csv"))
     assert len(tables) == (4 if name in ON_PIXELS else 2)
@@ -45,7 +48,7 @@ def test_a_stored_bundle_gives_its_scores_calls_and_version(name, tmp_path, smal
 
 
 @pytest.mark.parametrize("name", ["paper", "imported"])
-def test_a_stored_bundles_own_config_runs(name, tmp_path, small_pictures):
+def test_a_stored_bundles_own_config_runs(name, tmp_path):
     config = STORED / "bundles" / name / "configs/inference.yaml"
     run("inference", config_file=str(config), manifest=manifest_for(name), output_dir=tmp_path)
     assert_same_table(tmp_path / "predictions.csv", STORED / "answers" / name / "predictions.csv")
@@ -82,3 +85,39 @@ def test_stored_features_take_another_slide_and_serve_the_stored_head(melapath, 
     from_features = monai_apps.load("bundles/attention", device="cpu").predict("features/cohort.csv")
     from_pixels = pd.read_csv("answers/attention/predictions.csv")
     assert from_features.score[:2].tolist() == pytest.approx(from_pixels.score.tolist(), abs=2e-3)
+
+
+def add_a_slide(melapath):
+    done = melapath("predict", NEW_SLIDE, "--model", "bundles/paper", "--out", "results")
+    assert done.status == 0, done.err
+    return pd.read_csv("results/predictions.csv").slide_id.tolist()
+
+
+def test_a_table_that_is_put_back_keeps_the_rows_of_an_archived_slide(melapath, lab):
+    shutil.rmtree("results/b")
+    assert "b" in add_a_slide(melapath)
+    Path("results/predictions.csv").rename("kept.csv")
+    assert "b" not in add_a_slide(melapath)
+    Path("kept.csv").replace("results/predictions.csv")
+    assert "b" in add_a_slide(melapath)
+
+
+def test_a_users_column_of_comments_stops_neither_the_viewer_nor_other_slides(melapath, lab):
+    def comment_on(table):
+        pd.read_csv(table, dtype=str).assign(comment="looks right").to_csv(table, index=False)
+        return Path(table).read_bytes()
+
+    commented = comment_on("results/a/earlier.csv")
+    table = Path("results/predictions.csv").read_bytes()
+    comment_on("results/predictions.csv")
+    folder = ResultsFolder(lab / "results")
+    assert [answer.slide_id for answer in folder.listed_answers][:1] == ["a"] and folder.earlier_answers("a").read()
+    Path("results/predictions.csv").write_bytes(table)
+    assert "slide" in add_a_slide(melapath)
+    assert Path("results/a/earlier.csv").read_bytes() == commented
+
+
+def test_records_are_converted_even_where_the_table_was_deleted(melapath, lab):
+    Path("results/predictions.csv").unlink()
+    assert {"a", "b", "slide"} <= set(add_a_slide(melapath))
+    assert not holds_rows(json.loads(Path("results/b/.answers.json").read_text()))
