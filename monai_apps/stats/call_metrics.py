@@ -96,8 +96,8 @@ def decision_curve(rows: pd.DataFrame) -> pd.DataFrame:
     positive = rows.label.to_numpy() == 1
     called_positive = rows.probability.to_numpy() >= CURVE_THRESHOLDS[:, None]
     cost_of_false_call = CURVE_THRESHOLDS / (1 - CURVE_THRESHOLDS)
-    benefit = (called_positive & positive).mean(axis=1) - cost_of_false_call * (called_positive & ~positive).mean(
-        axis=1
-    )
+    true_calls = (called_positive & positive).mean(axis=1)
+    false_calls = (called_positive & ~positive).mean(axis=1)
+    benefit = true_calls - cost_of_false_call * false_calls
     benefit_of_all = positive.mean() - cost_of_false_call * (~positive).mean()
     return pd.DataFrame({"threshold": CURVE_THRESHOLDS, "net_benefit": benefit, "net_benefit_of_all": benefit_of_all})

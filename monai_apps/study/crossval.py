@@ -132,7 +132,7 @@ class Study:
             for name in (MODEL, *SHARED_NAMES):
                 if (self.out / name).exists():
                     raise UserError(f"{self.out / name} is not of this study", "move it away, or choose another --out")
-        elif record["digest"] in (self.digest, self.plan.digest_in_0_2(self.out / MODEL)):
+        elif record["digest"] in (self.digest, self.plan.digest_in_0_2(self.folds_of_0_2())):
             self.digest = record["digest"]  # A study of release 0.2.0 keeps the digest that its folds and rows carry.
             earlier_run = record["mlflow_run"]
         elif any(self.out.glob(f"{FOLDS}/*/{FOLD_RECORD}")) or (self.out / MODEL).exists():
@@ -143,6 +143,11 @@ class Study:
         run = Run.start(run_name, resume=earlier_run)
         write_text(record_file, json.dumps({"digest": self.digest, "mlflow_run": run.id}))
         return run
+
+    def folds_of_0_2(self) -> list[Path]:
+        """Return the folds that release 0.2.0 finished. Only those kept rows, and a copy of their scripts."""
+        records = self.out.glob(f"{FOLDS}/*/{FOLD_RECORD}")
+        return [record.parent for record in records if "rows" in (Receipt(record).read(inputs=None) or {})]
 
     def fold_result(self, fold: Fold) -> FoldResult:
         """Fit a model without the fold's patients and score them with it, unless an earlier start has done so."""

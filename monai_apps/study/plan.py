@@ -195,9 +195,14 @@ class Plan:
         configs = [settings.config_digest() for settings in self.all_settings]
         return digest(configs, self.describe_slides(), self.folds, self.repeats)
 
-    def digest_in_0_2(self, model_root: Path) -> str | None:
-        """Return the digest under which release 0.2.0 would have stored this study, with its model in `model_root`."""
-        if not release_0_2.has_same_scripts(self.config, self.settings.recipe_root, model_root):
+    def digest_in_0_2(self, trained_roots: Sequence[Path]) -> str | None:
+        """Return the digest under which release 0.2.0 would have stored this study, or None if its scripts differ.
+
+        `trained_roots` are the study's finished trainings, each of which holds a copy of the scripts that it ran.
+        """
+        recipe_root = self.settings.recipe_root
+        same_scripts = [release_0_2.has_same_scripts(self.config, recipe_root, root) for root in trained_roots]
+        if not trained_roots or not all(same_scripts):
             return None
         return release_0_2.study_digest(
             configs=[settings.config for settings in self.all_settings],

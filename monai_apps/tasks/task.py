@@ -120,8 +120,8 @@ class Task(ABC):
     """Whether the network's outputs are logits, which a softmax turns into scores. Otherwise they are the scores."""
 
     @abstractmethod
-    def loss(self, labels: Sequence[Any], label_smoothing: float) -> dict[str, Any]:
-        """Return the loss as the config of a MONAI component, given the encoded labels of the training slides."""
+    def loss(self, labels: Sequence[Any] | None, label_smoothing: float) -> dict[str, Any]:
+        """Return the loss as the config of a MONAI component, which may weigh by the encoded training labels."""
 
     # Deciding: from the network's score to an estimate and a call.
 

@@ -32,6 +32,8 @@ class Run:
         self.unsent: list[Callable[[], object]] = []
         self.next_try = 0.0
         self.children: list[Run] = []
+        self.earlier_params: set[str] = set()
+        """The parameters that a resumed run has already. MLflow refuses a request that gives one another value."""
 
     def __enter__(self) -> "Run":
         return self
@@ -59,7 +61,9 @@ class Run:
             try:
                 client.update_run(resume, status="RUNNING")
                 client.set_tag(resume, "code_version", code_version())
-                return cls(client, resume)
+                run = cls(client, resume)
+                run.note_earlier_params()
+                return run
             except MlflowException:
                 say(f"MLflow no longer has run {resume}, so a new one starts")
         tags = {"code_version": code_version()}
@@ -70,6 +74,9 @@ class Run:
             experiment_id = find_or_create_experiment(client, experiment)
         return cls(client, client.create_run(experiment_id, tags=tags, run_name=name).info.run_id)
 
+    def note_earlier_params(self) -> None:
+        self.earlier_params = set(self.client.get_run(self.id).data.params)
+
     def child(self, name: str, params: Mapping[str, object]) -> "Run":
         """Return the child run of this name, which is new unless this run was resumed. It ends when this run does."""
         # The child learns its id from its first request, which may have to wait like any other.
@@ -77,6 +84,7 @@ class Run:
 
         def fetch_id() -> None:
             child.id = self.find_or_create_child(name)
+            child.note_earlier_params()
 
         child.send(fetch_id)
         child.log(params=params)
@@ -108,9 +116,14 @@ class Run:
         from mlflow.entities import Param, RunTag
 
         new_metrics = metric_entities(metrics, step)
-        new_params = [Param(key, str(value)) for key, value in params.items()]
+        all_params = [Param(key, str(value)) for key, value in params.items()]
         new_tags = [RunTag(key, str(value)) for key, value in tags.items()]
-        self.send(lambda: self.client.log_batch(self.id, new_metrics, new_params, new_tags))
+
+        def request() -> None:
+            new_params = [param for param in all_params if param.key not in self.earlier_params]
+            self.client.log_batch(self.id, new_metrics, new_params, new_tags)
+
+        self.send(request)
 
     def log_steps(self, metrics_by_step: Mapping[int, Mapping[str, float]]) -> None:
         """Record the metrics of several steps in one request."""

@@ -23,4 +23,4 @@ from monai_apps.training.segmenter import start_segmenter
 from monai_apps.training.stage import Stage
 from monai_apps.training.tiles import CohortTiles
 from monai_apps.training.trainer import TileTrainer
-from monai_apps.training.validation import ValidationAUC, ValidationF1, task_metric
+from monai_apps.training.validation import ValidationAUC, ValidationF1, ValidationFigure

@@ -150,6 +150,6 @@ def padded(items: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return batch
 
 
-def task_loss(task: Task, labels: Sequence[Any], label_smoothing: float) -> Any:
-    """Build the loss that the task describes, for these training labels."""
-    return ConfigComponent(task.loss(labels, label_smoothing), id="loss").instantiate()
+def task_loss(task: Task, balance: Sequence[Any] | None, label_smoothing: float, **arguments: Any) -> Any:
+    """Build the loss that the task describes. `balance` is the training labels, and other arguments are passed on."""
+    return ConfigComponent(task.loss(balance, label_smoothing) | arguments, id="loss").instantiate()

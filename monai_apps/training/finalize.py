@@ -19,6 +19,7 @@ from monai_apps.pipeline.model import SlideModel
 from monai_apps.runtime import ranks
 from monai_apps.runtime.devices import usable_device
 from monai_apps.stats.calibration import DECIMALS, SMALLEST_THRESHOLD, FittedOn
+from monai_apps.tasks.catalog import task_named
 from monai_apps.tasks.task import Rule, Task
 from monai_apps.training.folder import kept_file
 from monai_apps.training.held_out import Predictions, held_out_slides, labelled_scores, predict_all
@@ -137,9 +138,15 @@ def calibrate(training: Training, model: SlideModel) -> tuple[Rule, Predictions]
     scored = [(slide.entry, predictions[slide.entry.slide_id].slide_scores) for slide in slides]
     labels, scores = labelled_scores(model.task, scored)
     calibration_step = training.parts["calibration"]
-    return calibration_step(model.task, labels, scores, fitted_on.value), predictions
+    return calibration_step(labels, scores, fitted_on.value), predictions
 
 
-def fit_rule(task: Task, slides: pd.DataFrame, scores: np.ndarray, fitted_on: str, error_rate: float) -> Rule:
-    """Fit the task's own rule. This is the step `calibration` of train.yaml, which gives it the `error_rate`."""
+def fit_rule(
+    slides: pd.DataFrame, scores: np.ndarray, fitted_on: str, error_rate: float, task: Task | None = None
+) -> Rule:
+    """Fit the task's rule. This is the step `calibration` of train.yaml, which gives the last two arguments.
+
+    The papers' recipes give no task, since theirs always has a class for each column of `scores`.
+    """
+    task = task or task_named("label", [str(number) for number in range(scores.shape[1])])
     return task.fit_rule(slides, scores, fitted_on, error_rate)

@@ -45,7 +45,7 @@ def config_as_released(config: Config) -> Config:
         config["step_size"] = "$@slides_per_step if @head == 'attention' else 1"
     if config.get("feature_kind") == "$@given_features or @encoded_features":
         features = config["given_features" if config["backbone"] is None else "encoded_features"]
-        config["feature_kind"] = {key: value for key, value in features.items() if key != "_disabled_"}
+        config["feature_kind"] = without(features, "_disabled_")
     network = config["network_def"]
     if is_component(network, "monai_apps.training.frozen_network"):
         if config["backbone"] is None:
@@ -57,6 +57,8 @@ def config_as_released(config: Config) -> Config:
                 "pretrained": network["pretrained"],
                 "tile_px": "@tile_px",
             }
+        # What an overlay has added must still count.
+        config["network_def"] |= without(network, "_target_", "backbone", "pretrained", "tiling", "given_features")
     return config
 
 
@@ -65,15 +67,20 @@ def as_braf_recipe(config: Config) -> Config:
     if config["task"] is not None:
         return config
     config = config | {"recipe": "braf", "outputs": "$len(@classes) if @classes else 2"}
-    config["cohort"] = {key: value for key, value in config["cohort"].items() if key != "task_kind"}
-    loss = config["loss"]
-    if is_component(loss, "monai_apps.training.task_loss"):
-        arguments = {"balance": loss["labels"], "label_smoothing": loss["label_smoothing"]}
-        config["loss"] = {"_target_": "monai_apps.networks.TileLoss", **arguments}
-    if is_component(config["validate"]["key_metric"], "monai_apps.training.task_metric"):
-        key_metric = {"val_auc": {"_target_": "monai_apps.training.ValidationAUC", "level": "slide"}}
-        config["validate"] = config["validate"] | {"key_metric": key_metric}
+    config["cohort"] = without(config["cohort"], "task_kind")
+    if is_component(config["loss"], "monai_apps.training.task_loss"):
+        config["loss"] = without(config["loss"], "task") | {"_target_": "monai_apps.networks.TileLoss"}
+    if is_component(config["calibration"], "monai_apps.training.fit_rule"):
+        config["calibration"] = without(config["calibration"], "task")
+    metrics = config["validate"]["key_metric"]
+    if "val_auc" in metrics and "val_score" in metrics:
+        metrics = without(metrics, "val_score") | {"val_auc": without(metrics["val_auc"], "_disabled_")}
+        config["validate"] = config["validate"] | {"key_metric": metrics}
     return config
+
+
+def without(component: Config, *keys: str) -> Config:
+    return {key: value for key, value in component.items() if key not in keys}
 
 
 def is_component(value: object, target: str) -> bool:

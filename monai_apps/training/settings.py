@@ -20,7 +20,7 @@ from monai_apps.training.used_keys import refuse_unused, used_by
 TUMOR_REGION = "tumor"
 SHARED_BY_FOLDS = ("cohort", "cache", "finder", "tiles")
 SHARED_IF_FROZEN = ("encoder", "network_def", "feature_kind")
-NOT_PARAMETERS = ("outputs", "head_def")
+NOT_PARAMETERS = ("outputs", "head_def", "step_size")
 COMPONENT_STARTS = ("{", "[", "@", "$@")
 """How a value starts that is no plain setting. An expression that starts with a reference calls a method."""
 

@@ -22,12 +22,6 @@ Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 UNLABELLED_PIXEL = -1
 
 
-def task_metric(task: Task, loss: Loss) -> dict[str, Metric]:
-    """Return the key metric of a head's validation, which is the task's headline figure over slides."""
-    metric = ValidationAUC(level="slide") if task.gives_probabilities else ValidationFigure(task, loss)
-    return {f"val_{task.judge.headline}": metric}
-
-
 def require_finite(outputs: torch.Tensor) -> None:
     if not outputs.isfinite().all():
         raise UserError("the network's validation scores are not finite: training diverged", "lower --learning_rate")

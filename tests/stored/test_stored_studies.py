@@ -42,7 +42,9 @@ def test_a_stored_study_takes_another_question_with_no_training(melapath):
         assert Path("study/model", file).read_bytes() == (STORED / "study/model" / file).read_bytes()
 
 
-@pytest.mark.parametrize("change", ["--set epochs=19", "--seed 1", "--repeats 2", "label", "features"])
+@pytest.mark.parametrize(
+    "change", ["--set epochs=19", "--seed 1", "--repeats 2", "--set loss#balance=null", "label", "features"]
+)
 def test_a_stored_study_refuses_other_settings_or_data(melapath, change):
     manifest = Path("bags/cohort.csv")
     if change == "label":

@@ -165,7 +165,7 @@ initial_network: "@head_def"
 train_slides: {_target_: monai_apps.training.slide_features, tiles: "@tiles", encoder: "@encoder", role: train, fold: "@fold"}
 val_slides: {_target_: monai_apps.training.slide_features, tiles: "@tiles", encoder: "@encoder", role: val, fold: "@fold"}
 network: {_target_: monai_apps.training.standardized, head: "@head_def", slides: "@train_slides", device: "@device"}
-loss: {_target_: monai_apps.training.task_loss, task: $@cohort.task, labels: $@train#dataset.labels, label_smoothing: "@label_smoothing"}
+loss: {_target_: monai_apps.training.task_loss, task: $@cohort.task, balance: $@train#dataset.labels, label_smoothing: "@label_smoothing"}
 optimizer:
   _target_: torch.optim.AdamW
   params: $@network.parameters()
@@ -204,7 +204,9 @@ validate:
   dataset: {_target_: monai_apps.training.HeadDataset, slides: "@val_slides", head: "@network", most: "@tiles_per_slide"}
   dataloader: {_target_: torch.utils.data.DataLoader, dataset: "@validate#dataset", batch_size: "@step_size", collate_fn: "@padded"}
   inferer: {_target_: SimpleInferer}
-  key_metric: {_target_: monai_apps.training.task_metric, task: $@cohort.task, loss: "@loss"}  # for classes, the AUC of slides
+  key_metric:  # the first for a label of classes, and the second for any other task
+    val_auc: {_target_: monai_apps.training.ValidationAUC, level: slide, _disabled_: $not @cohort.task.gives_probabilities}
+    val_score: {_target_: monai_apps.training.ValidationFigure, task: $@cohort.task, loss: "@loss", _disabled_: $@cohort.task.gives_probabilities}
   handlers: []
   evaluator:
     _target_: SupervisedEvaluator
@@ -221,7 +223,7 @@ validate:
 # >>> shared/finalize.yaml.j2
 # 3. Publish: fit what the model needs to decline a slide or a close case, and write the trained bundle.
 familiarity: {_target_: monai_apps.training.fit_familiarity, tiles: "@tiles", stain_augmentation: 0}  # cached features cannot be augmented
-calibration: {_target_: monai_apps.training.fit_rule, _mode_: callable, error_rate: "@error_rate"}
+calibration: {_target_: monai_apps.training.fit_rule, _mode_: callable, error_rate: "@error_rate", task: $@cohort.task}
 
 # 4. Evaluate: the trained bundle's own inference.yaml scores the held-out slides.
 # <<<

@@ -97,7 +97,7 @@ class Classes(Task):
     def output_names(self) -> tuple[str, ...]:
         return self.classes
 
-    def loss(self, labels: Sequence[int], label_smoothing: float) -> dict[str, Any]:
+    def loss(self, labels: Sequence[int] | None, label_smoothing: float) -> dict[str, Any]:
         return {"_target_": "monai_apps.networks.TileLoss", "balance": labels, "label_smoothing": label_smoothing}
 
     # Deciding.
