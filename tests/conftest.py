@@ -15,7 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import AutoLocator, NullLocator
 from PIL import Image
 
-from remembering import surveyed_once
+from remembering import backbones_built_once, surveyed_once
+
+gc.set_threshold(20_000)  # At Python's 700, collecting takes a tenth of MONAI's import, and of a training.
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -30,23 +32,39 @@ TINY_NETWORK = {"backbone": "test_resnet", "pretrained": False}
 PICTURE_SIZE = "monai_apps.reports.picture.LONG_SIDE_PX"
 
 SHARED_BUNDLES = {"tumornet", "braf", "bap1", "three_classes"}
-# The modules that take more than about half a minute, longest first. `pytest --durations=50` shows them.
+# The modules that take more than about ten seconds, longest first. `pytest --durations=50` shows them.
 LONG_MODULES = [
     "test_crossval",
-    "test_viewer",
-    "test_interruptions",
     "test_monai_tools",
-    "test_containers",
-    "test_settings_that_ran",
-    "test_users_files",
+    "test_viewer",
+    "test_recipes",
     "test_engines",
-    "test_fusion",
-    "test_foundation",
-    "test_release_folders",
-    "test_sweeps",
+    "test_ihc",
+    "test_interruptions",
+    "test_watch",
+    "test_nuclei",
     "test_no_outlines",
     "test_ranks",
-    "test_watch",
+    "test_users_files",
+    "test_sweeps",
+    "test_settings_that_ran",
+    "test_results_folder",
+    "test_release_folders",
+    "test_saliency",
+    "test_containers",
+    "test_foundation",
+    "test_command_line",
+    "test_segmenters",
+    "test_report",
+    "test_extending",
+    "test_fusion",
+    "test_package",
+    "test_calibrate",
+    "test_team_server",
+    "test_targets",
+    "test_calibration",
+    "test_formats",
+    "test_fit",
 ]
 
 
@@ -71,7 +89,6 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection walks all of torch and MONAI again.
-    gc.set_threshold(20_000)  # At Python's 700, collecting takes a twentieth of a training.
 
 
 @pytest.fixture(scope="session")
@@ -171,6 +188,29 @@ def nothing_waits_for_the_disk():
             connection.execute("PRAGMA synchronous = OFF")
 
     torch.serialization.set_crc32_options(False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_loading():
+    with backbones_built_once():
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_checkpoints():
+    """A checkpoint after each epoch takes a tenth of a small training, and changes no result. See `checkpoints`."""
+    from monai_apps.training.stage import Checkpoint
+
+    save = Checkpoint.save
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Checkpoint, "save", lambda self, trainer: None)
+        yield save
+
+
+@pytest.fixture
+def checkpoints(no_checkpoints, monkeypatch):
+    """Save checkpoints as a user's training does, for a test that stops one or looks at its files."""
+    monkeypatch.setattr("monai_apps.training.stage.Checkpoint.save", no_checkpoints)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,5 +1,7 @@
-"""The shared cohort's slides never change, and yet a hundred trainings would each survey all of them again."""
+"""Work that hundreds of tests would repeat with the same result is done once, by the real code, and remembered."""
 
+import copy
+import threading
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -35,4 +37,36 @@ def surveyed_once(folder):
             attribute = cached_property(remembered(getattr(Survey, name).func, name == "outlined_region"))
             attribute.__set_name__(Survey, name)
             patch.setattr(Survey, name, attribute)
+        yield
+
+
+@contextmanager
+def backbones_built_once():
+    """Within the block, a bundle that is opened gets a copy of a backbone, and not one with new random weights.
+
+    Its own weights replace them at once. A training still draws its own.
+    """
+    from monai_apps.bundle import loading
+    from monai_apps.networks import classifier
+
+    assemble, create_backbone, built = loading.assemble, classifier.create_backbone, {}
+    this_thread = threading.local()
+
+    def copy_of_backbone(*arguments):
+        if not getattr(this_thread, "depth", 0):
+            return create_backbone(*arguments)
+        if repr(arguments) not in built:
+            built[repr(arguments)] = create_backbone(*arguments)
+        return copy.deepcopy(built[repr(arguments)])
+
+    def assemble_with_copies(*arguments, **keywords):
+        this_thread.depth = getattr(this_thread, "depth", 0) + 1
+        try:
+            return assemble(*arguments, **keywords)
+        finally:
+            this_thread.depth -= 1
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(classifier, "create_backbone", copy_of_backbone)
+        patch.setattr(loading, "assemble", assemble_with_copies)
         yield

@@ -1,7 +1,9 @@
 """The sweep's own logic. benchmarks/experiments.sh runs every shipped experiment."""
 
+import json
 import os
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import pandas as pd
@@ -18,6 +20,12 @@ from monai_apps.tracking.client import connect
 
 TINY = ["--overlay", "quick", "--set", "tile_px=32", "--set", "tile_um=64", "--set", "max_steps=2"]
 TINY += ["--set", "backbone=test_resnet", "--set", "pretrained=false"]
+NOTE_THE_CALL = """
+import json, os, pathlib, sys
+
+variables = {name: value for name, value in os.environ.items() if name.startswith("MLFLOW")}
+pathlib.Path(sys.argv[0] + ".json").write_text(json.dumps([sys.argv[1:], os.getcwd(), variables]))
+"""
 
 
 def parent_of(out):
@@ -104,14 +112,25 @@ def test_the_power_law_gives_the_cohort_that_an_auc_takes_and_says_on_what_basis
     assert table.basis.tolist() == bases
 
 
-def test_mlflow_run_ends_with_the_bap1_papers_tables(edited, tmp_path):
+def test_mlflow_run_ends_with_the_bap1_papers_tables(melapath, edited, tmp_path, monkeypatch):
+    """The real `mlflow run` starts a stand-in that notes its call. That call is then made in this process."""
     manifest = edited(lambda table: table.drop(index=[*range(4, 16), *range(20, 24)]))
     (tmp_path / "small.yaml").write_text("title: Small\nmodel: bap1\nreport: bap1\nmembers: {256um: {}}\n")
     options = " ".join([*TINY, "--set", "folds=2"])
     parameters = [f"-Pexperiment={tmp_path / 'small.yaml'}", f"-Pmanifest={manifest}", f"-Poptions={options}"]
     command = ["mlflow", "run", shipped_folder("mlflow"), "--env-manager", "local", *parameters]
-    subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true"})
+    (tmp_path / "melapath").write_text(f"#!{sys.executable}\n{NOTE_THE_CALL}")
+    (tmp_path / "melapath").chmod(0o755)
+    environment = {"MLFLOW_DISABLE_TELEMETRY": "true", "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | environment)
+
+    words, folder, variables = json.loads((tmp_path / "melapath.json").read_text())
+    monkeypatch.chdir(folder)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert melapath(*words).status == 0
     (out,) = (file.parent for file in tmp_path.rglob("table6.csv"))
+    assert parent_of(out).info.run_id == variables["MLFLOW_RUN_ID"]
     table = pd.read_csv(out / "table6.csv")
     assert table.fold.tolist() == ["fold0", "fold1", "ensemble"] * 2
     assert table.n.tolist() == [4] * 6

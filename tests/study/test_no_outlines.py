@@ -56,7 +56,7 @@ def written(monkeypatch):
 
 
 def test_a_study_needs_no_outlines_and_loads_writes_and_encodes_once(
-    melapath, unoutlined, encoded, encoders, written, pixels, tmp_path
+    melapath, checkpoints, unoutlined, encoded, encoders, written, pixels, tmp_path
 ):
     out, cache = tmp_path / "study", f"feature_cache={tmp_path / 'cache'}"
     assert (

@@ -19,6 +19,8 @@ from monai_apps.training import finalize, stage
 
 STORED = Path(__file__).parents[1] / "stored/format2/bundles"
 
+pytestmark = pytest.mark.usefixtures("checkpoints")
+
 
 @pytest.fixture
 def braf():

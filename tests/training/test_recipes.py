@@ -89,10 +89,10 @@ def shipped_trainings():
     for name, model, overlays, settings in wanted:
         config = ConfigParser.load_config_files(config_files(model, overlays)) | settings
         shape = {key: config.get(key) for key in ("pretrained", "tile_px", "augmentation", "optimizer", "loss")}
+        key = [trained_part(config | {"tiling": None}), shape]
         if "feature_cache" in config:  # A frozen encoder takes no step, and every backbone has the same stand-in.
-            shape = {key: config[key] for key in ("tile_px", "head")}
-            config |= {"backbone": None}
-        distinct.setdefault(repr([trained_part(config | {"tiling": None}), shape]), pytest.param(config, id=name))
+            key = [config["tile_px"], config["head"], config["preprocessing"]]
+        distinct.setdefault(repr(key), pytest.param(config, id=name))
     return list(distinct.values())
 
 
