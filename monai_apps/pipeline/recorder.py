@@ -78,7 +78,7 @@ class Recorder:
             entry=entry,
             patient=patient,
             entry_before_correction=replace(given, patient=patient),
-            source=Source.of(given, self.out, drawn=is_corrected, earlier=earlier.values()),
+            source=Source.from_entry(given, self.out, drawn=is_corrected, earlier=earlier.values()),
             earlier=earlier,
         )
         fingerprint = entry.fingerprint()
@@ -120,14 +120,14 @@ class Recorder:
         answers = [self.for_patient(written[name], work) for name in self.models]
         for answer in answers:
             name = answer.model
-            records[name] = Record.of(answer, entry, self.facts[name], work.inputs_digests[name], work.source)
+            records[name] = Record.from_answer(answer, entry, self.facts[name], work.inputs_digests[name], work.source)
         self.complete(work, records)
         return answers
 
     def complete(self, work: Work, records: Mapping[str, Record]) -> None:
         """Write the report and the records of all models, which keep the order that they had."""
         slide_id = work.entry.slide_id
-        picture = ScanPicture.of(work.survey) if work.survey else None
+        picture = ScanPicture.from_survey(work.survey) if work.survey else None
         ordered = {}
         for name in (*work.earlier, *self.models):
             if name in records:
@@ -153,7 +153,9 @@ class Recorder:
         error = SlideError("no such file", "check the path. Its earlier results stay as they were", entry.slide)
         answer = self.for_patient(model.blank_prediction(entry).answer.declined(error), work)
         if earlier is None:
-            work.earlier[model.name] = Record.of(answer, entry, self.facts[model.name], work.inputs_digests[model.name])
+            work.earlier[model.name] = Record.from_answer(
+                answer, entry, self.facts[model.name], work.inputs_digests[model.name]
+            )
             self.folder.save_records(entry.slide_id, work.earlier)
         return answer
 

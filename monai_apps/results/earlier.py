@@ -20,6 +20,8 @@ EARLIER_ANSWERS = ".earlier.answers.json"
 
 @dataclass(frozen=True)
 class ReplacedAnswer:
+    """An answer that was given for an earlier outline."""
+
     answer: Answer
     replaced_on: str
     """The date, as 2027-01-31."""

@@ -43,7 +43,7 @@ class Source:
     time: float
 
     @classmethod
-    def of(cls, entry: SlideEntry, out: Path, drawn: bool, earlier: Iterable["Record"]) -> Self:
+    def from_entry(cls, entry: SlideEntry, out: Path, drawn: bool, earlier: Iterable["Record"]) -> Self:
         files = {}
         for name in SOURCE_FILES:
             if file := getattr(entry, name):
@@ -77,12 +77,12 @@ class ScanPicture:
     width_um: float
 
     @classmethod
-    def of(cls, survey: Survey) -> Self:
+    def from_survey(cls, survey: Survey) -> Self:
         return cls(digest(data_uri(survey.overview.pixels, "jpeg")), survey.slide.width * survey.slide.mpp)
 
     def matches(self, survey: Survey) -> bool:
         """Return whether a slide shows the same picture, at the same scale."""
-        other = self.of(survey)
+        other = self.from_survey(survey)
         same_scale = math.isclose(self.width_um, other.width_um, rel_tol=1e-6)
         return same_scale and self.overview_digest == other.overview_digest
 
@@ -103,7 +103,7 @@ class Record:
     source: Source | None = None
 
     @classmethod
-    def of(
+    def from_answer(
         cls,
         answer: Answer,
         entry: SlideEntry,

@@ -20,6 +20,8 @@ Figures = dict[str, Any]
 
 @dataclass(frozen=True)
 class Plot:
+    """A figure that is drawn, and not yet saved."""
+
     figure: "Figure"
     title: str
 

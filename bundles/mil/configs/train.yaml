@@ -220,7 +220,7 @@ validate:
     val_handlers: "@validate#handlers"
     decollate: false
 
-# >>> shared/finalize.yaml.j2
+# >>> shared/publish.yaml.j2
 # 3. Publish: fit what the model needs to decline a slide or a close case, and write the trained bundle.
 familiarity: {_target_: monai_apps.training.fit_familiarity, tiles: "@tiles", stain_augmentation: 0}  # cached features cannot be augmented
 calibration: {_target_: monai_apps.training.fit_rule, _mode_: callable, error_rate: "@error_rate", task: $@cohort.task}

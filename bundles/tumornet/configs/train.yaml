@@ -209,7 +209,7 @@ validate:
     decollate: false
 # <<<
 
-# >>> shared/finalize.yaml.j2
+# >>> shared/publish.yaml.j2
 # 3. Publish: fit what the model needs to decline a slide or a close case, and write the trained bundle.
 familiarity: {_target_: monai_apps.training.fit_familiarity, tiles: "@tiles", stain_augmentation: "@stain_augmentation"}
 

@@ -19,6 +19,8 @@ MIN_PATIENTS_TO_NAME = 3
 
 
 class FlowStep(NamedTuple):
+    """A row of the table that follows the patients from the manifest to the results."""
+
     name: str
     patients: int
     slides: int

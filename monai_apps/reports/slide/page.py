@@ -86,7 +86,7 @@ class SlidePage:
         new_predictions: Iterable[Prediction] = (),
     ) -> Self:
         """Return the page for a slide's records. A model that did not just run has its tiles read from disk."""
-        maps = {prediction.model: TileMap.of(prediction) for prediction in new_predictions}
+        maps = {prediction.model: TileMap.from_prediction(prediction) for prediction in new_predictions}
         qupath_origin = slide.bounds_origin if slide else (0, 0)
         for model in records.keys() - maps.keys():
             maps[model] = TileMap.read(SlideFiles(folder.out, slide_id, model), qupath_origin)

@@ -19,6 +19,8 @@ MAX_TILE_PX = 1280
 
 @dataclass(frozen=True)
 class TellingTile:
+    """One of the tiles that scored highest or lowest, as the page shows it."""
+
     image: str
     """The tile as a `data:` address."""
     score: float

@@ -30,7 +30,7 @@ class TileMap:
     tumor: shapely.Geometry | None = None
 
     @classmethod
-    def of(cls, prediction: Prediction) -> Self:
+    def from_prediction(cls, prediction: Prediction) -> Self:
         return cls(prediction.tiles, prediction.left_out, prediction.region)
 
     @classmethod
