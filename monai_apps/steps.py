@@ -11,11 +11,10 @@ from monai_apps.pipeline.predictor import SlidePredictor
 from monai_apps.pipeline.region import TumorRegion
 from monai_apps.pipeline.scorer import TileScorer
 from monai_apps.pipeline.tumor_finder import TumorFinder
-from monai_apps.pipeline.workflow import NucleiEvaluator, SlideDataset, SlideEvaluator, start
+from monai_apps.pipeline.workflow import Metrics, NucleiEvaluator, SlideDataset, SlideEvaluator, start
 from monai_apps.reports.slide.writers import WriteDicom, WriteGeoJSON, WriteHeatMaps, WriteTileTable
 from monai_apps.runtime.devices import default_device
 from monai_apps.runtime.encoder import TileEncoder
-from monai_apps.study.workflow import Metrics
 from monai_apps.tiling.grid import Tiling
 from monai_apps.tiling.normalization import NormalizeStain
 

@@ -73,7 +73,7 @@ def inference_yaml(recipe: str, config: Config) -> str:
     A recipe's inference.yaml has the workflow first, then a comment that starts with `TRAINED_MARK`, and then the keys
     that training fills in. If the workflow is unchanged, its text and that comment are kept.
     """
-    recipe_text = recipe_file(recipe, "inference.yaml").read_text(encoding="utf-8")
+    recipe_text = read_config_text(recipe_file(recipe, "inference.yaml"))
     workflow_text, _, after_mark = recipe_text.partition(TRAINED_MARK)
     workflow = yaml.safe_load(workflow_text)
     if any(config.get(key) != value for key, value in workflow.items()):

@@ -24,7 +24,7 @@ def evaluate(
     tumor_label: TumorLabel = None,
 ) -> None:
     """Judge predictions against a manifest's labels, with intervals that resample patients."""
-    from monai_apps.study.evaluate import evaluate
+    from monai_apps.pipeline.evaluate import evaluate
 
     summary = evaluate(
         predictions,

@@ -37,7 +37,9 @@ from monai_apps.tiling.selection import TISSUE_REGION
 
 SOURCE_FOLDER = Path(__file__).parents[1]
 STAGED_FOLDER = SOURCE_FOLDER / "deploy/staged"
-LEFT_OUT_OF_APP = ("staged", "bundles", "models", "mlflow", "training", "study", "demo", "explain", "viewer", "cli")
+DATA_FOLDERS = ("staged", "bundles", "models", "mlflow")
+UNUSED_PACKAGES = ("training", "study", "experiments", "demo", "explain", "viewer", "cli")
+"""The app leaves these out. An import contract in pyproject.toml keeps it from needing them."""
 TRAINING_RECORDS = tuple(
     f"{folder}{name}"
     for folder in ("", f"{TUMORNET_FOLDER}/", f"{SEGMENTER_FOLDER}/")
@@ -108,7 +110,7 @@ def write_app(app: Path, requirements: list[str]) -> None:
         copy_file(file, app / file.name)
         shutil.copymode(file, app / file.name)
     code = app / SOURCE_FOLDER.name
-    for file in files_in(SOURCE_FOLDER, without=LEFT_OUT_OF_APP):
+    for file in files_in(SOURCE_FOLDER, without=(*DATA_FOLDERS, *UNUSED_PACKAGES)):
         copy_file(file, code / file.relative_to(SOURCE_FOLDER))
     recipes = shipped_folder("bundles")
     for file in recipes.glob(f"*/{INFERENCE_CONFIG}"):  # An older bundle is opened with today's steps.

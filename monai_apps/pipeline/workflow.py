@@ -1,4 +1,4 @@
-"""The two ends of a bundle's `inference.yaml`: the slides that go in, and what runs the steps over them."""
+"""The ends of a bundle's `inference.yaml` and `evaluate.yaml`: the slides that go in, and what runs the steps."""
 
 import sys
 from dataclasses import dataclass
@@ -8,15 +8,22 @@ from typing import Any
 from monai.data import Dataset
 
 from monai_apps.base.errors import UserError
-from monai_apps.base.progress import never_silent
+from monai_apps.base.progress import never_silent, say
 from monai_apps.bundle.config import Config, needed_by, read_recipe
 from monai_apps.bundle.handover import Request, output_folder, refuse_ignored
 from monai_apps.bundle.loading import Parts, build, expanded
 from monai_apps.bundle.trained import AS_TRAINED_CONFIG, Trained, read_config, read_trained
 from monai_apps.cohort.inputs import gather_entries
+from monai_apps.cohort.manifest import read_manifest
 from monai_apps.nuclei.network_segmenter import NucleusFinder
+from monai_apps.output.ownership import claim
 from monai_apps.pipeline.batch import exit_status, predict
+from monai_apps.pipeline.evaluate import evaluate
 from monai_apps.pipeline.model import SlideModel
+from monai_apps.reports.cohort.evaluation import evaluation_files
+from monai_apps.reports.cohort.review import review_files
+from monai_apps.results.tables import PREDICTIONS
+from monai_apps.runtime import ranks
 
 
 def start(run: str, config: str = "inference.yaml") -> None:
@@ -98,3 +105,28 @@ class NucleiEvaluator:
         out = Path(self.output_dir)
         entries = gather_entries([self.dataset.source], labelled=True, skip=out, **self.dataset.options)
         return NucleiCommand(out, None, self.model).run(entries, [])
+
+
+@dataclass
+class Metrics:
+    """Runs `evaluator`, and then does what `melapath evaluate` does with its predictions."""
+
+    evaluator: SlideEvaluator
+    independent: bool = False
+
+    def run(self) -> int:
+        """Return the exit status of the prediction."""
+        model = self.evaluator.model
+        manifest = self.evaluator.dataset.source
+        reading_options = self.evaluator.dataset.options
+        out = Path(self.evaluator.output_dir)
+
+        # What would stop the evaluation is refused now, before the slides take hours.
+        entries = read_manifest(manifest, tasks=[model.task], **reading_options)
+        if not any(entry.has_label(model.task) for entry in entries):
+            raise UserError(f"no slide has a label for {model.name}", "fill in that column", manifest)
+        with claim(out, [*evaluation_files([model.name]), *review_files([model.name])], [manifest], lock=False):
+            status = self.evaluator.run()
+        if ranks.is_writer():
+            say(evaluate(out / PREDICTIONS, manifest, [model.root], out, self.independent, **reading_options))
+        return status

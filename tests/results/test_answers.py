@@ -77,7 +77,5 @@ def test_each_row_of_release_0_2_is_written_again_as_it_was(table):
     rows = read_rows(table)
     again = pd.DataFrame([row_of(answer_from_row(row)) for row in rows])
     stored = pd.DataFrame(rows).drop(columns=["split", "fold"], errors="ignore")
-    as_cells = [
-        frame[stored.columns].astype(object).where(frame[stored.columns].notna(), None) for frame in (again, stored)
-    ]
-    assert as_cells[0].to_dict("records") == as_cells[1].to_dict("records")
+    written, expected = (table[stored.columns].astype(object).fillna("") for table in (again, stored))
+    assert written.to_dict("records") == expected.to_dict("records")
