@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tifffile
@@ -27,7 +28,7 @@ from props import PATCH, TILE, kather_tiles, tissue_patch, untrained_bundle, wri
 app = new_app()
 DEVICE = default_device()
 GPU = DEVICE.type == "cuda"
-APERIO_TAGS = {"description": "Aperio Image Library\n|MPP = 0.5", "metadata": None}
+APERIO_TAGS: dict[str, Any] = {"description": "Aperio Image Library\n|MPP = 0.5", "metadata": None}
 Work = Callable[[], object]
 
 
@@ -140,7 +141,7 @@ def decoders(out: Out) -> None:
     slide = write_large_slide(out / "decoding.svs", patch, np.ones((4, 4), bool), 0.5)
     with tifffile.TiffFile(slide) as tiff:
         page = tiff.pages[0]
-        stored = [data for data, _ in tiff.filehandle.read_segments(page.dataoffsets, page.databytecounts)]
+        stored: list[Any] = [data for data, _ in tiff.filehandle.read_segments(page.dataoffsets, page.databytecounts)]
 
     def corners(step: int) -> list[tuple[int, int]]:
         return [(x, y) for y in range(0, side, step) for x in range(0, side, step)]

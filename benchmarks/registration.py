@@ -120,7 +120,7 @@ def shuffle_inside(section: Section, random: np.random.Generator, side: int = 48
     mosaic = pixels.copy()
     for row, col in np.ndindex(pixels.shape[0] // side, pixels.shape[1] // side):
         y, x = random.choice(corners)
-        square = np.rot90(pixels[y : y + side, x : x + side], random.integers(4))
+        square = np.rot90(pixels[y : y + side, x : x + side], int(random.integers(4)))
         mosaic[row * side : (row + 1) * side, col * side : (col + 1) * side] = square
     return Section(np.where(inside[..., None], mosaic, pixels), section.landmarks)
 

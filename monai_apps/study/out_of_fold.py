@@ -56,7 +56,7 @@ def mean_answer(repeats: Sequence[Answer]) -> Answer:
     promise = next((promise for promise in promises if promise and promise.kind == PromiseKind.NONE), first.promise)
     # Where a task has several columns, the repeats may have shown the scores of different ones.
     has_one_score = len(first.task.estimate_columns) == 1
-    score = round(float(np.mean([answer.score or 0 for answer in repeats])), DECIMALS) if has_one_score else None
+    score = float(np.mean([answer.score or 0 for answer in repeats]).round(DECIMALS)) if has_one_score else None
     return replace(first, rule=mean_rule(repeats), promise=promise, score=score).with_estimate(mean_estimate(repeats))
 
 

@@ -24,3 +24,8 @@ def folder_digest(folder):
 def test_a_stored_format_is_byte_for_byte_as_it_was_released(folder):
     remedy = "restore it with git and mend the code; only a new format gets a new digest"
     assert folder_digest(folder) == DIGESTS.get(folder.name), remedy
+
+
+def test_the_folders_of_release_0_1_are_as_they_were_stored():
+    archive = Path(__file__).with_name("folders-0.1.0.tar.xz").read_bytes()
+    assert hashlib.sha256(archive).hexdigest() == "8832c6851e56d0b6537318a0af5f0c098c1b3ebb09630228c1237eee6d350766"
