@@ -93,6 +93,7 @@ def test_history_keeps_the_selector_and_the_map_together(page, results):
     page.get_by_role("link", name=HOSTILE).click()
     page.wait_for_url("**/report.html")  # Until it has loaded, its script would undo the choice.
     page.select_option("#layer", "tumornet/probability")
+    assert shows_map_of(page, results, "tumornet")  # This also gives the browser time to store the choice.
     for there, back in ((page.go_back, page.go_forward), (page.reload, lambda: None)):
         there(), back()
         assert page.input_value("#layer") == "tumornet/probability" and "Tumour" in page.inner_text("#legend")
