@@ -54,6 +54,8 @@ KEY_KINDS = {
 FROZEN_NETWORKS = (".FrozenEncoder", ".NoEncoder")
 NUCLEI = "nuclei"
 """The recipe of a segmenter."""
+LIBRARIES = ("monai_apps", "monai", "torch", "torchvision", "timm")
+"""These are not the user's code, even where they run from a checkout. A step from any other package may be."""
 TRAINED_MARK = "# --- As trained."
 """In an inference.yaml, the start of the section that training fills in."""
 SHARED_MARK = re.compile(r"^# (>>> shared/\S+|<<<)\n", re.MULTILINE)

@@ -25,7 +25,7 @@ from monai_apps.base.digests import digest, file_digest
 from monai_apps.base.errors import UserError, causes, one_line, unwrapped
 from monai_apps.base.progress import doing
 from monai_apps.bundle import format1
-from monai_apps.bundle.config import Config, map_values, needed_by, texts_in
+from monai_apps.bundle.config import LIBRARIES, Config, map_values, needed_by, texts_in
 from monai_apps.bundle.trained import (
     AS_TRAINED_CONFIG,
     INFERENCE_CONFIG,
@@ -41,8 +41,6 @@ from monai_apps.networks.export import ensemble_weights
 from monai_apps.networks.pretrained import Weights, read_weights
 from monai_apps.runtime.devices import usable_device
 
-LIBRARIES = ("monai_apps", "monai", "torch", "torchvision", "timm")
-"""A step from any other package is the user's own code."""
 GIVEN_IDS = ("bundle", "device")
 """The ids that whoever runs the config supplies. They are no part of its settings."""
 FREE_IDS = ("writers", "plain")

@@ -6,7 +6,6 @@ command writes there. The patterns describe what those releases wrote, and so ne
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ import pandas as pd
 from monai_apps.base.digests import digest
 from monai_apps.base.errors import Problem, Status, UserError, as_problems
 from monai_apps.output.files import unescape
-from monai_apps.results.record import REPORT, Record, ScanPicture
+from monai_apps.results.record import REPORT, Record, ScanPicture, stored_report
 from monai_apps.results.stored_answers import answer_to_stored
 from monai_apps.results.tables import NUMBER_COLUMNS
 from monai_apps.stats.calibration import FittedOn
@@ -115,12 +114,6 @@ def promise_in(guarantee: str) -> Promise | None:
     return Promise(kind=PromiseKind.NONE, fitted_on=FittedOn.VALIDATION, error_rate=0, statement=guarantee)
 
 
-def report_text(slide_folder: Path) -> str:
-    with suppress(OSError):
-        return (slide_folder / REPORT).read_text(encoding="utf-8", errors="replace")
-    return ""
-
-
 def listed_answers(table: Path) -> list[Answer]:
     """Return the answers in a predictions.csv. Release 0.1.0 gave a model's version only in the slide's report."""
     answers = []
@@ -128,14 +121,14 @@ def listed_answers(table: Path) -> list[Answer]:
         answer = answer_from_row(row)
         if not answer.model_version:
             version_cell = rf"<th>{re.escape(answer.task.title)}</th>\s*<td>(\w+) "
-            if version := re.search(version_cell, report_text(table.parent / answer.slide_id)):
+            if version := re.search(version_cell, stored_report(table.parent / answer.slide_id / REPORT)):
                 answer = replace(answer, model_version=version[1])
         answers.append(answer)
     return answers
 
 
 def picture_in_report(slide_folder: Path) -> ScanPicture | None:
-    report = report_text(slide_folder)
+    report = stored_report(slide_folder / REPORT)
     overview = OVERVIEW_IN_REPORT.search(report)
     width = WIDTH_IN_REPORT.search(report)
     return ScanPicture(digest(overview[1]), float(width[1])) if overview and width else None

@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -21,6 +22,13 @@ RECORDS = ".answers.json"
 REPORT = "report.html"
 SOURCE_FILES = ("slide", "features", "annotation", "ihc_annotation", "manifest")
 SOURCE_SETTINGS = ("tumor_label", "mpp", "fallback_mpp", "scene")
+
+
+def stored_report(path: Path) -> str:
+    """Return a report that was written earlier. It is empty if there is none that can be read."""
+    with suppress(OSError):
+        return path.read_text(encoding="utf-8", errors="replace")
+    return ""
 
 
 def follow_move(path: Path, old_out: str, out: Path) -> Path:

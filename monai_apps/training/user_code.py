@@ -7,11 +7,9 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from monai_apps.bundle.config import IMPORT, Config, texts_in
+from monai_apps.bundle.config import IMPORT, LIBRARIES, Config, texts_in
 
 DOTTED_NAME = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)+")
-LIBRARIES = ("monai_apps", "monai", "torch", "torchvision", "timm")
-"""These are not the user's code, even where they run from a checkout."""
 
 
 def user_modules(config: Config, recipe_root: Path) -> dict[str, Path]:

@@ -18,11 +18,10 @@ from monai_apps.base.errors import SlideError, UserError, user_error_in
 from monai_apps.cohort.entry import SlideEntry
 from monai_apps.nuclei.geojson_search import nuclei_in
 from monai_apps.reports.slide.index import index_page
-from monai_apps.reports.slide.page import stored_report
 from monai_apps.reports.slide.tile_map import leaflet_rings
 from monai_apps.reports.templating import render
 from monai_apps.results.corrections import drawings_in
-from monai_apps.results.record import REPORT
+from monai_apps.results.record import REPORT, stored_report
 from monai_apps.slides.slide import Slide
 from monai_apps.viewer.drawing import apply_strokes, save_tumor
 from monai_apps.viewer.evidence import evidence_png

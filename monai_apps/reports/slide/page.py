@@ -31,7 +31,7 @@ from monai_apps.results.conversion import OVERVIEW_IN_REPORT
 from monai_apps.results.earlier import ReplacedAnswer
 from monai_apps.results.folder import ResultsFolder
 from monai_apps.results.prediction import Prediction
-from monai_apps.results.record import Record
+from monai_apps.results.record import Record, stored_report
 from monai_apps.results.slide_files import SlideFiles
 from monai_apps.slides.slide import Slide
 from monai_apps.tasks.answer import Answer
@@ -169,11 +169,6 @@ def leaflet_source(suffix: str) -> str:
 def write_report(path: Path, page: SlidePage, survey: Survey | None) -> None:
     overview = data_uri(survey.overview.pixels, "jpeg") if survey else None
     write_text(path, replace(page, overview=overview).html())
-
-
-def stored_report(path: Path) -> str:
-    """Return a report that was written earlier. It is empty if there is none."""
-    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
 
 
 def stored_overview(path: Path) -> str | None:
