@@ -20,8 +20,9 @@ from monai_apps.evaluation.review import Questions
 from monai_apps.nuclei.command import NucleiCommand
 from monai_apps.nuclei.segmenter import PaperSegmenter
 from monai_apps.pipeline.batch import predict
+from monai_apps.planning.study import Recipe, recipe_for
 from monai_apps.study.crossval import Study
-from monai_apps.study.plan import Plan, Recipe, recipe_for
+from monai_apps.study.plan import Plan
 from props import tissue_patch, untrained_bundle, write_large_slide
 
 app = new_app()

@@ -3,9 +3,12 @@
 import io
 
 import numpy as np
+import requests
 from PIL import Image
 
 MAP = "document.getElementById('viewer').map"
+session = requests.Session()
+"""It keeps the viewers' cookies, as a browser does."""
 
 
 def on_screen(page, *points):

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 from pathlib import Path
+from typing import NamedTuple
 
 DIGEST_LENGTH = 16
 WHOLE_BYTES = 4 * 2**20
@@ -34,6 +36,25 @@ def sampled_digest(path: Path) -> str:
             file.seek((size - SAMPLE_BYTES) * number // (SAMPLES - 1))
             hashed.update(file.read(SAMPLE_BYTES))
     return hashed.hexdigest()[:DIGEST_LENGTH]
+
+
+class FileVersion(NamedTuple):
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+def file_version(path: Path | str) -> FileVersion | None:
+    """Return what changes whenever a file is written to or replaced, even by one of the same size and date.
+
+    It is for a process's own caches, and is never stored. A missing file has none.
+    """
+    try:
+        status = os.stat(path)  # noqa: PTH116 (it is called for every file of a watched folder)
+    except OSError:
+        return None
+    return FileVersion(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def file_stamp(path: Path) -> tuple[str, int, int] | None:

@@ -11,8 +11,9 @@ from types import ModuleType
 from typing import Self
 
 SHOWN_PROBLEMS = 20
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 WRITE_REMEDIES = {
-    **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], "make room and run the same command again"),
+    **dict.fromkeys(DISK_FULL, "make room and run the same command again"),
     **dict.fromkeys([errno.EACCES, errno.EROFS], "check the permissions, or choose another folder"),
     errno.EEXIST: "move it away, or choose another output folder",
 }
@@ -102,6 +103,10 @@ def user_error_in(error: BaseException) -> UserError | None:
         if isinstance(cause, OSError) and cause.errno in WRITE_REMEDIES:
             return UserError(str(cause.strerror), WRITE_REMEDIES[cause.errno], str(cause.filename or ""))
     return None
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return any(isinstance(cause, OSError) and cause.errno in DISK_FULL for cause in causes(error))
 
 
 def explain(error: BaseException) -> tuple[str, int] | None:

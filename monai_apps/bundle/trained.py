@@ -1,7 +1,7 @@
 """The format of a trained bundle. What is written here must open in every later version."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -245,6 +245,11 @@ def refuse_segmenter(root: Path, trained: Trained) -> None:
     """Refuse a nuclei bundle where a model of slides is needed."""
     if trained.recipe == NUCLEI:
         raise UserError("this bundle finds nuclei", "give it to melapath nuclei as --segmenter", root)
+
+
+def refuse_one_kind_twice(names: Sequence[str]) -> None:
+    if len({name.casefold() for name in names}) < len(names):
+        raise UserError("two models of one kind would write the same files", "run them into separate folders")
 
 
 def segmenter_folder(model: str | None) -> Path:

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from monai_apps.base.errors import Status
 from monai_apps.cli.options import Inputs, Mpp, Out, TumorLabel
 
 
@@ -45,13 +44,9 @@ def tiles(
 ) -> None:
     """Check a cohort: list each slide's tiles, and draw them with its outlines."""
     from monai_apps.cohort.inputs import gather_entries
-    from monai_apps.reports.cohort.tile_check import check_cohort
+    from monai_apps.pipeline.tile_check import TileCheck
     from monai_apps.tiling.grid import Tiling
 
     tiling = Tiling(tile_um, tile_px, max_background)
     entries = gather_entries(inputs, labelled=True, mpp=mpp, tumor_label=tumor_label, skip=out)
-    table = check_cohort(entries, tiling, out, save)
-    counts = ", ".join(f"{count} {status}" for status, count in table.status.value_counts().items())
-    print(f"{counts or 'No slide'}; {table.tiles.sum()} tiles: {out / 'slides.csv'}")
-    checked_slides = (table.status != Status.FAILED).sum()
-    raise typer.Exit(0 if checked_slides >= len(entries) else 1)
+    raise typer.Exit(TileCheck(tiling, save).run(entries, out))

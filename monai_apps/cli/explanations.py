@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from monai_apps.base.errors import UserError
 from monai_apps.cli.options import (
     Device,
     Inputs,
@@ -13,7 +14,9 @@ from monai_apps.cli.options import (
     Out,
     Segmenter,
     TumorLabel,
+    check_segmenter,
     chosen_segmenter,
+    folders_of_distinct_models,
     load_models,
     trained_folders,
 )
@@ -35,13 +38,14 @@ def explain(
     from monai_apps.cohort.inputs import gather_entries
 
     entries = gather_entries(inputs, mpp=mpp, tumor_label=tumor_label, skip=out)
-    models = load_models(trained_folders(model))
+    check_segmenter(segmenter)
+    models = load_models(folders_of_distinct_models(model))
 
     from monai_apps.explain.saliency import Explainer
     from monai_apps.pipeline.tumor_finder import sharing_tumornet
 
-    explainer = Explainer(sharing_tumornet(models), chosen_segmenter(segmenter), out, tiles, steps, samples)
-    raise typer.Exit(explainer.run(entries))
+    explainer = Explainer(sharing_tumornet(models), chosen_segmenter(segmenter), tiles, steps, samples)
+    raise typer.Exit(explainer.run(entries, out))
 
 
 def nuclei(
@@ -62,18 +66,26 @@ def nuclei(
     device: Device = None,
 ) -> None:
     """Segment and measure nuclei; for a labelled cohort, test the features and fit models on them."""
+    from monai_apps.bundle.trained import read_trained
     from monai_apps.cohort.inputs import gather_entries
-    from monai_apps.nuclei.command import NucleiCommand
+    from monai_apps.nuclei.command import NucleiCommand, check_cohorts
 
     entries = gather_entries(inputs, labelled=True, mpp=mpp, tumor_label=tumor_label, skip=out)
     external_entries = []
     if external:
         external_entries = gather_entries([external], labelled=True, mpp=mpp, tumor_label=tumor_label, skip=out)
-    tumornet = load_models(trained_folders([model]))[0] if model else None
+    folders = trained_folders([model] if model else [])
+    for folder in folders:
+        if not (trained := read_trained(folder)).task.finds_tumor:
+            raise UserError(f"a {trained.model} bundle", "give --model a trained TumorNet", folder)
 
     # The manifest's own nuclei are used, unless an option asks for a segmenter.
     has_nuclei = any(entry.nuclei for entry in (*entries, *external_entries))
     uses_given_nuclei = has_nuclei and segmenter is None and otsu_factor is None
+    check_cohorts(entries, external_entries, uses_given_nuclei)
+    check_segmenter(segmenter, otsu_factor)
+
+    tumornet = load_models(folders)[0] if folders else None
     chosen = None if uses_given_nuclei else chosen_segmenter(segmenter, otsu_factor)
     raise typer.Exit(NucleiCommand(out, tumornet, chosen).run(entries, external_entries))
 
@@ -108,9 +120,11 @@ def overlap(
     from monai_apps.cohort.manifest import read_manifest
 
     entries = read_manifest(manifest, labelled=False, mpp=mpp, tumor_label=tumor_label)
-    models = load_models(trained_folders(model))
+    if not any(entry.ihc_annotation for entry in entries):
+        raise UserError("no slide has an ihc_annotation", "add that column to the manifest")
+    models = load_models(folders_of_distinct_models(model))
 
-    from monai_apps.explain.overlap import compare_cohort
+    from monai_apps.explain.overlap import Overlap
     from monai_apps.pipeline.tumor_finder import sharing_tumornet
 
-    raise typer.Exit(compare_cohort(entries, sharing_tumornet(models), stain_label, out))
+    raise typer.Exit(Overlap(sharing_tumornet(models), stain_label).run(entries, out))

@@ -68,6 +68,15 @@ def trained_folders(models: list[str]) -> list[Path]:
     return folders
 
 
+def folders_of_distinct_models(models: list[str]) -> list[Path]:
+    """Return the folders of models that are to run together."""
+    from monai_apps.bundle.trained import read_trained, refuse_one_kind_twice
+
+    folders = trained_folders(models)
+    refuse_one_kind_twice([read_trained(folder).model for folder in folders])
+    return folders
+
+
 def load_models(folders: list[Path]) -> list[Any]:
     """Load trained bundles. This imports torch, so a command checks all its other input first."""
     from monai_apps.bundle.loading import load_model
@@ -75,16 +84,28 @@ def load_models(folders: list[Path]) -> list[Any]:
     return [load_model(folder) for folder in folders]
 
 
-def chosen_segmenter(name: str | None, otsu_factor: float | None = None) -> Any:
-    """Return the segmenter that the options choose. An Otsu factor alone chooses the paper's recipe."""
+def check_segmenter(name: str | None, otsu_factor: float | None = None) -> Path | None:
+    """Return the folder of the segmenter that the options choose, or None for the paper's recipe.
+
+    An Otsu factor alone chooses that recipe.
+    """
     from monai_apps.bundle.trained import segmenter_folder
-    from monai_apps.nuclei.segmenter import PAPER, PaperSegmenter
+    from monai_apps.nuclei.segmenter import PAPER
 
     if name == PAPER or (name is None and otsu_factor):
-        return PaperSegmenter(otsu_factor) if otsu_factor else PaperSegmenter()
+        return None
     if otsu_factor:
         raise UserError("--otsu-factor is for --segmenter paper", "leave it out")
-    folder = segmenter_folder(name)
+    return segmenter_folder(name)
+
+
+def chosen_segmenter(name: str | None, otsu_factor: float | None = None) -> Any:
+    """Return the segmenter that the options choose. A trained one imports torch."""
+    from monai_apps.nuclei.segmenter import PaperSegmenter
+
+    folder = check_segmenter(name, otsu_factor)
+    if folder is None:
+        return PaperSegmenter(otsu_factor) if otsu_factor else PaperSegmenter()
 
     from monai_apps.bundle.loading import load_segmenter
 

@@ -6,7 +6,17 @@ from typing import Annotated
 import typer
 
 from monai_apps.base.errors import NoSlides, UserError
-from monai_apps.cli.options import Device, Inputs, Models, Mpp, Out, TumorLabel, load_models, trained_folders
+from monai_apps.cli.options import (
+    Device,
+    Inputs,
+    Models,
+    Mpp,
+    Out,
+    TumorLabel,
+    folders_of_distinct_models,
+    load_models,
+    trained_folders,
+)
 
 
 def predict(
@@ -24,15 +34,19 @@ def predict(
 ) -> None:
     """Find the tumour, make the calls, and write heat maps and reports."""
     from monai_apps.cohort.inputs import gather_entries
+    from monai_apps.results.folder import refuse_study
 
     if settle is not None and not watch:
         raise UserError("--settle is for --watch", "add that, or leave it out")
-    folders = trained_folders(model)
+    folders = folders_of_distinct_models(model)
+    refuse_study(out)
+    # A watched folder may start empty, and hold namesakes.
+    listed = [path for path in inputs if not (watch and path.is_dir())]
     entries = []
     try:
-        entries = gather_entries(inputs, mpp=mpp, tumor_label=tumor_label, skip=out, watched=watch)
+        entries = gather_entries(listed, mpp=mpp, tumor_label=tumor_label, skip=out, quiet=watch)
     except NoSlides:
-        if not watch:  # A watched folder may start empty.
+        if not watch:
             raise
     models = load_models(folders)
 
@@ -66,7 +80,7 @@ def view(
 ) -> None:
     """Show the slides at full resolution in a browser, to check the calls and correct the tumour."""
     from monai_apps.base.parallel import stopped_by_signals
-    from monai_apps.base.progress import doing, say
+    from monai_apps.base.progress import say, waiting
     from monai_apps.cohort.inputs import gather_entries
     from monai_apps.viewer.results import ViewedResults
     from monai_apps.viewer.server import Viewer, listen
@@ -74,6 +88,6 @@ def view(
     entries = gather_entries([slides], mpp=mpp, skip=results) if slides else []
     viewer = Viewer(ViewedResults(results, entries), trained_folders(model) if model else [], nuclei)
     server = listen(viewer, port)
-    with stopped_by_signals(), doing():
-        say(f"Open http://{server.host}:{server.port}/ in a browser. Ctrl+C stops it.")
+    with stopped_by_signals(), waiting():
+        say(f"Open http://{server.host}:{server.port}/?token={viewer.token} in a browser. Ctrl+C stops it.")
         server.serve_forever()

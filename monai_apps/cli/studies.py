@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from monai_apps.base.errors import UserError
 from monai_apps.cli.options import (
     By,
     Device,
@@ -38,8 +39,11 @@ def features(
 ) -> None:
     """Encode every tile of tissue, into files that TRIDENT, CLAM and STAMP read too."""
     from monai_apps.cohort.inputs import gather_entries
+    from monai_apps.features.folder import FILE_LAYOUTS
     from monai_apps.tiling.grid import Tiling
 
+    if layout.casefold() not in FILE_LAYOUTS:
+        raise UserError(f"--layout {layout}: give {' or '.join(FILE_LAYOUTS)}")
     entries = gather_entries(inputs, mpp=mpp, skip=out)
     tiling = Tiling(tile_um, tile_px)
 
@@ -73,21 +77,23 @@ def crossval(
     """A whole study: score every patient out of fold, write study.html, and train a model for use."""
     from monai_apps.bundle.overlays import parse_settings
     from monai_apps.evaluation.review import Questions
-    from monai_apps.study.crossval import Study
-    from monai_apps.study.plan import SET_BY_THE_STUDY, Plan, Recipe, recipe_for
+    from monai_apps.planning.early import check_study
+    from monai_apps.planning.study import SET_BY_THE_STUDY, Recipe, recipe_for
 
     keys = parse_settings(setting or [], taken=SET_BY_THE_STUDY)
     options = {"mpp": mpp, "tumor_label": tumor_label, "keep_sites_apart": keep_sites_apart}
     keys |= {key: value for key, value in options.items() if value}
     tumornet_keys = parse_settings(tumornet_set or [], taken=SET_BY_THE_STUDY)
-    plan = Plan(
-        manifest=manifest,
-        recipe=recipe_for(target, classes, bundle, overlay or [], keys),
-        tumornet_recipe=Recipe("tumornet", tumornet_overlay or [], tumornet_keys),
-        folds=folds,
-        repeats=repeats,
-        seed=seed,
+    recipe = recipe_for(target, classes, bundle, overlay or [], keys)
+    tumornet_recipe = Recipe("tumornet", tumornet_overlay or [], tumornet_keys)
+    check_study(
+        manifest, recipe, tumornet_recipe, folds=folds, repeats=repeats, seed=seed, time=time, event=event, by=by or []
     )
+
+    from monai_apps.study.crossval import Study
+    from monai_apps.study.plan import Plan
+
+    plan = Plan(manifest, recipe, tumornet_recipe, folds=folds, repeats=repeats, seed=seed)
     questions = Questions.read(plan.entries, [plan.task], time, event, by or [])
     raise typer.Exit(Study(plan, out, questions, label_source).run())
 
@@ -105,10 +111,12 @@ def calibrate(
     """Fit a trained bundle's decision to another hospital's patients, with no training."""
     from monai_apps.bundle.trained import read_trained
     from monai_apps.cohort.manifest import read_manifest
+    from monai_apps.planning.calibration import plan_calibration
 
     (folder,) = trained_folders([model])
     entries = read_manifest(manifest, tasks=[read_trained(folder).task], mpp=mpp, tumor_label=tumor_label)
+    slides = plan_calibration(folder, entries, out, sensitivity, independent)
 
     from monai_apps.study.calibrate import calibrate
 
-    raise typer.Exit(calibrate(folder, entries, out, sensitivity, independent))
+    raise typer.Exit(calibrate(folder, slides, out, sensitivity))

@@ -19,6 +19,7 @@ from monai_apps.cli.options import (
     Segmenter,
     Settings,
     TumorLabel,
+    check_segmenter,
     chosen_segmenter,
     trained_folders,
 )
@@ -42,11 +43,12 @@ def train(
     device: Device = None,
 ) -> None:
     """Train a bundle, as python -m monai.bundle run training does."""
-    from monai_apps.bundle.overlays import parse_settings, refuse_unknown
+    from monai_apps.bundle.overlays import parse_settings
+    from monai_apps.planning.early import check_training
 
     overlays = overlay or []
     settings = parse_settings(setting or [], taken=["manifest", "output_dir"])
-    refuse_unknown(bundle, overlays, settings)
+    check_training(bundle, overlays, settings | {"manifest": manifest})
 
     from monai_apps.training.launch import train
 
@@ -67,14 +69,18 @@ def experiment(
 ) -> None:
     """Run one of the papers' experiments: its trainings, tables and figures."""
     from monai_apps.bundle.overlays import parse_settings
-    from monai_apps.experiments.plan import SET_BY_THE_SWEEP, read_plan
-    from monai_apps.experiments.sweep import Sweep
+    from monai_apps.planning.early import SET_BY_THE_SWEEP, check_experiment
 
     settings = parse_settings(setting or [], taken=SET_BY_THE_SWEEP)
     if mpp is not None:
         settings["mpp"] = mpp
     if tumor_label is not None:
         settings["tumor_label"] = tumor_label
+    check_experiment(name, overlay or [], manifest, external)
+
+    from monai_apps.experiments.plan import read_plan
+    from monai_apps.experiments.sweep import Sweep
+
     plan = read_plan(name, overlay or [], settings)
     raise typer.Exit(Sweep(plan, manifest, out, external, tumornet).run())
 
@@ -96,19 +102,23 @@ def fuse(
     """Make a trained bundle that adds clinical data and nuclear features to the image score."""
     from monai_apps.bundle.trained import read_trained
     from monai_apps.cohort.manifest import read_manifest
+    from monai_apps.nuclei.segmenter import PAPER
+    from monai_apps.planning.fusion import plan_fusion
 
     (folder,) = trained_folders([model])
     entries = read_manifest(manifest, tasks=[read_trained(folder).task], mpp=mpp, tumor_label=tumor_label)
-
-    from monai_apps.study.fuse import fuse
-
     clinical = split_names(columns)
     nuclear = split_names(nuclear_features)
     if segmenter and not nuclear:
         raise UserError("--segmenter is for --nuclear-features", "add those, or leave it out")
-    # With no nuclear features no segmenter runs, and `paper` is the one that has nothing to load.
-    segmenter_folder = chosen_segmenter(segmenter if nuclear else "paper")
-    raise typer.Exit(fuse(folder, entries, clinical, nuclear, segmenter_folder, out, independent))
+    if not nuclear:  # Then no segmenter runs, and this is the one that has nothing to load.
+        segmenter = PAPER
+    check_segmenter(segmenter)
+    plan = plan_fusion(folder, entries, clinical, nuclear, segmenter == PAPER, out, independent)
+
+    from monai_apps.study.fuse import fuse
+
+    raise typer.Exit(fuse(folder, plan, chosen_segmenter(segmenter), out))
 
 
 def split_names(text: str) -> list[str]:

@@ -2,22 +2,19 @@
 
 import os
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from monai_apps.base.digests import digest
-from monai_apps.base.errors import NoCall, NoSlides, SlideError
+from monai_apps.base.digests import file_version
+from monai_apps.base.errors import NoCall, NoSlides, SlideError, UserError, is_disk_full
 from monai_apps.cohort.entry import SlideEntry
-from monai_apps.cohort.identity import MAX_ID_BYTES, UNSAFE_ID
-from monai_apps.cohort.inputs import TABLE_SUFFIXES, gather_entries
+from monai_apps.cohort.inputs import gather_entries
+from monai_apps.cohort.watched_folder import FoundSlide, Rota, WatchedFolder
 from monai_apps.slides.formats.decoders import CorruptPixels, Incomplete
-from monai_apps.slides.formats.dicom import is_dicom, series_of
+from monai_apps.slides.formats.dicom import is_dicom
 from monai_apps.slides.slide import Slide, files_of
 
 # A series must be quiet this many times as long as a file: its levels are sent one after another, with pauses.
@@ -28,192 +25,159 @@ PATIENCE_SECONDS = 600
 EMPTY_TAIL_BYTES = 2**16
 # Coarser than this, a series still lacks its finest level.
 COARSEST_SCAN_MPP = 1.0
-# An id leaves this much room for the digest that tells it from a namesake's.
-ID_SUFFIX_BYTES = 9
-
-Key = tuple[object, ...]
-"""Stands for one slide from look to look: (file,), (folder, DICOM series), or ("row", slide_id) in a manifest.
-
-Its text goes into the ids of namesakes, so it has to stay a plain tuple.
-"""
 
 
-class FileState(NamedTuple):
-    """What changes when a file is written to or replaced."""
-
-    path: str
-    size: int
-    modified_ns: int
-    changed_ns: int
-
-
-@dataclass
+@dataclass(eq=False)
 class Arrival:
     """One slide, and how long its files have been as they are."""
 
-    entry: SlideEntry
-    files: list[Path]
-    states: list[FileState | None] | None = None
+    slide: FoundSlide
+    versions: dict[Path, object] | None = None
     quiet_since: float = field(default_factory=time.monotonic)
     """When the files last changed, by the monotonic clock."""
     unfinished: bool | None = None
     """Whether the files look unfinished. It is None until they have been examined in their present state."""
-    taken: bool = False
-    """Whether the watcher has dealt with the slide in its present state."""
 
-    def look(self) -> None:
-        """Start to wait anew if one of the files has changed."""
-        states = [file_state(file) for file in self.files]
-        if states != self.states:
-            self.states = states
-            self.quiet_since = time.monotonic()
-            self.unfinished = None
-            self.taken = False
+    @property
+    def entry(self) -> SlideEntry:
+        return self.slide.entry
 
-    def is_ready(self, settle_seconds: float) -> bool:
-        """Return whether the slide has settled and looks whole, or has been waited for long enough."""
-        quiet_seconds = time.monotonic() - self.quiet_since
-        is_overdue = quiet_seconds > PATIENCE_SECONDS
-        if not all(map(os.path.exists, self.files)):
-            # A manifest's row is owed an answer, even if its file never comes.
-            return is_overdue and self.entry.manifest is not None
-        if self.entry.slide.is_dir() or is_dicom(self.entry.slide):
-            settle_seconds *= DICOM_SETTLE_FACTOR
-        if quiet_seconds < settle_seconds:
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() - self.quiet_since > PATIENCE_SECONDS
+
+    def look(self) -> bool:
+        """Return whether one of the files has changed, and if so start to wait anew."""
+        files = [*(self.slide.series or files_of(self.entry.slide)), *self.entry.files]
+        versions: dict[Path, object] = {file: file_version(file) for file in files}
+        if versions == self.versions:
             return False
+        self.versions = versions
+        self.quiet_since = time.monotonic()
+        self.unfinished = None
+        return True
+
+    def has_settled(self, settle_seconds: float) -> bool:
+        if self.slide.is_gone:
+            return True
+        if not self.versions or None in self.versions.values():
+            # A manifest's row is owed an answer, even if its file never comes.
+            return self.is_overdue and self.entry.manifest is not None
+        if self.slide.series or os.path.isdir(self.entry.slide) or is_dicom(self.entry.slide):  # noqa: PTH112
+            settle_seconds *= DICOM_SETTLE_FACTOR
+        is_quiet = time.monotonic() - self.quiet_since >= settle_seconds
+        return is_quiet and (self.is_overdue or not self.unfinished)
+
+    def is_whole(self) -> bool:
+        """Return whether the slide looks whole, or has been waited for long enough."""
         if self.unfinished is None:
-            self.unfinished = looks_unfinished(self.entry)
-        return is_overdue or not self.unfinished
+            self.unfinished = not self.slide.is_gone and looks_unfinished(self.entry)
+        return self.is_overdue or not self.unfinished
+
+
+class WatchedList:
+    """The slides of a manifest, or one slide's file. They are read again when that file changes."""
+
+    def __init__(self, path: Path, mpp: float | None, tumor_label: str | None) -> None:
+        self.path = path
+        self.mpp = mpp
+        self.tumor_label = tumor_label
+        self.version: object = ()
+        self.slides: dict[str, FoundSlide] = {}
+        self.rota: Rota[str] = Rota()
+
+    def changes(self, expected: object) -> dict[str, FoundSlide | None]:
+        """Return each slide that may have changed, and None for each that is gone."""
+        version = file_version(self.path)
+        if version == self.version:
+            return {slide_id: self.slides[slide_id] for slide_id in self.rota.next_turn()}
+        try:
+            entries = gather_entries([self.path], mpp=self.mpp, tumor_label=self.tumor_label, quiet=True)
+        except NoSlides:
+            entries = []
+        before = self.slides
+        self.slides = {entry.slide_id: FoundSlide(entry, []) for entry in entries}
+        self.version = version
+        for slide_id in before.keys() - self.slides.keys():
+            self.rota.remove(slide_id)
+        for slide_id in self.slides:
+            self.rota.add(slide_id)
+        return {
+            slide_id: self.slides.get(slide_id)
+            for slide_id in before | self.slides
+            if not is_same_slide(before.get(slide_id), self.slides.get(slide_id))
+        }
 
 
 class Arrivals:
-    """The slides in the watched folders and manifests, and the ids that they have been given.
-
-    `earlier` gives the slide's file, and its scan unless it failed, for each id that has results in `out`.
-    `options` go to `gather_entries`.
-    """
+    """The slides in the watched folders and manifests. `earlier` are the files that an earlier start has scored."""
 
     def __init__(
         self,
         sources: Callable[[], Sequence[Path]],
         out: Path,
-        earlier: Mapping[str, tuple[str, str | None]],
-        **options: Any,
+        earlier: Sequence[Path],
+        mpp: float | None = None,
+        tumor_label: str | None = None,
     ) -> None:
         self.sources = sources
-        self.out = out.resolve()
-        self.options = options
-        self.listing: list[list[FileState | None]] | None = None
-        """The state of every file in each source, at the last look."""
-        self.known: dict[Key, Arrival] = {}
-        self.ids: dict[Key, str] = {}
-        self.scans: dict[str, str | None] = {}
-        """The scan of each id that has an answer, which no other scan may replace. The ids are in lower case."""
-        for slide_id, (slide, scan) in earlier.items():
-            if slide:
-                self.ids[key_of(Path(slide))] = slide_id
-            if scan:
-                self.scans[slide_id.casefold()] = scan
+        self.out = out
+        self.earlier = earlier
+        self.mpp = mpp
+        self.tumor_label = tumor_label
+        self.watched: dict[Path, WatchedFolder | WatchedList] = {}
+        self.known: dict[Path, dict[Hashable, Arrival]] = {}
+        """By their sources."""
+        self.untaken: dict[Arrival, None] = {}
+        """The slides that the watcher has not dealt with in their present state."""
 
     def look(self) -> None:
         """Notice what has changed. A manifest that cannot be read raises `UserError`, and changes nothing."""
-        listing = [list(states_under(source, skip=self.out)) for source in self.sources()]
-        if listing != self.listing:
-            self.known = self.find_arrivals()
-            self.listing = listing
-        for arrival in self.known.values():
+        sources = self.sources()
+        for source in self.watched.keys() - set(sources):
+            del self.watched[source]
+            for arrival in self.known.pop(source).values():
+                self.take(arrival)
+        growing = [file for arrival in self.untaken for file in arrival.versions or ()]
+        for source in sources:
+            if source not in self.watched:
+                self.watched[source] = self.watch(source)
+                self.known[source] = {}
+            for key, slide in self.watched[source].changes(growing).items():
+                self.update(self.known[source], key, slide)
+        for arrival in self.untaken:
             arrival.look()
 
-    def ready(self, settle_seconds: float) -> list[tuple[Arrival, SlideEntry]]:
-        """Return the arrivals that are ready and not yet taken, the longest waiting first.
+    def watch(self, source: Path) -> WatchedFolder | WatchedList:
+        if source.is_dir():
+            return WatchedFolder(source, self.out, self.earlier, self.mpp)
+        if not source.exists():
+            raise UserError("no such file or folder", "check the path", source)
+        return WatchedList(source, self.mpp, self.tumor_label)
 
-        Each comes with its entry under the id that it is to be scored as.
-        """
-        ready = [key for key, arrival in self.known.items() if not arrival.taken and arrival.is_ready(settle_seconds)]
-        ready.sort(key=lambda key: self.known[key].quiet_since)
-        return [(self.known[key], self.assign_id(key, self.known[key].entry)) for key in ready]
+    def update(self, known: dict[Hashable, Arrival], key: Hashable, slide: FoundSlide | None) -> None:
+        """A slide that is as it was keeps its arrival, and so its clock."""
+        if key in known and not is_same_slide(known[key].slide, slide):
+            self.take(known.pop(key))
+        if slide is not None:
+            arrival = known.setdefault(key, Arrival(slide))
+            if arrival.look():
+                self.untaken[arrival] = None
 
-    def find_arrivals(self) -> dict[Key, Arrival]:
-        """Read the sources again. A slide whose entry and files are as before keeps its arrival, and so its clock."""
-        # A folder may hold thousands of series, so it is read only once for all of them.
-        series_in_folder = cache(files_by_key)
-        arrivals = {}
-        for source in self.sources():
-            try:
-                entries = gather_entries([source], skip=self.out, watched=True, **self.options)
-            except NoSlides:
-                continue
-            for entry in entries:
-                key = ("row", entry.slide_id) if source.suffix.lower() in TABLE_SUFFIXES else key_of(entry.slide)
-                is_series = len(key) == 2 and not entry.manifest
-                slide_files = series_in_folder(entry.slide.parent)[key] if is_series else files_of(entry.slide)
-                files = list(dict.fromkeys([*slide_files, *entry.files]))
-                previous = self.known.get(key)
-                if previous and previous.files == files and is_same_entry(previous.entry, entry):
-                    arrivals[key] = previous
-                else:
-                    arrivals[key] = Arrival(entry, files)
-        return arrivals
+    def take(self, arrival: Arrival) -> None:
+        self.untaken.pop(arrival, None)
 
-    def assign_id(self, key: Key, entry: SlideEntry) -> SlideEntry:
-        """Return the entry under an id that is no other slide's. A manifest's ids are left as they are."""
-        if entry.manifest:
-            return entry
-        if key not in self.ids or self.belongs_to_another_scan(self.ids[key], entry):
-            self.ids[key] = self.new_id(key, entry)
-        return replace(entry, slide_id=self.ids[key])
-
-    def new_id(self, key: Key, entry: SlideEntry) -> str:
-        """Return the slide's default id if that is safe and free, and else that id with a digest after it."""
-        default = entry.slide_id.encode()[: MAX_ID_BYTES - ID_SUFFIX_BYTES].decode(errors="ignore")
-        in_use = {self.ids[other].casefold() for other in self.known if other in self.ids and other != key}
-        if UNSAFE_ID.search(default) or default.casefold() in in_use or self.belongs_to_another_scan(default, entry):
-            return f"{UNSAFE_ID.sub('_', default)}-{digest(str(key), entry.scan)[:6]}"
-        return default
-
-    def belongs_to_another_scan(self, slide_id: str, entry: SlideEntry) -> bool:
-        return self.scans.get(slide_id.casefold(), entry.scan) != entry.scan
+    def settled(self, settle_seconds: float) -> list[Arrival]:
+        """Return the slides that are not yet taken and have stopped changing, the longest waiting first."""
+        settled = [arrival for arrival in self.untaken if arrival.has_settled(settle_seconds)]
+        return sorted(settled, key=lambda arrival: arrival.quiet_since)
 
 
-def is_same_entry(before: SlideEntry, after: SlideEntry) -> bool:
-    """Return whether two entries differ in nothing but their row, which moves when another is put above it."""
-    return replace(before, row=None) == replace(after, row=None)
-
-
-def key_of(slide: Path) -> Key:
-    """Return a key that stays the same while a series grows, whichever of its files stands for it."""
-    if is_dicom(slide) and (series := series_of(slide)):
-        return (slide.resolve().parent, series)
-    return (slide.resolve(),)
-
-
-def files_by_key(folder: Path) -> dict[Key, list[Path]]:
-    """Return the files of a folder, with those of one DICOM series together."""
-    groups = defaultdict(list)
-    for file in sorted(folder.glob("[!.]*")):
-        groups[key_of(file)].append(file)
-    return groups
-
-
-def file_state(path: Path | str) -> FileState | None:
-    """Return the state of a file, or None if it is gone."""
-    try:
-        status = os.stat(path)  # noqa: PTH116 (it is called for every file, at every look)
-    except OSError:
-        return None
-    return FileState(str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-def states_under(source: Path, skip: Path) -> Iterator[FileState | None]:
-    """Yield the state of a source and, if it is a folder, that of every file in it that is not hidden or in `skip`."""
-    yield file_state(source)
-    for folder, subfolders, files in os.walk(source):
-        visible = [name for name in subfolders if not name.startswith(".")]
-        # os.walk descends into those that are left in this list.
-        subfolders[:] = sorted(name for name in visible if Path(folder, name).resolve() != skip)
-        for name in sorted(files):
-            if not name.startswith("."):
-                yield file_state(f"{folder}/{name}")
+def is_same_slide(before: FoundSlide | None, after: FoundSlide | None) -> bool:
+    """Return whether two slides differ in nothing but their row, which moves when another is put above it."""
+    if before is None or after is None or before is after:
+        return before is after
+    return before._replace(entry=replace(before.entry, row=after.entry.row)) == after
 
 
 def looks_unfinished(entry: SlideEntry) -> bool:
@@ -226,7 +190,9 @@ def looks_unfinished(entry: SlideEntry) -> bool:
         slide = entry.survey().slide
         read_last_pixels(slide)
         return slide.vendor == "dicom" and slide.mpp > COARSEST_SCAN_MPP
-    except (Incomplete, CorruptPixels, OSError):
+    except (Incomplete, CorruptPixels, OSError) as error:
+        if is_disk_full(error):
+            raise
         return True
     except (SlideError, NoCall):
         return False

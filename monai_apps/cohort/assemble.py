@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from monai_apps.base.errors import UserError, some
-from monai_apps.cohort.companions import is_named_as_picture, is_set_aside, pictures_of_scans, stain_words
+from monai_apps.cohort.companions import Neighbours, is_named_as_picture, is_set_aside
 from monai_apps.cohort.identity import TCGA_PATIENT, patient_from_name
 from monai_apps.cohort.inputs import FEATURE_SUFFIXES, slides_in
 from monai_apps.cohort.label_tables import FILE_COLUMNS, Labels
@@ -111,11 +111,14 @@ def match_slides(folder: Path, labels: Labels, out: Path) -> Matching:
 
 def find_companions(files: Sequence[Path], root: Path) -> dict[Path, str]:
     """Return the files that seem to be no H&E slides, each with the reason."""
-    pictures = pictures_of_scans(files) | {file for file in files if is_named_as_picture(file, root)}
-    reasons = dict.fromkeys(pictures, "a mask, thumbnail or other picture of a slide")
-    scans = [file for file in files if file not in pictures]
-    for scan, word in stain_words(scans, root).items():
-        reasons[scan] = f"IHC, by '{word}' in its name"
+    neighbours = Neighbours(root)
+    neighbours.add(file for file in files if not is_named_as_picture(file, root))
+    reasons = {}
+    for file in files:
+        if file not in neighbours.names or neighbours.is_picture_of_scan(file):
+            reasons[file] = "a mask, thumbnail or other picture of a slide"
+        elif word := neighbours.stain_word(file):
+            reasons[file] = f"IHC, by '{word}' in its name"
     return reasons
 
 

@@ -1,7 +1,8 @@
 """Files that lie among slides and are not to be scored: melapath's own pictures, masks, thumbnails and IHC."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -50,83 +51,114 @@ def is_named_as_picture(file: Path, folder: Path) -> bool:
     return bool(matching(LAST_WORD_OF_PICTURE, words[-1:]))
 
 
-def pictures_of_scans(files: Sequence[Path]) -> set[Path]:
-    """Return the files that are named after a scan among `files`, and are plain pictures or have no colour."""
-    scans = {words_of(file.stem): file for file in files if file.suffix.lower() not in PLAIN_SUFFIXES}
-    shortened_names = {start for name in scans for start in starts_of(name)[:-1]}
-    pictures = set()
-    for file in files:
-        name = words_of(file.stem)
-        starts_with_scan = any(start in scans and scans[start] != file for start in starts_of(name))
-        if not starts_with_scan and name not in shortened_names:
-            continue
-        if file.suffix.lower() in PLAIN_SUFFIXES or is_colourless(file):
-            pictures.add(file)
-    return pictures
+class Neighbours:
+    """The files under one folder, whose names tell of each other. They may be added in any order, to the same effect.
+
+    A doubtful word such as BAP1 is a stain if some case has a slide with it and a slide without. Examples are P1_BAP1
+    beside P1_HE, and BAP1/P1 beside P1_HE.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.names: dict[Path, Words] = {}
+        self.by_name: dict[Words, list[Path]] = defaultdict(list)
+        self.by_start: dict[Words, list[Path]] = defaultdict(list)
+        self.scan_starts: set[Words] = set()
+        """The shortened names of the files that are no plain pictures."""
+        self.in_names = DoubtfulWords()
+        self.in_folders = DoubtfulWords()
+
+    def add(self, files: Iterable[Path]) -> set[Path]:
+        """Take in files, and return those that were added before and may be judged otherwise now."""
+        stain_count = len(self.in_names.stains) + len(self.in_folders.stains)
+        new = [file for file in files if file not in self.names]
+        affected: set[Path] = set()
+        for file in new:
+            name = self.names[file] = words_of(file.stem)
+            self.by_name[name].append(file)
+            for start in starts_of(name):
+                self.by_start[start].append(file)
+            if not is_plain_picture(file):
+                for start in set(starts_of(name)[:-1]) - self.scan_starts:
+                    self.scan_starts.add(start)
+                    affected.update(self.by_name.get(start, ()))
+                if sum(not is_plain_picture(other) for other in self.by_name[name]) <= 2:
+                    affected.update(self.by_start[name])
+            self.note_doubtful_words(name, matching(PERHAPS_STAIN, folder_words(file, self.folder)))
+        if len(self.in_names.stains) + len(self.in_folders.stains) > stain_count:
+            affected.update(self.names)
+        return affected.difference(new)
+
+    def note_doubtful_words(self, name: Words, in_folders: list[str]) -> None:
+        for word, case in doubtful_words_in(name):
+            self.in_names.add_slide_with(word, case)
+        if not matching(PERHAPS_STAIN, name[1:]):
+            for start in starts_of(name):
+                # A case's name is the whole name, or ends before a word of letters.
+                if start == name or name[len(start)].isalpha():
+                    self.in_names.add_slide_without(start)
+
+        for word in in_folders:
+            self.in_folders.add_slide_with(word, name)
+        if not in_folders:
+            self.in_folders.add_slide_without(tuple(word for word in name if word != "he"))
+
+    def is_picture_of_scan(self, file: Path) -> bool:
+        """Return whether a file is named after a scan, and is a plain picture or has no colour."""
+        name = self.names[file]
+        named_after = (other for start in starts_of(name) for other in self.by_name.get(start, ()) if other != file)
+        if name not in self.scan_starts and all(map(is_plain_picture, named_after)):
+            return False
+        return is_plain_picture(file) or is_colourless(file)
+
+    def stain_word(self, file: Path) -> str:
+        """Return the word in a file's name or its folder's which says that it is IHC, if there is one."""
+        name = self.names[file]
+        folders = folder_words(file, self.folder)
+        stains = matching(STAIN, name + folders)
+        stains += [word for word in name[1:] if word in self.in_names.stains]
+        stains += [word for word in folders if word in self.in_folders.stains]
+        return stains[0] if stains and not HE.search(file.stem.casefold()) else ""
+
+
+class DoubtfulWords:
+    """The cases that have a slide with such a word, and those that have one without."""
+
+    def __init__(self) -> None:
+        self.words_by_case: dict[Words, set[str]] = defaultdict(set)
+        self.cases_without: set[Words] = set()
+        self.stains: set[str] = set()
+
+    def add_slide_with(self, word: str, case: Words) -> None:
+        self.words_by_case[case].add(word)
+        if case in self.cases_without:
+            self.stains.add(word)
+
+    def add_slide_without(self, case: Words) -> None:
+        self.cases_without.add(case)
+        self.stains.update(self.words_by_case.get(case, ()))
+
+
+def doubtful_words_in(name: Words) -> list[tuple[str, Words]]:
+    """Return each word that may be a stain and follows a case's number, together with that case."""
+    places = [place for place in range(1, len(name)) if PERHAPS_STAIN.fullmatch(name[place])]
+    return [(name[place], name[:place]) for place in places if re.search(r"\d", name[place - 1])]
+
+
+def possible_stain(file: Path) -> str:
+    """Return a word by which a file would be taken for IHC, once an H&E slide of its case lay beside it."""
+    words = doubtful_words_in(words_of(file.stem))
+    return words[0][0] if words and not HE.search(file.stem.casefold()) else ""
+
+
+def is_plain_picture(file: Path) -> bool:
+    return file.suffix.lower() in PLAIN_SUFFIXES
 
 
 def is_colourless(file: Path) -> bool:
     with suppress(OSError, Image.DecompressionBombError), Image.open(file, formats=["TIFF"]) as image:
         return len(image.getbands()) == 1
     return False
-
-
-def stain_words(files: Sequence[Path], folder: Path) -> dict[Path, str]:
-    """Return, for each slide that is IHC by its name or its folder's, the word that says so."""
-    names = {file: words_of(file.stem) for file in files}
-    folders = {file: folder_words(file, folder) for file in files}
-    name_stains = stains_in_names(list(names.values()))
-    folder_stains = stains_in_folders(names, folders)
-
-    stain_of = {}
-    for file, name in names.items():
-        stains = matching(STAIN, name + folders[file])
-        stains += [word for word in name[1:] if word in name_stains]
-        stains += [word for word in folders[file] if word in folder_stains]
-        if stains and not HE.search(file.stem.casefold()):
-            stain_of[file] = stains[0]
-    return stain_of
-
-
-def stains_in_names(names: Sequence[Words]) -> set[str]:
-    """Return the doubtful words that are stains here, since a case has a slide with one and a slide without.
-
-    An example is P1_BAP1 beside P1_HE.
-    """
-    cases = set()
-    for name in names:
-        if matching(PERHAPS_STAIN, name[1:]):
-            continue
-        for start in starts_of(name):
-            # A case's name is the whole name, or ends before a word of letters.
-            if start == name or name[len(start)].isalpha():
-                cases.add(start)
-
-    stains = set()
-    for name in names:
-        for place, word in enumerate(name):
-            case = name[:place]
-            if PERHAPS_STAIN.fullmatch(word) and case in cases and re.search(r"\d", case[-1]):
-                stains.add(word)
-    return stains
-
-
-def stains_in_folders(names: dict[Path, Words], folders: dict[Path, Words]) -> set[str]:
-    """Return the doubtful words that are stains here, since a slide in a folder of that name has a namesake outside.
-
-    An example is BAP1/P1 beside P1_HE.
-    """
-    doubtful_words = {file: matching(PERHAPS_STAIN, words) for file, words in folders.items()}
-    names_outside = set()
-    for file, name in names.items():
-        if not doubtful_words[file]:
-            names_outside.add(tuple(word for word in name if word != "he"))
-
-    stains = set()
-    for file, name in names.items():
-        if name in names_outside:
-            stains.update(doubtful_words[file])
-    return stains
 
 
 def words_of(name: str) -> Words:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from monai_apps.base.digests import digest, file_digest, file_stamp
+from monai_apps.base.digests import digest, file_digest, file_stamp, file_version
 from monai_apps.base.errors import NoCall, Problem, SlideError
 from monai_apps.cohort.tables import MAX_ROWS
 from monai_apps.slides.reader import open_slide, scan_digest
@@ -48,6 +48,8 @@ class SlideEntry:
     manifest: Path | None = field(default=None, compare=False)
     set_aside: Problem | None = None
     """Why a file that was found in a folder is not scored."""
+    stated: frozenset[str] = frozenset({"slide"})
+    """What a person has stated: the manifest's columns, or only the file. It is empty for a file found in a folder."""
 
     @property
     def where(self) -> str:
@@ -83,14 +85,14 @@ class SlideEntry:
     @property
     def scan(self) -> str | None:
         """A digest of the scan, which is the same for a copy under any name. It is None if the file is missing."""
-        scan = cached_scan_digest(self.slide, file_stamp(self.slide))
+        scan = cached_scan_digest(self.slide, file_version(self.slide))
         is_later_scene = self.scene is not None and self.scene > 1
         return digest(scan, self.scene) if scan and is_later_scene else scan
 
     @property
     def scans(self) -> list[str]:
         """The digest of the scan, and that of its features."""
-        of_features = cached_scan_digest(self.features, file_stamp(self.features)) if self.features else None
+        of_features = cached_scan_digest(self.features, file_version(self.features)) if self.features else None
         return [scan for scan in dict.fromkeys([self.scan, of_features]) if scan]
 
     @property
@@ -105,7 +107,7 @@ class SlideEntry:
         """The scale that is used in place of the file's, if any is."""
         if self.mpp is not None or self.fallback_mpp is None:
             return self.mpp
-        return None if has_scale(self.slide, self.scene, file_stamp(self.slide)) else self.fallback_mpp
+        return None if has_scale(self.slide, self.scene, file_version(self.slide)) else self.fallback_mpp
 
     @property
     def stain_in_annotation(self) -> bool:
@@ -113,7 +115,7 @@ class SlideEntry:
         return self.annotation is not None and self.annotation == self.ihc_annotation
 
     def fingerprint(self) -> str:
-        """Return a digest that changes with anything about this slide that could change its result."""
+        """Return the digest by which release 0.2.0 knew a slide in a folder of features."""
         outline = file_stamp(self.annotation) if self.annotation else None
         features = file_stamp(self.features) if self.features else None
         usual = [file_stamps(self.slide), outline, self.given_mpp, self.tumor_label, str(self.set_aside or "")]

@@ -4,22 +4,51 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from monai_apps.base.errors import Problem, UserError, listed
 from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.tables import MAX_ROWS
 from monai_apps.slides.formats.dicom import is_dicom
 
 TCGA_PATIENT = re.compile(r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}(?![0-9A-Z])", re.IGNORECASE)
 UNSAFE_ID = re.compile(r"^\.|[/\\\x00-\x1f]|\.(csv|html|json)$", re.IGNORECASE)
 """A slide's id names a folder among the batch's own files."""
 MAX_ID_BYTES = 200
+NAMESAKE_SUFFIX = re.compile(r"~[0-9a-f]{6}$")
+"""This ends the id of a slide whose own id was another scan's."""
 
 
+@lru_cache(maxsize=MAX_ROWS)
 def name_key(name: str) -> str:
     """Return one key for UM01, um01 and UM-01. 007 stays apart from 7, and 1-11 from 11-1."""
     parts = re.findall(r"\d+|[^\W\d_]+|[^\w\s.-]", unicodedata.normalize("NFKC", name).casefold())
     return " ".join(parts)
+
+
+def id_as_given(slide_id: str) -> str:
+    """Return an id without the suffix that tells it from its namesakes."""
+    return NAMESAKE_SUFFIX.sub("", slide_id)
+
+
+def is_usable_id(slide_id: str) -> bool:
+    given = id_as_given(slide_id)
+    return bool(given) and not UNSAFE_ID.search(slide_id) and len(given.encode()) <= MAX_ID_BYTES
+
+
+def usable_id(slide_id: str) -> str:
+    """Return an id that can name a folder, where there is nobody to ask for another."""
+    shortened = slide_id.encode()[:MAX_ID_BYTES].decode(errors="ignore")
+    return UNSAFE_ID.sub("_", shortened if id_as_given(shortened) else f"_{shortened}")
+
+
+def namesake_id(slide_id: str, distinct_digest: str) -> str:
+    return f"{id_as_given(slide_id)}~{distinct_digest[:6]}"
+
+
+def is_same_patient(first: str, second: str) -> bool:
+    return name_key(first) == name_key(second)
 
 
 def default_id(slide: Path) -> str:
@@ -53,7 +82,7 @@ def identity_problems(entries: Sequence[SlideEntry]) -> list[Problem]:
             remedy = "spell one patient one way, and give two patients different names"
             problems.append(Problem(cause, remedy, entry.where))
 
-        if not entry.slide_id or UNSAFE_ID.search(entry.slide_id) or len(entry.slide_id.encode()) > MAX_ID_BYTES:
+        if not is_usable_id(entry.slide_id):
             cause = f"the slide_id {entry.slide_id!r} cannot name a folder"
             problems.append(Problem(cause, "give another", entry.where))
 

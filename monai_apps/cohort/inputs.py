@@ -8,7 +8,7 @@ from pathlib import Path
 
 from monai_apps.base.errors import NoSlides, Problem, UserError, listed, some
 from monai_apps.base.progress import say
-from monai_apps.cohort.companions import is_melapath_picture, is_named_as_picture, pictures_of_scans, stain_words
+from monai_apps.cohort.companions import Neighbours, is_melapath_picture, is_named_as_picture
 from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.identity import default_id, identity_problems, patient_from_name
 from monai_apps.cohort.manifest import read_manifest
@@ -27,13 +27,12 @@ def gather_entries(
     mpp: float | None = None,
     tumor_label: str | None = None,
     skip: Path | None = None,
-    watched: bool = False,
+    quiet: bool = False,
 ) -> list[SlideEntry]:
     """Return an entry for every slide that the inputs name or hold.
 
     `mpp` is the scale of the slides that have no usable one, either in their file or in their row.
-    `skip` is the output folder, whose pictures are not slides even if it lies in an input folder. A `watched` folder
-    is read again and again, so nothing is said of it, and its ids may clash.
+    `skip` is the output folder, whose pictures are not slides even if it lies in an input folder.
     """
     entries = []
     for path in inputs:
@@ -42,14 +41,12 @@ def gather_entries(
         if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
             entries += read_manifest(path, labelled=labelled, mpp=mpp, tumor_label=tumor_label)
         elif path.is_dir():
-            entries += [complete_from_name(entry, mpp) for entry in entries_in_folder(path, skip, watched)]
+            entries += [complete_from_name(entry, mpp) for entry in entries_in_folder(path, skip)]
         else:
             entries.append(complete_from_name(SlideEntry(slide=path, slide_id=default_id(path)), mpp))
-    if watched:
-        return entries
     if problems := identity_problems(entries):
         raise UserError(listed(problems))
-    if mpp is not None:
+    if mpp is not None and not quiet:
         served = sum(entry.mpp is None and entry.given_mpp is not None for entry in entries)
         if served < len(entries):
             say(f"--mpp serves {served} of {len(entries)} slides; a manifest's mpp column overrides a file's own scale")
@@ -62,7 +59,7 @@ def complete_from_name(entry: SlideEntry, fallback_mpp: float | None) -> SlideEn
     return replace(entry, features=features, patient=patient_from_name(entry.slide), fallback_mpp=fallback_mpp)
 
 
-def entries_in_folder(folder: Path, skip: Path | None, watched: bool) -> list[SlideEntry]:
+def entries_in_folder(folder: Path, skip: Path | None) -> list[SlideEntry]:
     """Return the entries of a folder's slides.
 
     A file that is named as a mask or a thumbnail is passed over, with a message. If it is only likely that a
@@ -70,35 +67,33 @@ def entries_in_folder(folder: Path, skip: Path | None, watched: bool) -> list[Sl
     """
     root = folder.resolve()
     slide_ids = dict(slides_in(folder, skip))
-    if watched:
-        # A watched folder holds many series, though only one may have come, so none is named after the folder.
-        for file in slide_ids:
-            if file.parent == root and is_dicom(file):
-                slide_ids[file] = default_id(file)
-
     pictures = [file for file in slide_ids if is_named_as_picture(file, root)]
     if len(pictures) == len(slide_ids):
         raise NoSlides("by their names, only masks or thumbnails", "if they are slides, name the files", folder)
-    if pictures and not watched:
+    if pictures:
         names = some([file.name for file in pictures])
         say(f"{folder}: passed over as masks or thumbnails, by their names: {names}. To use one, name the file")
 
     scans = sorted(slide_ids.keys() - pictures)
-    problems = reasons_to_set_aside(scans, root)
-    return [SlideEntry(slide=scan, slide_id=as_utf8(slide_ids[scan]), set_aside=problems.get(scan)) for scan in scans]
+    neighbours = Neighbours(root)
+    neighbours.add(scans)
+    return [entry_in_folder(scan, slide_ids[scan], neighbours) for scan in scans]
 
 
-def reasons_to_set_aside(scans: list[Path], root: Path) -> dict[Path, Problem]:
-    """Return a problem for each file that is not to be scored merely because it lies in the folder."""
-    problems = {}
-    for scan in pictures_of_scans(scans):
-        problems[scan] = Problem("named after a scan beside it, as a thumbnail or a mask is", NAME_THE_FILE)
-    for scan, word in stain_words(scans, root).items():
-        problems[scan] = Problem(f"not H&E, by '{word}' in its name", NAME_THE_FILE)
-    for scan in scans:
-        if as_utf8(str(scan)) != str(scan):
-            problems[scan] = Problem("its path is not UTF-8 text", "give it another name")
-    return problems
+def entry_in_folder(scan: Path, name: str, neighbours: Neighbours) -> SlideEntry:
+    problem = reason_to_set_aside(scan, neighbours)
+    return SlideEntry(slide=scan, slide_id=as_utf8(name), set_aside=problem, stated=frozenset())
+
+
+def reason_to_set_aside(scan: Path, neighbours: Neighbours) -> Problem | None:
+    """Return why a file is not to be scored merely because it lies in the folder."""
+    if as_utf8(str(scan)) != str(scan):
+        return Problem("its path is not UTF-8 text", "give it another name")
+    if word := neighbours.stain_word(scan):
+        return Problem(f"not H&E, by '{word}' in its name", NAME_THE_FILE)
+    if neighbours.is_picture_of_scan(scan):
+        return Problem("named after a scan beside it, as a thumbnail or a mask is", NAME_THE_FILE)
+    return None
 
 
 def as_utf8(name: str) -> str:
@@ -128,13 +123,15 @@ def usable_files(root: Path, skip: Path | None) -> list[Path]:
         skipped = None
     files = []
     for file in sorted(root.rglob("*")):
-        if not is_slide_or_features(file) or file.is_dir() or is_link_loop(file):
-            continue
         is_hidden = any(part.startswith(".") for part in file.relative_to(root).parts)
         is_skipped = skipped is not None and file.is_relative_to(skipped)
-        if not (is_hidden or is_skipped or is_melapath_picture(file)):
+        if not is_hidden and not is_skipped and is_usable_file(file):
             files.append(file)
     return files
+
+
+def is_usable_file(file: Path) -> bool:
+    return is_slide_or_features(file) and not (file.is_dir() or is_link_loop(file) or is_melapath_picture(file))
 
 
 def is_slide_or_features(file: Path) -> bool:

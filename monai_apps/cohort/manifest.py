@@ -111,6 +111,12 @@ class Row:
     def names_a_slide(self) -> bool:
         return bool(self.cells.get("slide") or self.file("features"))
 
+    @property
+    def stated(self) -> frozenset[str]:
+        """A blank cell states that there is no outline, say. But an id that comes from the file's name is unstated."""
+        columns = {"slide", *(column for column in KNOWN_COLUMNS if column in self.cells)}
+        return frozenset(columns if self.cells.get("slide_id") else columns - {"slide_id"})
+
     def entry(self, label_columns: dict[Task, list[str]], split_column: str | None) -> SlideEntry:
         if not self.names_a_slide:
             self.note("no slide is named", "fill in the path or remove the row")
@@ -134,6 +140,7 @@ class Row:
             scene=self.scene(),
             covariates={column: cell for column, cell in self.cells.items() if column not in read_columns},
             row=self.number,
+            stated=self.stated,
         )
 
     def note(self, cause: str, remedy: str = "") -> None:

@@ -4,7 +4,7 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from monai_apps.base.progress import say
+from monai_apps.base.progress import say, track
 from monai_apps.bundle.config import read_recipe
 from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.entry import SlideEntry
@@ -31,7 +31,7 @@ def run_demo(out: Path) -> int:
         say(f"Drawing a synthetic cohort in {manifest.parent}")
         with claim(manifest.parent, ["cohort.csv", "slides/synthetic-*", "outlines/synthetic-*"]):
             generate_cohort(manifest.parent)
-    for model in MODEL_SETTINGS:
+    for model in track(MODEL_SETTINGS, len(MODEL_SETTINGS), "The demo's models"):
         train_model(model, manifest, out)
     return predict_test_slides(manifest, out)
 

@@ -8,34 +8,41 @@ from monai.deploy.conditions import CountCondition
 from monai.deploy.core import Application, Fragment, Operator, OperatorSpec
 
 from monai_apps.base.errors import UserError
-from monai_apps.base.progress import say
+from monai_apps.base.progress import Activity, doing, say
 from monai_apps.bundle.loading import load_model
 from monai_apps.bundle.trained import METADATA
 from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.inputs import TABLE_SUFFIXES, gather_entries
 from monai_apps.output.status import write_status
-from monai_apps.pipeline.batch import Batch
+from monai_apps.pipeline.batch import Batch, answers_in
 from monai_apps.pipeline.service_status import count_statuses, failures_in
 from monai_apps.pipeline.watch import Watcher
-from monai_apps.pipeline.work import Work
 from monai_apps.reports.slide.summary import batch_summary
-from monai_apps.tasks.answer import Answer
+from monai_apps.runner.job import Work
+from monai_apps.runner.loop import SlideRecords, count_slide
+from monai_apps.runner.runner import Runner
 from monai_apps.tasks.catalog import BUILT_IN
 
 
 class SlideLoaderOperator(Operator):
     """Opens the next vendor file or DICOM series, and finds its tissue."""
 
-    def __init__(self, fragment: Fragment, batch: Batch, entries: Sequence[SlideEntry]) -> None:
-        self.batch = batch
+    def __init__(self, fragment: Fragment, runner: Runner, entries: Sequence[SlideEntry]) -> None:
+        self.runner = runner
         self.entries = iter(entries)
+        self.passed_over: list[SlideEntry] = []
+        """The slides that another run was working on."""
         super().__init__(fragment, CountCondition(fragment, len(entries)), name="load_slide")
 
     def setup(self, spec: OperatorSpec) -> None:
         spec.output("slide")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        op_output.emit(self.batch.load(next(self.entries)), "slide")
+        entry = next(self.entries)
+        if work := self.runner.begin(entry):
+            op_output.emit(work, "slide")
+        else:
+            self.passed_over.append(entry)
 
 
 class StepOperator(Operator):
@@ -54,11 +61,12 @@ class StepOperator(Operator):
 
 
 class ResultWriterOperator(Operator):
-    """Writes each slide's results, and adds its answers to `answers`."""
+    """Writes each slide's results, and adds its records to `done`."""
 
-    def __init__(self, fragment: Fragment, batch: Batch, answers: list[Answer]) -> None:
-        self.batch = batch
-        self.answers = answers
+    def __init__(self, fragment: Fragment, runner: Runner, done: list[SlideRecords], progress: Activity) -> None:
+        self.runner = runner
+        self.done = done
+        self.progress = progress
         super().__init__(fragment, name="write_results")
 
     def setup(self, spec: OperatorSpec) -> None:
@@ -66,24 +74,27 @@ class ResultWriterOperator(Operator):
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
         work = op_input.receive("slide")
-        self.answers.extend(self.batch.write(work))
+        self.done.append(self.runner.finish(work))
+        count_slide(self.progress, work)
         say(f"{work.entry.slide_id}: written")
 
 
 class MelapathApp(Application):
     """Load, find the tumour, predict, write."""
 
-    def __init__(self, batch: Batch, entries: Sequence[SlideEntry]) -> None:
+    def __init__(self, batch: Batch, runner: Runner, entries: Sequence[SlideEntry], progress: Activity) -> None:
         self.batch = batch
+        self.runner = runner
         self.entries = entries
-        self.answers: list[Answer] = []
+        self.progress = progress
+        self.done: list[SlideRecords] = []
         super().__init__()
 
     def compose(self) -> None:
-        load = SlideLoaderOperator(self, self.batch, self.entries)
+        load = self.loader = SlideLoaderOperator(self, self.runner, self.entries)
         find_tumor = StepOperator(self, self.batch.find_tumor, name="find_tumor")
-        predict = StepOperator(self, self.batch.predict, name="predict")
-        write = ResultWriterOperator(self, self.batch, self.answers)
+        predict = StepOperator(self, self.runner.compute, name="predict")
+        write = ResultWriterOperator(self, self.runner, self.done, self.progress)
         self.add_flow(load, find_tumor)
         self.add_flow(find_tumor, predict)
         self.add_flow(predict, write)
@@ -122,14 +133,19 @@ def serve(source: Path, out: Path, models: Path, mpp: float | None, sdk_options:
     Application.init_app_context(["melapath", "--log-level", "WARN", *sdk_options])
     entries = gather_entries(inputs_in(source), mpp=mpp, skip=out)
     batch = load_batch(models)
-    with batch.writing(entries, out):
-        app = MelapathApp(batch, entries)
-        app.run()
-        if len(app.answers) != len(entries) * len(batch.models):
+    runner = batch.runner_for(out)
+    with runner.opened(entries):
+        with doing(batch.activity, len(entries)) as progress:
+            app = MelapathApp(batch, runner, entries, progress)
+            app.run()
+        if len(app.done) + len(app.loader.passed_over) != len(entries):
             raise RuntimeError("the pipeline stopped before the last slide")
-    say(batch_summary(app.answers, batch.listed_answers, out))
+        if app.loader.passed_over:
+            app.done = runner.work_through(entries)  # This skips all that is finished.
+    answers = answers_in(app.done)
+    say(batch_summary(answers, len(runner.folder.listed), out))
 
-    failures = failures_in(app.answers)
+    failures = failures_in(answers)
     failed_slides = {failure["slide_id"] for failure in failures}
     exit_status = 1 if failures else 0
     write_status(
@@ -137,7 +153,7 @@ def serve(source: Path, out: Path, models: Path, mpp: float | None, sdk_options:
         "failed" if failures else "ok",
         exit_status,
         f"{len(failed_slides)} of {len(entries)} slides failed",
-        rows=count_statuses(app.answers),
+        rows=count_statuses(answers),
         failures=failures,
         engines=batch.engines,
     )

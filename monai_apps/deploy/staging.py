@@ -38,7 +38,7 @@ from monai_apps.tiling.selection import TISSUE_REGION
 SOURCE_FOLDER = Path(__file__).parents[1]
 STAGED_FOLDER = SOURCE_FOLDER / "deploy/staged"
 DATA_FOLDERS = ("staged", "bundles", "models", "mlflow")
-UNUSED_PACKAGES = ("training", "study", "experiments", "demo", "explain", "viewer", "cli")
+UNUSED_PACKAGES = ("planning", "training", "study", "experiments", "demo", "explain", "viewer", "cli")
 """The app leaves these out. An import contract in pyproject.toml keeps it from needing them."""
 TRAINING_RECORDS = tuple(
     f"{folder}{name}"

@@ -12,6 +12,7 @@ from monai_apps.base.cells import as_number, column_name
 from monai_apps.base.errors import Problem, Status, UserError, listed, some
 from monai_apps.base.progress import say
 from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.identity import id_as_given, is_same_patient, name_key
 from monai_apps.cohort.tables import read_table
 from monai_apps.evaluation.scores import cohort_scores
 from monai_apps.results.slide_files import SlideFiles
@@ -82,7 +83,7 @@ class PredictionsFile:
         rows = self.rows_with_numbers(table, tasks)
 
         all_scores = []
-        for model, model_rows in self.within_cohort(table, entries).groupby("model"):
+        for model, model_rows in self.within_cohort(self.under_manifests_ids(table, entries), entries).groupby("model"):
             self.require_one_bundle(model, model_rows)
             by_slide = {slide_id: rows[number] for number, slide_id in model_rows.slide_id.items()}
             all_scores += self.model_scores(tasks[model], by_slide, entries)
@@ -115,6 +116,57 @@ class PredictionsFile:
         if problems:
             raise UserError(listed(problems), path=self.path)
         return rows
+
+    def under_manifests_ids(self, table: pd.DataFrame, entries: Sequence[SlideEntry]) -> pd.DataFrame:
+        """Return the table with each slide's own row under the id that the manifest has for it.
+
+        Where several scans were given one id, the table has a row for each, and only one is the manifest's.
+        """
+        if "scan" not in table:
+            return table
+        given_ids = table.slide_id.map(id_as_given)
+        shared_ids = set(given_ids[given_ids != table.slide_id])
+        manifests_ids = {entry.slide_id for entry in entries}
+        table = table.copy()
+        for entry in entries:
+            if entry.slide_id in shared_ids:
+                namesakes = table[(given_ids == entry.slide_id) & ~table.slide_id.isin(manifests_ids - shared_ids)]
+                is_own = namesakes.slide_id == self.own_id(entry, namesakes)
+                other_ids = namesakes.slide_id.replace(entry.slide_id, f"{entry.slide_id} (another scan)")
+                table.loc[namesakes.index, "slide_id"] = other_ids.mask(is_own, entry.slide_id)
+        self.refuse_other_scans(table, entries)
+        return table
+
+    def refuse_other_scans(self, table: pd.DataFrame, entries: Sequence[SlideEntry]) -> None:
+        """Refuse rows that only share an id with the manifest's slides. A scan that was saved again gets a remark."""
+        rows = table[table.scan != ""].drop_duplicates("slide_id").set_index("slide_id").to_dict("index")
+        others = [entry for entry in entries if entry.slide_id in rows and entry.scans]
+        others = [entry for entry in others if rows[entry.slide_id]["scan"] not in entry.scans]
+        strangers = []
+        for entry in others:
+            patient = rows[entry.slide_id].get("patient")
+            if patient and entry.patient and not is_same_patient(patient, entry.patient):
+                strangers.append(entry.slide_id)
+        if strangers:
+            cause = f"the rows of {some(strangers)} are of other scans of other patients than the manifest's"
+            raise UserError(cause, "predict the manifest's slides first", self.path)
+        if others:
+            slides = some([entry.slide_id for entry in others])
+            say(f"{self.path}: the manifest's files of {slides} are not those that were scored")
+
+    def own_id(self, entry: SlideEntry, namesakes: pd.DataFrame) -> str | None:
+        """Return the id of the row that is of this scan or, if its file is gone, of this patient."""
+        if entry.scans:
+            matching = namesakes[namesakes.scan.isin(entry.scans)]
+            if len(matching) or namesakes.scan.all():
+                return next(iter(matching.slide_id), None)
+            namesakes = namesakes[namesakes.scan == ""]
+        elif entry.patient and "patient" in namesakes and namesakes.patient.any():
+            namesakes = namesakes[namesakes.patient.map(name_key).isin([name_key(entry.patient), ""])]
+        if namesakes.slide_id.nunique() > 1:
+            cause = f"several scans have had the id {entry.slide_id}, and it cannot be told which is the manifest's"
+            raise UserError(cause, f"put its id there: {some(sorted(set(namesakes.slide_id)))}", self.path)
+        return next(iter(namesakes.slide_id), None)
 
     def within_cohort(self, table: pd.DataFrame, entries: Sequence[SlideEntry]) -> pd.DataFrame:
         """Return the rows of the manifest's slides.
@@ -152,7 +204,7 @@ class PredictionsFile:
             # A slide's label is no truth for its stroma, so tiles of all tissue are not judged.
             if row["status"] != Status.OK or row.get("tumor_from") == TumorSource.TISSUE:
                 continue
-            path = SlideFiles(self.path.parent, slide_id, task.name).tiles
+            path = SlideFiles(self.path.parent, row["slide_id"], task.name).tiles
             if path.is_file():
                 tiles[slide_id] = TileScores.from_table(task, pd.read_csv(path))
             elif task.finds_tumor:

@@ -8,11 +8,9 @@ from typing import Any
 import yaml
 
 from monai_apps.base.errors import UserError
-from monai_apps.bundle.config import shipped_folder
+from monai_apps.planning.early import experiment_file
 from monai_apps.training.launch import merged_config
 from monai_apps.training.used_keys import used_by
-
-SET_BY_THE_SWEEP = {"manifest", "output_dir", "run_name", "parent_run", "tumornet"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,16 +66,6 @@ def read_plan(name: str, overlays: Sequence[str], settings: Mapping[str, Any]) -
         if not any(key in member.settings for member in trainings):
             raise UserError(f"--set {key}: no member of this experiment uses it", "see the keys in train.yaml")
     return plan
-
-
-def experiment_file(name: str) -> Path:
-    """Return the file of a shipped experiment, or the YAML file that `name` is."""
-    folder = shipped_folder("mlflow") / "experiments"
-    path = Path(name) if name.endswith((".yaml", ".yml")) else folder / f"{name}.yaml"
-    if not path.is_file():
-        known = ", ".join(sorted(file.stem for file in folder.glob("*.yaml")))
-        raise UserError(f"no experiment '{name}'", f"choose from {known}, or give the path of a YAML file")
-    return path
 
 
 def read_member(

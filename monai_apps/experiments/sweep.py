@@ -11,7 +11,7 @@ import pandas as pd
 import yaml
 
 from monai_apps.base.errors import UserError, causes, user_error_in
-from monai_apps.base.progress import say
+from monai_apps.base.progress import say, track
 from monai_apps.bundle.config import read_recipe
 from monai_apps.bundle.loading import load_model
 from monai_apps.bundle.trained import TRAINING_CONFIG, read_trained
@@ -28,14 +28,14 @@ from monai_apps.experiments.plan import Member, Plan
 from monai_apps.output.files import write_csv, write_text
 from monai_apps.output.ownership import claim, discard_matching
 from monai_apps.pipeline.batch import predict
+from monai_apps.planning.held_out import without_outlines
+from monai_apps.planning.leaks import read_source_bundle
 from monai_apps.reports.cohort.comparison import COMPARISON_FILES
 from monai_apps.tasks.catalog import task_named
 from monai_apps.tasks.scores import Scores
 from monai_apps.tasks.task import Task
 from monai_apps.tracking.runs import Run
-from monai_apps.training.held_out import without_outlines
 from monai_apps.training.launch import merged_config, train
-from monai_apps.training.leaks import read_source_bundle
 from monai_apps.training.settings import target_keys
 
 REPORTS = {"bap1": write_bap1_report, "cohort_size": write_cohort_size_report}
@@ -121,7 +121,8 @@ class Sweep:
     def train_members(self) -> list[MemberResults]:
         """Train the TumorNets and then the members, and return the results of the members that finished."""
         results = []
-        for member in [*self.plan.tumornets, *self.plan.members]:
+        members = [*self.plan.tumornets, *self.plan.members]
+        for member in track(members, len(members), "The experiment's trainings"):
             say(f"\n{self.plan.name}: {member.name}")
             try:
                 self.train(member)

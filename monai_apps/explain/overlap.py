@@ -1,7 +1,7 @@
 """`melapath overlap`: are tile probabilities higher where the antibody stains?"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,25 +9,32 @@ import pandas as pd
 import shapely
 from scipy.stats import false_discovery_control
 
+from monai_apps.base.digests import digest
 from monai_apps.base.errors import NoCall, SlideError, Status, UserError, remarks
-from monai_apps.base.progress import say, track
+from monai_apps.base.progress import say
 from monai_apps.bundle.trained import bundle_parts
-from monai_apps.cohort.entry import SlideEntry, inputs_of
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.explain.registration import open_slide_naming_errors, register, require_on_slide
 from monai_apps.outlines.regions import read_stained
 from monai_apps.output.figures import new_figure
 from monai_apps.output.files import write_csv
-from monai_apps.output.ownership import claim, discard, discard_matching, in_folders
+from monai_apps.output.ownership import discard_matching, in_folders
 from monai_apps.pipeline.model import SlideModel
 from monai_apps.pipeline.predictor import SlidePredictor
 from monai_apps.reports.plots import draw_boxes, save_figure
 from monai_apps.reports.slide.heatmap import write_heatmap
-from monai_apps.results.slide_table import SlideTable
+from monai_apps.results.record import Record
+from monai_apps.results.record_folder import Layout, RecordFolder
+from monai_apps.results.slide_table import current_records, released_row_records, row_of_record, table_of
+from monai_apps.runner.job import Job, Outcome, Work
+from monai_apps.runner.loop import exit_status
+from monai_apps.runner.runner import Runner
 from monai_apps.slides.slide import Slide
 from monai_apps.stats.rank_sum import rank_sum
 from monai_apps.tasks.classes.two import TwoClasses
 from monai_apps.tiling.grid import boxes_of, cover_of_boxes
 
+COMMAND = "overlap"
 TABLE = "overlap.csv"
 COLUMNS = [
     *("slide_id", "model", "status", "reason", "call", "tiles_inside", "tiles_outside", "mean_inside", "mean_outside"),
@@ -51,32 +58,56 @@ class StainedArea(NamedTuple):
     """How it got there, in words."""
 
 
-def compare_cohort(
-    entries: Sequence[SlideEntry], models: Sequence[SlideModel], stain_label: str | None, out: Path
-) -> int:
-    """Compare every slide, and return the exit status: 1 if a slide failed, or is no longer there."""
-    model = model_to_compare(models)
-    if not any(entry.ihc_annotation for entry in entries):
-        raise UserError("no slide has an ihc_annotation", "add that column to the manifest")
-    writes = [TABLE, *BOX_PLOTS, *in_folders([entry.slide_id for entry in entries], SLIDE_FILES)]
-    inputs = [*inputs_of(entries), *bundle_parts(given.root for given in models)]
-    with claim(out, writes, inputs):
-        slide_table = SlideTable(out / TABLE, COLUMNS)
-        present = slide_table.without_archived(entries)
-        slide_table.withdraw(slide_table.rows.slide_id.isin([entry.slide_id for entry in present]))
-        discard_matching(out, BOX_PLOTS)
-        rows = []
-        for entry in track(present, len(present), "Overlap"):
-            rows.append(compare_slide(entry, model, stain_label, out / entry.slide_id))
+def released_records(out: Path, known: Container[str]) -> list[Record]:
+    return released_row_records(COMMAND, out / TABLE, COLUMNS, known)
 
-        table = slide_table.joined(pd.DataFrame(rows, columns=COLUMNS)).astype({"p": float, "p_adjusted": float})
-        is_tested = table.p.notna()
-        table.loc[is_tested, "p_adjusted"] = false_discovery_control(table.p[is_tested])
-        write_csv(slide_table.path, table)
-        write_box_plots(out, table, model.note)
-    say(f"{(table.effect > 0).sum()} of {is_tested.sum()} compared slides score higher inside: {slide_table.path}")
-    say("The p values treat neighbouring tiles as independent, so read them as descriptions.")
-    return int(len(present) < len(entries) or any(row["status"] == Status.FAILED for row in rows))
+
+class Overlap(Job):
+    """One run of the command. A slide has one row, whichever model was given."""
+
+    layout = Layout(command=COMMAND, table=TABLE, convert=released_records)
+    activity = "Overlap"
+    folder_files = (TABLE, *BOX_PLOTS)
+    reads = ("slide", "annotation", "ihc_slide", "ihc_annotation")
+
+    def __init__(self, models: Sequence[SlideModel], stain_label: str | None) -> None:
+        self.model = model_to_compare(models)
+        self.stain_label = stain_label
+        self.other_inputs = bundle_parts(model.root for model in models)
+
+    def run(self, entries: Sequence[SlideEntry], out: Path) -> int:
+        """Compare every slide, and return the exit status."""
+        runner = Runner(self, out)
+        slides = runner.run(entries)
+        table = overlap_table(runner.folder)
+        say(f"{(table.effect > 0).sum()} of {table.p.count()} compared slides score higher inside: {out / TABLE}")
+        say("The p values treat neighbouring tiles as independent, so read them as descriptions.")
+        return exit_status(slides)
+
+    def settings(self, entry: SlideEntry, model: str) -> dict[str, Any]:
+        return self.model.inputs_for(entry) | {"settings": digest(self.stain_label, entry.mpp or entry.fallback_mpp)}
+
+    def slide_files(self, slide_id: str, model: str) -> list[str]:
+        return in_folders([slide_id], SLIDE_FILES)
+
+    def compute(self, work: Work, model: str) -> Outcome:
+        row = compare_slide(work.entry, self.model, self.stain_label, work.slide_folder)
+        return Outcome(status=row["status"], content={"row": row})
+
+    def write_tables(self, folder: RecordFolder) -> None:
+        table = overlap_table(folder)
+        if len(table):
+            write_csv(folder.out / TABLE, table)
+            discard_matching(folder.out, BOX_PLOTS)
+            write_box_plots(folder.out, table, self.model.note)
+
+
+def overlap_table(folder: RecordFolder) -> pd.DataFrame:
+    """Return the rows of all the folder's slides, whose p values are adjusted together."""
+    table = table_of(map(row_of_record, current_records(folder)), COLUMNS)
+    table = table.astype({"effect": "Float64", "p": "Float64"}).astype({"effect": float, "p": float})
+    is_tested = table.p.notna()
+    return table.assign(p_adjusted=pd.Series(false_discovery_control(table.p[is_tested]), table.index[is_tested]))
 
 
 def model_to_compare(models: Sequence[SlideModel]) -> SlideModel:
@@ -113,7 +144,6 @@ def probabilities_by_side(tiles: pd.DataFrame) -> dict[str, pd.Series]:
 def compare_slide(entry: SlideEntry, model: SlideModel, stain_label: str | None, folder: Path) -> Row:
     """Write one slide's files, and return its row. A slide that fails midway keeps the cells known by then."""
     row: Row = {"slide_id": entry.slide_id, "model": model.name, "status": Status.OK, "note": model.note}
-    discard([folder / name for name in SLIDE_FILES])
     try:
         survey = entry.survey()
         stained = find_stained_area(entry, survey.slide, stain_label, folder)
@@ -141,7 +171,7 @@ def compare_slide(entry: SlideEntry, model: SlideModel, stain_label: str | None,
 
 def write_box_plots(out: Path, table: pd.DataFrame, note: str) -> None:
     """Draw a panel for each compared slide whose tile table is still there, on as many figures as that takes."""
-    compared = table.dropna(subset="p").fillna({"call": ""}).to_dict("records")
+    compared = table.dropna(subset="p").astype({"call": object}).fillna({"call": ""}).to_dict("records")
     rows = [row for row in compared if (out / row["slide_id"] / TILE_TABLE).is_file()]
     for number, start in enumerate(range(0, len(rows), PANELS_PER_FIGURE), start=1):
         shown = rows[start : start + PANELS_PER_FIGURE]

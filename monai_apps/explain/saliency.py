@@ -1,19 +1,20 @@
 """`melapath explain`: a sheet of evidence and saliency for each slide's highest- and lowest-scoring tiles."""
 
-import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from monai_apps.base.digests import digest
 from monai_apps.base.errors import NoCall, SlideError, Status
 from monai_apps.base.progress import say, track
 from monai_apps.bundle.trained import bundle_parts
-from monai_apps.cohort.entry import SlideEntry, inputs_of
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.explain.attribution import (
     BASELINES,
     attribute,
@@ -26,15 +27,22 @@ from monai_apps.explain.evidence import evidence_map, require_explainable, tile_
 from monai_apps.explain.saliency_sheet import ExplainedTile, write_sheet
 from monai_apps.nuclei.cellprofiler import KINDS
 from monai_apps.nuclei.segmenter import Segmenter
-from monai_apps.output.ownership import claim, discard_matching, in_folders
+from monai_apps.output.files import write_csv
+from monai_apps.output.ownership import in_folders
 from monai_apps.pipeline.model import ScoredSlide, SlideModel
-from monai_apps.results.slide_table import SlideTable
+from monai_apps.results.record import Record
+from monai_apps.results.record_folder import Layout, RecordFolder
+from monai_apps.results.slide_table import current_records, released_row_records, released_rows, row_of_record, table_of
+from monai_apps.runner.job import Job, Outcome, Work
+from monai_apps.runner.loop import exit_status
+from monai_apps.runner.runner import Runner
 from monai_apps.tasks.answer import Answer
 from monai_apps.tasks.classes.base import Classes
 from monai_apps.tasks.wording import in_words
 from monai_apps.tiling.reader import TileReader
 from monai_apps.tiling.selection import Tiles
 
+COMMAND = "explain"
 SHARES_TABLE = "nuclear_share.csv"
 SLIDES_TABLE = "slides.csv"
 SHARES = [f"{kind}_{name}" for kind in KINDS for name in ("attribution", "area", "control")]
@@ -44,69 +52,73 @@ SLIDE_COLUMNS = ["slide_id", "model", "status", "reason", "note", "scan"]
 Row = dict[str, Any]
 
 
-@dataclass
-class Explainer:
-    """One run of the command."""
+def released_records(out: Path, known: Container[str]) -> list[Record]:
+    shares = defaultdict(list)
+    for row in released_rows(out / SHARES_TABLE, SHARE_COLUMNS):
+        shares[row["slide_id"], row["model"]].append(row)
+    records = []
+    for record in released_row_records(COMMAND, out / SLIDES_TABLE, SLIDE_COLUMNS, known):
+        model = record.content["row"]["model"]
+        records.append(
+            replace(record, model=model, content=record.content | {"shares": shares[record.slide_id, model]})
+        )
+    return records
 
-    models: Sequence[SlideModel]
-    segmenter: Segmenter
-    out: Path
-    tiles: int
-    """How many of each slide's highest tiles to explain, and how many of its lowest."""
-    steps: int
-    samples: int
 
-    def run(self, entries: Sequence[SlideEntry]) -> int:
-        """Return the exit status: 1 if a slide failed, or is no longer there."""
-        for model in self.models:
+def shares_of(records: Iterable[Record]) -> pd.DataFrame:
+    return pd.DataFrame([row for record in records for row in record.content.get("shares", [])], columns=SHARE_COLUMNS)
+
+
+class Explainer(Job):
+    """One run of the command. `tiles` is how many of each slide's highest tiles to explain, and of its lowest."""
+
+    layout = Layout(command=COMMAND, table=SLIDES_TABLE, convert=released_records)
+    activity = "Explaining"
+    folder_files = (SHARES_TABLE, SLIDES_TABLE)
+
+    def __init__(
+        self, models: Sequence[SlideModel], segmenter: Segmenter, tiles: int, steps: int, samples: int
+    ) -> None:
+        self.by_name = {model.name: model for model in models}
+        self.models = list(self.by_name)
+        self.other_inputs = bundle_parts(model.root for model in models)
+        self.segmenter = segmenter
+        self.tiles = tiles
+        self.steps = steps
+        self.samples = samples
+
+    def run(self, entries: Sequence[SlideEntry], out: Path) -> int:
+        """Explain each slide, and return the exit status."""
+        for model in self.by_name.values():
             require_explainable(model)
             for network in model.pixel_encoder.networks:
                 network.requires_grad_(False)
-        sheets = [pattern for model in self.models for pattern in sheet_patterns(model.name)]
-        writes = [SHARES_TABLE, SLIDES_TABLE, *in_folders([entry.slide_id for entry in entries], sheets)]
-        inputs = [*inputs_of(entries), *bundle_parts(model.root for model in self.models)]
-        with claim(self.out, writes, inputs):
-            slides_table = SlideTable(self.out / SLIDES_TABLE, SLIDE_COLUMNS)
-            shares_table = SlideTable(self.out / SHARES_TABLE, SHARE_COLUMNS)
-            present = slides_table.without_archived(entries)
-            self.withdraw_outdated(present, slides_table, shares_table)
-            slides, shares = self.explain_all(present)
-            shares_table.write(shares.round(4))
-            slides_table.write(slides)
-        say_shares(shares)
-        say(f"Shares: {shares_table.path}. The sheets are in each slide's folder.")
-        return int(len(present) < len(entries) or (slides.status == Status.FAILED).any())
+        slides = Runner(self, out).run(entries)
+        say_shares(shares_of(record for records in slides for record in records))
+        say(f"Shares: {out / SHARES_TABLE}. The sheets are in each slide's folder.")
+        return exit_status(slides)
 
-    def withdraw_outdated(
-        self, entries: Sequence[SlideEntry], slides_table: SlideTable, shares_table: SlideTable
-    ) -> None:
-        """Remove what this run makes again, and any other model's results for a scan that has been replaced."""
-        scans = {entry.slide_id: entry.scan for entry in entries}
-        outdated = {(slide_id, model.name) for slide_id in scans for model in self.models}
-        for row in slides_table.rows.dropna(subset="scan").itertuples():
-            if scans.get(row.slide_id) not in (None, row.scan):
-                outdated.add((row.slide_id, row.model))
-        for table in (shares_table, slides_table):
-            table.withdraw(pd.MultiIndex.from_frame(table.rows[["slide_id", "model"]]).isin(outdated))
-        for slide_id, model in outdated:
-            discard_matching(self.out / slide_id, sheet_patterns(model))
+    def settings(self, entry: SlideEntry, model: str) -> dict[str, Any]:
+        options = [self.segmenter.identity, self.tiles, self.steps, self.samples]
+        return self.by_name[model].inputs_for(entry) | {"settings": digest(options)}
 
-    def explain_all(self, entries: Sequence[SlideEntry]) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """Return this run's rows of the table of slides, and those of the table of shares."""
-        slides = []
-        shares = []
-        for entry, model in itertools.product(entries, self.models):
-            slide: Row = {"slide_id": entry.slide_id, "model": model.name, "note": model.note, "scan": entry.scan}
-            try:
-                shares += self.explain_slide(entry, model)
-            except (SlideError, NoCall) as error:
-                say(f"{entry.slide_id}, {model.name}: {error.status}: {error}")
-                slides.append(slide | {"status": error.status, "reason": str(error)})
-            else:
-                slides.append(slide | {"status": Status.OK, "reason": ""})
-        return pd.DataFrame(slides, columns=SLIDE_COLUMNS), pd.DataFrame(shares, columns=SHARE_COLUMNS)
+    def slide_files(self, slide_id: str, model: str) -> list[str]:
+        return in_folders([slide_id], [f"{model}_saliency.png", f"{model}_saliency_[0-9]*.png"])
 
-    def explain_slide(self, entry: SlideEntry, model: SlideModel) -> list[Row]:
+    def declined(self, work: Work, model: str, error: SlideError | NoCall) -> Outcome:
+        row = super().declined(work, model, error).content["row"]
+        return Outcome(status=error.status, content={"row": row | {"note": self.by_name[model].note}})
+
+    def write_tables(self, folder: RecordFolder) -> None:
+        if records := current_records(folder):
+            write_csv(folder.out / SHARES_TABLE, shares_of(records).round(4))
+            write_csv(folder.out / SLIDES_TABLE, table_of(map(row_of_record, records), SLIDE_COLUMNS))
+
+    def compute(self, work: Work, model: str) -> Outcome:
+        shares = self.explain_slide(work.entry, self.by_name[model], work.slide_folder)
+        return Outcome(status=Status.OK, content={"row": {"note": self.by_name[model].note}, "shares": shares})
+
+    def explain_slide(self, entry: SlideEntry, model: SlideModel, folder: Path) -> list[Row]:
         """Write a slide's sheet, and return its shares. A slide with scored tiles but no call gets one too."""
         survey = entry.survey()
         scored = model.score(survey)
@@ -123,7 +135,7 @@ class Explainer:
             explained.append(panels)
             rows += tile_rows
         write_sheet(
-            self.out / entry.slide_id / f"{model.name}_saliency.png",
+            folder / f"{model.name}_saliency.png",
             title=f"{entry.slide_id}, {model.name}: {in_words(answer)}",
             note=model.note,
             finding=model.task.phrase(model.task.explained_output(answer)),
@@ -156,10 +168,6 @@ class Explainer:
         label = f"{tile['end']}: {tile['probability']:.2f}\ncol {tile['col']}, row {tile['row']}"
         evidence = evidence_map(model, pixels, model.task.explained_output(answer))
         return ExplainedTile(label, pixels.permute(1, 2, 0).numpy(), evidence, maps), rows
-
-
-def sheet_patterns(model: str) -> list[str]:
-    return [f"{model}_saliency.png", f"{model}_saliency_[0-9]*.png"]
 
 
 def extreme_tiles(tiles: pd.DataFrame, count: int) -> list[Row]:

@@ -1,107 +1,109 @@
 """`melapath features`: every tile of tissue through a frozen encoder, into files that other tools read too."""
 
-import os
+import glob
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from monai_apps.base.digests import digest
-from monai_apps.base.errors import NoCall, SlideError, Status, UserError, remarks
-from monai_apps.base.progress import say, track
-from monai_apps.cohort.entry import SlideEntry, inputs_of
+from monai_apps.base.errors import NoCall, SlideError, Status, remarks
+from monai_apps.base.progress import doing
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.features import folder as feature_folder
 from monai_apps.features.files import READER_VERSION
-from monai_apps.features.folder import COHORT_TABLE, Extraction, FeatureFolder
+from monai_apps.features.folder import COHORT_TABLE, FEATURES, RELEASED_INPUTS, feature_file_name
 from monai_apps.features.imported import ImportedFeatures
-from monai_apps.features.layouts import LAYOUTS, SlideFeatures, write_features
+from monai_apps.features.layouts import write_features
+from monai_apps.features.store import CachedEncoder
 from monai_apps.networks.foundation import load_encoder
-from monai_apps.output.ownership import claim, discard
+from monai_apps.results.record import Record
+from monai_apps.results.record_folder import RecordFolder
+from monai_apps.runner.job import Job, Outcome, Work
+from monai_apps.runner.loop import exit_status
+from monai_apps.runner.runner import Runner
 from monai_apps.runtime.devices import default_device
-from monai_apps.runtime.encoder import TileEncoder
 from monai_apps.tiling.grid import Tiling
 from monai_apps.tiling.selection import select_tiles
 from monai_apps.transforms.batches import ToUnitRange
 
 
-class Extractor:
+class Extractor(Job):
     """One run of the command. The arguments are its options."""
 
-    def __init__(self, backbone: str, pretrained: str | None, tiling: Tiling, layout: str, out: Path) -> None:
-        if layout not in LAYOUTS:
-            raise UserError(f"--layout {layout}: give {' or '.join(LAYOUTS)}")
+    layout = FEATURES
+    activity = "Encoding"
+    folder_files = feature_folder.FOLDER_FILES
+    reads = ("slide",)
+
+    def __init__(self, backbone: str, pretrained: str | None, tiling: Tiling, file_layout: str, out: Path) -> None:
         self.backbone = backbone
         self.pretrained = pretrained
         self.tiling = tiling
-        self.layout = layout
-        self.folder = FeatureFolder(out)
+        self.file_layout = file_layout
+        self.out = out
+        self.manifest_rows = cache(feature_folder.manifest_rows)
 
     def run(self, entries: Sequence[SlideEntry]) -> int:
         """Encode the slides that are not yet up to date, write the tables, and return the exit status."""
-        with claim(self.folder.root, self.folder.patterns_written(entries), inputs_of(entries)):
+        runner = Runner(self, self.out)
+        with runner.opened(entries):
             self.start_encoder()
-            self.folder.refuse_other_settings(self.settings_digest)
-            for entry in entries:
-                self.folder.refuse_taken_id(entry)
-            self.folder.write_settings(self.settings_digest)
-            extractions = [self.extract(entry) for entry in track(entries, len(entries), "Encoding")]
-            self.folder.write_tables(entries, extractions)
-        counts = Counter(extraction.status for extraction in extractions)
+            with runner.folder.tables_lock():
+                feature_folder.settle_settings(self.out, self.settings_digest)
+            slides = runner.work_through(entries)
+        counts = Counter(record.status for (record,) in slides)
         summary = ", ".join(f"{count} {status}" for status, count in counts.items())
-        print(f"{summary}; {self.feature_kind}: {self.folder.root / COHORT_TABLE}")
-        return 1 if Status.FAILED in counts else 0
+        print(f"{summary}; {self.feature_kind}: {self.out / COHORT_TABLE}")
+        return exit_status(slides)
 
     def start_encoder(self) -> None:
         """Load the encoder. That is slow, so it waits until the folder has been claimed."""
-        network = load_encoder(self.backbone, self.tiling.tile_px, self.pretrained or True)
+        with doing(f"Loading {self.backbone}"):
+            network = load_encoder(self.backbone, self.tiling.tile_px, self.pretrained or True)
+            self.encoder = CachedEncoder(
+                self.out, network=network, tiling=self.tiling, device=default_device(), preprocessing=ToUnitRange()
+            )
         self.feature_kind = ImportedFeatures.of(network, self.backbone, self.tiling)
-        self.encoder = TileEncoder(network, self.tiling, default_device(), preprocessing=ToUnitRange())
-        self.settings_digest = digest(READER_VERSION, network.checksum, asdict(self.tiling), self.layout)
+        self.settings_digest = digest(READER_VERSION, network.checksum, asdict(self.tiling), self.file_layout)
 
-    def extract(self, entry: SlideEntry) -> Extraction:
-        """Return a slide's earlier result if it still holds. Otherwise encode the slide, and write its file."""
-        inputs = digest(entry.fingerprint(), self.settings_digest)
-        if earlier := self.folder.read_extraction(entry, inputs):
-            return earlier
-        slide_is_gone = not os.path.exists(entry.slide)  # noqa: PTH110 (never raises)
-        if slide_is_gone and (earlier := self.folder.read_extraction(entry, inputs_digest=None)):
-            say(f"{entry.slide_id}: {entry.slide} is no longer there; its features stay")
-            return earlier
+    def settings(self, entry: SlideEntry, model: str) -> dict[str, Any]:
+        return {"settings": self.settings_digest}
 
-        path = self.folder.feature_file(entry)
-        discard([self.folder.receipt(entry).path, path])
-        try:
-            contents, reason = self.encode_slide(entry)
-        except (SlideError, NoCall) as error:
-            say(f"{entry.slide_id}: {error.status}: {error}")
-            return Extraction(error.status, reason=str(error))
-        write_features(path, contents, self.layout)
-        extraction = Extraction(
-            Status.OK,
-            reason=reason,
-            tiles=len(contents.features),
-            embedding=contents.features.mean(axis=0, dtype=float).round(6).tolist(),
-            patient=entry.patient,
-            scan=entry.scan,
-        )
-        self.folder.write_extraction(entry, inputs, extraction)
-        return extraction
+    def holds_since_release(self, record: Record, entry: SlideEntry) -> bool:
+        return record.inputs.get(RELEASED_INPUTS) == digest(entry.fingerprint(), self.settings_digest)
 
-    def encode_slide(self, entry: SlideEntry) -> tuple[SlideFeatures, str]:
-        """Return the features of all a slide's tissue, and any remarks that came of reading it."""
+    def slide_files(self, slide_id: str, model: str) -> list[str]:
+        return [glob.escape(feature_file_name(slide_id))]
+
+    def cohort_row(self, entry: SlideEntry) -> dict[str, Any]:
+        given = self.manifest_rows(entry.manifest)[entry.row] if entry.manifest and entry.row else {}
+        return {"cohort": feature_folder.cohort_row(entry, given, self.out)}
+
+    def restated(self, record: Record, entry: SlideEntry) -> dict[str, Any]:
+        return record.content | self.cohort_row(entry)
+
+    def declined(self, work: Work, model: str, error: SlideError | NoCall) -> Outcome:
+        """A slide with no features stays in cohort.csv, for a study to count."""
+        outcome = super().declined(work, model, error)
+        return Outcome(status=outcome.status, content=outcome.content | self.cohort_row(work.entry))
+
+    def compute(self, work: Work, model: str) -> Outcome:
+        entry = work.entry
         survey = entry.survey()
         tiles = select_tiles(survey, self.tiling, [])
-        bag = self.encoder.encode(tiles)
+        contents = self.encoder.contents(tiles, entry.slide_id, self.feature_kind.encoder)
+        bag = contents.bag
         if not len(bag.cells):
             raise NoCall("no whole tile of tissue")
         if not bag.features.isfinite().all():
             raise SlideError("the encoder gives NaN or infinite features", "choose another --backbone")
-        contents = SlideFeatures(
-            slide_id=entry.slide_id,
-            slide=survey.slide,
-            tiling=self.tiling,
-            encoder_name=self.feature_kind.encoder,
-            encoder_checksum=self.feature_kind.checksum,
-            features=bag.features[:, 0].numpy(),
-            corners=tiles.grid.boxes(bag.cells)[:, :2],
-        )
-        return contents, remarks(bag.remark, survey.slide.remark)
+        write_features(work.staging / feature_file_name(entry.slide_id), contents, self.file_layout)
+        row = {"reason": remarks(bag.remark, survey.slide.remark), "tiles": len(bag.cells)}
+        embedding = contents.features.mean(axis=0, dtype=float).round(6).tolist()
+        return Outcome(status=Status.OK, content={"row": row, "embedding": embedding} | self.cohort_row(entry))
+
+    def write_tables(self, folder: RecordFolder) -> None:
+        feature_folder.write_tables(folder)

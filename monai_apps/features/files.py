@@ -12,8 +12,9 @@ import h5py
 import numpy as np
 import torch
 
-from monai_apps.base.digests import file_stamp
+from monai_apps.base.digests import file_version
 from monai_apps.base.errors import SlideError, one_line
+from monai_apps.base.memory import require_memory, within_memory
 from monai_apps.cohort.tables import MAX_ROWS
 from monai_apps.features.h5_metadata import (
     STAMP_DATASET,
@@ -34,6 +35,10 @@ MAX_VALUES = 2**30
 # Small files stay in memory, half a gigabyte of them at most: opening one takes longer than training on it.
 MAX_KEPT_FILES = 2048
 MAX_KEPT_VALUES = 2**16
+# Scoring a file takes this much memory for each number in it, and for each tile. Small reads are not checked.
+BYTES_PER_VALUE = 14
+BYTES_PER_TILE = 2048
+MAX_UNCHECKED_VALUES = 2**22
 FORMAT_REMEDY = "give .h5 from TRIDENT, STAMP or CLAM, or .pt or .npy of shape (tiles, width)"
 
 
@@ -55,7 +60,7 @@ class FeatureFile:
     @classmethod
     def from_path(cls, path: Path) -> "FeatureFile":
         """Read a file's header, and refuse a file that holds no features."""
-        return read_header(path, file_stamp(path))
+        return read_header(path, file_version(path))
 
     def read(self, rows: np.ndarray | None = None) -> torch.Tensor:
         """Return the features as float32: all of them, or those at `rows`, which must ascend."""
@@ -143,7 +148,10 @@ def read_header(path: Path, version: object) -> FeatureFile:
 
 def read_rows(file: FeatureFile, rows: np.ndarray | None = None) -> torch.Tensor:
     """Read features from disk as float32, and refuse any that are not finite."""
-    with open_features(file.path) as stored:
+    count = file.tiles if rows is None else len(rows)
+    if count * file.width > MAX_UNCHECKED_VALUES:
+        require_memory(count * (BYTES_PER_VALUE * file.width + BYTES_PER_TILE), file.path.name)
+    with open_features(file.path) as stored, within_memory(file.path.name):
         if rows is None:
             values = stored[:]
         elif isinstance(stored, h5py.Dataset) and len(rows):

@@ -3,17 +3,38 @@
 STAMP counts `coords` in microns and TRIDENT in pixels, under the same name, so one file cannot serve both.
 """
 
+import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import h5py
 import numpy as np
 
 from monai_apps.features.h5_metadata import STAMP_DATASET, TEN_X_MPP, TRIDENT_DATASET
 from monai_apps.output.ownership import replacing
+from monai_apps.runtime.bag import Bag
 from monai_apps.slides.slide import Slide
 from monai_apps.tiling.grid import Tiling
+
+# With these a file can stand in for the encoder in a training. Other tools pass over them.
+CELLS_DATASET = "melapath_cells"
+APPEARANCE_DATASET = "melapath_appearance"
+
+
+class StoreName(NamedTuple):
+    """What a file holds, by which the store finds it again."""
+
+    key: str
+    """A digest of the scan, and of all that shapes a tile's features."""
+    choice: str
+    """A digest of the tiles that were asked for."""
+
+    @classmethod
+    def read(cls, file: h5py.File) -> Self:
+        attributes = file[CELLS_DATASET].attrs
+        return cls(attributes["key"], attributes["choice"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,16 +46,28 @@ class SlideFeatures:
     tiling: Tiling
     encoder_name: str
     encoder_checksum: str
-    features: np.ndarray
-    """Shaped (tiles, width)."""
+    name: StoreName
+    bag: Bag
     corners: np.ndarray
     """Each tile's top left (x, y) in level-0 pixels, not rounded."""
+
+    @property
+    def features(self) -> np.ndarray:
+        """Shaped (tiles, width)."""
+        return self.bag.features[:, 0].numpy()
 
 
 def write_features(path: Path, contents: SlideFeatures, layout: str) -> None:
     """Write the file in one of `LAYOUTS`, so that it appears whole or not at all."""
-    with replacing(path) as partial, h5py.File(partial, "w") as file:
+    # It is made in memory, since HDF5 does not survive a full disk. The alignment lets its datasets be mapped.
+    image = io.BytesIO()
+    with h5py.File(image, "w", alignment_threshold=1, alignment_interval=8) as file:
         LAYOUTS[layout](file, contents)
+        file[APPEARANCE_DATASET] = contents.bag.appearance.numpy()
+        file[CELLS_DATASET] = contents.bag.cells
+        file[CELLS_DATASET].attrs.update(contents.name._asdict(), remark=contents.bag.remark)
+    with replacing(path) as partial:
+        partial.write_bytes(image.getbuffer())
 
 
 def write_trident(file: h5py.File, contents: SlideFeatures) -> None:

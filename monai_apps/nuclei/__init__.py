@@ -16,7 +16,8 @@ Measuring them:
     object_files         writes a slide's nuclei.csv and nuclei.geojson; `geojson_search` finds nuclei in the latter
 
 `melapath nuclei`:
-    command              which slides to measure, and the tables of the output folder
+    command              the job that the runner takes the slides through
+    folder               the tables of the output folder
     slide_result         one slide, from its tumour regions to its row of slides.csv
     cohort_analysis      a labelled cohort's tests and models, as `cohort_statistics` computes them
     model_evaluation     evaluates one of those models, and logs it in MLflow

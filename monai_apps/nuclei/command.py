@@ -1,176 +1,123 @@
-"""`melapath nuclei`: measure every slide, add it to the output folder's tables, and analyse a labelled cohort.
-
-The folder may hold the results of earlier runs. slides.csv has a row for each slide, and features.csv has the rows of
-each patient, which pool all the slides of that patient.
-"""
+"""`melapath nuclei`: measure every slide, add it to the output folder's tables, and analyse a labelled cohort."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
-
-from monai_apps.base.errors import Status, UserError, some
-from monai_apps.base.progress import say, track
-from monai_apps.cohort.entry import SlideEntry, inputs_of
+from monai_apps.base.errors import NoCall, SlideError, Status, UserError, some
+from monai_apps.base.progress import doing, say
+from monai_apps.base.version import code_version
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.seen import refuse_copies, refuse_shared
-from monai_apps.nuclei.cellprofiler import KINDS
+from monai_apps.nuclei import folder as nuclei_folder
 from monai_apps.nuclei.cohort_analysis import ANALYSIS_FILES, analyse_cohort
-from monai_apps.nuclei.cohort_statistics import FEATURE_COLUMNS, patient_features
+from monai_apps.nuclei.cohort_statistics import patient_features
+from monai_apps.nuclei.folder import EXTERNAL, FEATURES_FILE, NUCLEI, SLIDE_COLUMNS, SLIDE_PLACES, SLIDES_FILE
 from monai_apps.nuclei.model_evaluation import CohortSlide
-from monai_apps.nuclei.segmenter import PAPER, Segmenter
-from monai_apps.nuclei.slide_result import RECEIPT_FILE, SLIDE_FILES, SlideMeasurer, SlideResult, read_stored_result
-from monai_apps.output.ownership import claim, discard_matching, in_folders
-from monai_apps.results.slide_table import SlideTable
+from monai_apps.nuclei.segmenter import Segmenter
+from monai_apps.nuclei.slide_result import SLIDE_FILES, SlideMeasurer
+from monai_apps.output.ownership import discard_matching, in_folders
+from monai_apps.results.record import Record
+from monai_apps.results.record_folder import RecordFolder
+from monai_apps.results.slide_table import row_of_record, table_of
+from monai_apps.runner.job import Job, Outcome, Work
+from monai_apps.runner.loop import exit_status
+from monai_apps.runner.runner import Runner
 from monai_apps.tracking.client import connect
 
 if TYPE_CHECKING:
     from monai_apps.pipeline.tumor_finder import TumorFinder
 
-SLIDES_FILE = "slides.csv"
-FEATURES_FILE = "features.csv"
-METHOD_COLUMNS = ["otsu_factor", "segmenter"]
-SLIDE_COLUMNS = [
-    "slide_id",
-    "patient",
-    "status",
-    "reason",
-    "tumor_from",
-    "tiles",
-    "tumor_tiles",
-    *KINDS,
-    "lymphocyte_like",
-    *METHOD_COLUMNS,
-]
+
+def check_cohorts(entries: Sequence[SlideEntry], external: Sequence[SlideEntry], uses_given_nuclei: bool) -> None:
+    """Refuse now whatever would otherwise fail after hours of measuring."""
+    without_file = [entry.slide_id for entry in (*entries, *external) if not entry.nuclei]
+    if uses_given_nuclei and without_file:
+        raise UserError(
+            f"no nuclei file for {some(without_file)}, and two segmenters' nuclei cannot be compared",
+            "give every slide one, or choose a --segmenter for all",
+        )
+    if external:
+        refuse_shared(entries, external)
+    if any(entry.labels for entry in entries):
+        refuse_copies(entries)
 
 
-class MeasuredSlide(NamedTuple):
-    """A slide, and what this run or an earlier one made of it."""
+class NucleiCommand(Job):
+    """One run of the command. With no `segmenter`, each slide's nuclei are those in the manifest's `nuclei` column."""
 
-    entry: SlideEntry
-    result: SlideResult
+    layout = NUCLEI
+    activity = "Nuclei"
+    folder_files = (SLIDES_FILE, FEATURES_FILE, *ANALYSIS_FILES)
 
-
-@dataclass
-class NucleiCommand:
-    """One run of the command."""
-
-    out: Path
-    tumornet: "TumorFinder | None"
-    segmenter: Segmenter | None
-    """With None, each slide's nuclei are read from the file in the manifest's `nuclei` column."""
-
-    @cached_property
-    def measurer(self) -> SlideMeasurer:
-        return SlideMeasurer(self.tumornet, self.segmenter)
+    def __init__(self, out: Path, tumornet: "TumorFinder | None", segmenter: Segmenter | None) -> None:
+        self.out = out
+        self.measurer = SlideMeasurer(tumornet, segmenter)
+        self.reads = ("slide", "annotation") if segmenter else ("slide", "annotation", "nuclei")
 
     def run(self, entries: Sequence[SlideEntry], external: Sequence[SlideEntry]) -> int:
-        """Process a cohort and an external one, which may be empty, and return the exit status."""
-        self.check_inputs(entries, external)
-        internal = self.without_archived(entries)
-        if not internal:
-            return 1
-        external = [replace(entry, split="external") for entry in external]
-        cohort = [*internal, *external]
-        folders = [entry.slide_id for entry in internal] + [f"external/{entry.slide_id}" for entry in external]
-        outputs = [SLIDES_FILE, FEATURES_FILE, *ANALYSIS_FILES, *in_folders(folders, [RECEIPT_FILE, *SLIDE_FILES])]
-
-        with claim(self.out, outputs, inputs_of(cohort)):
-            discard_matching(self.out, ANALYSIS_FILES)
-            slide_table = self.open_table(SLIDES_FILE, SLIDE_COLUMNS)
-            feature_table = self.open_table(FEATURES_FILE, [*FEATURE_COLUMNS, *METHOD_COLUMNS])
-            earlier = self.withdraw_outdated(cohort, slide_table, feature_table)
-
-            measured = []
-            for entry, folder in track(zip(cohort, folders, strict=True), len(cohort), "Nuclei"):
-                measured.append(MeasuredSlide(entry, self.measurer.result_for(entry, self.out / folder)))
-
-            slide_rows = pd.DataFrame([slide.result for slide in measured], columns=SLIDE_COLUMNS)
-            slide_rows = slide_rows.assign(**self.measurer.method).convert_dtypes()
-            slide_table.write(slide_rows)
-            features = patient_features([(entry, result.get("sums", {})) for entry, result in (*measured, *earlier)])
-            feature_table.write(features.assign(**self.measurer.method))
-            self.say_summary(slide_rows)
-            self.analyse(measured, features)
-
-        any_failed = any(slide.result["status"] == Status.FAILED for slide in measured)
-        return 1 if any_failed or len(internal) < len(entries) else 0
-
-    def check_inputs(self, entries: Sequence[SlideEntry], external: Sequence[SlideEntry]) -> None:
-        """Refuse now whatever would otherwise fail after hours of measuring."""
-        if self.segmenter is None:
-            without_file = [entry.slide_id for entry in (*entries, *external) if not entry.nuclei]
-            if without_file:
-                raise UserError(
-                    f"no nuclei file for {some(without_file)}, and two segmenters' nuclei cannot be compared",
-                    "give every slide one, or choose a --segmenter for all",
-                )
-        if self.tumornet and not self.tumornet.task.finds_tumor:
-            raise UserError(f"a {self.tumornet.name} bundle", "give --model a trained TumorNet", self.tumornet.root)
-        if external:
-            refuse_shared(entries, external)
+        """Process a cohort and an external one, which may be empty, and return the exit status. See `check_cohorts`."""
         if any(entry.labels for entry in entries):
-            refuse_copies(entries)
             connect()  # The models will be logged in MLflow.
+        cohort = [*entries, *(replace(entry, split=EXTERNAL) for entry in external)]
+        runner = Runner(self, self.out)
+        with runner.opened(cohort):
+            slides = runner.work_through(cohort)
+            records = [record for (record,) in slides]
+            self.say_summary(records)
+            if any(record.is_result for record in records):
+                with runner.folder.tables_lock(), doing("Testing the features"):
+                    discard_matching(self.out, ANALYSIS_FILES)
+                    self.analyse(cohort, records)
+        return exit_status(slides)
 
-    def without_archived(self, entries: Sequence[SlideEntry]) -> list[SlideEntry]:
-        """Leave out each slide whose file is gone and that another segmenter measured, so that its result stays."""
-        if not self.out.is_dir():
-            return list(entries)
-        to_measure = [
-            entry
-            for entry in entries
-            if not self.measurer.has_same_method(read_stored_result(self.out / entry.slide_id))
-        ]
-        available = SlideTable(self.out / SLIDES_FILE, SLIDE_COLUMNS).without_archived(to_measure)
-        archived = {entry.slide_id for entry in to_measure} - {entry.slide_id for entry in available}
-        return [entry for entry in entries if entry.slide_id not in archived]
+    def settings(self, entry: SlideEntry, model: str) -> dict[str, Any]:
+        tumornet = self.measurer.tumornet
+        segmenter = self.measurer.segmenter
+        return self.measurer.method | {
+            "tumornet": tumornet.identity if tumornet and not entry.annotation else None,
+            "segmenter_identity": segmenter.identity if segmenter else None,
+            "is_external": entry.split == EXTERNAL,
+            "code": code_version(),
+        }
 
-    def open_table(self, name: str, columns: list[str]) -> SlideTable:
-        """Return one of the folder's tables. Rows that name no segmenter are the paper's."""
-        table = SlideTable(self.out / name, columns)
-        table.rows["segmenter"] = table.rows.segmenter.astype(object).fillna(PAPER)
-        return table
+    def slide_files(self, slide_id: str, model: str) -> list[str]:
+        return in_folders([place.format(slide_id) for place in SLIDE_PLACES], SLIDE_FILES)
 
-    def withdraw_outdated(
-        self, cohort: Sequence[SlideEntry], slide_table: SlideTable, feature_table: SlideTable
-    ) -> list[MeasuredSlide]:
-        """Remove the rows that this run will change, and return the earlier slides that it must pool with its own.
+    def restated(self, record: Record, entry: SlideEntry) -> dict[str, Any]:
+        return record.content | labels_and_split(entry)
 
-        Those are its patients' other slides, if their nuclei were found in the same way.
-        """
-        listed = [
-            SlideEntry(slide=Path(), slide_id=row.slide_id, patient=row.patient)
-            for row in slide_table.rows.itertuples()
-        ]
-        slide_ids = {entry.slide_id for entry in cohort}
-        # A slide may have been listed under another patient, whose rows then change too.
-        patients = {entry.patient_or_slide for entry in (*cohort, *listed) if entry.slide_id in slide_ids}
-        slide_table.withdraw(slide_table.rows.slide_id.isin(slide_ids))
-        feature_table.withdraw(feature_table.rows.patient.isin(patients))
+    def compute(self, work: Work, model: str) -> Outcome:
+        entry = work.entry
+        folder = work.staging / EXTERNAL / entry.slide_id if entry.split == EXTERNAL else work.slide_folder
+        return Outcome(status=Status.OK, content=self.measurer.measure(entry, folder) | labels_and_split(entry))
 
-        earlier = []
-        for entry in listed:
-            if entry.patient in patients and entry.slide_id not in slide_ids:
-                result = read_stored_result(self.out / entry.slide_id)
-                if self.measurer.has_same_method(result):
-                    earlier.append(MeasuredSlide(entry, result))
-        return earlier
+    def declined(self, work: Work, model: str, error: SlideError | NoCall) -> Outcome:
+        row = super().declined(work, model, error).content["row"] | self.measurer.method
+        return Outcome(status=error.status, content={"row": row} | labels_and_split(work.entry))
 
-    def say_summary(self, slide_rows: pd.DataFrame) -> None:
-        statuses = ", ".join(f"{count} {status}" for status, count in slide_rows.status.value_counts().items())
+    def write_tables(self, folder: RecordFolder) -> None:
+        nuclei_folder.write_tables(folder)
+
+    def say_summary(self, records: Sequence[Record]) -> None:
+        rows = table_of(map(row_of_record, records), SLIDE_COLUMNS)
+        statuses = ", ".join(f"{count} {status}" for status, count in rows.status.value_counts().items())
         segmenter = self.measurer.method["segmenter"]
-        say(f"{statuses}; {slide_rows.nuclei.sum()} nuclei ({segmenter}): {self.out / FEATURES_FILE}")
+        say(f"{statuses}; {rows.nuclei.sum():.0f} nuclei ({segmenter}): {self.out / FEATURES_FILE}")
 
-    def analyse(self, measured: Sequence[MeasuredSlide], features: pd.DataFrame) -> None:
+    def analyse(self, cohort: Sequence[SlideEntry], records: Sequence[Record]) -> None:
         """Write the tests and the models, if the slides have labels."""
         slides = []
-        for number, (entry, result) in enumerate(measured):
-            # An external slide may have the id of an internal one, so the slides are told apart by number.
-            numbered = replace(entry, slide_id=str(number), patient=entry.patient_or_slide)
-            slides.append(CohortSlide(numbered, result["status"]))
-        is_synthetic = any(slide.result.get("synthetic") for slide in measured)
+        sums = []
+        for given, record in zip(cohort, records, strict=True):
+            entry = replace(given, slide_id=record.slide_id, patient=record.patient)
+            slides.append(CohortSlide(replace(entry, patient=entry.patient_or_slide), record.status))
+            sums.append((entry, record.content.get("sums", {})))
+        is_synthetic = any(record.content.get("synthetic") for record in records)
         note = "synthetic slides" if is_synthetic else ""
-        analyse_cohort(self.out, slides, features, method=self.measurer.method, note=note)
+        analyse_cohort(self.out, slides, patient_features(sums), method=self.measurer.method, note=note)
+
+
+def labels_and_split(entry: SlideEntry) -> dict[str, Any]:
+    return {"labels": entry.labels, "split": entry.split}

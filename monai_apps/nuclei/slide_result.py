@@ -1,4 +1,4 @@
-"""One slide's part of `melapath nuclei`: find its tumour, measure its nuclei, and keep the result beside its files."""
+"""One slide's part of `melapath nuclei`: find its tumour, and measure its nuclei."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,19 +8,14 @@ import numpy as np
 import pandas as pd
 from scipy.ndimage import binary_dilation
 
-from monai_apps.base.digests import digest, file_stamp
-from monai_apps.base.errors import NoCall, SlideError, Status, remarks
-from monai_apps.base.progress import say
-from monai_apps.base.version import code_version
+from monai_apps.base.errors import NoCall, remarks
 from monai_apps.cohort.entry import SlideEntry
 from monai_apps.nuclei.cellprofiler import KINDS
 from monai_apps.nuclei.figures import SampleTile, write_overlays
 from monai_apps.nuclei.imported_segmenter import IMPORTED, ImportedNuclei
 from monai_apps.nuclei.measurement import TILING, measure_slide, object_count, tile_regions, tile_window
 from monai_apps.nuclei.object_files import GEOJSON_FILE
-from monai_apps.nuclei.segmenter import PAPER, Segmenter
-from monai_apps.output.ownership import discard
-from monai_apps.output.receipt import Receipt
+from monai_apps.nuclei.segmenter import Segmenter
 from monai_apps.tiling.grid import Grid
 from monai_apps.tiling.reader import NO_WHOLE_TILE, TileReader
 from monai_apps.tiling.survey import Survey
@@ -28,7 +23,6 @@ from monai_apps.tiling.survey import Survey
 if TYPE_CHECKING:
     from monai_apps.pipeline.tumor_finder import TumorFinder
 
-RECEIPT_FILE = ".nuclei.json"
 OVERLAYS_FILE = "overlays.png"
 SLIDE_FILES = (*(f"{kind}.csv" for kind in KINDS), GEOJSON_FILE, OVERLAYS_FILE)
 OVERLAY_TILES = {"tumor": 4, "other": 2, "border": 1, "tissue": 6}
@@ -38,9 +32,6 @@ MIN_TILED_SHARE = 0.8
 BORDER_COVER = 0.01
 """A share of tumour that makes a tile `border`."""
 
-SlideResult = dict[str, Any]
-"""A slide's row of slides.csv, with its `sums` and what it was made from. Its receipt stores it as JSON."""
-
 
 class TumorCover(NamedTuple):
     """Where a slide's tumour is."""
@@ -49,11 +40,6 @@ class TumorCover(NamedTuple):
     """The share of tumour in each cell of the grid, or None if the tumour is not known."""
     source: str
     remark: str
-
-
-def read_stored_result(folder: Path) -> SlideResult:
-    """Return the result in a slide's folder, whatever it was made from. It is empty if there is none."""
-    return Receipt(folder / RECEIPT_FILE).read(None) or {}
 
 
 @dataclass(frozen=True)
@@ -71,46 +57,8 @@ class SlideMeasurer:
             return {"otsu_factor": None, "segmenter": IMPORTED}
         return {"otsu_factor": self.segmenter.otsu_factor, "segmenter": self.segmenter.name}
 
-    def has_same_method(self, result: SlideResult) -> bool:
-        """Return whether a result's nuclei were found in this way. One that names no segmenter is the paper's."""
-        result = {"segmenter": PAPER} | result
-        return all(key in result and result[key] == value for key, value in self.method.items())
-
-    def result_for(self, entry: SlideEntry, folder: Path) -> SlideResult:
-        """Return the stored result if it still holds, or else measure the slide. A failure gives a row too."""
-        inputs = self.inputs_digest(entry)
-        names = {"slide_id": entry.slide_id, "patient": entry.patient}
-        slide_path = str(entry.slide.resolve())
-        if not entry.slide.exists():
-            earlier = read_stored_result(folder)
-            if earlier.get("slide") == slide_path and self.has_same_method(earlier):
-                say(f"{entry.slide_id}: {entry.slide} is no longer there; its earlier result stays")
-                return earlier | names
-
-        receipt = Receipt(folder / RECEIPT_FILE)
-        up_to_date = receipt.read(inputs)
-        if up_to_date is not None:
-            return up_to_date | names
-
-        files = [folder / name for name in SLIDE_FILES]
-        if entry.slide.exists():
-            discard([receipt.path, *files])
-        try:
-            result = self.measure(entry, folder) | {"slide": slide_path} | self.method
-            receipt.write(inputs, result, files)
-        except (SlideError, NoCall) as error:
-            say(f"{entry.slide_id}: {error.status}: {error}")
-            result = {"status": error.status, "reason": str(error)}
-        return result | names
-
-    def inputs_digest(self, entry: SlideEntry) -> str:
-        """Return the digest of all that shapes a slide's result."""
-        tumornet = self.tumornet.identity if self.tumornet and not entry.annotation else None
-        nuclei = self.segmenter.identity if self.segmenter else file_stamp(Path(str(entry.nuclei)))
-        return digest(entry.fingerprint(), tumornet, nuclei, code_version())
-
-    def measure(self, entry: SlideEntry, folder: Path) -> SlideResult:
-        """Write the slide's files into `folder`, and return its result."""
+    def measure(self, entry: SlideEntry, folder: Path) -> dict[str, Any]:
+        """Write the slide's files into `folder`. Return its `row` of slides.csv, and its `sums` for features.csv."""
         survey = entry.survey()
         reader = TileReader.for_survey(survey, TILING)
         survey.require_scorable(TILING)
@@ -140,18 +88,15 @@ class SlideMeasurer:
         if totals.get("brown"):
             notes.append(f"{totals.brown:.0f} brown objects were taken for pigment")
         counts = {kind: sum(map(object_count, by_region.values())) for kind, by_region in sums.items()}
-        return {
-            "status": Status.OK,
+        row = {
             "reason": remarks(*notes, reader.remark, survey.slide.remark),
             "tumor_from": tumor.source,
             "tiles": len(cells),
             "tumor_tiles": regions.count("tumor") if tumor.source else None,
             **counts,
             "lymphocyte_like": int(totals.lymphocytes) if "lymphocytes" in totals else None,
-            "sums": sums,
-            "scan": entry.scan,
-            "synthetic": survey.slide.synthetic,
         }
+        return {"row": row | self.method, "sums": sums, "synthetic": survey.slide.synthetic}
 
     def find_tumor(self, survey: Survey, grid: Grid) -> TumorCover:
         """Return the tumour from the slide's outlines, or else from the TumorNet."""

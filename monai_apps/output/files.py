@@ -1,7 +1,10 @@
 """Writing text and tables. None is ever half there, and no cell becomes a formula in a spreadsheet."""
 
+import csv
+import io
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
@@ -30,6 +33,14 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
         table[column] = pd.Series(cells, index=table.index, dtype=object)
     with replacing(path) as partial:
         table.to_csv(partial, index=False, lineterminator="\n")
+
+
+def csv_line(cells: Iterable[object]) -> str:
+    """Return one row as `write_csv` would write it, for a table whose other rows are not written anew."""
+    line = io.StringIO()
+    # Only NaN differs from itself.
+    csv.writer(line, lineterminator="\n").writerow("" if cell != cell else escape(cell) for cell in cells)
+    return line.getvalue()
 
 
 def escape(cell: object) -> object:

@@ -15,19 +15,23 @@ from pathlib import Path
 
 from monai_apps.base.errors import Busy, Problem, UserError, listed
 from monai_apps.output.ledger import Ledger, absolute
+from monai_apps.output.partials import is_partial, running_in, writing_whole
 
 LOCK_NAME = ".melapath.lock"
-PARTIAL_PREFIX = ".partial-"
+READINGS_OF_LEDGER = 2
+"""Another run may replace a table again while the ledger is being read."""
 
 
 class Output:
     """A folder that is being written. `inputs` are files, or folders that count with all that they hold."""
 
-    def __init__(self, folder: Path, inputs: Iterable[Path]) -> None:
+    def __init__(self, folder: Path, inputs: Iterable[Path], ledger: Ledger | None = None) -> None:
         self.folder = folder
         self.root = absolute(folder)
         self.inputs = list(inputs)
-        self.ledger = Ledger(folder)
+        self.ledger = ledger or Ledger(folder)
+        self.follows_a_kill = False
+        """Whether an earlier run in this folder was killed."""
 
     @cached_property
     def resolved_inputs(self) -> set[Path]:
@@ -37,7 +41,7 @@ class Output:
         """Refuse now if any file that the glob patterns name is not this command's to replace."""
         problems = []
         for path in dict.fromkeys(paths_in_the_way(self.folder, patterns)):
-            if objection := self.objection(path):
+            if objection := self.objection_during_run(path):
                 problems.append(overwrite_problem(path, objection))
         if len(problems) == 1:
             raise UserError.of(problems[0])
@@ -60,32 +64,42 @@ class Output:
         return ""
 
     def objection_during_run(self, path: Path) -> str:
-        """Return the objection, unless the file is one that another rank or an inner claim has written meanwhile."""
-        if not self.objection(path):
-            return ""
-        self.ledger.read()
-        return self.objection(path)
+        """Return the objection, unless another run or an inner claim has written or removed the file meanwhile."""
+        with suppress(FileNotFoundError):
+            for _ in range(READINGS_OF_LEDGER):
+                if not self.objection(path):
+                    return ""
+                self.ledger.read()
+            return self.objection(path)
+        return ""
 
 
 open_outputs: list[Output] = []
 
 
 @contextmanager
-def claim(folder: Path, writes: Iterable[str] = (), inputs: Iterable[Path] = (), lock: bool = True) -> Iterator[Output]:
-    """Open an output folder for a command, and keep other runs out of it.
+def claim(
+    folder: Path,
+    writes: Iterable[str] = (),
+    inputs: Iterable[Path] = (),
+    lock: bool = True,
+    ledger: Ledger | None = None,
+) -> Iterator[Output]:
+    """Open an output folder for a command and, with `lock`, keep other runs out of it.
 
     `writes` holds glob patterns of all that the command may write. If a file that they name must stay, the command is
-    refused before any work.
+    refused before any work. `ledger` is that of an earlier claim, which saves reading it again.
     """
     require_folder(folder)
     outer_inputs = [path for output in open_outputs for path in output.inputs]
-    output = Output(folder, [*outer_inputs, *inputs])
+    output = Output(folder, [*outer_inputs, *inputs], ledger)
     output.reserve(writes)
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             if lock:
                 stack.enter_context(locked(folder))
+            output.follows_a_kill = stack.enter_context(running_in(folder))
         except OSError as error:
             raise UserError(f"cannot write here ({error.strerror})", "choose another folder", folder) from error
         open_outputs.append(output)
@@ -97,9 +111,7 @@ def claim(folder: Path, writes: Iterable[str] = (), inputs: Iterable[Path] = (),
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write to, which becomes `path` only if the block ends well."""
     output = output_holding(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_path(path)
-    try:
+    with writing_whole(path) as partial:
         yield partial
         if output:
             # A stranger's file may have appeared since the claim, or one of ours may have been edited.
@@ -107,9 +119,6 @@ def replacing(path: Path) -> Iterator[Path]:
                 raise UserError.of(overwrite_problem(path, objection))
             output.ledger.enter(path, source=partial)
             output.ledger.save()
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def discard(paths: Iterable[Path]) -> None:
@@ -150,11 +159,11 @@ def require_folder(folder: Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path, name: str = LOCK_NAME) -> Iterator[None]:
-    """Hold the folder's lock, or raise `Busy`. The system drops the lock if this process dies."""
+def locked(folder: Path, name: str = LOCK_NAME, wait: bool = False) -> Iterator[None]:
+    """Hold a lock in the folder. Without `wait`, raise `Busy` if another has it. It is dropped if this process dies."""
     from filelock import FileLock, Timeout
 
-    lock = FileLock(folder / name, timeout=0, thread_local=False)
+    lock = FileLock(folder / name, timeout=-1 if wait else 0, thread_local=False)
     try:
         lock.acquire()
     except Timeout as error:
@@ -165,16 +174,13 @@ def locked(folder: Path, name: str = LOCK_NAME) -> Iterator[None]:
         lock.release()
 
 
-def partial_path(path: Path) -> Path:
-    """Return the hidden name under which this process writes a file until it is whole."""
-    return path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}-{path.name}")
-
-
 def output_holding(path: Path) -> Output | None:
     """Return the innermost open output that holds `path`. An experiment's folder holds those of its trainings."""
     place = absolute(path)
-    holding = [output for output in open_outputs if place.is_relative_to(output.root)]
-    return max(reversed(holding), key=lambda output: len(output.root.parts), default=None)
+    holding = [output for output in list(open_outputs) if place.is_relative_to(output.root)]
+    output = max(reversed(holding), key=lambda output: len(output.root.parts), default=None)
+    # A file in a partial folder is entered in the ledger only when it is moved into its place.
+    return None if output and is_partial(place.relative_to(output.root)) else output
 
 
 def paths_in_the_way(root: Path, patterns: Iterable[str]) -> Iterator[Path]:

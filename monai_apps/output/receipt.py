@@ -1,7 +1,6 @@
-"""Receipts, by which a command knows the work that an earlier run has finished."""
+"""Receipts: small hidden files that hold a result together with the digest of what it was made from."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,24 +10,18 @@ from monai_apps.output.files import write_text
 
 @dataclass(frozen=True)
 class Receipt:
-    """A hidden record of what a slide's files were computed from, by which a later run can keep them."""
+    """A study keeps one for each fold, and the viewer one for each drawing."""
 
     path: Path
 
-    def write(self, inputs: str, result: Any, files: Iterable[Path]) -> None:
-        """Record the result, the digest of its inputs and the sizes of its files. Call it after they are written."""
-        sizes = {file.name: file.stat().st_size for file in files if file.is_file()}
-        write_text(self.path, json.dumps({"inputs": inputs, "result": result, "sizes": sizes}))
+    def write(self, inputs: str, result: Any) -> None:
+        # By these three keys, `conversion` knows a receipt in a folder that has lost its ledger.
+        write_text(self.path, json.dumps({"inputs": inputs, "result": result, "sizes": {}}))
 
     def read(self, inputs: str | None) -> Any:
-        """Return the result if every file is still whole and the inputs, if given, are the same. Otherwise None."""
+        """Return the result if the inputs, if given, are the same. Otherwise return None."""
         try:
             receipt = json.loads(self.path.read_bytes())
-            for name, size in receipt["sizes"].items():
-                if self.path.with_name(name).stat().st_size != size:
-                    return None
         except (FileNotFoundError, ValueError):
             return None
-        if inputs is not None and inputs != receipt["inputs"]:
-            return None
-        return receipt["result"]
+        return receipt["result"] if inputs in (None, receipt["inputs"]) else None

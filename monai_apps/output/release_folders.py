@@ -42,8 +42,6 @@ def document(name: str, *starts: str) -> File:
 
 HIDDEN_RECORDS = (
     ".answers.json",
-    ".earlier.answers.json",
-    ".predictions.json",
     ".models.json",
     ".features.json",
     ".study.json",
@@ -75,10 +73,11 @@ PREDICT = Folder(
         "predictions.csv",
         ANSWER,
         f"{ANSWER},split",
-        f"{ANSWER},caution,mpp,file_mpp,model_version,classes,seen",
-        f"{ANSWER},caution,mpp,file_mpp,model_version,classes,seen,split",
-        f"{ANSWER},caution,mpp,file_mpp,model_version,classes,seen,probability_...",
-        f"{ANSWER},caution,mpp,file_mpp,model_version,classes,seen,split,probability_...",
+        *(
+            f"{ANSWER},caution,mpp,file_mpp,model_version,classes,seen{since_0_2}{last}"
+            for since_0_2 in ("", ",scan")  # Today's folders are copied without their hidden files too.
+            for last in ("", ",split", ",probability_...", ",split,probability_...")
+        ),
     ),
     others=(
         table("patients.csv", PATIENT, f"{PATIENT},threshold,caution", f"{PATIENT},threshold,caution,probability_..."),
@@ -89,7 +88,7 @@ PREDICT = Folder(
 PREDICT_SLIDE = Folder(
     places=RESULTS_OF_EACH_SLIDE,
     main=table("{model}_tiles.csv", f"{TILE},probability..."),
-    companions=("{model}.png", "{model}_attention.png"),
+    companions=("{model}.png", "{model}_attention.png", "{model}_tumor.geojson", "{model}_left_out.csv"),
     others=(
         document("report.html", PAGE),
         table("earlier.csv", f"{ANSWER},...replaced..."),

@@ -8,8 +8,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from monai_apps.base.errors import UserError
-from monai_apps.output.ownership import overwrite_problem, partial_path, require_folder
+from monai_apps.base.errors import UserError, is_disk_full
+from monai_apps.output.ownership import overwrite_problem, require_folder
+from monai_apps.output.partials import writing_whole
 
 STATUS = "status.json"
 FIRST_KEYS = ["status", "exit_status", "message"]
@@ -23,10 +24,20 @@ def write_status(out: Path, status: str, exit_status: int | None, message: str, 
         raise UserError.of(overwrite_problem(path, "melapath did not write it"))
 
     record = {"status": status, "exit_status": exit_status, "message": message, **details}
-    out.mkdir(parents=True, exist_ok=True)
-    partial = partial_path(path)
-    partial.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-    partial.replace(path)
+    try:
+        with writing_whole(path) as partial:
+            partial.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+    except OSError as error:
+        if not is_disk_full(error) or not path.is_file():
+            raise
+        overwrite_on_full_disk(path, record)
+
+
+def overwrite_on_full_disk(path: Path, record: dict[str, Any]) -> None:
+    """Write the status into the room that its file has already. To fit there, each list keeps its first item alone."""
+    short = {key: value[:1] if isinstance(value, list) else value for key, value in record.items()}
+    with path.open("r+b", buffering=0) as file:
+        file.write(json.dumps(short, indent=2).encode().ljust(path.stat().st_size))
 
 
 def read_status(out: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import pandas as pd
 from monai_apps.base.errors import UserError
 from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.inputs import gather_entries
-from monai_apps.pipeline.batch import predict
+from monai_apps.pipeline.batch import Batch
 from monai_apps.tracking.registry import model_folder
 
 AnyPath = str | PathLike[str]
@@ -20,6 +20,7 @@ class Model:
 
     def __init__(self, bundles: Sequence[AnyPath], device: str | None = None) -> None:
         self.models = [load_model(model_folder(str(bundle)), device) for bundle in bundles]
+        self.batch = Batch(self.models)
 
     def __repr__(self) -> str:
         return "; ".join(
@@ -43,4 +44,4 @@ class Model:
             raise UserError("no slides are given", "name slide files, a folder of them or a manifest")
         folder = None if out is None else Path(out)
         entries = gather_entries(paths, mpp=mpp, tumor_label=tumor_label, skip=folder)
-        return predict(entries, self.models, folder)
+        return self.batch.predict(entries, folder)

@@ -1,39 +1,47 @@
-"""Many slides through trained bundles. While one slide is scored, the next is surveyed and the previous written."""
+"""`predict` as a job for the runner: one slide through trained bundles, and the files and pages of its answers."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
+import glob
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from monai_apps.base.errors import NoCall, SlideError, Status
-from monai_apps.base.parallel import map_ahead
-from monai_apps.base.progress import say, track
+from monai_apps.base.progress import say
 from monai_apps.bundle.trained import bundle_parts
-from monai_apps.cohort.entry import SlideEntry, inputs_of
-from monai_apps.output.ownership import claim
+from monai_apps.cohort.companions import possible_stain
+from monai_apps.cohort.entry import SlideEntry
+from monai_apps.cohort.identity import id_as_given
+from monai_apps.output.ownership import in_folders
 from monai_apps.pipeline.model import SlideModel
-from monai_apps.pipeline.recorder import Recorder
 from monai_apps.pipeline.tumor_finder import TumorFinder, sharing_tumornet
-from monai_apps.pipeline.work import Work
+from monai_apps.reports.slide.index import FolderViews
+from monai_apps.reports.slide.page import SlidePage, write_report
 from monai_apps.reports.slide.summary import batch_summary
-from monai_apps.results.folder import ResultsFolder, files_written, refuse_study
-from monai_apps.results.tables import slide_table
+from monai_apps.results.corrections import CORRECTIONS, Corrections, refresh_manifest
+from monai_apps.results.earlier import write_earlier
+from monai_apps.results.folder import INDEX, MODEL_FOLDERS, RESULTS, add_model_folders, refuse_study
+from monai_apps.results.history import History
+from monai_apps.results.prediction import Prediction
+from monai_apps.results.record import Record
+from monai_apps.results.record_folder import RecordFolder
+from monai_apps.results.slide_files import EARLIER_TABLE, REPORT, SlideFiles
+from monai_apps.results.stored_answers import answer_to_stored
+from monai_apps.results.tables import TABLE_FILES, slide_table
+from monai_apps.runner.job import Job, Outcome, Work
+from monai_apps.runner.loop import Loop, SlideRecords
+from monai_apps.runner.runner import Runner
 from monai_apps.runtime import ranks
 from monai_apps.tasks.answer import Answer
+from monai_apps.tiling.selection import TumorSource
 
 
 def predict(entries: Sequence[SlideEntry], models: Sequence[SlideModel], out: Path | None) -> pd.DataFrame:
     """Return this run's rows of predictions.csv. With `out`, also add its results to that folder."""
-    batch = Batch(models)
-    ranks.join()
-    writing = batch.writing(entries, out) if out else nullcontext()
-    with ranks.together(), writing:
-        answers = batch.answers(entries)
-    if out and ranks.is_writer():
-        say(batch_summary(answers, batch.listed_answers, out))
-    return slide_table(answers)
+    return Batch(models).predict(entries, out)
 
 
 def exit_status(table: pd.DataFrame) -> int:
@@ -41,104 +49,189 @@ def exit_status(table: pd.DataFrame) -> int:
     return int((table.status == Status.FAILED).any())
 
 
-class Batch:
-    """Takes each slide through `load`, `predict` and `write`. The Deploy app's operators call the same three."""
+def answers_in(slides: Sequence[SlideRecords]) -> list[Answer]:
+    return [record.answer for records in slides for record in records]
+
+
+class Batch(Job):
+    """Trained bundles that score slides together. It may be used again and again."""
+
+    layout = RESULTS
+    activity = "Predicting"
+    folder_files = (*TABLE_FILES, INDEX, MODEL_FOLDERS)
+    reads = ("slide", "features", "annotation")
+    page = REPORT
 
     def __init__(self, models: Sequence[SlideModel]) -> None:
-        self.models = {model.name: model for model in sharing_tumornet(models)}
-        self.seen = {name: model.seen() for name, model in self.models.items()}
-        self.recorder: Recorder | None = None
-        """It is set by `writing`. Without one, nothing is written."""
-        self.listed_answers: list[Answer] = []
-        """All that the folder's tables held at the end of the last `writing`."""
+        self.by_name = {model.name: model for model in sharing_tumornet(models)}
+        self.models = list(self.by_name)
+        self.other_inputs = bundle_parts(model.root for model in models)
+        self.clinical_columns = [column for model in models for column in model.clinical_columns]
+        self.seen = {name: model.seen() for name, model in self.by_name.items()}
+        self.facts = {name: model.facts for name, model in self.by_name.items()}
+        self.last_runner: Runner | None = None
 
     @property
     def engines(self) -> dict[str, str]:
         """For each model, the engine that it runs in, and those that failed the self-check."""
         engines = {}
-        for name, model in self.models.items():
+        for name, model in self.by_name.items():
             if model.encoder:
                 rejections = [f"not {rejected}" for rejected in model.encoder.rejected]
                 engines[name] = "; ".join([str(model.encoder.engine), *rejections])
         return engines
 
-    def recorder_for(self, out: Path) -> Recorder:
-        return Recorder(ResultsFolder(out), self.models, self.seen)
-
-    @contextmanager
-    def writing(self, entries: Sequence[SlideEntry], out: Path) -> Iterator[None]:
-        """Claim the results folder for these slides, and bring its tables up to date however the block ends."""
+    def runner_for(self, out: Path) -> Runner:
+        """Return the runner into a folder. It is kept, so that one more slide does not cost reading the folder."""
         refuse_study(out)
-        is_writer = ranks.is_writer()
-        inputs = [*inputs_of(entries), *bundle_parts(model.root for model in self.models.values())]
-        writes = files_written(entries, self.models) if is_writer else []
-        with claim(out, writes, inputs, lock=is_writer):
-            recorder = self.recorder = self.recorder_for(out)
-            if is_writer:
-                recorder.folder.check_namesakes(entries)
-            ranks.wait_for_all()
-            try:
-                if is_writer:
-                    recorder.begin(entries)
-                ranks.wait_for_all()
-                yield
-            finally:
-                if is_writer:
-                    self.listed_answers = recorder.close(entries)
+        if self.last_runner is None or self.last_runner.out != out.absolute():
+            self.last_runner = Runner(self, out.absolute())
+            self.views = FolderViews(out.absolute())
+            self.has_new_corrections = True
+        return self.last_runner
 
-    def answers(self, entries: Sequence[SlideEntry]) -> list[Answer]:
-        """Return one answer for each slide and model. Under torchrun, each rank works on its share of the slides."""
-        share = ranks.my_share(entries)
-        loaded = map_ahead(self.load, share, threads=1)
-        predicted = map(self.predict, loaded)
-        written = map_ahead(self.write, predicted, threads=1)
-        by_slide = ranks.gather_shares(list(track(written, len(share), "Predicting")))
-        return [answer for answers in by_slide for answer in answers]
+    def predict(self, entries: Sequence[SlideEntry], out: Path | None) -> pd.DataFrame:
+        """Return one row for each slide and model. Under torchrun, each rank works on its share of the slides."""
+        ranks.join()
+        with ranks.together():
+            if out is None:
+                return slide_table(answers_in(ranks.gather_shares(Loop(self).work_through(ranks.my_share(entries)))))
+            runner = self.runner_for(out)
+            answers = answers_in(runner.run(entries, ranks))
+        if ranks.is_writer():
+            say(batch_summary(answers, len(runner.folder.listed), out))
+        return slide_table(answers)
 
-    def models_to_run(self, work: Work) -> list[SlideModel]:
-        return [model for name, model in self.models.items() if name not in work.finished]
+    # What shapes an answer, and which files belong to it.
 
-    def load(self, entry: SlideEntry) -> Work:
-        """Find out what is left to do for a slide and, if anything is, open it and find its tissue."""
-        work = self.recorder.plan(entry) if self.recorder else Work(entry=entry, patient=entry.patient)
-        if work.is_up_to_date:
-            return work
-        on_pixels = [model for model in self.models_to_run(work) if not model.takes_features(work.entry)]
+    def settings(self, entry: SlideEntry, model: str) -> dict[str, Any]:
+        return self.by_name[model].inputs_for(entry)
+
+    def slide_files(self, slide_id: str, model: str) -> list[str]:
+        return [glob.escape(file.as_posix()) for file in SlideFiles(Path(), slide_id, model).files]
+
+    def view_files(self, slide_id: str) -> list[str]:
+        return in_folders([slide_id], [REPORT, EARLIER_TABLE])
+
+    def corrected(self, entry: SlideEntry, out: Path) -> SlideEntry:
+        """A tumour that was drawn in the viewer takes the place of the outline that the slide was given with."""
+        return Corrections(out / entry.slide_id).apply(entry)
+
+    def restated(self, record: Record, entry: SlideEntry) -> dict[str, Any]:
+        if not entry.slide.exists():  # Whether the model has seen this scan can no longer be told.
+            return record.content
+        seen = self.seen[record.model].verdict(entry)
+        return record.content | {"answer": record.content["answer"] | {"seen": seen}}
+
+    # One slide's three stages.
+
+    def prepare(self, work: Work) -> None:
+        """Open the slide and find its tissue, while another slide is being scored."""
         try:
             survey = work.entry.survey().with_overview()
-            if on_pixels:
-                _ = survey.patches  # Read them on this thread, while another slide is being scored.
+            if not all(self.by_name[model].takes_features(work.entry) for model in work.to_do):
+                _ = survey.patches
         except (SlideError, NoCall) as error:
-            work.predictions = [model.blank_prediction(work.entry).declined(error) for model in on_pixels]
+            work.unreadable = error
         else:
             work.survey = survey
-        return work
 
     def find_tumor(self, work: Work) -> Work:
-        """Run the TumorNets ahead of `predict`, for the Deploy app, where this is a stage of its own."""
+        """Run the TumorNets ahead of `compute`, for the Deploy app, where this is a stage of its own."""
         if work.survey is None:
             return work
-        for model in self.models_to_run(work):
-            with suppress(SlideError, NoCall):  # `predict` meets the same fault, and puts it into the right answer.
+        for model in map(self.by_name.__getitem__, work.to_do):
+            with suppress(SlideError, NoCall):  # `compute` meets the same fault, and puts it into the right answer.
                 if isinstance(model, TumorFinder):
                     model.score(work.survey)
                 elif model.finder and not work.entry.annotation:
                     model.finder.score(work.survey)
         return work
 
-    def predict(self, work: Work) -> Work:
-        if work.is_up_to_date:
-            return work
-        for model in self.models_to_run(work):
-            if work.survey or model.takes_features(work.entry):
-                work.predictions.append(model.predict(work.entry, work.survey))
-        return work
+    def compute(self, work: Work, model: str) -> Outcome:
+        if work.unreadable and not self.by_name[model].takes_features(work.entry):
+            return self.declined(work, model, work.unreadable)
+        return self.concluded(work, self.by_name[model].predict(work.entry, work.survey))
 
-    def write(self, work: Work) -> list[Answer]:
-        """Write a slide's results, if there is a folder, and return each model's answer."""
-        if self.recorder:
-            return self.recorder.write(work)
-        return [
-            replace(prediction.answer, patient=work.patient, seen=self.seen[prediction.model].verdict(work.entry))
-            for prediction in work.predictions
-        ]
+    def declined(self, work: Work, model: str, error: SlideError | NoCall) -> Outcome:
+        return self.concluded(work, self.by_name[model].blank_prediction(work.entry).declined(error))
+
+    def concluded(self, work: Work, prediction: Prediction) -> Outcome:
+        """Add to a prediction what only the batch knows, and keep it for its files to be written."""
+        entry = work.entry
+        prediction = prediction.with_answer(seen=self.seen[prediction.model].verdict(entry))
+        prediction = prediction.with_remark(namesake_remark(entry))
+        if prediction.answer.is_ok and not entry.stated and (stain := possible_stain(entry.slide)):
+            prediction = prediction.with_remark(f"by '{stain}' in its name it may be IHC, and this holds only for H&E")
+        if work.out and prediction.answer.depends_on_outline and prediction.answer.status != Status.FAILED:
+            prediction = prediction.with_remark(corrections_of(work).lapse(work.entry_before_correction))
+        work.predictions[prediction.model] = prediction
+        return self.outcome_of(prediction.answer)
+
+    def outcome_of(self, answer: Answer) -> Outcome:
+        return Outcome(
+            status=answer.status,
+            content={"answer": answer_to_stored(answer), "facts": self.facts[answer.model]},
+            mpp=answer.mpp,
+            rests_on_outline=answer.tumor_from == TumorSource.OUTLINES,
+            is_complete=not answer.has_unwritten_files,
+        )
+
+    def write(self, work: Work) -> None:
+        for model, prediction in work.predictions.items():
+            files = SlideFiles(work.staging, work.entry.slide_id, model)
+            work.outcomes[model] = self.outcome_of(files.write(prediction, work.survey, self.by_name[model].writers))
+
+    def write_views(self, work: Work, history: History) -> None:
+        assert work.out
+        slide = work.survey.slide if work.survey else None
+        new = [prediction for prediction in work.predictions.values() if prediction.answer.status != Status.FAILED]
+        page = SlidePage.read(work.out, history, work.entry.patient, slide, new)
+        write_report(work.slide_folder / REPORT, page, work.survey)
+        # This is not staged. An answer must stand in earlier.csv before a record ends it, in case the run is killed.
+        write_earlier(work.out, history)
+
+    def finished(self, work: Work) -> None:
+        """Bring a person's drawing up to date. It gives way only to an answer, and never to a failure."""
+        corrections = corrections_of(work)
+        entry = work.entry_before_correction
+        if corrections.recorded_drawing() is None:
+            return
+        has_only_failed = work.to_do and all(outcome.status == Status.FAILED for outcome in work.outcomes.values())
+        if not (lapse := corrections.lapse(entry)):
+            corrections.update(entry)
+        elif not has_only_failed:
+            say(f"{entry.slide_id}: {lapse}")
+            corrections.withdraw()
+        # An input is never written.
+        manifest = corrections.folder.parent / CORRECTIONS
+        self.has_new_corrections = entry.manifest is None or entry.manifest.resolve() != manifest.resolve()
+
+    def write_tables(self, folder: RecordFolder) -> None:
+        self.views.write(folder)
+        add_model_folders(folder.out, {model.version: bundle_folders(model) for model in self.by_name.values()})
+        if self.has_new_corrections:
+            refresh_manifest(folder.out)
+            self.has_new_corrections = False
+
+
+def corrections_of(work: Work) -> Corrections:
+    assert work.out
+    return Corrections(work.out / work.entry.slide_id)
+
+
+def namesake_remark(entry: SlideEntry) -> str:
+    """Return which file a row is of, if its id does not tell that. It is no whole path, as reports are mailed."""
+    given_id = id_as_given(entry.slide_id)
+    if given_id == entry.slide_id:
+        return ""
+    file = f"{entry.slide.absolute().parent.name}/{entry.slide.name}".encode(errors="replace").decode()
+    with suppress(OSError):
+        file += f", saved on {datetime.fromtimestamp(entry.slide.stat().st_mtime):%Y-%m-%d at %H:%M}"
+    return f"another scan has the id {given_id}, and this is {file}"
+
+
+def bundle_folders(model: SlideModel) -> list[str]:
+    """Return where a model's bundle lies, and its TumorNet's."""
+    models = [model, model.finder] if model.finder else [model]
+    return [str(member.root.resolve()) for member in models]

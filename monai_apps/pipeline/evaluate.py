@@ -10,6 +10,7 @@ from typing import Any
 from monai_apps.base.errors import UserError, some
 from monai_apps.bundle.trained import bundle_parts, read_trained
 from monai_apps.cohort.entry import SlideEntry, inputs_of
+from monai_apps.cohort.identity import id_as_given
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.cohort.seen import SEEN_SPLITS, Seen, refuse_copies
 from monai_apps.evaluation.review import Questions
@@ -104,7 +105,7 @@ def bundles_behind(file: PredictionsFile, given: Sequence[Path]) -> dict[str, li
 
 def rows_say_who_was_seen(file: PredictionsFile, entries: Sequence[SlideEntry]) -> bool:
     """Return whether the column `seen` has a verdict for each of the manifest's slides that has a row."""
-    rows = file.table[file.table.slide_id.isin([entry.slide_id for entry in entries])]
+    rows = file.table[file.table.slide_id.map(id_as_given).isin([id_as_given(entry.slide_id) for entry in entries])]
     return "seen" in rows and "unknown" not in set(rows.seen)
 
 

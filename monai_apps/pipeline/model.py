@@ -14,6 +14,7 @@ import pandas as pd
 
 from monai_apps.base.digests import digest
 from monai_apps.base.errors import NoCall, Problem, SlideError, UserError, as_problems, some
+from monai_apps.base.version import code_version
 from monai_apps.bundle.loading import Bundle
 from monai_apps.bundle.trained import Trained, doubts_about
 from monai_apps.cohort.entry import SlideEntry
@@ -97,6 +98,7 @@ class SlideModel(ABC):
         answer = Answer(
             task=self.task,
             slide_id=entry.slide_id,
+            scan=entry.scan or "",
             rule=self.rule,
             promise=self.task.promise(self.rule),
             doubts=(*self.doubts, self.changes) if self.changes else self.doubts,
@@ -179,6 +181,20 @@ class SlideModel(ABC):
         """A digest of the weights and the settings that run, including those of its TumorNet."""
         finder = self.finder.identity if self.finder else None
         return digest(self.trained.identity, self.bundle.settings_digest, self.scorer.folds, finder)
+
+    @property
+    def clinical_columns(self) -> list[str]:
+        """The manifest's columns that a fused model takes."""
+        return self.trained.fusion.columns if self.trained.fusion else []
+
+    def inputs_for(self, entry: SlideEntry) -> dict[str, Any]:
+        """Return all that shapes its answer for a slide, besides the slide's files."""
+        return {
+            "version": self.version,
+            "model": digest(self.identity, self.facts),
+            "clinical": digest([entry.clinical_values.get(column) for column in self.clinical_columns]),
+            "code": code_version(),
+        }
 
     @property
     def changes(self) -> Problem | None:

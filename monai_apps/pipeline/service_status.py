@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import TypedDict
 
@@ -35,7 +35,7 @@ def failures_in(answers: Sequence[Answer]) -> list[Failure]:
 
 
 def count_statuses(answers: Sequence[Answer]) -> dict[str, int]:
-    return Counter(str(answer.status) for answer in answers)
+    return dict(Counter(answer.status for answer in answers))
 
 
 @contextmanager
@@ -45,8 +45,7 @@ def heartbeat(report: Callable[[], None]) -> Iterator[None]:
 
     def beat() -> None:
         while not has_ended.wait(HEARTBEAT_SECONDS):
-            with suppress(OSError):  # A heartbeat that stops says as much.
-                report()
+            report()
 
     report()
     thread = threading.Thread(target=beat, daemon=True)

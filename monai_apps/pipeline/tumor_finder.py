@@ -4,7 +4,8 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from monai_apps.base.errors import NoCall, Problem, UserError
+from monai_apps.base.errors import NoCall, Problem
+from monai_apps.bundle.trained import refuse_one_kind_twice
 from monai_apps.cohort.entry import SlideEntry
 from monai_apps.pipeline.decision import require_threshold
 from monai_apps.pipeline.found_tumor import FoundTumor
@@ -64,8 +65,7 @@ def with_survey(scored: ScoredSlide, survey: Survey | None) -> ScoredSlide:
 
 def sharing_tumornet(models: Sequence[SlideModel]) -> list[SlideModel]:
     """Return copies of the models, in which a biomarker with no TumorNet of its own uses the one among them."""
-    if len({model.name.casefold() for model in models}) < len(models):
-        raise UserError("two models of one kind would write the same files", "run them into separate folders")
+    refuse_one_kind_twice([model.name for model in models])
     finder = next((model for model in models if isinstance(model, TumorFinder)), None)
 
     def with_finder(step: TileStep) -> TileStep:

@@ -100,10 +100,11 @@ class NucleiEvaluator:
 
     def run(self) -> int:
         """Return the exit status."""
-        from monai_apps.nuclei.command import NucleiCommand  # Its statistics take seconds to import.
+        from monai_apps.nuclei.command import NucleiCommand, check_cohorts  # Its statistics take seconds to import.
 
         out = Path(self.output_dir)
         entries = gather_entries([self.dataset.source], labelled=True, skip=out, **self.dataset.options)
+        check_cohorts(entries, [], uses_given_nuclei=False)
         return NucleiCommand(out, None, self.model).run(entries, [])
 
 

@@ -1,11 +1,14 @@
 """The results of releases 0.1.0 and 0.2.0 as typed answers. Those releases stored only rows, sentences and pages.
 
-This is the one place that reads them. `ResultsFolder.convert` saves what it makes of a folder, the first time that a
-command writes there. The patterns describe what those releases wrote, and so never change.
+This is the one place that reads them. What it makes of a folder is saved as records, the first time that a command
+writes there. The patterns describe what those releases wrote, and so never change.
 """
 
+import json
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Container, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +17,13 @@ import pandas as pd
 
 from monai_apps.base.digests import digest
 from monai_apps.base.errors import Problem, Status, UserError, as_problems
+from monai_apps.cohort.identity import is_usable_id
 from monai_apps.output.files import unescape
-from monai_apps.results.record import REPORT, Record, ScanPicture, stored_report
+from monai_apps.results.record import Record, ScanPicture
+from monai_apps.results.slide_files import EARLIER_TABLE, REPORT, stored_report
+from monai_apps.results.source import Source
 from monai_apps.results.stored_answers import answer_to_stored
-from monai_apps.results.tables import NUMBER_COLUMNS
+from monai_apps.results.tables import NUMBER_COLUMNS, PREDICTIONS
 from monai_apps.stats.calibration import FittedOn
 from monai_apps.tasks.answer import Answer
 from monai_apps.tasks.catalog import task_in_row
@@ -25,6 +31,9 @@ from monai_apps.tasks.promise import Promise, PromiseKind
 from monai_apps.tasks.task import Task
 from monai_apps.tiling.selection import TumorSource
 
+COMMAND = "predict"
+ANSWERS_OF_0_2 = ".answers.json"
+"""In a slide's folder, each model's row, with the scan and the inputs that it was given for."""
 INSTRUCTION = re.compile(
     r"(add|check|choose|close|convert|copy|correct|crop|draw|empty|export|fill|give|import|join|leave|name|open"
     r"|outline|run|save|scan|simplify|smooth|test|to score|unpack|use)\b"
@@ -45,14 +54,14 @@ WIDTH_IN_REPORT = re.compile(r'data-microns="([\d.]+)"')
 
 
 def read_rows(table: Path) -> list[dict[str, Any]]:
-    """Return the rows of a predictions.csv or an earlier.csv, with numbers for the cells that hold them."""
+    """Return the rows of a predictions.csv or an earlier.csv, each with its `answer`."""
     try:
         cells = pd.read_csv(table, dtype=str, keep_default_na=False).map(unescape)
         rows = cells.to_dict("records")
         for row in rows:
             for column in row.keys() & number_columns(task_in_row(row)):
                 row[column] = float(row[column]) if row[column] else None
-            answer_from_row(row)
+            row["answer"] = answer_from_row(row)
     except (ValueError, KeyError, TypeError) as error:
         cause = f"{table} would be overwritten, and it has been changed since melapath wrote it"
         raise UserError(cause, "move it away, or choose another output folder") from error
@@ -71,6 +80,7 @@ def answer_from_row(row: Mapping[str, Any]) -> Answer:
         task=task,
         slide_id=row["slide_id"],
         patient=row["patient"],
+        scan=row.get("scan", ""),
         status=Status(row["status"]),
         estimate=tuple(task.estimate_in(row).tolist()) if has_estimate else None,
         score=row["score"],
@@ -114,19 +124,6 @@ def promise_in(guarantee: str) -> Promise | None:
     return Promise(kind=PromiseKind.NONE, fitted_on=FittedOn.VALIDATION, error_rate=0, statement=guarantee)
 
 
-def listed_answers(table: Path) -> list[Answer]:
-    """Return the answers in a predictions.csv. Release 0.1.0 gave a model's version only in the slide's report."""
-    answers = []
-    for row in read_rows(table):
-        answer = answer_from_row(row)
-        if not answer.model_version:
-            version_cell = rf"<th>{re.escape(answer.task.title)}</th>\s*<td>(\w+) "
-            if version := re.search(version_cell, stored_report(table.parent / answer.slide_id / REPORT)):
-                answer = replace(answer, model_version=version[1])
-        answers.append(answer)
-    return answers
-
-
 def picture_in_report(slide_folder: Path) -> ScanPicture | None:
     report = stored_report(slide_folder / REPORT)
     overview = OVERVIEW_IN_REPORT.search(report)
@@ -142,24 +139,78 @@ def convert_summary(summary: dict[str, Any]) -> dict[str, Any]:
     return summary | {"results": results}
 
 
-def holds_rows(stored_records: list[dict[str, Any]]) -> bool:
-    """Return whether a slide's records are those of release 0.2.0."""
-    return any("row" in record for record in stored_records)
+def released_records(out: Path, known: Container[str]) -> list[Record]:
+    """Return the records of each slide that a folder holds in a release's form, unless that slide is `known`."""
+    listed = defaultdict(list)
+    # A table that is past reading is not melapath's any more, and no command will replace it.
+    with suppress(FileNotFoundError, IsADirectoryError, UserError):
+        for row in read_rows(out / PREDICTIONS):
+            listed[row["slide_id"]].append(row["answer"])
+    # A run of 0.2.0 that was killed did not get its slides into the table.
+    with_answers = sorted(file.parent.name for file in out.glob(f"*/{ANSWERS_OF_0_2}"))
 
-
-def records_from_rows(stored_records: list[dict[str, Any]], slide_folder: Path) -> list[Record]:
-    """Return the records of release 0.2.0, which held a row where they now hold an answer."""
-    picture = picture_in_report(slide_folder)
     records = []
-    for stored in stored_records:
-        answer = answer_to_stored(answer_from_row(stored["row"]))
-        facts = convert_summary(stored["facts"])
-        record = Record.from_stored(stored | {"answer": answer, "facts": facts, "picture": None})
-        records.append(replace(record, picture=picture))
+    for slide_id in dict.fromkeys([*listed, *with_answers]):
+        if slide_id not in known and is_usable_id(slide_id):
+            folder = out / slide_id
+            current = records_of_0_2(folder) or [record_of_row(answer, folder) for answer in listed[slide_id]]
+            records += [*replaced_records(folder), *current] if current else []
     return records
 
 
-def records_from_table(answers: list[Answer], slide_folder: Path) -> list[Record]:
-    """Return records for a slide that has none, as in release 0.1.0. Only its report tells which scan it was."""
-    picture = picture_in_report(slide_folder) if answers else None
-    return [Record(answer=answer, picture=picture) for answer in answers]
+def record_of(answer: Answer, facts: dict[str, Any]) -> Record:
+    return Record(
+        command=COMMAND,
+        model=answer.model,
+        slide_id=answer.slide_id,
+        patient=answer.patient,
+        status=answer.status,
+        content={"answer": answer_to_stored(answer), "facts": facts},
+        scan=answer.scan or None,
+        inputs={"version": answer.model_version},
+        mpp=answer.mpp,
+        rests_on_outline=answer.tumor_from == TumorSource.OUTLINES,
+    )
+
+
+def records_of_0_2(slide_folder: Path) -> list[Record]:
+    """Return the records of release 0.2.0. If they are missing or damaged there are none, and the table serves."""
+    records = []
+    try:
+        for stored in json.loads((slide_folder / ANSWERS_OF_0_2).read_bytes()):
+            record = record_of(answer_from_row(stored["row"]), convert_summary(stored["facts"]))
+            source = stored["source"]
+            record = replace(
+                record,
+                time=source["time"] if source else 0,
+                scan=stored["scan"],
+                slide_path=stored["slide"],
+                source=Source.from_stored(source) if source else None,
+                picture=None if stored["scan"] else picture_in_report(slide_folder),
+                outline_digest=stored["outline"],
+            )
+            records.append(record)
+    except (OSError, ValueError, TypeError, KeyError):
+        return []
+    # A folder that was copied under another name holds another slide's records.
+    return [record for record in records if record.slide_id == slide_folder.name]
+
+
+def record_of_row(answer: Answer, slide_folder: Path) -> Record:
+    """Return the record of a table's row. In release 0.1.0, only the report told the model's version, and the scan."""
+    if not answer.model_version:
+        version_cell = rf"<th>{re.escape(answer.task.title)}</th>\s*<td>(\w+) "
+        if version := re.search(version_cell, stored_report(slide_folder / REPORT)):
+            answer = replace(answer, model_version=version[1])
+    return replace(record_of(answer, facts={}), picture=None if answer.scan else picture_in_report(slide_folder))
+
+
+def replaced_records(slide_folder: Path) -> list[Record]:
+    """Return the records of a slide's earlier.csv. In release 0.2.0, only a new outline put an answer there."""
+    records = []
+    with suppress(OSError, UserError, KeyError):  # A file that is past reading stays as it is.
+        for row in read_rows(slide_folder / EARLIER_TABLE):
+            record = record_of(replace(row["answer"], slide_id=slide_folder.name), facts={})
+            content = record.content | {"replaced_by": row.get("replaced_by", "outline")}
+            records.append(replace(record, content=content, replaced_on=row["replaced"]))
+    return records

@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 import shapely
 
-from monai_apps.base.errors import UserError
+from monai_apps.base.errors import UserError, some
 from monai_apps.base.progress import say
 from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.manifest import OTHER_FILE_COLUMNS, SLIDE_FILE_COLUMNS
@@ -21,7 +21,7 @@ from monai_apps.outlines.qupath_export import tumor_document
 from monai_apps.output.files import write_csv, write_text
 from monai_apps.output.ownership import discard
 from monai_apps.output.receipt import Receipt
-from monai_apps.results.record import follow_move
+from monai_apps.results.source import follow_move
 
 CORRECTIONS = "corrections.csv"
 DRAWN_RECORD = ".tumor.drawn.json"
@@ -69,22 +69,35 @@ class Corrections:
         """Return the entry with its drawn tumour. If the scan or its own outline has changed since, return it as is."""
         if not self.receipt.path.is_file():  # Most slides have no drawing, and their scan need not be read.
             return entry
-        drawing = self.current_drawing(str(entry.scan))
+        drawing = self.current_drawing(entry.scan)
         if drawing is None or entry.outline_digest not in ("", *drawing.replaces):
             return entry
         return with_drawing(entry, self.folder / drawing.file)
 
-    def update(self, entry: SlideEntry) -> None:
-        """Bring the record up to date with the slide as it is given now. A drawing that has given way stays gone."""
+    def is_of_another_scan(self, entry: SlideEntry) -> bool:
+        return self.current_drawing() is not None and self.current_drawing(entry.scan) is None
+
+    def lapse(self, entry: SlideEntry) -> str:
+        """Return why the drawing on record does not hold for the slide as it is given now, if it does not."""
         drawing = self.recorded_drawing()
+        if drawing is None or self.apply(entry) is not entry:
+            return ""
+        if self.current_drawing() is None:
+            reason = "its file is gone"
+        elif self.is_of_another_scan(entry):
+            reason = "it is of an earlier scan"
+        else:
+            reason = "the manifest gives a new outline"
+        return f"the tumour that a person drew, in {drawing.file}, is no longer used, since {reason}"
+
+    def update(self, entry: SlideEntry) -> None:
+        """Note where the slide lies now, and what its manifest says of it."""
+        drawing = self.recorded_drawing(entry.scan)
         if drawing is None or entry.scan is None:
-            return
-        if self.apply(entry) is entry:
-            self.withdraw()
             return
         updated = replace(drawing, row=drawing.row | manifest_cells(entry), out=str(self.folder.parent.resolve()))
         if updated != drawing:
-            self.receipt.write(entry.scan, vars(updated), [])
+            self.receipt.write(entry.scan, vars(updated))
 
     def write(self, tumor: shapely.Geometry, qupath_origin: tuple[int, int]) -> Path:
         """Save a tumour under the next free number, and return its file. It is not in force until it is adopted."""
@@ -105,7 +118,7 @@ class Corrections:
             row=(earlier.row if earlier else {}) | manifest_cells(entry),
             out=str(self.folder.parent.resolve()),
         )
-        self.receipt.write(str(entry.scan), vars(drawing), [])
+        self.receipt.write(str(entry.scan), vars(drawing))
 
     def withdraw(self) -> None:
         discard([self.receipt.path])
@@ -143,12 +156,19 @@ def drawings_in(out: Path) -> dict[str, Drawing]:
 
 
 def write_manifest(out: Path) -> None:
-    """Write corrections.csv, or remove it if no drawing is in force."""
+    """Write corrections.csv, or remove it if it has no row. Every path in it leads to the scan that was drawn on."""
     folder = out.resolve()
     rows = []
+    lost = []
     for slide_id, drawing in drawings_in(out).items():
         slide = follow_move(Path(drawing.row["slide"]), drawing.out, folder)
+        scan = SlideEntry(slide=slide, slide_id=slide_id, scene=int(drawing.row["scene"] or 1)).scan
+        if scan is None or Corrections(out / slide_id).current_drawing(scan) is None:
+            lost.append(slide_id)
+            continue
         rows.append(drawing.row | {"slide": os.path.relpath(slide, folder), "annotation": f"{slide_id}/{drawing.file}"})
+    if lost:
+        say(f"{CORRECTIONS} leaves out {some(lost)}, whose scans have moved; run melapath view with --slides FOLDER")
     if not rows:
         discard([out / CORRECTIONS])
         return

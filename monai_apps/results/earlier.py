@@ -1,70 +1,72 @@
-"""The answers that a new outline of the tumour has replaced. They stay on record in the slide's folder."""
+"""The answers that later ones have replaced. A slide's `earlier.csv` and its page show them."""
 
-import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
+from enum import StrEnum
 from pathlib import Path
 
-from monai_apps.base.errors import UserError
-from monai_apps.output.files import write_csv, write_text
-from monai_apps.output.ownership import discard
-from monai_apps.results import conversion
-from monai_apps.results.stored_answers import answer_from_stored, answer_to_stored
+from monai_apps.output.files import write_csv
+from monai_apps.results.history import History
+from monai_apps.results.record import Record
+from monai_apps.results.slide_files import EARLIER_TABLE
 from monai_apps.results.tables import slide_table
 from monai_apps.tasks.answer import Answer
 
-EARLIER_TABLE = "earlier.csv"
-EARLIER_ANSWERS = ".earlier.answers.json"
+
+class Change(StrEnum):
+    """What was new when an answer was replaced. These are the values of the column `replaced_by`."""
+
+    RESCAN = "rescan"
+    SCALE = "scale"
+    OUTLINE = "outline"
+    MODEL = "model"
+    RUN = "run"
+    """Anything else, such as other features, another clinical value or another version of melapath."""
 
 
 @dataclass(frozen=True)
 class ReplacedAnswer:
-    """An answer that was given for an earlier outline."""
-
     answer: Answer
     replaced_on: str
     """The date, as 2027-01-31."""
+    replaced_by: Change
 
 
-@dataclass(frozen=True)
-class EarlierAnswers:
-    """One slide's replaced answers. The table shows them. Once a user has deleted it, no page shows them either."""
+def replaced_answers(history: History) -> list[ReplacedAnswer]:
+    """Return the answers that no longer stand, without those that were only given again."""
+    replaced = []
+    for earlier, later in history.replaced:
+        if later is None:
+            replaced.append(ReplacedAnswer(earlier.answer, earlier.replaced_on, Change(earlier.content["replaced_by"])))
+        elif later.is_rescan or substance_of(earlier.answer) != substance_of(later.answer):
+            replaced_on = date.fromtimestamp(later.time).isoformat()
+            replaced.append(ReplacedAnswer(earlier.answer, replaced_on, change_between(earlier, later)))
+    return replaced
 
-    slide_folder: Path
 
-    @property
-    def table(self) -> Path:
-        return self.slide_folder / EARLIER_TABLE
+def substance_of(answer: Answer) -> tuple[object, ...]:
+    numbers = answer.task.estimate_cells(answer)
+    return answer.model, answer.model_version, answer.status, answer.call, numbers, answer.tiles, answer.tumor_mm2
 
-    @property
-    def store(self) -> Path:
-        return self.slide_folder / EARLIER_ANSWERS
 
-    def read(self) -> list[ReplacedAnswer]:
-        if not self.table.is_file():
-            return []
-        if not self.store.is_file():
-            rows = conversion.read_rows(self.table)
-            return [ReplacedAnswer(conversion.answer_from_row(row), row["replaced"]) for row in rows]
-        try:
-            stored = json.loads(self.store.read_bytes())
-            return [ReplacedAnswer(answer_from_stored(item["answer"]), item["replaced"]) for item in stored]
-        except (ValueError, TypeError, KeyError) as error:
-            raise UserError(f"{self.store} is damaged", "delete that file, and the table is read instead") from error
+def change_between(earlier: Record, later: Record) -> Change:
+    if later.is_rescan:
+        return Change.RESCAN
+    if None not in (earlier.mpp, later.mpp) and earlier.mpp != later.mpp:
+        return Change.SCALE
+    if earlier.answer.depends_on_outline and earlier.outline_digest != later.outline_digest:
+        return Change.OUTLINE
+    if earlier.answer.model_version != later.answer.model_version:
+        return Change.MODEL
+    return Change.RUN
 
-    def save(self, replaced: Sequence[ReplacedAnswer]) -> None:
-        stored = [{"answer": answer_to_stored(item.answer), "replaced": item.replaced_on} for item in replaced]
-        write_text(self.store, json.dumps(stored))
 
-    def add(self, answers: Sequence[Answer]) -> None:
-        """Keep answers that are replaced today."""
-        if not answers:
-            return
-        replaced = self.read() + [ReplacedAnswer(answer, date.today().isoformat()) for answer in answers]
-        self.save(replaced)
-        dates = [item.replaced_on for item in replaced]
-        write_csv(self.table, slide_table([item.answer for item in replaced], replaced=dates))
-
-    def discard(self) -> None:
-        discard([self.table, self.store])
+def write_earlier(out: Path, history: History) -> None:
+    """Write a slide's earlier.csv, if any of its answers has been replaced."""
+    if replaced := replaced_answers(history):
+        table = slide_table(
+            [item.answer for item in replaced],
+            replaced=[item.replaced_on for item in replaced],
+            replaced_by=[item.replaced_by.value for item in replaced],
+        )
+        write_csv(out / history.slide_id / EARLIER_TABLE, table)

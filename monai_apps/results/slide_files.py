@@ -1,27 +1,34 @@
-"""The files that one model writes into one slide's folder."""
+"""The files in one slide's folder: its report, and those that each model writes."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from monai_apps.base.errors import Problem, Status
-from monai_apps.output.ownership import discard
-from monai_apps.output.receipt import Receipt
 from monai_apps.results.prediction import Prediction
-from monai_apps.results.stored_answers import answer_from_stored, answer_to_stored
 from monai_apps.tasks.answer import Answer
 from monai_apps.tiling.survey import Survey
+
+REPORT = "report.html"
+EARLIER_TABLE = "earlier.csv"
 
 Writer = Callable[[Prediction, Survey, "SlideFiles"], str | None]
 """A writer puts files into a slide's folder. If it could not, it returns the reason, and the next run tries again."""
 
 
+def stored_report(path: Path) -> str:
+    """Return a report that was written earlier. It is empty if there is none that can be read."""
+    with suppress(OSError):
+        return path.read_text(encoding="utf-8", errors="replace")
+    return ""
+
+
 class SlideFiles:
-    """The paths of one model's files for one slide. A receipt says what they were made from."""
+    """The paths of one model's files for one slide."""
 
     def __init__(self, out: Path, slide_id: str, model: str) -> None:
         self.folder = out / slide_id
-        self.receipt = Receipt(self.folder / f".{model}.json")
         self.tiles = self.folder / f"{model}_tiles.csv"
         self.heatmap = self.folder / f"{model}.png"
         self.attention = self.folder / f"{model}_attention.png"
@@ -34,30 +41,18 @@ class SlideFiles:
     def files(self) -> list[Path]:
         return [self.tiles, self.heatmap, self.attention, self.geojson, self.left_out, self.tumor, *self.dicom.values()]
 
-    @property
-    def files_and_receipt(self) -> list[Path]:
-        return [self.receipt.path, *self.files]
-
-    def finished_answer(self, inputs_digest: str) -> Answer | None:
-        """Return the answer of an earlier run, if it had these inputs and its files are still whole."""
-        stored = self.receipt.read(inputs_digest)
-        return answer_from_stored(stored) if stored else None
-
-    def write(
-        self, prediction: Prediction, survey: Survey | None, inputs_digest: str, writers: Sequence[Writer]
-    ) -> Answer:
-        """Replace the files with those of a new prediction. Return its answer, with any writer's failure added."""
-        discard(self.files_and_receipt)  # An earlier heat map must not outlive the answer that it showed.
+    def write(self, prediction: Prediction, survey: Survey | None, writers: Sequence[Writer]) -> Answer:
+        """Write a prediction's files. Return its answer, with any writer's failure added."""
         answer = prediction.answer
         has_unmapped_tiles = answer.tiles > 0 and prediction.tiles.empty
         if survey is None or answer.status == Status.FAILED or has_unmapped_tiles:
             return answer
 
+        self.folder.mkdir(parents=True, exist_ok=True)
         failures = []
         for write in writers:
             if failure := write(prediction, survey, self):
                 failures.append(Problem(failure))
         if failures:
             return replace(answer.with_problems(*failures), has_unwritten_files=True)
-        self.receipt.write(inputs_digest, answer_to_stored(answer), self.files)
         return answer

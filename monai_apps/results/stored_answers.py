@@ -1,13 +1,9 @@
 """Answers as JSON. The keys are written out here, so that renaming a field in the code changes no stored file."""
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from monai_apps.base.digests import file_digest
 from monai_apps.base.errors import Problem, Status
-from monai_apps.output.files import write_text
 from monai_apps.tasks.answer import Answer
 from monai_apps.tasks.catalog import task_from_stored
 from monai_apps.tasks.promise import Promise
@@ -27,6 +23,7 @@ def answer_to_stored(answer: Answer) -> dict[str, Any]:
         "task": answer.task.to_stored(),
         "slide_id": answer.slide_id,
         "patient": answer.patient,
+        "scan": answer.scan,
         "status": answer.status,
         "estimate": answer.estimate,
         "score": answer.score,
@@ -53,6 +50,7 @@ def answer_from_stored(stored: Mapping[str, Any]) -> Answer:
         task=task,
         slide_id=stored["slide_id"],
         patient=stored["patient"],
+        scan=stored["scan"],
         status=Status(stored["status"]),
         estimate=None if stored["estimate"] is None else tuple(stored["estimate"]),
         score=stored["score"],
@@ -71,20 +69,3 @@ def answer_from_stored(stored: Mapping[str, Any]) -> Answer:
         note=stored["note"],
         seen=stored["seen"],
     )
-
-
-class TableAnswers(NamedTuple):
-    """The answers that a table was made from, and the digest of that table's file."""
-
-    answers: list[Answer]
-    table_digest: str
-
-
-def write_answers(path: Path, answers: Sequence[Answer], table: Path) -> None:
-    stored = {"table": file_digest(table), "answers": [answer_to_stored(answer) for answer in answers]}
-    write_text(path, json.dumps(stored))
-
-
-def read_answers(path: Path) -> TableAnswers:
-    stored = json.loads(path.read_bytes())
-    return TableAnswers([answer_from_stored(answer) for answer in stored["answers"]], stored["table"])

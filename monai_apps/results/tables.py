@@ -1,8 +1,9 @@
 """Answers as the rows of `predictions.csv` and `patients.csv`. The tables are only ever written from the answers."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,19 @@ import pandas as pd
 from monai_apps.base.errors import Status
 from monai_apps.cohort.identity import name_key
 from monai_apps.output.files import write_csv
-from monai_apps.results.stored_answers import write_answers
+from monai_apps.output.growing_table import GrowingTable
 from monai_apps.stats.calibration import DECIMALS
 from monai_apps.tasks.answer import Answer
 from monai_apps.tasks.task import Cells
 
 PREDICTIONS = "predictions.csv"
 PATIENTS = "patients.csv"
-LISTED_ANSWERS = ".predictions.json"
-"""The answers that predictions.csv shows."""
-TABLE_FILES = (PREDICTIONS, PATIENTS, LISTED_ANSWERS)
+TABLE_FILES = (PREDICTIONS, PATIENTS)
 
 SLIDE_COLUMNS = [
     *("slide_id", "patient", "model", "status", "reason", "call", "probability", "tiles", "tumor_mm2", "score"),
     *("tumor_from", "threshold", "indeterminate_from", "indeterminate_to", "guarantee", "note", "caution"),
-    *("mpp", "file_mpp", "model_version", "classes", "seen"),
+    *("mpp", "file_mpp", "model_version", "classes", "seen", "scan"),
 ]
 """The columns that every table of slides has. A task's further columns come last."""
 NUMBER_COLUMNS = ["tumor_mm2", "score", "mpp", "file_mpp", "probability", "threshold"]
@@ -63,27 +62,21 @@ def row_of(answer: Answer) -> Cells:
         "file_mpp": answer.file_mpp,
         "model_version": answer.model_version,
         "seen": answer.seen,
+        "scan": answer.scan,
     }
     return row | answer.task.identity_cells | number_cells(answer)
 
 
 def slide_table(answers: Sequence[Answer], **extra_columns: Sequence[Any]) -> pd.DataFrame:
     """Return the table of predictions.csv. `extra_columns` have a value for each answer, such as its split."""
-    table = pd.DataFrame([row_of(answer) for answer in answers])
+    table = pd.DataFrame(slide_rows(answers))
     task_columns = [column for column in table if column not in SLIDE_COLUMNS]
     table = table.assign(**extra_columns)[[*SLIDE_COLUMNS, *extra_columns, *task_columns]]
 
     numbers = set(NUMBER_COLUMNS)
-    for answer in first_of_each_task(answers):
+    for answer in {answer.task: answer for answer in answers}.values():
         numbers |= number_cells(answer).keys()
     return table.astype(dict.fromkeys(numbers, float))
-
-
-def first_of_each_task(answers: Sequence[Answer]) -> list[Answer]:
-    first: dict[object, Answer] = {}
-    for answer in answers:
-        first.setdefault(answer.task, answer)
-    return list(first.values())
 
 
 def patient_row(slides: Sequence[Answer]) -> Cells:
@@ -120,25 +113,46 @@ def mean_estimate(answers: Sequence[Answer]) -> np.ndarray:
     return np.array([answer.estimate for answer in answers]).mean(axis=0).round(DECIMALS)
 
 
-def patient_table(answers: Sequence[Answer]) -> pd.DataFrame:
-    """Return the table of patients.csv. A slide with no patient has no row in it."""
-    slides_of: dict[tuple[str, str], list[Answer]] = defaultdict(list)
+def patient_rows(slides: Sequence[Answer]) -> list[Cells]:
+    """Return the row of one patient and model. If one scan stands under two ids, only the later one counts."""
+    by_scan = {answer.scan or f"unknown scan {place}": answer for place, answer in enumerate(slides)}
+    row = patient_row(list(by_scan.values()))
+    return [dict.fromkeys(slides[0].task.estimate_cells(slides[0])) | row]
+
+
+def slide_rows(answers: Sequence[Answer]) -> list[Cells]:
+    """Return the rows of predictions.csv, with a decimal point in every number that is no count."""
+    rows = []
+    for answer in answers:
+        row = row_of(answer)
+        for column in (*NUMBER_COLUMNS, *number_cells(answer)):
+            row[column] = None if row[column] is None else float(row[column])
+        rows.append(row)
+    return rows
+
+
+class AnswerTables:
+    """predictions.csv and patients.csv. Each writing makes only the rows that have changed since the last."""
+
+    def __init__(self, out: Path) -> None:
+        self.slides = GrowingTable(out / PREDICTIONS, SLIDE_COLUMNS, slide_rows)
+        self.patients = GrowingTable(out / PATIENTS, PATIENT_COLUMNS, patient_rows)
+
+    def write(self, answers_by_slide: Mapping[str, Sequence[Answer]]) -> None:
+        self.patients.write(by_patient(chain.from_iterable(answers_by_slide.values())))
+        self.slides.write(answers_by_slide)
+
+
+def by_patient(answers: Iterable[Answer]) -> dict[tuple[str, str], list[Answer]]:
+    """Return each patient's answers from each model. A slide with no patient is left out."""
+    slides_of = defaultdict(list)
     for answer in answers:
         if answer.patient:
-            slides_of[name_key(answer.patient), answer.model].append(answer)
-    columns = list(PATIENT_COLUMNS)
-    for answer in first_of_each_task(answers):
-        columns += [column for column in answer.task.estimate_cells(answer) if column not in columns]
-    return pd.DataFrame([patient_row(slides) for slides in slides_of.values()], columns=columns)
+            slides_of[name_key(answer.patient), answer.task.name].append(answer)
+    return slides_of
 
 
-def write_tables(
-    out: Path, answers: Sequence[Answer], of_distinct_scans: Sequence[Answer] | None = None, **extra: Sequence[Any]
-) -> None:
-    """Write both tables, and the answers behind them.
-
-    If one scan stands under two ids, only the answers `of_distinct_scans` count towards the patients' means.
-    """
-    write_csv(out / PATIENTS, patient_table(answers if of_distinct_scans is None else of_distinct_scans))
-    write_csv(out / PREDICTIONS, slide_table(answers, **extra))
-    write_answers(out / LISTED_ANSWERS, answers, table=out / PREDICTIONS)
+def write_tables(out: Path, answers: Sequence[Answer], **extra_columns: Sequence[Any]) -> None:
+    """Write both tables of a training or a study. `extra_columns` have a value for each answer, such as its split."""
+    AnswerTables(out).patients.write(by_patient(answers))
+    write_csv(out / PREDICTIONS, slide_table(answers, **extra_columns))

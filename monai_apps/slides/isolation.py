@@ -24,7 +24,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from monai_apps.base.errors import SlideError
+from monai_apps.base.errors import SlideError, is_disk_full
 from monai_apps.base.parallel import cores
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class Reply(NamedTuple):
     """What a helper sends back: the result of a call, or the error that it raised."""
 
     result: Any = None
-    error: SlideError | None = None
+    error: SlideError | OSError | None = None
 
 
 # The parent's side.
@@ -85,7 +85,7 @@ class Helper:
 
     def __init__(self) -> None:
         self.socket, helper_socket = socket.socketpair()
-        with helper_socket, open_outbox_file() as outbox_file:
+        with helper_socket, open_nameless_file() as outbox_file:
             outbox_file.truncate(OUTBOX_BYTES)
             self.outbox = map_outbox(outbox_file.fileno())
             program = f"from {__name__} import serve; serve({helper_socket.fileno()}, {outbox_file.fileno()})"
@@ -106,16 +106,20 @@ class Helper:
         sizes_in_outbox = pickle.load(self.stream)
         return pickle.load(self.stream, buffers=[self.outbox[:size] for size in sizes_in_outbox])
 
+    def dismiss(self) -> None:
+        """Let an idle helper end by itself, so that it removes its temporary files."""
+        self.socket.shutdown(socket.SHUT_RDWR)
+
     def stop(self) -> None:
         self.process.kill()
         self.process.wait()
         self.socket.close()
 
 
-def open_outbox_file() -> IO[bytes]:
-    """Return a file with no name to back an outbox. It is not in /dev/shm, which has only 64 MB in a container."""
+def open_nameless_file() -> IO[bytes]:
+    """Return a file in memory. It is not in /dev/shm, which has only 64 MB in a container."""
     if hasattr(os, "memfd_create"):  # conda's Python lacks it.
-        return os.fdopen(os.memfd_create("outbox"), "r+b")
+        return os.fdopen(os.memfd_create("melapath"), "r+b")
     return tempfile.TemporaryFile()
 
 
@@ -145,7 +149,7 @@ os.register_at_fork(after_in_child=forget_helpers)
 @atexit.register
 def stop_helpers() -> None:
     while idle_helpers:
-        idle_helpers.pop().stop()
+        idle_helpers.pop().dismiss()
 
 
 # The helper's side.
@@ -162,7 +166,7 @@ def serve(socket_descriptor: int, outbox_descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     sys.modules["cupy"] = None  # type: ignore[assignment]  # cuCIM reads without it, and it takes 200 MB.
-    with tempfile.TemporaryFile() as printed, socket.socket(fileno=socket_descriptor).makefile("rwb") as stream:
+    with open_nameless_file() as printed, socket.socket(fileno=socket_descriptor).makefile("rwb") as stream:
         os.dup2(printed.fileno(), 1)  # For `bytes_printed`.
         while stream.peek(1):  # type: ignore[attr-defined]
             function, arguments = pickle.load(stream)
@@ -171,7 +175,9 @@ def serve(socket_descriptor: int, outbox_descriptor: int) -> None:
             except SlideError as error:
                 reply = Reply(error=error)
             except Exception as error:  # Decoders raise anything on a damaged file, and not all of it pickles.
-                reply = Reply(error=SlideError(f"cannot be read ({error!r})", "copy or scan it again"))
+                unreadable = SlideError(f"cannot be read ({error!r})", "copy or scan it again")
+                is_not_the_slides_fault = isinstance(error, OSError) and is_disk_full(error)
+                reply = Reply(error=error if is_not_the_slides_fault else unreadable)  # type: ignore[arg-type]
             send_reply(reply, stream)
 
 

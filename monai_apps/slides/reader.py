@@ -8,7 +8,7 @@ from monai_apps.base.digests import digest, file_stamp, sampled_digest
 from monai_apps.base.errors import SlideError, remarks
 from monai_apps.slides.focal_planes import find_sharpest_plane
 from monai_apps.slides.formats.containers import read_header
-from monai_apps.slides.formats.dicom import dicom_files, is_dicom, series_in, series_of
+from monai_apps.slides.formats.dicom import dicom_files, files_of_series, is_dicom, series_in, series_of
 from monai_apps.slides.isolation import run_isolated
 from monai_apps.slides.scale import resolve_mpp
 from monai_apps.slides.slide import Slide
@@ -26,13 +26,15 @@ def open_slide(
     `mpp` overrides the file, and `fallback_mpp` serves if the file has no usable scale. `scene` counts from 1.
     """
     path = find_slide_file(Path(path).absolute())
-    header = run_isolated(read_header, path, scene)
+    series = tuple(files_of_series(path)) if is_dicom(path) else ()
+    header = run_isolated(read_header, path, series, scene)
     levels = header.planes[0]
     long_side = max(levels[0].size)
     if long_side > MAX_SIDE_PX:
         raise SlideError(f"{long_side:,} px long, and the limit is {MAX_SIDE_PX:,}", "crop it")
     slide = Slide(
         path=path,
+        series=series,
         mpp=resolve_mpp(header.scale, override=mpp, fallback=fallback_mpp),
         file_mpp=header.scale.x,
         decoder=header.decoder,

@@ -21,6 +21,7 @@ class Request:
     """All that a helper process needs to read some neighbouring boxes of one size."""
 
     path: Path
+    series: tuple[Path, ...]
     decoder: str
     level: int
     """The number by which the decoder knows the level."""
@@ -69,7 +70,8 @@ class Block:
         bottom_right = np.minimum(np.ceil(boxes[:, 2:].max(axis=0)) + margin, request.level_size).astype(int)
         x, y = top_left.tolist()
         width, height = (bottom_right - top_left).tolist()
-        self.pixels = open_decoder(request.path, request.decoder).read(request.level, x, y, width, height)
+        decoder = open_decoder(request.path, request.series, request.decoder)
+        self.pixels = decoder.read(request.level, x, y, width, height)
         self.boxes = boxes - (x, y, x, y)  # From here on they count from the block's corner.
 
     @cached_property

@@ -27,6 +27,8 @@ class Slide:
     """One focal plane of one scan. It holds no open file, so it can be pickled, forked and kept by the thousand."""
 
     path: Path
+    series: tuple[Path, ...]
+    """All the files of a DICOM slide, as they were when it was opened. It is empty for any other."""
     mpp: float
     """The microns per pixel of level 0, at which the slide is read."""
     file_mpp: float | None
@@ -88,6 +90,7 @@ class Slide:
         downsample_x, downsample_y = source.downsample
         return Request(
             path=self.path,
+            series=self.series,
             decoder=self.decoder,
             level=source.raster,
             level_size=source.size,

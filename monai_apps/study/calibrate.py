@@ -8,24 +8,24 @@ import numpy as np
 import pandas as pd
 
 from monai_apps.base.digests import digest
-from monai_apps.base.errors import UserError, some
+from monai_apps.base.errors import UserError
 from monai_apps.base.progress import say
 from monai_apps.bundle.loading import load_model
-from monai_apps.bundle.trained import SUMMARY, bundle_parts, read_finished
+from monai_apps.bundle.trained import SUMMARY, bundle_parts
 from monai_apps.cohort.entry import SlideEntry, inputs_of
-from monai_apps.cohort.identity import require_patients
-from monai_apps.cohort.seen import FITTED_SPLITS, SPLITS_FILE, Seen, refuse_copies
+from monai_apps.cohort.seen import SPLITS_FILE, Seen
 from monai_apps.evaluation.pairing import PAIRED_SCORES, nameless_scores
 from monai_apps.output.files import write_csv, write_text
 from monai_apps.output.ownership import claim, discard
 from monai_apps.pipeline.predictor import SlidePredictor
+from monai_apps.planning.calibration import CALIBRATION, UNFINISHED, require_enough
+from monai_apps.planning.held_out import without_outlines
 from monai_apps.reports.cohort.evaluation import write_evaluation
 from monai_apps.reports.cohort.model_card import write_summary
-from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS, Calibration, FittedOn
 from monai_apps.stats.screen import as_screen
-from monai_apps.study.derived import extended_splits, inherited_settings, refuse_finished, write_derived
+from monai_apps.study.derived import extended_splits, inherited_settings, write_derived
 from monai_apps.tasks.scores import Level
-from monai_apps.tasks.task import Rule, Task
+from monai_apps.tasks.task import Rule
 from monai_apps.tracking.runs import Run
 from monai_apps.training.folder import BUNDLE_FILES
 from monai_apps.training.held_out import (
@@ -34,83 +34,24 @@ from monai_apps.training.held_out import (
     labelled_scores,
     predict_all,
     published_fields,
-    without_outlines,
     write_held_out_tables,
 )
 from monai_apps.training.record import closing_words, record_bundle
 
-UNFINISHED = ".calibrating"
-CALIBRATION = FittedOn.CALIBRATION.value
-"""The split of the patients who fit the new decision."""
 TO_CONFIRM = "this is a screen, whose positive call is only a reason to test"
 
 
-def calibrate(
-    root: Path, entries: Sequence[SlideEntry], out: Path, sensitivity: float | None, independent: bool
-) -> int:
-    """Write a copy of the bundle `root` into `out`, calibrated on these slides. Return the exit status."""
-    task = read_finished(root).task
-    if task.finds_tumor:
-        raise UserError("TumorNet makes no call", "give a biomarker's bundle", root)
-    check_sensitivity(task, sensitivity)
-    refuse_finished(out, UNFINISHED)
-    slides = slides_of_new_patients(root, task, entries, independent)
-    require_enough(task, slides, "are new to the model")
+def calibrate(root: Path, slides: Sequence[SlideEntry], out: Path, sensitivity: float | None) -> int:
+    """Write a copy of the bundle `root` into `out`, calibrated on the planned slides. Return the exit status."""
     model = load_model(root)
     if model.changes:
         raise UserError(model.changes.cause, "calibrate it as its training left it", root)
 
-    with claim(out, [*BUNDLE_FILES, UNFINISHED], [*inputs_of(entries), *bundle_parts([root])]):
+    with claim(out, [*BUNDLE_FILES, UNFINISHED], [*inputs_of(slides), *bundle_parts([root])]):
         slides = [without_outlines(entry, model.finder) for entry in slides]
         rule, predictions = fit_decision(model, slides, sensitivity)
         with Run.start(out.resolve().name) as run:
             return write_calibrated(model, rule, slides, predictions, out, run, sensitivity)
-
-
-def check_sensitivity(task: Task, sensitivity: float | None) -> None:
-    if sensitivity is None:
-        return
-    if not 0.5 <= sensitivity < 1:
-        raise UserError(f"--sensitivity {sensitivity:g}: give a share from 0.5 to below 1, such as 0.95")
-    if not isinstance(task.plain_rule(), Calibration):
-        raise UserError(f"a sensitivity is of one finding, and {task.name} has more classes", "leave it out")
-
-
-def slides_of_new_patients(
-    root: Path, task: Task, entries: Sequence[SlideEntry], independent: bool
-) -> list[SlideEntry]:
-    """Return the labelled slides of patients that the model was not fitted on.
-
-    Those that the manifest marks `test` will check the new decision, and the others will fit it.
-    """
-    labelled = [entry for entry in entries if entry.has_label(task)]
-    require_patients(labelled)
-    refuse_copies(labelled)
-    if len(labelled) < len(entries):
-        say(f"{len(entries) - len(labelled)} slides have no label for {task.name}, and are left out")
-
-    seen = Seen.read([root])
-    if independent:
-        seen = Seen(seen.scans)
-    elif not seen.has_names:
-        say(f"{root} has no {SPLITS_FILE}, so its own slides are recognised, but not other slides of its patients")
-    fitted = sorted({entry.patient for entry in labelled if seen.split_of(entry) in FITTED_SPLITS})
-    if fitted:
-        say(f"Left out, since the model was fitted on them: {some(fitted)}. If these are namesakes, give --independent")
-    new = [entry for entry in labelled if entry.patient not in fitted]
-    return [entry if entry.split == "test" else replace(entry, split=CALIBRATION) for entry in new]
-
-
-def require_enough(task: Task, entries: Sequence[SlideEntry], condition: str) -> None:
-    """Refuse if a class has too few patients to calibrate on. `condition` says how these slides were chosen."""
-    strata = task.patient_strata({entry.patient: entry for entry in entries if entry.split == CALIBRATION})
-    for name in task.required_strata:
-        count = list(strata.values()).count(name)
-        if count < MIN_PATIENTS_PER_CLASS:
-            raise UserError(
-                f"too few patients: {count} with '{name}' {condition}, outside the test split",
-                f"a calibration takes {MIN_PATIENTS_PER_CLASS} of each class",
-            )
 
 
 def fit_decision(

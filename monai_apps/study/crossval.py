@@ -13,7 +13,7 @@ from typing import Any, Self
 import pandas as pd
 
 from monai_apps.base.errors import Problem, UserError, remarks
-from monai_apps.base.progress import say
+from monai_apps.base.progress import Activity, doing, say
 from monai_apps.bundle.config import Config
 from monai_apps.bundle.loading import with_scripts
 from monai_apps.bundle.trained import bundle_parts, read_trained
@@ -26,8 +26,10 @@ from monai_apps.evaluation.review import Questions
 from monai_apps.output.files import write_csv, write_text
 from monai_apps.output.ownership import claim
 from monai_apps.output.receipt import Receipt
-from monai_apps.pipeline.batch import Batch
+from monai_apps.pipeline.batch import Batch, answers_in
 from monai_apps.pipeline.model import SlideModel
+from monai_apps.planning.held_out import without_outlines
+from monai_apps.planning.study import Fold
 from monai_apps.reports.cohort.evaluation import Evaluation, evaluation_files, write_evaluation
 from monai_apps.reports.cohort.model_card import headline_results
 from monai_apps.reports.cohort.review import review_files, survival_lines, write_review
@@ -38,14 +40,13 @@ from monai_apps.results.stored_answers import answer_from_stored, answer_to_stor
 from monai_apps.results.tables import TABLE_FILES, write_tables
 from monai_apps.runtime import ranks
 from monai_apps.study.out_of_fold import pool_repeats, study_scores
-from monai_apps.study.plan import Fold, Plan
+from monai_apps.study.plan import Plan, settings_of
 from monai_apps.tasks.answer import Answer
 from monai_apps.tasks.scores import Level
 from monai_apps.tracking.runs import RESULTS_ARTIFACT, Run
 from monai_apps.training.driver import train
 from monai_apps.training.fit import fit
 from monai_apps.training.folder import close_progress
-from monai_apps.training.held_out import without_outlines
 from monai_apps.training.prepare import prepare
 from monai_apps.training.settings import Settings
 
@@ -106,8 +107,9 @@ class Study:
             self.digest = plan.digest
             folds = plan.all_folds  # Drawn before the run starts, since they may be refused.
             self.parent_run = self.start_parent_run()
-            with self.parent_run, with_scripts(plan.settings.scripts.parent):
-                results = [self.fold_result(fold) for fold in folds]
+            trainings = doing("The study's trainings", len(folds) + 1)
+            with self.parent_run, with_scripts(plan.settings.scripts.parent), trainings as progress:
+                results = [self.fold_result(fold, progress) for fold in folds]
                 figures, lines = self.write_results(results)
                 self.train_model_for_use(figures)
         print("\n".join([*lines, f"The study: {self.out / STUDY_PAGE}", f"Trained bundle: {self.out / MODEL}"]))
@@ -149,13 +151,14 @@ class Study:
         records = self.out.glob(f"{FOLDS}/*/{FOLD_RECORD}")
         return [record.parent for record in records if "rows" in (Receipt(record).read(inputs=None) or {})]
 
-    def fold_result(self, fold: Fold) -> FoldResult:
+    def fold_result(self, fold: Fold, progress: Activity) -> FoldResult:
         """Fit a model without the fold's patients and score them with it, unless an earlier start has done so."""
         root = self.out / FOLDS / fold.name
         receipt = Receipt(root / FOLD_RECORD)
         if stored := receipt.read(self.digest):
             earlier = FoldResult.from_stored(stored)
             self.parent_run.adopt(earlier.mlflow_run)
+            progress.skip()
             return earlier
 
         say(f"\nFold {self.plan.all_folds.index(fold) + 1} of {len(self.plan.all_folds)}")
@@ -166,8 +169,9 @@ class Study:
             self.frozen_encoder = training.frozen_encoder
             answers = score_out_of_fold(fit(training).model, fold.tested, root / "results")
             stored = FoldResult(answers, training.parameters, training.progress.mlflow_run).to_stored()
-            receipt.write(self.digest, stored, files=[])
+            receipt.write(self.digest, stored)
             close_progress(root)
+        progress.advance()
         return FoldResult.from_stored(stored)  # Exactly as a later start will read it.
 
     def train_model_for_use(self, figures: Evaluation) -> None:
@@ -195,9 +199,11 @@ class Study:
             "parent_run": self.parent_run.id,
         }
         if plan.trains_tumornet:
-            train(plan.tumornet_recipe.settings(**keys, output_dir=folder / "tumornet", run_name=f"{name}-tumornet"))
+            train(
+                settings_of(plan.tumornet_recipe, **keys, output_dir=folder / "tumornet", run_name=f"{name}-tumornet")
+            )
             keys["tumornet"] = folder / "tumornet"
-        return plan.recipe.settings(**keys, output_dir=root, run_name=name)
+        return settings_of(plan.recipe, **keys, output_dir=root, run_name=name)
 
     def write_results(self, results: Sequence[FoldResult]) -> tuple[Evaluation, list[str]]:
         """Write the study's tables and its page. Return its figures, and the lines to print at the end."""
@@ -254,9 +260,7 @@ def score_out_of_fold(model: SlideModel, tested: Sequence[SlideEntry], results: 
     """Predict a fold's slides into a results folder, and return the answers. The model must have seen none of them."""
     model.doubts = (OUT_OF_FOLD,)
     entries = [without_outlines(entry, model.finder) for entry in tested]
-    batch = Batch([model])
-    with batch.writing(entries, results):
-        answers = batch.answers(entries)
+    answers = answers_in(Batch([model]).runner_for(results).run(entries))
     for answer in answers:
         if answer.seen in SEEN_SPLITS:
             cause = f"{answer.slide_id} is known to a bundle that this training builds on"

@@ -8,10 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from monai_apps.base.errors import UserError
 from monai_apps.base.version import code_version
 from monai_apps.bundle.saving import copy_parts, with_checksums, write_metadata
-from monai_apps.bundle.trained import METADATA, Trained
+from monai_apps.bundle.trained import Trained
 from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.seen import SCANS_FILE, SPLITS_FILE, Seen, scans_of
 from monai_apps.cohort.tables import read_table
@@ -19,12 +18,6 @@ from monai_apps.output.files import write_text
 from monai_apps.pipeline.model import SlideModel
 from monai_apps.reports.cohort.model_card import INHERITED
 from monai_apps.tasks.task import Rule
-
-
-def refuse_finished(out: Path, unfinished_mark: str) -> None:
-    """Refuse a folder that holds a bundle, unless it also holds the file that marks the command as unfinished."""
-    if (out / METADATA).is_file() and not (out / unfinished_mark).exists():
-        raise UserError("the bundle there would be overwritten", "choose another --out", out)
 
 
 def write_derived(model: SlideModel, out: Path, entries: Sequence[SlideEntry], rule: Rule, **changes: Any) -> Trained:

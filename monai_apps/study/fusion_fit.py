@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from monai_apps.base.errors import NoCall, SlideError, UserError, some
+from monai_apps.base.errors import NoCall, SlideError
 from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.splits import draw_folds
 from monai_apps.nuclei.segmenter import Segmenter
 from monai_apps.pipeline.decision import fusion_inputs
 from monai_apps.pipeline.model import SlideModel
+from monai_apps.planning.fusion import require_enough
 from monai_apps.results.prediction import Prediction
-from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS, Calibration, FittedOn, fit_calibration
-from monai_apps.stats.fusion import IMAGE, NUCLEAR_PREFIX, DesignMatrix, Fusion, known_value
-from monai_apps.tasks.task import Task
+from monai_apps.stats.calibration import Calibration, FittedOn, fit_calibration
+from monai_apps.stats.fusion import IMAGE, DesignMatrix, Fusion, known_value
 
 FOLDS = 5
 """A patient who helped to fit the fusion is scored by one of this many fusions, which was fitted without them."""
@@ -52,31 +52,6 @@ def score_slide(entry: SlideEntry, model: SlideModel, columns: list[str], segmen
         except SlideError as error:
             prediction = prediction.declined(error)
     return FusionSlide(entry, entry.label(model.task), prediction, inputs)
-
-
-def check_columns(entries: Sequence[SlideEntry], task: Task, columns: list[str]) -> None:
-    """Refuse what the manifest alone shows to be unusable, before hours are spent on scoring."""
-    clinical = [column for column in columns if not column.startswith(NUCLEAR_PREFIX)]
-    complete = []
-    for entry in entries:
-        if entry.split == "val" and all(known_value(entry.clinical_values[column]) for column in clinical):
-            complete.append(entry)
-    patients = pd.Series([entry.patient for entry in complete])
-    labels = np.array([entry.label(task) for entry in complete], int)
-    require_enough(patients, labels, f"a value for {some(clinical) or task.name}")
-    if clinical:
-        DesignMatrix(pd.DataFrame([entry.clinical_values for entry in complete])[clinical])  # It refuses a bad column.
-
-
-def require_enough(patients: pd.Series, labels: np.ndarray, what_they_have: str) -> None:
-    negatives = patients[labels == 0].nunique()
-    positives = patients[labels == 1].nunique()
-    if min(negatives, positives) < MIN_PATIENTS_PER_CLASS:
-        raise UserError(
-            f"only {negatives} and {positives} patients of the two classes have {what_they_have}, and are outside "
-            "the network's train and test splits",
-            f"a fusion takes {MIN_PATIENTS_PER_CLASS} of each",
-        )
 
 
 def fit_fused_model(slides: Sequence[FusionSlide], columns: list[str], error_rate: float) -> FusedModel:

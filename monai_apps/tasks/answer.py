@@ -23,6 +23,8 @@ class Answer:
     task: "Task"
     slide_id: str
     patient: str = ""
+    scan: str = ""
+    """The digest of the scan that the answer was given for, if that is known."""
     status: Status = Status.OK
 
     estimate: tuple[float, ...] | None = None

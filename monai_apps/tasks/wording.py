@@ -30,8 +30,8 @@ class Card:
     sentences: list[str] = field(default_factory=list)
     next_step: str = ""
     warnings: list[str] = field(default_factory=list)
-    earlier: list[str] = field(default_factory=list)
-    """The answers that other outlines gave."""
+    earlier: dict[str, list[str]] = field(default_factory=dict)
+    """The answers that this one has replaced, under headings that say why."""
 
 
 @dataclass(frozen=True, kw_only=True)

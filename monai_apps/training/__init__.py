@@ -1,7 +1,7 @@
 """From a manifest to a trained bundle. These are the components that a `train.yaml` names."""
 # ruff: noqa: F401
 
-from monai_apps.features.cache import CachedEncoder
+from monai_apps.features.store import CachedEncoder
 from monai_apps.nuclei.training_cohort import LabelledPictures
 from monai_apps.runtime.ranks import join as join_ranks
 from monai_apps.training.batches import ShuffledBatches, ordered_batches

@@ -13,6 +13,7 @@ from monai_apps.cohort.seen import Seen
 from monai_apps.evaluation.pairing import PAIRED_SCORES, nameless_scores
 from monai_apps.output.files import write_csv
 from monai_apps.pipeline.model import SlideModel
+from monai_apps.planning.held_out import UNFITTED_SPLITS, HeldOutSlide
 from monai_apps.reports.cohort.evaluation import Evaluation, write_evaluation
 from monai_apps.reports.cohort.model_card import write_summary
 from monai_apps.reports.slide.writers import WriteDicom
@@ -21,8 +22,6 @@ from monai_apps.runtime import ranks
 from monai_apps.tasks.scores import Level
 from monai_apps.training.finalize import Fitted
 from monai_apps.training.held_out import (
-    UNFITTED_SPLITS,
-    HeldOutSlide,
     Predictions,
     as_scores,
     held_out_slides,
@@ -119,6 +118,6 @@ def write_slides(model: SlideModel, scored: ScoredSlides) -> None:
             if pools_tiles(model, entry):  # Its tiles' scores were not kept.
                 prediction = model.for_fold(fold).predict(entry, survey)
             files = SlideFiles(scored.folder, entry.slide_id, model.name)
-            files.write(prediction.with_answer(**fields), survey, inputs_digest="", writers=writers)
+            files.write(prediction.with_answer(**fields), survey, writers)
     if ranks.is_writer():
         write_held_out_tables(scored.folder, scored.entries, scored.predictions, Seen.read([model.root]), **fields)

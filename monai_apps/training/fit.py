@@ -7,7 +7,7 @@ import gc
 
 import torch
 
-from monai_apps.base.progress import doing
+from monai_apps.base.progress import doing, track
 from monai_apps.output.ownership import discard
 from monai_apps.runtime import ranks
 from monai_apps.training.finalize import Fitted, finalize
@@ -17,9 +17,8 @@ from monai_apps.training.prepare import Training
 
 def fit(training: Training) -> Fitted:
     """Fit the folds that an earlier start has not finished, and return the calibrated model."""
-    for fold in training.tiles.cohort.fits:
-        if str(fold) in training.progress.fitted:
-            continue
+    folds = [fold for fold in training.tiles.cohort.fits if str(fold) not in training.progress.fitted]
+    for fold in track(folds, len(folds), "The ensemble's folds") if len(folds) > 1 else folds:
         fit_fold(training, fold)
         if not training.tiles.imported:  # Engines and their handlers refer to each other, and hold a tile network.
             gc.collect()
@@ -40,8 +39,7 @@ def fit_fold(training: Training, fold: int | None) -> None:
         stage = parts[f"stages#{number}"]
         stage.require_same_path(training.inference_config, training.tiles)
         checkpoint = checkpoint_file(root, stage.name, fold)
-        with doing("Training and validating"):
-            result = stage.run(checkpoint, kept=kept_file(root, stage.weights, fold), run=run, fold=fold)
+        result = stage.run(checkpoint, kept=kept_file(root, stage.weights, fold), run=run, fold=fold)
         fitted["curves"] += result.curves
         fitted["best"][stage.weights] = result.best_metrics
         checkpoints.append(checkpoint)

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 from monai_apps.base.errors import UserError
 from monai_apps.bundle.trained import METADATA, WRITTEN_FOLDERS, read_trained
 from monai_apps.output.files import write_text
-from monai_apps.output.ownership import PARTIAL_PREFIX, Output, discard_matching
+from monai_apps.output.ownership import Output, discard_matching
 
 CHECKPOINTS = "checkpoints"
 PROGRESS = f"{CHECKPOINTS}/progress.json"
@@ -76,8 +76,5 @@ def open_progress(output: Output, settings_digest: str, digest_in_0_2: str | Non
 
 
 def close_progress(root: Path) -> None:
-    """End the run: remove its checkpoints, and any half-written file that a killed start left behind."""
-    for pattern in BUNDLE_FILES:
-        for leftover in root.glob(f"{pattern}/{PARTIAL_PREFIX}[0-9]*-*"):
-            leftover.unlink()
+    """End the run, and remove its checkpoints."""
     discard_matching(root, [f"{CHECKPOINTS}/*"])

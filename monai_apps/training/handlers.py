@@ -8,7 +8,7 @@ from ignite.engine import Engine, Events
 from timm.utils import ModelEmaV3
 from torch import nn
 
-from monai_apps.base.progress import SECONDS_BETWEEN_LINES, say
+from monai_apps.base.progress import say
 from monai_apps.runtime import ranks
 from monai_apps.tracking.runs import Run
 
@@ -65,7 +65,6 @@ class Curves:
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.EPOCH_STARTED, self.note_learning_rate)
-        engine.add_event_handler(Events.ITERATION_COMPLETED, self.show_step)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self.record)
 
     def note_learning_rate(self, engine: Any) -> None:
@@ -78,11 +77,6 @@ class Curves:
             where = "" if self.fold is None else f"Fold {self.fold}, {self.stage} stage, "
             say(f"{where}epoch {engine.state.epoch} of {engine.state.max_epochs}: {text}")
         self.last_line = time.monotonic()
-
-    def show_step(self, engine: Any) -> None:
-        """Print a line now and then, so that a long epoch is not silent."""
-        if time.monotonic() - self.last_line > SECONDS_BETWEEN_LINES:
-            self.show(engine, f"step {len(engine.losses)} of {engine.state.epoch_length}")
 
     def record(self, engine: Engine) -> None:
         """Keep, send and print the figures of the epoch that has ended."""

@@ -6,7 +6,7 @@ Calibration, the evaluation, `melapath calibrate` and `melapath fuse` share this
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,7 @@ from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.seen import Seen
 from monai_apps.evaluation.scores import cohort_scores
 from monai_apps.pipeline.model import SlideModel
+from monai_apps.planning.held_out import UNFITTED_SPLITS, HeldOutSlide, without_outlines
 from monai_apps.results.prediction import Prediction
 from monai_apps.results.tables import write_tables
 from monai_apps.runtime import ranks
@@ -24,18 +25,8 @@ from monai_apps.tasks.scores import Scores
 from monai_apps.tasks.task import Task
 from monai_apps.training.tiles import CohortTiles
 
-UNFITTED_SPLITS = ("calibration", "test")
-"""The splits that no fold of an ensemble trains or validates on."""
-
 Predictions = Mapping[str, Prediction]
 """By slide id."""
-
-
-class HeldOutSlide(NamedTuple):
-    """A slide, and the fold of an ensemble that held it out. With None, the whole model scores it."""
-
-    entry: SlideEntry
-    fold: int | None
 
 
 def held_out_slides(tiles: CohortTiles) -> list[HeldOutSlide]:
@@ -48,11 +39,6 @@ def held_out_slides(tiles: CohortTiles) -> list[HeldOutSlide]:
         slides += [HeldOutSlide(replace(entry, split="val"), fold) for entry in validated]
     slides += [HeldOutSlide(entry, fold=None) for entry in entries if entry.split in UNFITTED_SPLITS]
     return slides
-
-
-def without_outlines(entry: SlideEntry, has_tumornet: object) -> SlideEntry:
-    """Return the slide as a hospital would have it: with no outlines, if a TumorNet can stand in for them."""
-    return replace(entry, annotation=None) if has_tumornet else entry
 
 
 def predict_all(

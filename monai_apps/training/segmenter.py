@@ -10,7 +10,7 @@ import torch
 
 from monai_apps.base.digests import digest
 from monai_apps.base.errors import UserError
-from monai_apps.base.progress import doing, never_silent, say
+from monai_apps.base.progress import never_silent, say
 from monai_apps.base.version import code_version
 from monai_apps.bundle.config import NUCLEI, as_yaml, is_incidental, recipe_file, trained_config
 from monai_apps.bundle.handover import Request, output_folder
@@ -94,8 +94,7 @@ def fit_segmenter(root: Path, parts: Parts, progress: Progress, run: Run) -> Non
     torch.manual_seed(parts["seed"])
     stage = parts["stages#0"]
     checkpoint = checkpoint_file(root, stage.name, fold=None)
-    with doing("Training and validating"):
-        curves, best = stage.run(checkpoint, kept_file(root, "model", fold=None), run, fold=None)
+    curves, best = stage.run(checkpoint, kept_file(root, "model", fold=None), run, fold=None)
     progress.fitted["None"] = {"curves": curves, "best": best}
 
 

@@ -11,13 +11,12 @@ from monai_apps.bundle.config import Config, is_incidental, read_recipe, recipe_
 from monai_apps.bundle.handover import Request
 from monai_apps.bundle.loading import Parts
 from monai_apps.bundle.sharing import without_paths
-from monai_apps.tiling.selection import TISSUE_REGION
+from monai_apps.planning.keys import checked_region
 from monai_apps.training import release_0_2
 from monai_apps.training.config_digest import config_digest
 from monai_apps.training.tiles import CohortTiles
 from monai_apps.training.used_keys import refuse_unused, used_by
 
-TUMOR_REGION = "tumor"
 SHARED_BY_FOLDS = ("cohort", "cache", "finder", "tiles")
 SHARED_IF_FROZEN = ("encoder", "network_def", "feature_kind")
 NOT_PARAMETERS = ("outputs", "head_def", "step_size")
@@ -177,16 +176,3 @@ def with_defaults_evaluated(config: Config) -> Config:
             step = {key: value for key, value in config[name].items() if key != "_disabled_"}
             config[name] = None if parts[f"{name}#_disabled_"] else step
     return config
-
-
-def checked_region(region: Any) -> str:
-    """Return `tumor` or `tissue`, however it is spelt. Null means `tumor`."""
-    if isinstance(region, dict):  # In release 0.1.0, `region` was the id of that stage.
-        remedy = "in your overlay, the ids of BAP1's second stage begin with unet#"
-        raise UserError("region is tumor or tissue", remedy)
-    if region is None:
-        return TUMOR_REGION
-    name = str(region).casefold().replace("tumour", TUMOR_REGION)
-    if name not in (TUMOR_REGION, TISSUE_REGION):
-        raise UserError(f"region is {region!r}", "give tumor or tissue")
-    return name

@@ -12,7 +12,7 @@ from monai.inferers import SimpleInferer
 from torch import nn
 
 from monai_apps.base.errors import UserError
-from monai_apps.base.progress import say
+from monai_apps.base.progress import doing, say
 from monai_apps.bundle.config import Config
 from monai_apps.bundle.loading import Parts
 from monai_apps.networks.pretrained import save_tensors
@@ -47,6 +47,12 @@ class Stage:
     saved: Mapping[str, Any] = field(default_factory=dict)
     """What else must be saved for a run to resume exactly."""
 
+    @property
+    def most_steps(self) -> int:
+        """How many steps the trainer takes, unless it loses patience first."""
+        steps = self.trainer.state.max_epochs * self.trainer.state.epoch_length
+        return min(steps, getattr(self.trainer, "max_steps", None) or steps)
+
     def run(self, checkpoint: Path, kept: Path, run: Run | None, fold: int | None) -> StageResult:
         """Train, going on from `checkpoint` if it exists, and write the best weights to `kept`."""
         best = KeepBest(self.evaluator, self.patience, self.keep_last)
@@ -65,7 +71,10 @@ class Stage:
         best.attach(self.trainer)
         curves.attach(self.trainer)
         Checkpoint(checkpoint, stateful).attach(self.trainer)  # Last, so that it saves what the others did.
-        self.trainer.run()
+        with doing(f"Steps of the {self.name} stage", self.most_steps) as progress:
+            self.trainer.add_event_handler(Events.STARTED, lambda: progress.skip(self.trainer.state.iteration))
+            self.trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: progress.advance())
+            self.trainer.run()
 
         # The next stage builds on both networks.
         self.evaluator.network.load_state_dict(best.weights)

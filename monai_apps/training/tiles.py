@@ -13,9 +13,9 @@ from monai_apps.base.errors import NoCall, SlideError, UserError, listed
 from monai_apps.base.progress import say, track
 from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.seen import FITTED_SPLITS
-from monai_apps.features.cache import CachedBag, CachedEncoder, read_bag
 from monai_apps.features.files import require_finite
 from monai_apps.features.imported import ImportedFeatures, ImportedTiles
+from monai_apps.features.store import CachedEncoder, StoredBag
 from monai_apps.runtime import ranks
 from monai_apps.slides.slide import Slide
 from monai_apps.tiling.grid import Tiling
@@ -26,7 +26,7 @@ from monai_apps.training.cohort import TrainingCohort
 from monai_apps.transforms.cache import TileCache
 from monai_apps.transforms.wsi import LoadTiled
 
-StoredFeatures = CachedBag | ImportedTiles
+StoredFeatures = StoredBag | ImportedTiles
 
 # The model card counts the reasons for leaving a slide out, so they are short and name nobody.
 FAILED = "failed, for the reason in its row"
@@ -270,9 +270,8 @@ class CohortTiles:
 
         features = None
         if self.encoder:
-            file = self.encoder.cached_file(tiles)
-            cells = read_bag(file).cells
-            features = CachedBag(file, len(cells))
+            features = self.encoder.stored(tiles)
+            cells = features.bag().cells
         else:
             keep_pixels = partial(cache.put, survey.slide, tiling) if cache else None
             cells = TileReader.for_survey(survey, tiling).kept_cells(tiles.cells, keep_pixels)

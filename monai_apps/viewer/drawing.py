@@ -1,5 +1,6 @@
 """From a person's strokes to a saved tumour."""
 
+from contextlib import suppress
 from typing import Any
 
 import shapely
@@ -8,7 +9,15 @@ from monai_apps.base.errors import NoCall, SlideError, UserError
 from monai_apps.cohort.entry import SlideEntry, inputs_of
 from monai_apps.outlines.formats import OutlineParser, enclosed_area
 from monai_apps.output.ownership import claim, discard, in_folders
-from monai_apps.results.corrections import CORRECTIONS, DRAWN_RECORD, Corrections, with_drawing, write_manifest
+from monai_apps.results.corrections import (
+    CORRECTIONS,
+    DRAWN_RECORD,
+    Corrections,
+    drawings_in,
+    refresh_manifest,
+    with_drawing,
+    write_manifest,
+)
 from monai_apps.slides.slide import Slide
 from monai_apps.viewer.results import ViewedResults, with_manifest_columns
 
@@ -41,12 +50,31 @@ def save_tumor(batch: ViewedResults, slide_id: str, tumor: shapely.Geometry | No
     corrections = Corrections(batch.out / slide_id)
     manifest = (batch.out / CORRECTIONS).resolve()  # The slide may have been given through this very file.
     inputs = [file for file in inputs_of([entry]) if file.resolve() != manifest]
-    with claim(batch.out, [CORRECTIONS, *in_folders([slide_id], [DRAWN_RECORD])], inputs):
-        if tumor is None:
-            corrections.withdraw()
-        else:
-            adopt_if_usable(corrections, entry, tumor, unscored=batch.is_for_drawing)
-        write_manifest(batch.out)
+    with claim(batch.out, [CORRECTIONS, *in_folders([slide_id], [DRAWN_RECORD])], inputs, lock=False):
+        with batch.records.slide_lock(slide_id):
+            if tumor is None:
+                corrections.withdraw()
+            else:
+                adopt_if_usable(corrections, entry, tumor, unscored=batch.is_for_drawing)
+        with batch.records.tables_lock():
+            write_manifest(batch.out)
+
+
+def relocate_drawings(batch: ViewedResults) -> None:
+    """Give corrections.csv the new paths of the slides that have moved, and that the user has named."""
+    moved = []
+    for slide_id, drawing in drawings_in(batch.out).items() if batch.given else ():
+        with suppress(SlideError):
+            entry = batch.entry(slide_id)
+            if str(entry.slide.resolve()) != drawing.row["slide"]:
+                moved.append(with_manifest_columns(entry))
+    if not moved:
+        return
+    # A folder that cannot be written can still be looked at.
+    with suppress(UserError), claim(batch.out, lock=False), batch.records.tables_lock():
+        for entry in moved:
+            Corrections(batch.out / entry.slide_id).update(entry)
+        refresh_manifest(batch.out)
 
 
 def adopt_if_usable(corrections: Corrections, entry: SlideEntry, tumor: shapely.Geometry, unscored: bool) -> None:

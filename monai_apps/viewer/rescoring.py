@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from monai_apps.base.errors import UserError
+from monai_apps.base.errors import Status, UserError
 from monai_apps.results.folder import model_folders
-from monai_apps.results.record import follow_move
+from monai_apps.results.source import follow_move
 from monai_apps.tasks.answer import Answer
 from monai_apps.viewer.results import ViewedResults, with_manifest_columns
 
@@ -30,8 +30,8 @@ class Rescorer:
     def score(self, slide_id: str) -> None:
         """Run each model whose answer depends on the outline. One that cannot be found does not hold up the others."""
         models = []
-        errors = []
-        for record in self.batch.folder.records(slide_id).values():
+        errors: list[UserError] = []
+        for record in self.batch.history(slide_id).current.values():
             if not record.answer.depends_on_outline:
                 continue
             try:
@@ -39,11 +39,19 @@ class Rescorer:
             except UserError as error:
                 errors.append(error)
         if models:
-            from monai_apps.pipeline.batch import predict
-
-            predict([with_manifest_columns(self.batch.entry(slide_id))], models, self.batch.out)
+            errors += self.failures_of(models, slide_id)
         if errors:
             raise errors[0]
+
+    def failures_of(self, models: Sequence["SlideModel"], slide_id: str) -> list[UserError]:
+        """Score a slide. A failure leaves the earlier answer on the page, so it is returned for the page to say."""
+        from monai_apps.pipeline.batch import Batch, answers_in
+
+        entry = with_manifest_columns(self.batch.entry(slide_id))
+        answers = answers_in(Batch(models).runner_for(self.batch.out).run([entry]))
+        history = self.batch.history(slide_id)
+        failed = [answer for answer in answers if answer.status == Status.FAILED and history.result_of(answer.model)]
+        return [UserError(answer.cause, f"{answer.next_step}. The earlier answer stays") for answer in failed]
 
     def model_behind(self, answer: Answer) -> "SlideModel":
         """Return the model that gave an answer, with the TumorNet that it was lent."""
@@ -62,7 +70,7 @@ class Rescorer:
     def recorded_folders(self, answer: Answer) -> list[Path]:
         """Return where an answer's bundle and its TumorNet lay, or where they are if they moved with the results."""
         folders = [Path(root) for root in model_folders(self.batch.out).get(answer.model_version, [])]
-        record = self.batch.latest_record(answer.slide_id)
+        record = self.batch.history(answer.slide_id).latest
         if record is None or record.source is None:
             return folders
         return [follow_move(folder, record.source.out, self.batch.out) for folder in folders]

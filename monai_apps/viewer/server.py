@@ -17,14 +17,15 @@ from werkzeug.serving import BaseWSGIServer, make_server
 from monai_apps.base.errors import SlideError, UserError, user_error_in
 from monai_apps.cohort.entry import SlideEntry
 from monai_apps.nuclei.geojson_search import nuclei_in
-from monai_apps.reports.slide.index import index_page
+from monai_apps.reports.slide.index import IndexPage, answers_by_slide
 from monai_apps.reports.slide.tile_map import leaflet_rings
 from monai_apps.reports.templating import render
 from monai_apps.results.corrections import drawings_in
-from monai_apps.results.record import REPORT, stored_report
+from monai_apps.results.slide_files import REPORT, stored_report
 from monai_apps.slides.slide import Slide
-from monai_apps.viewer.drawing import apply_strokes, save_tumor
+from monai_apps.viewer.drawing import apply_strokes, relocate_drawings, save_tumor
 from monai_apps.viewer.evidence import evidence_png
+from monai_apps.viewer.nuclei import MeasuredNuclei
 from monai_apps.viewer.pixels import SQUARE_PX, require_square, square_jpeg
 from monai_apps.viewer.rescoring import Rescorer
 from monai_apps.viewer.results import ViewedResults
@@ -42,6 +43,7 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",
 }
+NO_TOKEN = "Open the whole address that melapath view has printed, with its token."
 UNAVAILABLE = Markup('<p class="warning" id="unavailable">The scan itself cannot be shown: {}.</p>')
 
 
@@ -50,7 +52,7 @@ class Viewer:
 
     def __init__(self, batch: ViewedResults, bundles: list[Path], nuclei: Path | None) -> None:
         self.batch = batch
-        self.nuclei_folder = nuclei or batch.out
+        self.measured_nuclei = MeasuredNuclei(nuclei or batch.out)
         self.rescorer = Rescorer(batch, bundles)
         self.token = secrets.token_urlsafe()
         self.opened: dict[str, Slide] = {}
@@ -59,6 +61,7 @@ class Viewer:
         self.model_thread = ThreadPoolExecutor(1)
         self.change_lock = threading.Lock()
         self.app = self.create_app()
+        relocate_drawings(batch)
 
     def create_app(self) -> Flask:
         app = Flask(__name__, static_folder=None)
@@ -66,6 +69,7 @@ class Viewer:
         app.config.update(TRUSTED_HOSTS=[HOST, "localhost"], MAX_CONTENT_LENGTH=MAX_REQUEST_BYTES)
         app.before_request(self.guard)
         app.after_request(with_headers)
+        app.after_request(self.with_cookie)
         app.register_error_handler(UserError, lambda error: ({"error": str(error)}, 409))
         app.get("/")(self.index)
         app.get("/index.html")(self.index)
@@ -79,18 +83,28 @@ class Viewer:
         return app
 
     def guard(self) -> None:
-        """Refuse a change that does not come from the viewer's own page, and any slide that is not of the batch."""
-        if request.method == "POST":
-            token = request.headers.get("X-Melapath-Token", "")
-            is_same_site = request.origin == request.host_url.rstrip("/")
-            if not is_same_site or not secrets.compare_digest(token.encode(), self.token.encode()):
-                abort(403)
+        """Refuse whoever lacks the token, a change that does not come from the viewer's own page, and other slides."""
+        from_page = request.headers.get("X-Melapath-Token")
+        if not any(map(self.is_token, [request.args.get("token"), request.cookies.get(cookie_name()), from_page])):
+            abort(403, NO_TOKEN)
+        is_same_site = request.origin == request.host_url.rstrip("/")
+        if request.method == "POST" and not (is_same_site and self.is_token(from_page)):
+            abort(403)
         slide_id = (request.view_args or {}).get("slide_id")
         if slide_id is not None and not self.batch.has(slide_id):
             abort(404)
 
+    def is_token(self, text: str | None) -> bool:
+        return text is not None and secrets.compare_digest(text.encode(), self.token.encode())
+
+    def with_cookie(self, response: Response) -> Response:
+        """Let a browser that has opened the printed address follow the pages' links."""
+        if self.is_token(request.args.get("token")):
+            response.set_cookie(cookie_name(), self.token, httponly=True, samesite="Lax")
+        return response
+
     def viewed(self, slide_id: str) -> ViewedSlide:
-        return ViewedSlide(self.batch, slide_id, self.nuclei_folder)
+        return ViewedSlide(self.batch, slide_id, self.measured_nuclei)
 
     def slide(self, slide_id: str) -> Slide:
         if slide_id not in self.opened:
@@ -106,7 +120,7 @@ class Viewer:
             is_outdated = self.batch.has_outdated_answer(drawn, is_drawn=True)
             notes[slide_id] = "tumour drawn, and not yet scored in it" if is_outdated else "tumour drawn"
         unscored = {slide_id: entry.patient for slide_id, entry in self.batch.unscored.items()}
-        return index_page(self.batch.folder.listed_answers, has_report=lambda _: True, unscored=unscored, notes=notes)
+        return IndexPage(has_report=lambda _: True).html(answers_by_slide(self.batch.listed), unscored, notes)
 
     def page(self, slide_id: str) -> str:
         is_being_scored = self.scoring(slide_id)["running"]
@@ -119,8 +133,8 @@ class Viewer:
 
     def page_without_scan(self, slide_id: str, error: SlideError) -> str:
         """Return the slide's stored report or else an empty page, with the reason why the scan cannot be shown."""
-        page = stored_report(self.batch.folder.report(slide_id))
-        answers = [record.answer for record in self.batch.folder.records(slide_id).values()]
+        page = stored_report(self.batch.out / slide_id / REPORT)
+        answers = self.batch.history(slide_id).answers
         if page and any(error.problem in answer.problems for answer in answers):
             return page  # Its card gives that reason already.
         if not page:
@@ -145,7 +159,7 @@ class Viewer:
         return nuclei_in(file, box, slide.bounds_origin, slide.mpp)
 
     def evidence(self, slide_id: str, model: str, x: int, y: int) -> Response:
-        record = self.batch.folder.records(slide_id).get(model)
+        record = self.batch.history(slide_id).current.get(model)
         if record is None:
             abort(404)
         answer = record.answer
@@ -197,6 +211,11 @@ class Viewer:
             return {"running": False}
         cause = user_error_in(error) or repr(error)
         return {"running": False, "error": f"The tumour is saved, but was not scored: {cause}."}
+
+
+def cookie_name() -> str:
+    """A browser shares its cookies among ports, and each viewer needs its own."""
+    return f"melapath-{request.host.rpartition(':')[2]}"
 
 
 def with_headers(response: Response) -> Response:

@@ -13,13 +13,14 @@ from monai_apps.base.errors import SlideError
 from monai_apps.cohort.entry import SlideEntry
 from monai_apps.outlines.regions import read_tumor
 from monai_apps.output.pictures import data_uri
-from monai_apps.output.receipt import Receipt
 from monai_apps.reports.slide.heatmap import AGAINST, FOR
 from monai_apps.reports.slide.page import SlidePage, stored_overview
 from monai_apps.reports.slide.tile_map import ShownTumor, scored_tumor
 from monai_apps.results.corrections import Corrections
+from monai_apps.results.slide_files import REPORT
 from monai_apps.slides.slide import Slide
 from monai_apps.tiling.tissue import read_overview
+from monai_apps.viewer.nuclei import MeasuredNuclei
 from monai_apps.viewer.pixels import SQUARE_PX, coarsest_zoom
 from monai_apps.viewer.results import ViewedResults
 
@@ -30,7 +31,7 @@ class ViewedSlide:
 
     batch: ViewedResults
     slide_id: str
-    nuclei_folder: Path
+    nuclei: MeasuredNuclei
 
     @cached_property
     def entry_before_correction(self) -> SlideEntry:
@@ -51,9 +52,8 @@ class ViewedSlide:
 
     @cached_property
     def page(self) -> SlidePage:
-        folder = self.batch.folder
         patient = self.entry_before_correction.patient
-        return SlidePage.read(folder, self.slide_id, patient, folder.records(self.slide_id), self.slide)
+        return SlidePage.read(self.batch.out, self.batch.history(self.slide_id), patient, self.slide)
 
     @cached_property
     def tumor(self) -> ShownTumor:
@@ -80,9 +80,7 @@ class ViewedSlide:
     @property
     def nuclei_file(self) -> Path | None:
         """The file of the slide's nuclei, if they were measured on this very scan."""
-        folder = self.nuclei_folder / self.slide_id
-        measured = Receipt(folder / ".nuclei.json").read(None) or {}
-        return folder / "nuclei.geojson" if measured.get("scan", "") == self.entry_before_correction.scan else None
+        return self.nuclei.file_of(self.entry_before_correction)
 
     def html(self, token: str, is_being_scored: bool) -> str:
         """Return the slide's report, with what makes it live."""
@@ -90,7 +88,7 @@ class ViewedSlide:
         page.tumor = self.tumor
         if self.is_drawn:
             page.differing_tumors = {}  # The drawing takes the place of them all.
-        page.overview = stored_overview(self.batch.folder.report(self.slide_id))
+        page.overview = stored_overview(self.batch.out / self.slide_id / REPORT)
         if page.overview is None:
             page.overview = data_uri(read_overview(self.slide).pixels, "jpeg")
         live: dict[str, Any] = {

@@ -1,9 +1,13 @@
 """The silent traps of `python -m monai.bundle`."""
 
+import json
+import re
 import runpy
 import subprocess
 import sys
+import threading
 import time
+from pathlib import Path
 
 import pytest
 
@@ -84,12 +88,58 @@ def test_classes_stay_as_typed(typed):
     assert typed("--output_dir", "a", "--classes", "01,1e3,None")["classes"] == ["01", "1e3", "None"]
 
 
-def test_melapath_train_refuses_a_mistyped_key_before_torch_is_imported(tmp_path):
-    script = "import sys; sys.modules['torch'] = None; from monai_apps.cli.main import main; main()"
-    (tmp_path / "cohort.csv").touch()
-    words = ["train", "braf", "--manifest", tmp_path / "cohort.csv", "--out", tmp_path / "out", "--set", "epocs=3"]
-    result = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True, check=False)
-    assert (result.returncode, result.stderr.count("\n")) == (2, 1) and "did you mean epochs?" in result.stderr
+WITHOUT_TORCH = """
+import json, sys
+from monai_apps.cli.main import main
+for words in json.loads(sys.argv[1]):
+    sys.argv = ["melapath", *words.split(), "--out", "out"]
+    try:
+        main()
+    except SystemExit as stop:
+        assert "torch" not in sys.modules
+        print(f"<{stop.code}>", file=sys.stderr)
+"""
+MISTAKES = {
+    "train braf --manifest good.csv --set epocs=3": "did you mean epochs?",
+    "train braf --manifest good.csv --set epochs=ten": "give a whole number",
+    "train braf --manifest nowhere.csv": "nowhere.csv",
+    "train braf --manifest good.csv": "no outline and no TumorNet",
+    "train mil --manifest gone.csv": "no such file as",
+    "train mil --manifest good.csv --set target=nras": "no column 'nras'",
+    "train nuclei --manifest nowhere.csv": "nowhere.csv",
+    "crossval bad.csv --target braf": "maybe",
+    "crossval gone.csv --target braf": "no such file as",
+    "crossval good.csv --target braf": "cannot fill 5 folds",
+    "crossval good.csv --target braf --folds 2 --by age": "age",
+    "crossval good.csv --target braf --overlay quik": "no overlay 'quik'",
+    "crossval good.csv --target braf --set epocs=3": "did you mean epochs?",
+    "experiment bap2 --manifest good.csv": "no experiment 'bap2'",
+    "experiment bap1 --manifest bad.csv": "maybe",
+    "features good.csv --backbone uni2 --layout clam": "trident or stamp",
+    "predict good.csv --model bundles/paper --model bundles/paper": "two models of one kind",
+    "explain good.csv --model bundles/paper --segmenter nowhere": "not a trained bundle",
+    "nuclei good.csv --model bundles/paper": "a trained TumorNet",
+    "overlap good.csv --model bundles/paper": "no slide has an ihc_annotation",
+    "calibrate --manifest good.csv --model bundles/attention": "too few patients",
+    "calibrate --manifest good.csv --model bundles/attention --sensitivity 95": "such as 0.95",
+    "fuse --manifest good.csv --model bundles/attention --columns age": "no clinical column 'age'",
+}
+
+
+def test_a_mistake_in_the_arguments_or_the_manifest_is_refused_before_torch_is_imported(tmp_path):
+    (tmp_path / "bundles").symlink_to(Path(__file__).parents[1] / "stored/format2/bundles")
+    rows = "".join(f"{number}.svs,P{number},{label}\n" for number, label in enumerate(["WT", "mutant"] * 2))
+    for number in range(4):
+        (tmp_path / f"{number}.svs").write_text(str(number))
+    for name, last_row in {"good": "", "bad": "4.svs,P4,maybe", "gone": "4.svs,P4,WT"}.items():
+        (tmp_path / f"{name}.csv").write_text(f"slide,patient,braf\n{rows}{last_row}")
+    words = [sys.executable, "-c", WITHOUT_TORCH, json.dumps(list(MISTAKES))]
+    said = subprocess.run(words, capture_output=True, text=True, check=False, cwd=tmp_path).stderr
+    messages = said.split("<2>\n")
+    assert len(messages) == len(MISTAKES) + 1, said
+    for message, expected in zip(messages, MISTAKES.values(), strict=False):
+        assert expected in message.partition("error: ")[2]
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("words", [["train", "braf"], ["crossval", "m.csv"], ["experiment", "bap1"]])
@@ -98,13 +148,20 @@ def test_a_key_that_is_typed_as_an_option_is_shown_its_place(melapath, words):
     assert (said.status, "--set region=VALUE" in said.err) == (2, True)
 
 
-def test_a_long_step_is_not_silent_but_waiting_is(monkeypatch, capsys):
-    monkeypatch.setattr(progress, "LONGEST_SILENCE", 0.1)
-    with progress.never_silent():
-        for _ in progress.track([0], 1, "Counting"):
-            time.sleep(0.5)
-        assert "Counting: 0 of 1" in capsys.readouterr().err
-        with progress.doing():
+def test_a_log_gets_one_line_at_a_time_with_the_time_left_and_none_while_waiting(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.1)
+    threads = threading.active_count()
+    with progress.never_silent(), progress.never_silent():
+        with progress.doing("Folds", 103) as folds:
+            folds.skip(2)  # An earlier run has finished these, and they must not flatter the pace.
+            time.sleep(0.3)
+            folds.advance()
+            assert threading.active_count() <= threads + 1
+            assert folds.seconds_left == pytest.approx(100 * (folds.last_advance - folds.start), rel=0.02)
+            for _ in progress.track([0], 1, "Steps"):
+                time.sleep(0.4)
+        assert re.search(r"^Folds: 3 of 103, about \d+ s left; Steps: 0 of 1$", capsys.readouterr().err, re.MULTILINE)
+        with progress.waiting():
             capsys.readouterr()
             time.sleep(0.3)
             assert not capsys.readouterr().err

@@ -93,7 +93,7 @@ def test_a_ledger_of_0_2_0_that_lists_only_some_files_is_completed(old):
     partial = Ledger(old)
     partial.unsaved_lines.clear()
     for name in ("predictions.csv", "slides.csv"):
-        partial.contents.pop(partial.place_of(old / name))
+        partial.lines.remove(partial.line_for(old / name, source=old / name))
         partial.enter(old / name, source=old / name)
     partial.save()
     with claim(old, ["**"]):

@@ -57,7 +57,11 @@ def commands(small_forest, braf, untaught, tumornet, edited, case, tmp_path):
 def test_every_file_of_a_command_is_refused_beforehand_if_it_is_a_strangers(melapath, commands, tmp_path, name):
     out, theirs = tmp_path / "out", tmp_path / "theirs"
     assert melapath(name, *commands[name], "--out", out).status == 0
-    written = [file for file in snapshot(out) if not file.name.startswith(".") and file.name != "metadata.json"]
+    written = [
+        file
+        for file in snapshot(out)
+        if not any(part.startswith(".") for part in file.parts) and file.name != "metadata.json"
+    ]
     for file in written:
         write_text(theirs / file, "mine")
     before, refused = snapshot(theirs), melapath(name, *commands[name], "--out", theirs)
@@ -96,7 +100,7 @@ def test_a_result_that_someone_edited_is_theirs(melapath, tumornet, case, tmp_pa
     melapath("predict", case.slide, "--model", tumornet, "--out", tmp_path)
     table = tmp_path / "predictions.csv"
     table.write_text(table.read_text().replace(",ok,,", ",ok,checked by me,"))
-    monkeypatch.setattr(Batch, "load", None)
+    monkeypatch.setattr(Batch, "prepare", None)
     assert (
         "changed since melapath wrote it" in melapath("predict", case.slide, "--model", tumornet, "--out", tmp_path).err
     )

@@ -1,5 +1,6 @@
 """Slides that arrive while the models stay loaded."""
 
+import errno
 import json
 import os
 import shutil
@@ -7,15 +8,18 @@ import signal
 import subprocess
 import time
 from functools import partial
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from builders import write_slide
 from dicom_builder import write_dicom_slide
+from monai_apps.base.digests import file_version
 from monai_apps.bundle.loading import load_model
-from monai_apps.cohort import arrivals
+from monai_apps.cohort import arrivals, watched_folder
 from monai_apps.cohort.inputs import gather_entries
+from monai_apps.cohort.watched_folder import WatchedFolder
 from monai_apps.pipeline import watch
 from monai_apps.pipeline.batch import Batch, predict
 from monai_apps.pipeline.watch import Watcher
@@ -116,7 +120,9 @@ def test_a_later_slide_of_the_same_name_replaces_nothing_even_after_a_restart(wa
     rows = rows_after_looking(watcher)
     assert len(rows) == 2 and rows.loc["1"].equals(first)
     again = Watcher(Batch([model]), lambda: [inbox], watcher.out, 0)
-    assert not again.step() and rows_after_looking(again).equals(rows)
+    reports = {file: file.stat().st_mtime_ns for file in watcher.out.glob("*/report.html")}
+    assert rows_after_looking(again).equals(rows)
+    assert reports == {file: file.stat().st_mtime_ns for file in reports}
     for count, own in enumerate([again, None], 3):
         write_slide(inbox / "1.svs", pixels[: 200 * count])
         rows = rows_after_looking(own or Watcher(Batch([model]), lambda: [inbox], watcher.out, 0))
@@ -137,12 +143,75 @@ def test_odd_files_and_an_edited_table_hold_up_nothing_for_good(watcher, inbox, 
     assert rows_after_looking(watcher).status["c"] == "ok" and status_of(watcher.out)["failed"] == 0
 
 
+def test_a_series_that_comes_in_two_bursts_is_read_anew_and_keeps_its_call(watcher, inbox, pixels, model, tmp_path):
+    write_dicom_slide(tmp_path / "whole", pixels, 0.5)
+    *coarser, finest = sorted((tmp_path / "whole").iterdir(), key=lambda file: file.stat().st_size)
+    shutil.copy(finest, inbox / "a")
+    assert rows_after_looking(watcher).status.tolist() == ["ok"]
+    for number, file in enumerate(coarser):
+        shutil.copy(file, inbox / f"b{number}")
+    (found,), expected = rows_after_looking(watcher).itertuples(), predict(gather_entries([inbox]), [model], None)
+    assert (found.Index, found.probability, status_of(watcher.out)["failed"]) == ("a", expected.probability[0], 0)
+
+
+@pytest.mark.parametrize("names", [["P9_BAP1", "P9_HE"], ["P9_HE", "P9_BAP1"]])
+@pytest.mark.parametrize("cleared", [False, True])
+def test_ihc_gets_no_call_in_whatever_order_it_arrives(watcher, inbox, pixels, model, names, cleared):
+    write_slide(inbox / f"{names[0]}.svs", pixels[:600])
+    first = rows_after_looking(watcher).fillna("").iloc[0]
+    assert ("may be IHC" in first.reason) == (names[0] == "P9_BAP1")
+    if cleared:
+        (inbox / f"{names[0]}.svs").unlink()
+        watcher = Watcher(Batch([model]), lambda: [inbox], watcher.out, 0)
+    write_slide(inbox / f"{names[1]}.svs", pixels[:640])
+    assert rows_after_looking(watcher).status.to_dict() == {"P9_BAP1": "no_call", "P9_HE": "ok"}
+
+
+def test_a_full_disk_is_waited_out(on_features, bags, inbox, monkeypatch):
+    start = partial(Watcher, Batch([load_model(on_features)]), lambda: [inbox], inbox.parent / "out", 0)
+    watcher = start()
+    watcher.report()
+    shutil.copy(next(bags.parent.glob("*.h5")), inbox / "a.h5")
+
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(watch, "DISK_RETRY_SECONDS", 0)
+    with monkeypatch.context() as full:
+        full.setattr(Path, "replace", no_room)
+        for _ in range(3):  # Restarts do not make it a suspect either.
+            watcher = start()
+            assert rows_after_looking(watcher).empty
+        status = status_of(watcher.out)
+    assert (status["waiting"], status["queue"], status["failed"], status["given_up"]) == (True, ["a"], 0, [])
+    assert "disk is full" in status["message"] and not list(watcher.out.rglob(".partial-*"))
+    assert rows_after_looking(watcher).status.tolist() == ["ok"] and not status_of(watcher.out)["waiting"]
+
+    # And a restart scores no file of features again.
+    monkeypatch.setattr(Batch, "compute", None)
+    again = Watcher(Batch([load_model(on_features)]), lambda: [inbox], watcher.out, 0)
+    assert rows_after_looking(again).status.tolist() == ["ok"]
+
+
+def test_one_more_file_is_found_without_looking_at_all_the_others(inbox, monkeypatch):
+    for number in range(2000):
+        (inbox / f"{number}.svs").touch()
+    folder = WatchedFolder(inbox, inbox.parent / "out", [], None)
+    assert len(folder.changes([])) == 2000
+    (inbox / "new.svs").touch()
+    (inbox / "1999.svs").write_text("written again")
+    looked_at = []
+    monkeypatch.setattr(watched_folder, "file_version", lambda file: looked_at.append(file) or file_version(file))
+    assert [key.place.name for key in folder.changes([])] == ["new.svs"] and len(looked_at) < 400
+    assert [key.place.name for _ in range(7) for key in folder.changes([])] == ["1999.svs"]
+
+
 def test_a_slide_that_ends_the_service_twice_is_given_up(model, inbox, pixels, monkeypatch):
     for name, height in (("bad", 512), ("good", 600)):
         write_slide(inbox / f"{name}.svs", pixels[:height])
-    scoring = Batch.predict
+    scoring = Batch.compute
     monkeypatch.setattr(
-        Batch, "predict", lambda self, work: scoring(self, work) if work.entry.slide_id == "good" else 1 / 0
+        Batch, "compute", lambda self, work, name: scoring(self, work, name) if work.entry.slide_id == "good" else 1 / 0
     )
     start = partial(Watcher, Batch([model]), lambda: [inbox], inbox.parent / "out", 0)
     for _ in range(2):
@@ -181,3 +250,4 @@ def test_the_command_goes_on_after_a_kill_and_stops_on_sigterm(inbox, braf, coho
             process.kill()
     assert (status_of(out)["status"], pd.read_csv(out / "predictions.csv").status.tolist()) == ("stopped", ["ok"] * 6)
     assert len(done) == 4 and all(file.stat().st_mtime_ns == written for file, written in done.items())
+    assert not list(out.rglob(".partial-*"))

@@ -17,9 +17,10 @@ from monai_apps.cohort.inputs import gather_entries
 from monai_apps.pipeline.batch import predict
 from monai_apps.reports.slide.cards import why_areas_differ
 from monai_apps.reports.slide.heatmap import colours
-from monai_apps.reports.slide.index import index_page
+from monai_apps.reports.slide.index import IndexPage
 from monai_apps.reports.slide.telling_tiles import telling_groups
-from monai_apps.results.folder import ResultsFolder
+from monai_apps.results.folder import RESULTS, listed_answers
+from monai_apps.results.record_folder import RecordFolder
 from monai_apps.tasks.answer import USUAL_NEXT_STEP
 
 HOSTILE = "<img src=x onerror=alert(1)> & \"é' #1 {{7}} <!--<script>"
@@ -143,12 +144,12 @@ def test_the_words_are_a_pathologist_s(page, results):
     assert page.locator(".answer.unproven").count() == 2 and "The AUC is how often" in text
     assert ("tumour areas differ" in text) == (len(set(re.findall(r"([\d.]+) mm² of tumour", text))) > 1)
     assert not any(word in text for word in ("val:", "by tile", "the rule", "split"))
-    for answer in ResultsFolder(results).listed_answers:
+    for answer in listed_answers(RecordFolder(results, RESULTS)):
         assert answer.is_ok or answer.next_step != USUAL_NEXT_STEP
 
 
 def test_two_areas_of_tumour_on_one_page_get_their_reason(results):
-    answers = [answer for answer in ResultsFolder(results).listed_answers if answer.is_ok][:2]
+    answers = [answer for answer in listed_answers(RecordFolder(results, RESULTS)) if answer.is_ok][:2]
 
     def said(*areas):
         return why_areas_differ([replace(one, tumor_mm2=area) for one, area in zip(answers, areas, strict=True)], False)
@@ -157,7 +158,7 @@ def test_two_areas_of_tumour_on_one_page_get_their_reason(results):
 
 
 def test_a_tile_is_headed_by_the_side_that_its_score_is_on(results):
-    answer = next(answer for answer in ResultsFolder(results).listed_answers if answer.model == "bap1")
+    answer = next(answer for answer in listed_answers(RecordFolder(results, RESULTS)) if answer.model == "bap1")
 
     def groups(*scores):
         return {name: list(own) for name, own in telling_groups(answer, pd.DataFrame({"probability": scores})).items()}
@@ -168,12 +169,13 @@ def test_a_tile_is_headed_by_the_side_that_its_score_is_on(results):
 
 
 def test_a_batch_of_2000_is_counted_sorted_and_filtered(page, results, tmp_path):
-    answer = next(answer for answer in ResultsFolder(results).listed_answers if answer.model == "braf")
+    answer = next(answer for answer in listed_answers(RecordFolder(results, RESULTS)) if answer.model == "braf")
     calls = ["wildtype", "indeterminate", "mutant", "mutant"]
     answers = [
         replace(answer, slide_id=f"s{n}", call=calls[n // 500], estimate=(1 - n / 2000, n / 2000)) for n in range(2000)
     ]
-    (tmp_path / "index.html").write_text(index_page(answers[::-1], lambda name: True), encoding="utf-8")
+    html = IndexPage(lambda name: True).html({answer.slide_id: (answer,) for answer in answers[::-1]})
+    (tmp_path / "index.html").write_text(html, encoding="utf-8")
     page.goto((tmp_path / "index.html").as_uri())
     assert page.locator(".counts button").all_inner_texts() == [
         "● 1000 mutant",

@@ -93,17 +93,21 @@ def test_its_rows_stay_when_one_slide_is_predicted_again(melapath, folder, pixel
     assert "mm² of tumour</h2>" in Path("predict/a/report.html").read_text()
 
 
-def test_another_patients_slide_is_refused_and_a_corrected_name_is_not(melapath, folder, case):
-    for slide, status in ((case.slide, 2), ("a.tif", 0)):
-        Path("m.csv").write_text(f"slide,slide_id,patient\n{slide},a,Z\n")
-        assert melapath("predict", "m.csv", "--model", BAP1, "--out", "predict").status == status
+def test_another_scan_gets_its_own_row_and_a_corrected_name_does_not(melapath, folder, case):
+    for slide, rows in (("a.tif", 4), (case.slide, 5)):
+        Path("m.csv").write_text(f"slide,slide_id,patient\n{slide},a,patient {rows}\n")
+        assert melapath("predict", "m.csv", "--model", BAP1, "--out", "predict").status == 0
+        table = pd.read_csv("predict/predictions.csv")
+        assert (len(table), table.patient[0]) == (rows, "patient 4")
 
 
-def test_its_heat_map_of_a_replaced_slide_goes(melapath, folder, case):
-    shutil.copy(case.slide, "a.tif")
-    assert melapath("predict", "a.tif", "--model", TUMORNET, "--out", "predict").status == 0
+def test_a_rescan_takes_its_heat_maps_away_and_keeps_its_answers(melapath, folder, case):
+    before = pd.read_csv("predict/predictions.csv")
+    Path("m.csv").write_text(f"slide,slide_id,patient\n{case.slide},a,{before.patient[0]}\n")
+    assert melapath("predict", "m.csv", "--model", TUMORNET, "--out", "predict").status == 0
     assert pd.read_csv("predict/predictions.csv").model.tolist() == ["tumornet", "tumornet", "bap1"]
     assert not list(Path("predict/a").glob("bap1*"))
+    assert pd.read_csv("predict/a/earlier.csv").tiles.tolist() == before.tiles[:2].tolist()
 
 
 def test_its_training_opens_compares_and_upgrades_whole(melapath, written, fit, tmp_path):
@@ -141,7 +145,10 @@ def test_its_training_opens_compares_and_upgrades_whole(melapath, written, fit, 
 def test_its_results_are_viewed_and_corrected(folder):
     def client(*slides):
         batch = ViewedResults(Path("predict"), gather_entries(slides) if slides else [])
-        return (viewer := Viewer(batch, [Path(BAP1)], None)), viewer.app.test_client()
+        viewer = Viewer(batch, [Path(BAP1)], None)
+        browser = viewer.app.test_client()
+        browser.get(f"/?token={viewer.token}")
+        return viewer, browser
 
     page = client()[1].get("/a/report.html").text
     assert "do not say where the slide lies" in page and "mm² of tumour</h2>" in page

@@ -14,8 +14,8 @@ from builders import snapshot
 from feature_builder import bag, feature_cohort, grid, write_npy, write_trident
 from monai_apps.evaluation.metrics import overall, read_metrics
 from monai_apps.features import files as feature_files
+from monai_apps.planning.study import recipe_for
 from monai_apps.study import crossval
-from monai_apps.study.plan import recipe_for
 from monai_apps.tracking.client import connect
 from monai_apps.training.launch import merged_config
 

@@ -12,8 +12,8 @@ from monai_apps.bundle.loading import load_model
 from monai_apps.bundle.trained import read_trained
 from monai_apps.cohort.manifest import read_manifest
 from monai_apps.output.files import write_text
+from monai_apps.planning.fusion import usable_slides
 from monai_apps.stats.fusion import DesignMatrix
-from monai_apps.study.fuse import usable_slides
 from monai_apps.tracking.client import connect
 from monai_apps.tracking.registry import model_folder
 
@@ -61,11 +61,9 @@ def test_an_unclear_column_is_refused(cells, message):
 
 def test_only_patients_that_the_network_held_out_are_used(braf, bap1, cohort):
     cases = read_manifest(cohort)
-    assert [case.patient for case, _ in usable_slides(load_model(braf), cases, False)] == [
-        case.patient for case in cases[12:]
-    ]
+    assert [case.patient for case, _ in usable_slides(braf, cases, False)] == [case.patient for case in cases[12:]]
     folds = pd.read_csv(bap1 / "eval/splits.csv").fold[:16].tolist()
-    assert [fold for _, fold in usable_slides(load_model(bap1), cases, False)] == [*folds, *[None] * 8]
+    assert [fold for _, fold in usable_slides(bap1, cases, False)] == [*folds, *[None] * 8]
 
 
 def test_a_clinical_signal_lifts_a_blind_image_model(melapath, untaught, edited, tmp_path):

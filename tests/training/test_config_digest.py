@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from monai_apps.bundle.config import read_recipe, shipped_folder
-from monai_apps.study.plan import Plan, Recipe, recipe_for
+from monai_apps.planning.study import Recipe, recipe_for
+from monai_apps.study.plan import Plan
 from monai_apps.training.config_digest import config_digest
 
 STORED = Path(__file__).parents[1] / "stored/format2"

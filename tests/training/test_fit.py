@@ -7,8 +7,8 @@ import pytest
 from monai_apps.bundle.loading import load_model
 from monai_apps.bundle.trained import SHAREABLE_FOLDERS
 from monai_apps.cohort.manifest import read_manifest
+from monai_apps.planning.held_out import without_outlines
 from monai_apps.training.fit import fit
-from monai_apps.training.held_out import without_outlines
 from monai_apps.training.launch import checked_settings
 from monai_apps.training.prepare import prepare
 from monai_apps.training.publish import publish

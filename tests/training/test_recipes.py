@@ -11,7 +11,7 @@ from monai_apps.base.errors import UserError
 from monai_apps.bundle.config import needed_by, read_recipe, recipe_file, shipped_folder
 from monai_apps.bundle.overlays import config_files
 from monai_apps.experiments.plan import read_plan
-from monai_apps.study.plan import recipe_for
+from monai_apps.planning.study import recipe_for
 from monai_apps.training.launch import checked_settings, merged_config
 from monai_apps.training.release_0_2 import as_braf_recipe
 from monai_apps.training.used_keys import used_by

@@ -20,7 +20,7 @@ from playwright.sync_api import expect
 from scipy import ndimage
 
 from builders import GLASS, aperio, feature, glass, rectangle, snapshot, write_leica, write_qupath
-from looking import MAP, colours_at, go_to, on_screen, screen, until, zoom_of
+from looking import MAP, colours_at, go_to, on_screen, screen, session, until, zoom_of
 from monai_apps.bundle.loading import load_model
 from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.manifest import read_manifest
@@ -119,7 +119,9 @@ def test_mouse_keyboard_and_touch_move_the_map_and_a_left_out_tile_says_why(brow
     page.keyboard.press("ArrowRight")
     page.wait_for_timeout(500)
     assert on_screen(page, CORNER)[0] == pytest.approx(before - (80, 0), abs=2)
-    (phone := browser.new_page(viewport={"width": 400, "height": 800}, has_touch=True, is_mobile=True)).goto(address)
+    phone = browser.new_page(viewport={"width": 400, "height": 800}, has_touch=True, is_mobile=True)
+    phone.context.add_cookies(page.context.cookies())
+    phone.goto(address)
     phone.locator("#viewer").scroll_into_view_if_needed()
     start, (x, y), touch = zoom_of(phone), on_screen(phone, np.divide(SIZE, 2))[0], phone.context.new_cdp_session(phone)
     for kind, apart in (("touchStart", 30), ("touchMove", 60), ("touchMove", 120), ("touchEnd", None)):
@@ -210,14 +212,17 @@ class Client:
     """Does what the page does."""
 
     def __init__(self, address, slide_id="a"):
-        self.address, self.page = f"{address}/{slide_id}", requests.get(f"{address}/{slide_id}/report.html").text
+        self.address, self.page = f"{address}/{slide_id}", session.get(f"{address}/{slide_id}/report.html").text
         self.live = json.loads(re.search(r'id="data">(.*?)</script>', self.page)[1])["live"]
         self.headers = {"Origin": address, "X-Melapath-Token": self.live["token"]}
 
     def draw(self, points, cut=False, **headers):
-        body = {"version": self.live["version"], "strokes": [{"cut": cut, "points": points}]}
-        answer = requests.post(f"{self.address}/tumor", json=body, headers=self.headers | headers)
-        while (job := requests.get(f"{self.address}/scoring").json())["running"]:
+        return self.send({"strokes": [{"cut": cut, "points": points}]}, **headers)
+
+    def send(self, body, **headers):
+        body = body | {"version": self.live["version"]}
+        answer = session.post(f"{self.address}/tumor", json=body, headers=self.headers | headers)
+        while (job := session.get(f"{self.address}/scoring").json())["running"]:
             time.sleep(0.1)
         return answer.status_code, (answer.json() if answer.status_code == 409 else job).get("error", "")
 
@@ -225,13 +230,17 @@ class Client:
 def test_it_serves_only_its_batch_and_takes_changes_only_from_its_page(serve, small):
     address, before = serve(small / "results"), snapshot(small)
     for path in ("predictions.csv", "a/.answers.json", "b/report.html", "..%2Fa.svs/report.html", "%2E%2E/report.html"):
-        assert requests.get(f"{address}/{path}").status_code == 404
-    assert [requests.get(f"{address}/a/pixels/{place}").status_code for place in ("0/0/0", "0/99/0", "-99/0/0")] == [
+        assert session.get(f"{address}/{path}").status_code == 404
+    assert [session.get(f"{address}/a/pixels/{place}").status_code for place in ("0/0/0", "0/99/0", "-99/0/0")] == [
         200,
         409,
         409,
     ]
-    assert requests.get(address, headers={"Host": "elsewhere.example"}).status_code == 400
+    assert requests.get(address, headers={"Host": "elsewhere.example"}).status_code in (400, 403)
+    # Another account on this machine knows the port, and nothing else.
+    for path in ("", "a/report.html", "a/pixels/0/0/0", "a/scoring", "a/report.html?token=guess", "nowhere"):
+        assert requests.get(f"{address}/{path}").status_code == 403
+    assert requests.post(f"{address}/a/tumor", json={"restore": True}, headers={"Origin": address}).status_code == 403
     client, square = Client(address), rectangle(0, 0, 300, 300)
     for headers in ({"Origin": "http://elsewhere.example"}, {"Origin": None}, {"X-Melapath-Token": "guess"}):
         assert client.draw(square, **headers)[0] == 403
@@ -249,19 +258,47 @@ def test_it_serves_only_its_batch_and_takes_changes_only_from_its_page(serve, sm
 def test_a_slide_that_has_moved_or_changed_gets_a_message_and_can_be_found(serve, small, cohort):
     (elsewhere := small / "archive").mkdir()
     (small / "a.svs").rename(elsewhere / "a.svs")
-    text = requests.get(f"{serve(small / 'results')}/a/report.html").text
+    text = session.get(f"{serve(small / 'results')}/a/report.html").text
     assert "a.svs is no longer there; start the viewer again with --slides" in text and "Predicted: BRAF" in text
     shutil.copy(read_manifest(cohort)[0].slide, small / "a.svs")
-    assert "no longer the scan that was scored" in requests.get(f"{serve(small / 'results')}/a/report.html").text
+    assert "no longer the scan that was scored" in session.get(f"{serve(small / 'results')}/a/report.html").text
     assert Client(serve(small / "results", elsewhere)).draw(rectangle(0, 0, 300, 300)) == (200, "")
     assert "a person drew" in braf_row(small / "results").reason
+
+
+def test_a_correction_after_things_have_moved_replaces_no_call_with_a_failure(
+    serve, tmp_path, case, untaught, tumornet
+):
+    (scans := tmp_path / "scans").mkdir()
+    results, lent = tmp_path / "results", shutil.copytree(tumornet, tmp_path / "tumornet")
+    outline = write_qupath(scans / "b.geojson", feature(rectangle(256, 256, 896, 640)))
+    entries = [
+        SlideEntry(slide=shutil.copy(case.slide, scans / "a.svs"), slide_id="a"),
+        SlideEntry(slide=shutil.copy(case.slide, scans / "b.svs"), slide_id="b", annotation=outline),
+    ]
+    predict(entries, [load_model(untaught), load_model(lent)], results)
+    address = serve(results)
+    for slide_id in "ab":
+        assert Client(address, slide_id).draw(rectangle(256, 256, 1024, 640)) == (200, "")
+    drawn = braf_row(results)
+
+    scans.rename(archive := tmp_path / "archive")
+    shutil.rmtree(lent)
+    address = serve(results, archive)
+    assert [entry.slide.resolve().parent for entry in read_manifest(results / "corrections.csv")] == [archive] * 2
+    # Without its TumorNet, the model cannot go back to the tumour that was found.
+    assert "The earlier answer stays" in Client(address).send({"restore": True})[1]
+    assert braf_row(results).equals(drawn) and Client(address).live["stale"]
+    # The outline has moved with the slides, and the results have kept a copy.
+    assert Client(address, "b").send({"restore": True}) == (200, "")
+    assert pd.read_csv(results / "predictions.csv").query("model == 'braf'").tiles.iloc[1] == 15
 
 
 def test_a_model_that_has_moved_costs_no_drawing(serve, small, braf):
     results = small / "results"
     (results / ".models.json").unlink()
     assert "saved, but was not scored" in Client(address := serve(results)).draw(rectangle(0, 0, 300, 300))[1]
-    assert "not yet scored in it" in requests.get(address).text
+    assert "not yet scored in it" in session.get(address).text
     assert Client(address).live["stale"] and (results / "a/tumor.1.geojson").is_file()
     assert Client(address := serve(results, bundles=[braf])).draw(rectangle(0, 0, 400, 300)) == (200, "")
     assert not Client(address).live["stale"]
@@ -279,7 +316,7 @@ def test_outlines_drawn_with_no_results_train_tumornet(serve, tmp_path, edited, 
     address = serve(tmp_path / "drawn", manifest)
     truth = {case.slide_id: case.survey().tumor for case in read_manifest(edited(lambda table: table[:8], "truth.csv"))}
     for name, tumor in truth.items():
-        assert name in requests.get(address).text
+        assert name in session.get(address).text
         assert Client(address, name).draw(shapely.get_coordinates(tumor).tolist()) == (200, "")
     for case in (drawn := read_manifest(tmp_path / "drawn/corrections.csv")):
         assert (case.survey().tumor ^ truth[case.slide_id]).area < 1 and "braf" in case.labels
@@ -303,7 +340,10 @@ def test_the_round_trip_through_qupath_keeps_its_origin_and_the_first_answer(ser
     )
     # A new outline in the manifest is newer than the drawing.
     other = write_qupath(tmp_path / "b.geojson", *exported)
-    assert predict([replace(case, annotation=other)], [model], results).tiles[0] == first
+    mistyped = predict([replace(case, annotation=write_qupath(tmp_path / "empty.geojson"))], [model], results)
+    assert (mistyped.status[0], predict([case], [model], results).tiles[0]) == ("failed", first - 2)
+    (row,) = predict([replace(case, annotation=other)], [model], results).itertuples()
+    assert row.tiles == first and "that a person drew, in tumor.1.geojson, is no longer used" in row.reason
 
 
 def test_the_manifest_of_corrections_follows_later_predictions(serve, small, model, cohort, tmp_path_factory):
@@ -335,7 +375,8 @@ def test_the_manifest_of_corrections_follows_later_predictions(serve, small, mod
 def test_models_in_different_tumours_each_show_their_own(page, serve, small, model, bap1):
     results, outline = small / "results", write_qupath(small / "a.geojson", feature(rectangle(256, 256, 896, 640)))
     predict([case := SlideEntry(slide=small / "a.svs", slide_id="a", annotation=outline)], [model], results)
-    found = predict([replace(case, annotation=None)], [load_model(bap1)], results).tiles[0]
+    without_outline = replace(case, annotation=None, stated=frozenset({"slide", "annotation"}))
+    found = predict([without_outline], [load_model(bap1)], results).tiles[0]
     page.goto(f"{serve(results)}/a/report.html")
     assert "different outlines" in page.inner_text(".words")
     for layer, words in (("braf", "outlined, for BRAF"), ("bap1", "found by TumorNet, for BAP1")):
@@ -358,12 +399,13 @@ def test_the_command_listens_on_loopback_without_torch_and_stops(small, melapath
         ["melapath", "view", small / "results", "--port", "0"], stderr=subprocess.PIPE, text=True
     ) as viewer:
         try:
-            address = re.search(r"http://127\.0\.0\.1:(\d+)", viewer.stderr.readline())
-            assert Client(address[0]).live["scores"]
+            address = re.search(r"(http://127\.0\.0\.1:(\d+))/\?token=\S{40,}", viewer.stderr.readline())
+            assert session.get(address[0]).status_code == 200
+            assert Client(address[1]).live["scores"]
             process = pytest.importorskip("psutil").Process(viewer.pid)
             assert [one.laddr.ip for one in process.net_connections() if one.status == "LISTEN"] == ["127.0.0.1"]
             assert not any("libtorch" in one.path for one in process.memory_maps())
-            assert "choose another with --port" in melapath("view", small / "results", "--port", address[1]).err
+            assert "choose another with --port" in melapath("view", small / "results", "--port", address[2]).err
         finally:
             viewer.send_signal(signal.SIGINT)
         assert (viewer.wait(20), viewer.stderr.read()) == (0, "")

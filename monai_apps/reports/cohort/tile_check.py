@@ -1,6 +1,6 @@
-"""`melapath tiles`: which tiles a training would see, slide by slide, as a table and as a picture."""
+"""Which tiles a training would see of one slide, as a table and as a picture."""
 
-from collections.abc import Sequence
+import shutil
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -10,12 +10,10 @@ import pandas as pd
 from PIL import Image
 
 from monai_apps.base.errors import NoCall, SlideError, Status, remarks
-from monai_apps.base.progress import say, track
-from monai_apps.cohort.entry import SlideEntry, inputs_of
+from monai_apps.base.progress import say
+from monai_apps.cohort.entry import SlideEntry
 from monai_apps.output.files import write_csv
-from monai_apps.output.ownership import claim, discard_matching, in_folders
 from monai_apps.reports.picture import SlidePicture, save_png
-from monai_apps.results.slide_table import SlideTable
 from monai_apps.tasks.tumor_map import TUMORNET_COVER
 from monai_apps.tiling.grid import Grid, Tiling, boxes_of
 from monai_apps.tiling.quality import BLURRED
@@ -23,7 +21,6 @@ from monai_apps.tiling.reader import TileReader, list_tiles
 from monai_apps.tiling.survey import Survey
 
 TILE_COLUMNS = ["col", "row", "x", "y", "width", "height", "tumor_fraction", "blurred"]
-SLIDE_COLUMNS = ["slide_id", "status", "reason", "mpp", "tiles", "tumor_tiles", "reader", "file_mpp", "tile_um"]
 SLIDE_FILES = ("tiles.csv", "overview.png", "tiles/[0-9]*_[0-9]*.png")
 TILE_EDGE = (0, 60, 130, 160)
 TUMOR_FILL = (255, 215, 0, 90)
@@ -32,29 +29,13 @@ LEFT_OUT_EDGE = (230, 90, 0, 255)
 LEFT_OUT_FILL = (230, 90, 0, 50)
 
 
-def check_cohort(entries: Sequence[SlideEntry], tiling: Tiling, out: Path, save: bool) -> pd.DataFrame:
-    """Check each slide, and return this run's rows of slides.csv. With `save`, write each tile as a PNG too."""
-    writes = ["slides.csv", *in_folders([entry.slide_id for entry in entries], SLIDE_FILES)]
-    with claim(out, writes, inputs_of(entries)):
-        slide_table = SlideTable(out / "slides.csv", SLIDE_COLUMNS)
-        present = slide_table.without_archived(entries)
-        slide_table.withdraw(slide_table.rows.slide_id.isin([entry.slide_id for entry in present]))
-        rows = []
-        for entry in track(present, len(present), "Tiling"):
-            check = SlideCheck(entry, out / entry.slide_id)
-            check.run(tiling, save)
-            rows.append(check.row)
-        table = pd.DataFrame(rows, columns=SLIDE_COLUMNS).assign(tile_um=tiling.tile_um)
-        slide_table.write(table)
-    return table
-
-
 @dataclass
 class SlideCheck:
     """The check of one slide. If it fails midway, what was found by then is still shown."""
 
     entry: SlideEntry
     folder: Path
+    """A new folder, for its files."""
     row: dict[str, object] = field(default_factory=dict)
     survey: Survey | None = None
     tiles: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=TILE_COLUMNS))
@@ -62,14 +43,13 @@ class SlideCheck:
     """The tiles that are inked, blurred or unreadable."""
 
     def run(self, tiling: Tiling, save: bool) -> None:
-        self.row = {"slide_id": self.entry.slide_id, "status": str(Status.OK), "tiles": 0}
-        discard_matching(self.folder, SLIDE_FILES)  # Tiles of another size must not mix with these.
+        self.row = {"slide_id": self.entry.slide_id, "status": str(Status.OK), "tiles": 0, "tile_um": tiling.tile_um}
         try:
             self.read_tiles(tiling, save)
         except (SlideError, NoCall) as error:
             self.row |= {"status": str(error.status), "reason": str(error)}
             say(f"{self.entry.slide_id}: {error.status}: {error}")
-            discard_matching(self.folder, SLIDE_FILES)
+            shutil.rmtree(self.folder / "tiles", ignore_errors=True)
         if self.survey:
             write_csv(self.folder / "tiles.csv", self.tiles)
             self.write_overview(self.survey)

@@ -5,12 +5,20 @@ from dataclasses import replace
 
 from monai_apps.base.errors import Status
 from monai_apps.cohort.seen import SEEN_SPLITS
-from monai_apps.results.earlier import ReplacedAnswer
+from monai_apps.results.earlier import Change, ReplacedAnswer
 from monai_apps.tasks.answer import Answer
 from monai_apps.tasks.wording import Card, CardKind
 from monai_apps.tiling.selection import TumorSource
 
 HEADLINES_WITHOUT_ANSWER = {Status.NO_CALL: "No call", Status.FAILED: "The slide could not be used"}
+EARLIER_HEADINGS = {
+    Change.RESCAN: "Before the slide was scanned again",
+    Change.SCALE: "Before its scale was changed",
+    Change.OUTLINE: "Before the tumour was outlined anew",
+    Change.MODEL: "By an earlier model",
+    Change.RUN: "Before it was scored again",
+}
+NOT_SCORED_SINCE = {Change.RESCAN: "on the new scan", Change.SCALE: "at the new scale"}
 
 
 def cards_of(
@@ -20,8 +28,10 @@ def cards_of(
     cards: dict[object, Card] = {}
     for answer in answers:
         card = card_of(answer, model_warnings[answer.model])
-        card = replace(card, earlier=earlier_sentences(answer.model, replaced))
-        key = answer.model if answer.is_ok else (answer.status, answer.reason, *card.earlier)
+        # What differs only in digits that no card shows is left to earlier.csv.
+        shown = [item for item in replaced if item.replaced_by != Change.RUN or recap(item.answer) != recap(answer)]
+        card = replace(card, earlier=earlier_sentences(answer.model, shown))
+        key = answer.model if answer.is_ok else (answer.status, answer.reason, str(card.earlier))
         if key in cards:
             card = replace(card, title=f"{cards[key].title}, {card.title}")
         cards[key] = card
@@ -33,7 +43,7 @@ def cards_of(
             cards[model] = Card(
                 title=item.answer.task.title,
                 kind=CardKind.NO_CALL,
-                headline="Not scored in the new tumour",
+                headline=f"Not scored {NOT_SCORED_SINCE.get(item.replaced_by, 'in the new tumour')}",
                 next_step="run melapath predict with this model too.",
                 earlier=earlier_sentences(model, replaced),
             )
@@ -63,8 +73,14 @@ def card_of(answer: Answer, model_warnings: Sequence[str] = ()) -> Card:
     return replace(card, sentences=sentences, warnings=warnings)
 
 
-def earlier_sentences(model: str, replaced: Sequence[ReplacedAnswer]) -> list[str]:
-    return [f"Until {item.replaced_on}: {recap(item.answer)}." for item in replaced if item.answer.model == model]
+def earlier_sentences(model: str, replaced: Sequence[ReplacedAnswer]) -> dict[str, list[str]]:
+    """Return a sentence for each of a model's earlier answers, under a heading that says what replaced it."""
+    sentences: dict[str, list[str]] = {}
+    for item in replaced:
+        if item.answer.model == model:
+            heading = EARLIER_HEADINGS[item.replaced_by]
+            sentences.setdefault(heading, []).append(f"Until {item.replaced_on}: {recap(item.answer)}.")
+    return sentences
 
 
 def recap(answer: Answer) -> str:

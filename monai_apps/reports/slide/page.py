@@ -28,11 +28,10 @@ from monai_apps.reports.slide.tile_map import (
 )
 from monai_apps.reports.templating import render
 from monai_apps.results.conversion import OVERVIEW_IN_REPORT
-from monai_apps.results.earlier import ReplacedAnswer
-from monai_apps.results.folder import ResultsFolder
+from monai_apps.results.earlier import ReplacedAnswer, replaced_answers
+from monai_apps.results.history import History
 from monai_apps.results.prediction import Prediction
-from monai_apps.results.record import Record, stored_report
-from monai_apps.results.slide_files import SlideFiles
+from monai_apps.results.slide_files import SlideFiles, stored_report
 from monai_apps.slides.slide import Slide
 from monai_apps.tasks.answer import Answer
 from monai_apps.tiling.survey import Survey
@@ -78,27 +77,28 @@ class SlidePage:
     @classmethod
     def read(
         cls,
-        folder: ResultsFolder,
-        slide_id: str,
+        out: Path,
+        history: History,
         patient: str,
-        records: Mapping[str, Record],
         slide: Slide | None,
         new_predictions: Iterable[Prediction] = (),
     ) -> Self:
         """Return the page for a slide's records. A model that did not just run has its tiles read from disk."""
+        slide_id = history.slide_id
+        records = history.current
         maps = {prediction.model: TileMap.from_prediction(prediction) for prediction in new_predictions}
         qupath_origin = slide.bounds_origin if slide else (0, 0)
         for model in records.keys() - maps.keys():
-            maps[model] = TileMap.read(SlideFiles(folder.out, slide_id, model), qupath_origin)
-        times = [record.source.time for record in records.values() if record.source]
+            maps[model] = TileMap.read(SlideFiles(out, slide_id, model), qupath_origin)
+        times = [record.time for record in records.values() if record.time]
         return cls(
             slide_id=slide_id,
             patient=patient,
             date=date.fromtimestamp(max(times, default=time.time())).isoformat(),
-            answers=biomarkers_first([record.answer for record in records.values()]),
-            model_facts={model: record.model_facts for model, record in records.items()},
+            answers=biomarkers_first(history.answers),
+            model_facts={model: record.content["facts"] for model, record in records.items()},
             maps=maps,
-            replaced=folder.earlier_answers(slide_id).read(),
+            replaced=replaced_answers(history),
             slide=slide,
         )
 

@@ -18,10 +18,10 @@ def answer_line(answer: Answer) -> str:
     return f"{answer.slide_id}, {answer.model}: {in_words(answer)}"
 
 
-def batch_summary(answers: Sequence[Answer], listed_answers: Sequence[Answer], out: Path) -> str:
+def batch_summary(answers: Sequence[Answer], listed_count: int, out: Path) -> str:
     """Return every answer of a small batch, or the first failures of a large one, and then the counts.
 
-    `listed_answers` are all that the folder's tables now hold.
+    `listed_count` is the number of slides that the folder's tables now hold.
     """
     shown = answers
     if len(answers) > MAX_SHOWN_ANSWERS:
@@ -33,9 +33,9 @@ def batch_summary(answers: Sequence[Answer], listed_answers: Sequence[Answer], o
     lines.append(f"{counts}: {out / PREDICTIONS}, {out / INDEX}")
     lines += sorted({f"{answer.model} was {answer.note}" for answer in answers if answer.note})
 
-    other_slides = {answer.slide_id for answer in listed_answers} - {answer.slide_id for answer in answers}
+    other_slides = listed_count - len({answer.slide_id for answer in answers})
     if other_slides:
-        lines.append(f"{len(other_slides)} other slides keep their rows there")
+        lines.append(f"{other_slides} other slides keep their rows there")
     seen_slides = {answer.slide_id for answer in answers if answer.seen in SEEN_SPLITS}
     if seen_slides:
         lines.append(f"{len(seen_slides)} slides are of patients that a model was fitted on, so they are no test of it")

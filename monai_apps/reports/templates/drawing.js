@@ -12,8 +12,8 @@ async function ask(address, body) {
   const headers = { "Content-Type": "application/json", "X-Melapath-Token": live.token };
   const sent = body && { method: "POST", headers, body: JSON.stringify({ version: live.version, model, ...body }) };
   const response = await fetch(address, sent).catch(() => null);
-  if (!response) throw new Error("The viewer has stopped. Start it again, and reload this page.");
-  if (response.status === 403) throw new Error("The viewer has been started again. Reload this page.");
+  if (!response) throw new Error("The viewer has stopped. Start it again, and open the address that it prints.");
+  if (response.status === 403) throw new Error("The viewer has been started again. Open the address that it has printed.");
   const answer = await response.json().catch(() => ({ error: `The viewer could not do that (${response.status})` }));
   if (answer.error) throw new Error(`${answer.error[0].toUpperCase()}${answer.error.slice(1).replace(/\.?$/, ".")}`);
   return answer;

@@ -5,7 +5,9 @@ enter them in `FORMATS`. Headers and pixels are read in the helper processes of 
 to import is imported only where it is used.
 """
 
+import weakref
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -13,10 +15,11 @@ from pathlib import Path
 import openslide
 from packaging.version import Version
 
+from monai_apps.base.digests import file_version
 from monai_apps.base.errors import Problem, SlideError
 from monai_apps.slides.formats.decoders import CONVERT_TO_OME, CuCimDecoder, Decoder, OpenSlideDecoder
 from monai_apps.slides.formats.dicom import is_dicom
-from monai_apps.slides.formats.dicom_slide import open_dicom_decoder, read_dicom_header
+from monai_apps.slides.formats.dicom_slide import open_dicom_decoder, read_dicom_header, series_alone
 from monai_apps.slides.formats.header import Header, SlideFile
 from monai_apps.slides.formats.picture import PictureDecoder, read_picture_header
 from monai_apps.slides.formats.scanners import read_scanner_header
@@ -92,10 +95,10 @@ DECODERS = {name: decoder for slide_format in FORMATS for name, decoder in slide
 SLIDE_SUFFIXES = {suffix for slide_format in FORMATS for suffix in slide_format.suffixes} | set(UNREAD_FORMATS)
 
 
-def read_header(path: Path, scene: int | None) -> Header:
+def read_header(path: Path, series: tuple[Path, ...], scene: int | None) -> Header:
     """Return the header of a slide in any of the `FORMATS`. `scene` counts from 1."""
     require_recent_openslide()
-    file = SlideFile(path=path, vendor=openslide.OpenSlide.detect_format(path), scene=scene)
+    file = SlideFile(path=path, series=series, vendor=openslide.OpenSlide.detect_format(path), scene=scene)
     if file.suffix in UNREAD_FORMATS and file.vendor != "zeiss":  # OpenSlide reads some kinds of CZI.
         raise SlideError.of(UNREAD_FORMATS[file.suffix])
     if file.vendor in (None, "generic-tiff", "aperio") and is_tiff(path) and not is_dicom(path):
@@ -113,12 +116,16 @@ def require_recent_openslide() -> None:
         raise SlideError(cause, "run pip install -U openslide-bin")
 
 
-def open_decoder(path: Path, name: str) -> Decoder:
-    """Return the named decoder for a file. It stays open for the next read, unless the file changes."""
-    status = path.stat()
-    return cached_decoder(path, name, file_version=(status.st_ino, status.st_size, status.st_mtime_ns))
+def open_decoder(path: Path, series: tuple[Path, ...], name: str) -> Decoder:
+    """Return the named decoder for a slide. It stays open for the next read, unless one of the files changes."""
+    return cached_decoder(path, series, name, versions=tuple(map(file_version, [path, *series])))
 
 
 @lru_cache(maxsize=4)  # Enough for the slides that are being surveyed, scored and reported on.
-def cached_decoder(path: Path, name: str, file_version: tuple[int, ...]) -> Decoder:
-    return DECODERS[name](path)
+def cached_decoder(path: Path, series: tuple[Path, ...], name: str, versions: object) -> Decoder:
+    if not series:
+        return DECODERS[name](path)
+    with ExitStack() as stack:
+        decoder = DECODERS[name](stack.enter_context(series_alone(path, series)))
+        weakref.finalize(decoder, stack.pop_all().close)  # It opens its files again by their paths.
+    return decoder

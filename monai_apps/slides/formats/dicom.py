@@ -1,5 +1,7 @@
 """Finds the files of a DICOM slide. It is a series with a file for each level, which a PACS exports under any name."""
 
+import os
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -7,7 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from monai_apps.base.digests import file_stamp
+from monai_apps.base.digests import file_version
 
 # The manufacturer that our own DICOM results name.
 MANUFACTURER = "melapath"
@@ -17,6 +19,10 @@ MODALITIES_WITHOUT_IMAGE = {"SR", "KO", "PR", "SEG", "ANN", "DOC"}
 NEVER_DICOM_SUFFIXES = {".svs", ".tif", ".tiff", ".partial", ".part", ".filepart", ".crdownload", ".tmp"}
 PREAMBLE_BYTES = 128
 MAGIC = b"DICM"
+# In a folder of more files than this, those that are known to be of another series are not looked at again.
+SMALL_FOLDER = 64
+# A folder that changed this lately may change again under the same date.
+DATE_RESOLUTION_NS = 3 * 10**9
 
 
 @dataclass(frozen=True)
@@ -50,11 +56,13 @@ def is_dicom_image(file: Path) -> bool:
 
 def read_tags(file: Path) -> Tags:
     """Return a file's tags. They are read again only if the file has changed."""
-    return cached_tags(file, file_version=file_stamp(file))
+    tags = cached_tags(file, version=file_version(file))
+    series_index(file.parent).note(file.name, tags.series_uid)
+    return tags
 
 
 @lru_cache(maxsize=100_000)
-def cached_tags(file: Path, file_version: object) -> Tags:
+def cached_tags(file: Path, version: object) -> Tags:
     import pydicom
 
     keywords = ("SeriesInstanceUID", "Manufacturer", "Modality")
@@ -85,7 +93,42 @@ def files_of_series(file: Path) -> list[Path]:
     series_uid = series_of(file)
     if not series_uid:
         return []
-    return [other for other in dicom_files(file.parent) if series_of(other) == series_uid]
+    candidates = [file.parent / name for name in series_index(file.parent).candidates(series_uid)]
+    return [other for other in candidates if is_dicom_image(other) and series_of(other) == series_uid]
+
+
+class SeriesIndex:
+    """The series of the files in one folder, as far as `read_tags` has seen them. An archive may send thousands."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.version: object = None
+        self.names: set[str] = set()
+        self.sorted_names: set[str] = set()
+        self.names_by_series: dict[str, set[str]] = defaultdict(set)
+
+    def note(self, name: str, series_uid: str) -> None:
+        if series_uid:
+            self.sorted_names.add(name)
+            self.names_by_series[series_uid].add(name)
+
+    def candidates(self, series_uid: str) -> list[str]:
+        """Return the names of the files that are, or may be, of a series."""
+        version = file_version(self.folder)
+        if version is None or version != self.version or len(self.names) <= SMALL_FOLDER:
+            self.names = set(os.listdir(self.folder))  # noqa: PTH208
+            is_settled = version is not None and time.time_ns() - version.changed_ns > DATE_RESOLUTION_NS
+            self.version = version if is_settled else None
+            self.sorted_names &= self.names  # A name that is used again may be another series'.
+        names = self.names
+        if len(names) > SMALL_FOLDER:
+            names = (names - self.sorted_names) | (names & self.names_by_series[series_uid])
+        return sorted(name for name in names if not name.startswith("."))
+
+
+@lru_cache(maxsize=256)
+def series_index(folder: Path) -> SeriesIndex:
+    return SeriesIndex(folder)
 
 
 def series_in(files: Iterable[Path]) -> list[list[Path]]:

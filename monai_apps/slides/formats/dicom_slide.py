@@ -1,6 +1,10 @@
 """The header of a DICOM slide, and the choice between OpenSlide and pydicom for its pixels."""
 
+import errno
 import struct
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +26,27 @@ def read_dicom_header(file: SlideFile) -> Header:
     modality = read_tags(file.path).modality
     if modality not in ("", SLIDE_MICROSCOPY):
         raise SlideError(f"DICOM of the modality {modality}, and no whole-slide image", "leave it out")
+    with series_alone(file.path, file.series) as path:
+        return read_series_header(replace(file, path=path))
+
+
+@contextmanager
+def series_alone(path: Path, series: Sequence[Path]) -> Iterator[Path]:
+    """Yield a link to `path`, in a folder that holds only its series.
+
+    OpenSlide reads every file that lies beside the one that it opens, and an archive may send thousands there.
+    """
+    try:
+        links = tempfile.TemporaryDirectory(prefix="melapath-")
+    except FileNotFoundError as error:  # tempfile could write into none of the usual folders.
+        raise OSError(errno.ENOSPC, "no room for temporary files") from error
+    with links as folder:
+        for file in {path, *series}:
+            Path(folder, file.name).symlink_to(file)
+        yield Path(folder, path.name)
+
+
+def read_series_header(file: SlideFile) -> Header:
     try:
         series = open_dicom_decoder(file.path)
         if series.is_beyond_openslide:

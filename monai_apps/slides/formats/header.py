@@ -17,6 +17,8 @@ class SlideFile:
     """A file whose header is to be read."""
 
     path: Path
+    series: tuple[Path, ...]
+    """All the files of a DICOM slide. It is empty for any other."""
     vendor: str | None
     """The name of its format in OpenSlide, if OpenSlide knows it."""
     scene: int | None
