@@ -1,7 +1,6 @@
 """Memory, file handles and time as the work grows. Run each command in a process of its own."""
 
 import time
-from pathlib import Path
 from typing import Any
 
 import h5py
@@ -116,7 +115,7 @@ def nuclei(out: Out) -> None:
     for shape in ((1, 1), (2, 2)):
         slide, start = write_large_slide(out / "large.svs", patch, np.ones(shape, bool), 0.5), time.perf_counter()
         NucleiCommand(out / "results", None, PaperSegmenter()).run([SlideEntry(slide=slide, slide_id="large")], [])
-        rows.append(pd.read_csv(Path(out) / "results/slides.csv")[["tiles", "nuclei"]].iloc[0].to_dict() | state(start))
+        rows.append(pd.read_csv(out / "results/slides.csv")[["tiles", "nuclei"]].iloc[-1].to_dict() | state(start))
     print_table(rows)
 
 

@@ -53,7 +53,7 @@ def look(out: Out, slide: str = "pyramid", screens: int = 300) -> None:
     server = subprocess.Popen(["melapath", "view", out / "results", "--port", "0"], stderr=subprocess.PIPE, text=True)
     try:
         assert server.stderr is not None
-        address = re.findall(r"http://\S+", server.stderr.readline())[0]
+        address, token = re.findall(r"(http://\S+)\?(token=\S+)", server.stderr.readline())[0]
         rows, process = (
             [{"what": "the command starts", "seconds": time.perf_counter() - start}],
             psutil.Process(server.pid),
@@ -67,7 +67,7 @@ def look(out: Out, slide: str = "pyramid", screens: int = 300) -> None:
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
             page = browser.new_page(viewport={"width": 1920, "height": 1080})
             start = time.perf_counter()
-            page.goto(f"{address}{slide}/report.html", wait_until="domcontentloaded")
+            page.goto(f"{address}{slide}/report.html?{token}", wait_until="domcontentloaded")
             page.evaluate(LOADED)
             add("the first view", [time.perf_counter() - start])
             for done in range(screens // 3, screens + 1, screens // 3):
