@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -98,7 +99,7 @@ def dicom_files(out: Path, side: int) -> Kind:
         series_uid = f"2.25.{2_000_000 + number}"
         (folder / f"{number}.dcm").write_bytes(whole[:length].replace(OLD_SERIES_UID.encode(), series_uid.encode()))
 
-    return Kind(model, lambda folder, number: write(folder, number, 4096), lambda *slide: write(*slide, None))
+    return Kind(model, partial(write, length=4096), partial(write, length=None))
 
 
 def feature_files(out: Path, side: int) -> Kind:

@@ -70,7 +70,9 @@ class PlainKeys:
 
     def default_region(self) -> str:
         """Return the region that refuses least, unless a recipe surely looks for tumour."""
-        if "default_region" not in self.config or self("tumornet"):
+        if "default_region" not in self.config:
+            raise NeedsMonai
+        if self("tumornet"):
             return TUMOR_REGION
         entries = read_manifest(Path(self("dataset_dir")) / self("manifest"), labelled=False)
         return TUMOR_REGION if any(entry.annotation for entry in entries) else TISSUE_REGION

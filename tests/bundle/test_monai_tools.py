@@ -163,7 +163,7 @@ def test_python_gives_the_commands_table_and_writes_nothing(melapath, braf, case
     before, table = snapshot(tmp_path), model.predict([str(case.slide), "broken.svs"])
     assert snapshot(tmp_path) == before
     melapath("predict", case.slide, "broken.svs", "--model", braf, "--out", "out")
-    written = pd.read_csv("out/predictions.csv")
+    written = pd.read_csv("out/predictions.csv", dtype={"model_version": str, "scan": str})
     pd.testing.assert_frame_equal(table.replace("", np.nan), written, check_dtype=False)
     assert table.status.tolist() == ["ok", "failed"]
     for mistake, cause in (

@@ -9,7 +9,7 @@ import timm
 import torch
 import transformers
 
-from monai_apps.features.cache import read_bag
+from monai_apps.features.store import StoredBag
 from monai_apps.networks import AttentionPool, FrozenEncoder, load_encoder
 from monai_apps.networks.foundation import create_timm
 from monai_apps.networks.presets import PRESETS
@@ -115,7 +115,7 @@ def test_dinov2_trains_once_per_tile_and_predicts_offline(fit, melapath, edited,
         "manifest": manifest,
     }
     braf = fit("braf", overlays=["foundation"], epochs=8, **settings)
-    first, cached = sum(encoded), [len(read_bag(file).cells) for file in (tmp_path / "features").glob("*/*")]
+    first, cached = sum(encoded), [len(StoredBag.find(file)) for file in (tmp_path / "features").glob("*/*")]
     assert (len(cached), sum(cached)) == (16, first)
     # BAP1 takes only some of BRAF's tiles.
     bap1 = fit("bap1", overlays=["foundation"], epochs=8, head="unet", folds=2, **settings)

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -221,33 +222,36 @@ def test_a_slide_that_ends_the_service_twice_is_given_up(model, inbox, pixels, m
     assert [one["slide_id"] for one in status_of(inbox.parent / "out")["failures"]] == ["bad"]
 
 
-def test_the_command_goes_on_after_a_kill_and_stops_on_sigterm(inbox, braf, cohort):
+def test_the_command_goes_on_after_a_kill_and_stops_on_sigterm(melapath, inbox, braf, cohort):
     out, slides = inbox.parent / "out", sorted(cohort.parent.rglob("*.svs"))[:6]
-    words = ["melapath", "predict", inbox, "--model", braf, "--out", out, "--watch", "--settle", "0.1"]
+    words = ["predict", inbox, "--model", braf, "--out", out, "--watch", "--settle", "0.1"]
 
     def until(condition):
         deadline = time.monotonic() + 120
         while not condition(status := status_of(out)):
-            assert time.monotonic() < deadline and process.poll() is None
+            assert time.monotonic() < deadline
             time.sleep(0.02)
         return status
 
+    def stop_when_done():
+        try:
+            beat = until(lambda status: sum(status["rows"].values()) == 6 and not status["scoring"])["heartbeat"]
+            until(lambda status: status["heartbeat"] > beat)
+        finally:
+            os.kill(os.getpid(), signal.SIGTERM)
+
     for number, slide in enumerate(slides):
         shutil.copy(slide, inbox / f"{number}.svs")
-    with subprocess.Popen(words) as process:
+    with subprocess.Popen(["melapath", *words]) as process:
         try:
             assert until(lambda status: status.get("scoring") and status["rows"])["status"] == "running"
         finally:
             process.kill()
     done = {file: file.stat().st_mtime_ns for file in out.glob("[0-3]/report.html")}
-    with subprocess.Popen(words) as process:
-        try:
-            beat = until(lambda status: sum(status["rows"].values()) == 6 and not status["scoring"])["heartbeat"]
-            until(lambda status: status["heartbeat"] > beat)
-            process.send_signal(signal.SIGTERM)
-            assert process.wait(20) == 0
-        finally:
-            process.kill()
+    with ThreadPoolExecutor() as thread:
+        stopping = thread.submit(stop_when_done)
+        assert melapath(*words).status == 0
+        stopping.result()
     assert (status_of(out)["status"], pd.read_csv(out / "predictions.csv").status.tolist()) == ("stopped", ["ok"] * 6)
     assert len(done) == 4 and all(file.stat().st_mtime_ns == written for file, written in done.items())
     assert not list(out.rglob(".partial-*"))

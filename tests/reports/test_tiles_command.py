@@ -47,7 +47,8 @@ def test_qupath_counts_from_the_scanned_area_and_imagescope_is_refused_on_scn(me
     _, tiles = check(melapath, tmp_path, slide, write_qupath(tmp_path / "a.json", feature(rectangle(0, 0, 299, 299))))
     assert tiles.query("tumor_fraction > 0")[["x", "y", "tumor_fraction"]].to_numpy().tolist() == [[897, 299, 1]]
     outline = write_imagescope(tmp_path / "a.xml", ("", [region(rectangle(897, 299, 1196, 598))]))
-    row, _ = check(melapath, tmp_path, slide, outline)
+    (tmp_path / "second").mkdir()
+    row, _ = check(melapath, tmp_path / "second", slide, outline)
     assert row.status == "failed" and "SCN" in row.reason and "QuPath" in row.reason
 
 

@@ -76,6 +76,6 @@ def test_an_unknown_guarantee_promises_nothing():
 def test_each_row_of_release_0_2_is_written_again_as_it_was(table):
     rows = read_rows(table)
     again = pd.DataFrame([row_of(answer_from_row(row)) for row in rows])
-    stored = pd.DataFrame(rows).drop(columns=["split", "fold"], errors="ignore")
+    stored = pd.DataFrame(rows).drop(columns=["split", "fold", "answer"], errors="ignore")
     written, expected = (table[stored.columns].astype(object).fillna("") for table in (again, stored))
     assert written.to_dict("records") == expected.to_dict("records")

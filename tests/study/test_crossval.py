@@ -209,7 +209,7 @@ def test_tumornet_itself_is_cross_validated(melapath, tiny, tmp_path):
         ([*NRAS, "--time", "days"], "both --time and --event"),
         ([*NRAS, "--time", "days", "--event", "site"], "is not understood"),
         ([*NRAS, "--by", "stage"], "no column 'stage'"),
-        ([*NRAS, "--set", "epoks=3"], "did you mean --epochs"),
+        ([*NRAS, "--set", "epoks=3"], "did you mean epochs"),
         ([*NRAS, "--set", "region=stroma"], "tumor or tissue"),
         ([*NRAS, "--tumornet-overlay", "quick"], "trains no TumorNet"),
     ],

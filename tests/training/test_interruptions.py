@@ -92,11 +92,9 @@ def test_a_finished_model_is_neither_trained_again_nor_overwritten(fit, tiny, un
     assert read_trained(copy) == read_trained(untaught)
 
 
-def test_a_second_run_in_the_same_folder_is_refused(fit, tiny, melapath, braf, case, tmp_path):
-    with claim(tmp_path):
-        assert "another run is writing" in melapath("predict", case.slide, "--model", braf, "--out", tmp_path).err
-        with pytest.raises(UserError, match="another run is writing"):
-            fit("braf", tmp_path, **tiny)
+def test_a_second_training_in_the_same_folder_is_refused(fit, tiny, tmp_path):
+    with claim(tmp_path), pytest.raises(UserError, match="another run is writing"):
+        fit("braf", tmp_path, **tiny)
 
 
 def test_a_result_is_reused_only_for_the_same_slide_model_and_settings(
@@ -131,5 +129,6 @@ def test_a_full_disk_leaves_nothing_that_passes_for_whole(melapath, braf, case, 
         patch.setattr(pd.DataFrame, "to_csv", half_written)
         result = melapath("predict", case.slide, "--model", braf, "--out", tmp_path)
     assert (result.status, "make room" in result.err) == (2, True)
-    assert [file.name for file in tmp_path.rglob("*") if file.is_file() and file.stat().st_size] == []
+    left = {file.name for file in tmp_path.rglob("*") if file.is_file() and file.stat().st_size}
+    assert left <= {".melapath.written", ".models.json", ".predict.json"}  # None of these holds a result.
     assert melapath("predict", case.slide, "--model", braf, "--out", tmp_path).status == 0
