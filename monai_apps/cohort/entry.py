@@ -97,10 +97,11 @@ class SlideEntry:
 
     @property
     def outline_digest(self) -> str:
-        """A digest of the tumour's outline. It is empty if there is none."""
-        if self.annotation is None or not self.annotation.is_file():
+        """A digest of the tumour's outline. It is empty if there is none that can be read."""
+        try:
+            return digest(file_digest(self.annotation), self.tumor_label) if self.annotation else ""
+        except OSError:  # Reading the outline fails its slide, and says why.
             return ""
-        return digest(file_digest(self.annotation), self.tumor_label)
 
     @property
     def given_mpp(self) -> float | None:

@@ -30,11 +30,18 @@ class StoreName(NamedTuple):
     """A digest of the scan, and of all that shapes a tile's features."""
     choice: str
     """A digest of the tiles that were asked for."""
+    place: str
+    version: str
+    """Digests of the slide's path, and of its dates. The key is of samples of a large file, and can miss a repair."""
 
     @classmethod
     def read(cls, file: h5py.File) -> Self:
         attributes = file[CELLS_DATASET].attrs
-        return cls(attributes["key"], attributes["choice"])
+        return cls(attributes["key"], attributes["choice"], attributes["place"], attributes["version"])
+
+    def is_of_same_pixels(self, other: "StoreName") -> bool:
+        was_written_to = self.place == other.place and self.version != other.version
+        return self.key == other.key and not was_written_to
 
 
 @dataclass(frozen=True, kw_only=True)

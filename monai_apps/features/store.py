@@ -54,7 +54,8 @@ class StoredBag:
     def bag(self, rows: np.ndarray | None = None) -> Bag:
         """Return all tiles, or those at `rows`. The file is mapped, so that only they are read."""
         with h5py.File(self.path, "r") as file:
-            if StoreName.read(file) != self.name:
+            name = StoreName.read(file)
+            if (name.key, name.choice) != (self.name.key, self.name.choice):
                 raise SlideError("another run has replaced these features", "run this command again", self.path)
             whole = Bag(
                 cells=mapped(file[CELLS_DATASET]),
@@ -97,7 +98,7 @@ class CachedEncoder(TileEncoder):
         path = self.folder / name.key / f"{name.choice}.h5"
         for candidate in (path, *self.whole_slides[name.key]):
             stored = StoredBag.find(candidate)
-            if stored and stored.name == name:
+            if stored and stored.name.is_of_same_pixels(name) and stored.name.choice == name.choice:
                 return stored
         contents = self.contents(tiles, slide_id=name.key, encoder_name="")
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -129,7 +130,8 @@ class CachedEncoder(TileEncoder):
         sizes = sorted(file.stat().st_size for file in files_of(slide.path))
         levels = [(level.raster, level.size) for level in slide.levels]  # They tell the scene and the focal plane.
         key = digest(self.settings_for(tiles), scan_digest(slide.path), sizes, slide.mpp, levels)
-        return StoreName(key, choice=digest(tiles.cells.tolist()))
+        place = digest(str(slide.path.resolve()))
+        return StoreName(key, digest(tiles.cells.tolist()), place, version=digest(slide.fingerprint()))
 
     @cached_property
     def whole_slides(self) -> dict[str, list[Path]]:
@@ -141,10 +143,10 @@ class CachedEncoder(TileEncoder):
 
     def earlier_bags(self, tiles: Tiles) -> Iterator[Bag]:
         """Yield every bag that the store holds of this slide under these settings."""
-        key = self.name_of(tiles).key
-        for path in (*self.whole_slides[key], *sorted((self.folder / key).glob("[!.]*.h5"))):
+        name = self.name_of(tiles)
+        for path in (*self.whole_slides[name.key], *sorted((self.folder / name.key).glob("[!.]*.h5"))):
             stored = StoredBag.find(path)
-            if stored and stored.name.key == key:
+            if stored and stored.name.is_of_same_pixels(name):
                 yield stored.bag()
         # Release 0.2.0 knew a slide by its path and its date.
         released = self.folder / digest(self.settings_for(tiles), tiles.survey.slide.fingerprint())

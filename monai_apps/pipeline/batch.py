@@ -163,7 +163,8 @@ class Batch(Job):
         prediction = prediction.with_remark(namesake_remark(entry))
         if prediction.answer.is_ok and not entry.stated and (stain := possible_stain(entry.slide)):
             prediction = prediction.with_remark(f"by '{stain}' in its name it may be IHC, and this holds only for H&E")
-        if work.out and prediction.answer.depends_on_outline and prediction.answer.status != Status.FAILED:
+        uses_outline = prediction.answer.depends_on_outline and prediction.answer.status != Status.FAILED
+        if work.out and uses_outline and may_end_drawing(work):
             prediction = prediction.with_remark(corrections_of(work).lapse(work.entry_before_correction))
         work.predictions[prediction.model] = prediction
         return self.outcome_of(prediction.answer)
@@ -195,7 +196,7 @@ class Batch(Job):
         """Bring a person's drawing up to date. It gives way only to an answer, and never to a failure."""
         corrections = corrections_of(work)
         entry = work.entry_before_correction
-        if corrections.recorded_drawing() is None:
+        if corrections.recorded_drawing() is None or not may_end_drawing(work):
             return
         has_only_failed = work.to_do and all(outcome.status == Status.FAILED for outcome in work.outcomes.values())
         if not (lapse := corrections.lapse(entry)):
@@ -218,6 +219,11 @@ class Batch(Job):
 def corrections_of(work: Work) -> Corrections:
     assert work.out
     return Corrections(work.out / work.entry.slide_id)
+
+
+def may_end_drawing(work: Work) -> bool:
+    """A slide that is given by its features alone, or whose file is gone, tells nothing of its drawing."""
+    return work.is_rescan or (work.entry.has_pixels and work.entry.scan is not None)
 
 
 def namesake_remark(entry: SlideEntry) -> str:

@@ -59,6 +59,7 @@ class Watcher:
         # What status.json shows.
         self.queue: list[str] = []
         self.scoring: list[str] = []
+        self.scoring_scans: list[str] = []
         self.quiet_since = now()
         self.unlisted_failures: dict[str, list[Failure]] = {}
         """By the slides' ids: refusals, and failures that left an earlier answer in the tables."""
@@ -70,7 +71,7 @@ class Watcher:
         # A slide that was being scored when the last run died may have killed it. It waits for the others, and goes
         # alone. If the service then dies on it again, it is given up.
         last_status = read_status(out)
-        interrupted = set(last_status.get("scoring", []))
+        interrupted = set(last_status.get("scoring_scans", []))
         suspected_before = set(last_status.get("suspects", []))
         self.suspects = suspected_before | interrupted
         self.given_up = set(last_status.get("given_up", [])) | (suspected_before & interrupted)
@@ -89,6 +90,7 @@ class Watcher:
                     self.report("failed", exit_status, message)
                 raise
             self.scoring = []
+            self.scoring_scans = []
             self.report("stopped", 0, "stopped on request; start it again to go on")
         return 0
 
@@ -122,20 +124,20 @@ class Watcher:
         folder = self.runner.folder
         if settled:
             folder.read_if_changed()
-        settled.sort(key=lambda slide: (slide.entry.slide_id in self.suspects, slide.entry.slide_id in folder.listed))
+        settled.sort(key=lambda slide: (self.is_suspect(slide), slide.entry.slide_id in folder.listed))
         deadline = time.monotonic() + CATCHING_UP_SECONDS
         group: list[Arrival] = []
         self.queue = []
         for place, arrival in enumerate(settled):
             slide_id = arrival.entry.slide_id
-            must_go_alone = slide_id in self.suspects or not self.suspects.isdisjoint(ids_of(group))
+            must_go_alone = any(map(self.is_suspect, [arrival, *group]))
             if len(group) == GROUP_SIZE or (group and must_go_alone) or time.monotonic() > deadline:
                 self.queue = ids_of(settled[place:])
                 break
             if self.runner.is_up_to_date(arrival.entry):
                 self.arrivals.take(arrival)
-                self.suspects = self.suspects - {slide_id}
-            elif slide_id in self.given_up:
+                self.suspects = self.suspects - {scan_name(arrival)}
+            elif scan_name(arrival) in self.given_up:
                 self.arrivals.take(arrival)
                 self.unlisted_failures[slide_id] = [Failure(slide_id=slide_id, model="", reason=GIVEN_UP)]
             elif arrival.is_whole():
@@ -144,7 +146,7 @@ class Watcher:
 
     def score(self, group: list[Arrival]) -> bool:
         """Score a group of slides. Return False if the results cannot be written, so that they must wait."""
-        self.start_on(ids_of(group))
+        self.start_on(group)
         try:
             self.predict(group)
         except (OSError, UserError) as error:
@@ -154,12 +156,16 @@ class Watcher:
             if len(group) > 1:  # One slide's refusal must not hold up the others.
                 return all(self.score([arrival]) for arrival in group)
             self.refuse(group[0], error)
-        self.suspects = self.suspects - set(self.scoring)
+        self.suspects = self.suspects - set(self.scoring_scans)
         self.start_on([])
         return True
 
-    def start_on(self, slide_ids: list[str]) -> None:
-        self.scoring = slide_ids
+    def is_suspect(self, arrival: Arrival) -> bool:
+        return bool(self.suspects) and scan_name(arrival) in self.suspects
+
+    def start_on(self, group: Sequence[Arrival]) -> None:
+        self.scoring = ids_of(group)
+        self.scoring_scans = [scan_name(arrival) for arrival in group]
         self.quiet_since = now()
         self.report()
 
@@ -221,6 +227,7 @@ class Watcher:
                 heartbeat=now(),
                 waiting=bool(self.cannot_write or self.trouble),
                 scoring=self.scoring,
+                scoring_scans=self.scoring_scans,
                 since=self.quiet_since,
                 queued=len(self.queue),
                 queue=self.queue[:MAX_LISTED],
@@ -236,6 +243,11 @@ class Watcher:
 
 def ids_of(arrivals: Sequence[Arrival]) -> list[str]:
     return [arrival.entry.slide_id for arrival in arrivals]
+
+
+def scan_name(arrival: Arrival) -> str:
+    """Return what stands for a suspect. Its id alone would not do, since a later scan may have the same."""
+    return f"{arrival.entry.slide_id} {arrival.entry.scan}"
 
 
 def said_once(trouble: str, last_trouble: str) -> str:

@@ -153,7 +153,10 @@ def released_records(out: Path, known: Container[str]) -> list[Record]:
     for slide_id in dict.fromkeys([*listed, *with_answers]):
         if slide_id not in known and is_usable_id(slide_id):
             folder = out / slide_id
-            current = records_of_0_2(folder) or [record_of_row(answer, folder) for answer in listed[slide_id]]
+            # A later version's table, in a copy that left the hidden records behind, is newer than 0.2.0's files.
+            has_later_rows = any(answer.scan for answer in listed[slide_id])
+            current = [] if has_later_rows else records_of_0_2(folder)
+            current = current or [record_of_row(answer, folder) for answer in listed[slide_id]]
             records += [*replaced_records(folder), *current] if current else []
     return records
 
@@ -180,6 +183,8 @@ def records_of_0_2(slide_folder: Path) -> list[Record]:
         for stored in json.loads((slide_folder / ANSWERS_OF_0_2).read_bytes()):
             record = record_of(answer_from_row(stored["row"]), convert_summary(stored["facts"]))
             source = stored["source"]
+            if source and not source["drawn"]:
+                source = source | {"outline_digest": stored["outline"]}
             record = replace(
                 record,
                 time=source["time"] if source else 0,

@@ -34,6 +34,8 @@ class Source:
     """Only those that a fused model takes."""
     outline_copy: str = ""
     """Where the results folder keeps a copy of the outline, as a relative path."""
+    outline_digest: str = ""
+    """This tells the outline from another slide's that is later saved under its name."""
 
     @classmethod
     def from_entry(cls, entry: SlideEntry, out: Path, clinical_columns: Collection[str], drawn: bool) -> Self:
@@ -48,13 +50,14 @@ class Source:
             drawn=drawn,
             was_named="slide" in entry.stated,
             clinical_values={name: value for name, value in entry.clinical_values.items() if name in clinical_columns},
+            outline_digest=entry.outline_digest,
         )
 
     def file(self, name: str, out: Path) -> Path | None:
         return follow_move(Path(self.files[name]), self.out, out) if name in self.files else None
 
     def entry(self, slide_id: str, patient: str, out: Path) -> SlideEntry:
-        """Return the slide as it was given, with its files where they lie now. A lost outline's copy stands in."""
+        """Return the slide as it was given, with its files where they are. A copy stands in for a lost outline."""
         files: dict[str, Any] = {name: self.file(name, out) for name in self.files}
         covariates = dict(self.clinical_values)
         entry = SlideEntry(
@@ -66,12 +69,14 @@ class Source:
             **files,
             **self.settings,
         )
-        return entry if entry.outline_digest else self.with_outline_copy(entry, out)
-
-    def with_outline_copy(self, entry: SlideEntry, out: Path) -> SlideEntry:
+        if entry.annotation is None or (entry.outline_digest and self.outline_digest in ("", entry.outline_digest)):
+            return entry
         copy = out / self.outline_copy
         if not copy.is_file():
-            return entry
+            if not entry.outline_digest:
+                return entry
+            # Release 0.2.0 kept no copy. The slide must not get the other outline, so its own counts as missing.
+            copy = entry.annotation.with_name(f"{entry.annotation.name} (as it was)")
         ihc_annotation = copy if entry.stain_in_annotation else entry.ihc_annotation
         return replace(entry, annotation=copy, ihc_annotation=ihc_annotation)
 
@@ -84,6 +89,7 @@ class Source:
             "was_named": self.was_named,
             "clinical_values": self.clinical_values,
             "outline_copy": self.outline_copy,
+            "outline_digest": self.outline_digest,
         }
 
     @classmethod
@@ -97,4 +103,5 @@ class Source:
             was_named=stored.get("was_named", "manifest" in stored["files"]),
             clinical_values=stored.get("clinical_values", {}),
             outline_copy=stored.get("outline_copy", ""),
+            outline_digest=stored.get("outline_digest", ""),
         )

@@ -68,7 +68,7 @@ class Commit:
             inputs=as_json(self.inputs.of(record.model)),
             stamps=self.inputs.stamps,
             source=self.source(),
-            outline_digest=entry.outline_digest,
+            outline_digest=entry.outline_digest if entry.has_pixels else "",
         )
 
     def completed(self, record: Record) -> Record:
@@ -163,7 +163,7 @@ class Commit:
     def with_outline_copy(self, record: Record) -> Record:
         source = record.source
         outline = source.file("annotation", self.out) if source else None
-        if source is None or source.outline_copy or not (record.is_result and outline and outline.is_file()):
+        if source is None or source.outline_copy or not (record.is_result and outline and source.outline_digest):
             return record
         return replace(record, source=replace(source, outline_copy=self.folder.keep_outline(record.slide_id, outline)))
 

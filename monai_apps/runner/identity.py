@@ -14,7 +14,7 @@ from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.identity import id_as_given, is_same_patient, namesake_id
 from monai_apps.cohort.inputs import FEATURE_SUFFIXES
 from monai_apps.results.corrections import Corrections
-from monai_apps.results.record import Record
+from monai_apps.results.record import Record, ScanPicture
 from monai_apps.results.record_folder import RecordFolder
 from monai_apps.slides.formats.dicom import is_dicom
 
@@ -76,10 +76,17 @@ def is_same_scan(record: Record, entry: SlideEntry, folder: RecordFolder) -> boo
     if record.slide_path:
         return record.slide_path == path_of(entry) and may_be_patient_of(record, entry)
     if record.picture:
-        with suppress(SlideError, NoCall):
-            return record.picture.matches(entry.survey())
-        return False
+        return shows_picture(entry, record.picture)
     return folder.layout.trusts_names and (not record.patient or may_be_patient_of(record, entry))
+
+
+def shows_picture(entry: SlideEntry, picture: ScanPicture) -> bool:
+    """Return whether a slide looks like a result's, at the scale that it is given now or at the file's own."""
+    for candidate in (entry, replace(entry, mpp=None)) if entry.mpp else (entry,):
+        with suppress(SlideError, NoCall):
+            if picture.matches(candidate.survey()):
+                return True
+    return False
 
 
 def is_rescan_of(record: Record, entry: SlideEntry) -> bool:
@@ -98,7 +105,11 @@ def row_of_missing(entry: SlideEntry, rows: Sequence[Record]) -> Record | None:
 
 def may_be_features_of(record: Record, entry: SlideEntry) -> bool:
     """Without its file, a slide may still be scored from its features, and so it is known by them."""
-    return not entry.scans or record.inputs.get("features") in (None, *entry.scans) or is_rescan_of(record, entry)
+    if not entry.scans or is_rescan_of(record, entry):
+        return True
+    if features := record.inputs.get("features"):
+        return features in entry.scans
+    return record.slide_path == path_of(entry)
 
 
 def row_under_another_name(entry: SlideEntry, folder: RecordFolder) -> Record | None:

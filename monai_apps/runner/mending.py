@@ -3,7 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-from monai_apps.base.digests import DIGEST_LENGTH, file_digest
 from monai_apps.cohort.entry import SlideEntry
 from monai_apps.results.record import Record
 from monai_apps.results.record_folder import RecordFolder
@@ -40,15 +39,10 @@ def as_mended(entry: SlideEntry, record: Record, out: Path) -> SlideEntry:
 
 
 def with_outline_of(entry: SlideEntry, source: Source, out: Path) -> SlideEntry:
-    """Return the entry with the outline that it had then. That file's name may since have gone to another slide's."""
+    """Return the entry with the outline that it had then."""
     before = source.entry(entry.slide_id, entry.patient, out)
     if before.annotation is None:
         return replace(entry, annotation=None)
-    if (
-        before.outline_digest
-        and file_digest(before.annotation)[:DIGEST_LENGTH] != Path(source.outline_copy).parent.name
-    ):
-        before = source.with_outline_copy(before, out)
     return replace(
         entry,
         annotation=before.annotation,

@@ -221,6 +221,10 @@ def test_a_slide_that_ends_the_service_twice_is_given_up(model, inbox, pixels, m
     assert rows_after_looking(start()).status.to_dict() == {"good": "ok"}
     assert [one["slide_id"] for one in status_of(inbox.parent / "out")["failures"]] == ["bad"]
 
+    monkeypatch.setattr(Batch, "compute", scoring)
+    write_slide(inbox / "bad.svs", pixels[:700])
+    assert rows_after_looking(start()).status.to_dict() == {"good": "ok", "bad": "ok"}
+
 
 def test_the_command_goes_on_after_a_kill_and_stops_on_sigterm(melapath, inbox, braf, cohort):
     out, slides = inbox.parent / "out", sorted(cohort.parent.rglob("*.svs"))[:6]

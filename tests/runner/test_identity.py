@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import shapely
 
 from builders import feature, rectangle, snapshot, tissue, write_qupath, write_slide
 from monai_apps.base import memory
@@ -16,6 +17,9 @@ from monai_apps.features import files as feature_files
 from monai_apps.pipeline.batch import predict
 from monai_apps.pipeline.scorer import TileScorer
 from monai_apps.runtime.encoder import TileEncoder
+from monai_apps.viewer.drawing import save_tumor
+from monai_apps.viewer.rescoring import Rescorer
+from monai_apps.viewer.results import ViewedResults
 
 STORED = Path(__file__).parents[1] / "stored/format2"
 ENCODER = ["--backbone", STORED / "encoder", "--tile-um", 64, "--tile-px", 32]
@@ -238,3 +242,54 @@ def test_a_failure_of_another_command_leaves_its_earlier_files(melapath):
     before = snapshot(Path("out"))
     Path("m.csv").write_text("slide,annotation\na.svs,mistyped.json\n")
     assert (melapath("tiles", "m.csv", "--out", "out").status, snapshot(Path("out"))) == (1, before)
+
+
+def test_features_beside_a_missing_slide_do_not_join_another_scans_row(run):
+    shutil.copy(STORED / "slides/a.tif", "monday/1.tif")
+    run("slide,patient\nmonday/1.tif,MON\n", "paper")
+    run("slide,features\ntuesday/1.tif,tuesday/1.h5\n")
+    assert rows().patient.tolist() == ["MON", ""] and rows().slide_id.nunique() == 2
+
+
+def test_a_drawing_outlasts_a_reused_outline_file_and_a_run_on_features_alone(run):
+    shutil.copy(STORED / "slides/a.tif", "1.tif")
+    write_qupath(Path("1.json"), feature(rectangle(200, 200, 1100, 800)))
+    run("slide,annotation,features\n1.tif,1.json,monday/1.h5\n", "paper")
+    viewed = ViewedResults(Path("out"), [])
+    rescorer = Rescorer(viewed, [])
+    save_tumor(viewed, "1", shapely.box(0, 200, 744, 744))
+    rescorer.score("1")
+    corrected = rows().score[0]
+
+    write_qupath(Path("1.json"), feature(rectangle(500, 0, 1200, 600)))
+    rescorer.score("1")
+    run("monday/1.h5")
+    run("1.tif", "paper")
+    assert rows().score[0] == corrected and len(rows("out/corrections.csv")) == 1
+
+
+def test_a_copy_without_the_hidden_records_does_not_bring_back_a_releases_answer(run):
+    shutil.copytree(STORED / "results", "out")
+    shutil.copytree(STORED / "slides", "slides")
+    run("slide,patient,mpp\nslides/b.svs,P023,0.45\n", "paper")
+    mended = rows()
+    shutil.rmtree("out/.records")
+    run("monday")
+    assert rows().score[: len(mended)].tolist() == mended.score.tolist()
+
+
+def test_a_slide_that_is_repaired_between_the_samples_of_its_digest_is_encoded_again(melapath, pixels):
+    large = np.tile(pixels, (2, 2, 1))[:1280, :1280]
+    slide = write_slide(Path("a.tif"), large, compression=None, compressionargs=None)
+    whole = slide.read_bytes()
+    damaged = np.frombuffer(whole, np.uint8).copy()
+    between_samples = len(whole) * 30 // 63 + 20_000
+    damaged[between_samples : between_samples + 30_000] //= 2
+    embeddings, scans = [], set()
+    for content in (damaged.tobytes(), whole):
+        slide.write_bytes(content)
+        scans.add(gather_entries([slide])[0].scan)
+        done = melapath("features", slide, *ENCODER, "--out", "store")
+        assert "1 ok" in done.out, done.err
+        embeddings.append(Path("store/embeddings.csv").read_text())
+    assert len(scans) == 1 and embeddings[0] != embeddings[1]
