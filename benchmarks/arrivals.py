@@ -23,6 +23,7 @@ from monai_apps.pipeline.batch import Batch
 from monai_apps.pipeline.model import SlideModel
 from monai_apps.pipeline.watch import Watcher
 from monai_apps.results.history import History
+from monai_apps.results.prediction import Prediction
 from monai_apps.results.slide_files import REPORT
 from monai_apps.runner.job import Outcome, Work
 from props import tissue_patch, untrained_bundle
@@ -49,14 +50,13 @@ class Kind:
 class Filler(Batch):
     """Records the first slide's answer for every slide, so that a large folder is made in minutes."""
 
-    first: Outcome | None = None
+    first: Prediction
 
     def prepare(self, work: Work) -> None:
         pass
 
     def compute(self, work: Work, model: str) -> Outcome:
-        assert self.first
-        return self.first
+        return self.outcome_of(work, self.first)
 
     def write_views(self, work: Work, history: History) -> None:
         write_text(work.slide_folder / REPORT, "")
@@ -119,7 +119,7 @@ def fill(kind: Kind, inbox: Path, results: Path, count: int) -> None:
     kind.write_new(inbox, 0)
     filler = Filler([kind.model])
     (entry,) = gather_entries([inbox])
-    filler.first = filler.outcome_of(kind.model.predict(entry, entry.survey() if entry.has_pixels else None).answer)
+    filler.first = kind.model.predict(entry)
     for number in range(1, count):
         kind.write_old(inbox, number)
     filler.predict(gather_entries([inbox]), results)

@@ -53,15 +53,14 @@ def study(table: pd.DataFrame, out: Path, target: str, *options: object) -> dict
     row = next(overall(read_metrics(out / "metrics.csv")).query("variant == '' and level == 'patient'").itertuples())
     figures = {"study": out.name, "patients": row.n, "no call": row.no_call, "auc": row.auc}
     figures |= {"interval": describe_figure(row, "auc"), "indeterminate": row.indeterminate, "wrong": row.wrong_calls}
-    counts = pd.read_csv(out / "confusion.csv")
-    wrong = counts.assign(wrong=(counts.patients - counts.indeterminate) * (counts.label != counts.call))
-    by_class = wrong.groupby("label", sort=False)[["wrong", "patients"]].sum()
-    figures["wrong by class"] = ", ".join(f"{name} {own.wrong}/{own.patients}" for name, own in by_class.iterrows())
+    by_class = pd.read_csv(out / "wrong_calls.csv").itertuples()
+    figures["wrong by class"] = ", ".join(f"{row.label} {row.wrong}/{row.patients}" for row in by_class)
     if (out / "survival.csv").is_file():
         survival = pd.read_csv(out / "survival.csv").iloc[0]
         figures |= {"log-rank p": f"{survival.logrank_p:.2g}", "hazard ratio": survival.hazard_ratio}
-    caution = pd.read_csv(out / "predictions.csv").caution.notna().any()
-    return figures | {"said to be chance": caution, "seconds": round(seconds)}
+    slides = pd.read_csv(out / "predictions.csv", keep_default_na=False)
+    figures["promises"] = slides.promise.value_counts().to_dict()
+    return figures | {"said to be chance": slides.caution.str.contains("chance").any(), "seconds": round(seconds)}
 
 
 def show(rows: list[dict[str, object]]) -> None:
@@ -71,8 +70,11 @@ def show(rows: list[dict[str, object]]) -> None:
 
 def thyroid(out: Path) -> None:
     table = cohort("thca", out)
-    show([study(table, out / "thyroid", "braf")])
-    show([study(table, out / "thyroid-sites", "braf", "--keep-sites-apart")])
+    show([study(table, out / f"thyroid-{seed}", "braf", "--seed", seed) for seed in SEEDS])
+
+
+def thyroid_sites(out: Path) -> None:
+    show([study(cohort("thca", out), out / "thyroid-sites", "braf", "--keep-sites-apart")])
 
 
 def screen(out: Path) -> None:
@@ -128,9 +130,9 @@ def shuffled(out: Path) -> None:
 
 
 @app.command()
-def main(out: Out, only: str = "thyroid,screen,uveal,sites,driver,skin,shuffled") -> None:
+def main(out: Out, only: str = "thyroid,thyroid_sites,screen,uveal,sites,driver,skin,shuffled") -> None:
     """The head was chosen on thyroid, so that comes first."""
-    parts = {part.__name__: part for part in (thyroid, screen, uveal, sites, driver, skin, shuffled)}
+    parts = {part.__name__: part for part in (thyroid, thyroid_sites, screen, uveal, sites, driver, skin, shuffled)}
     for name in only.split(","):
         parts[name](out)
 

@@ -191,6 +191,14 @@ def nothing_waits_for_the_disk():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def small_ensembles():
+    """Three heads test the code as well as eight do. benchmarks/bags.py measures what the others add."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("monai_apps.planning.cohort.MOST_FOLDS", 3)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def quick_loading():
     with backbones_built_once():
         yield

@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from types import ModuleType
 from typing import Self
 
 SHOWN_PROBLEMS = 20
+FOLDERS_OF_PATH = re.compile(r"""(?<![^\s'"(=])(?:\.{0,2}|~)/(?:[^\s/][^/\n]*?(?<![\s:;,])/)+""")
+"""From a slash that begins a word, through the last folder. A folder's name may have spaces in it."""
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 WRITE_REMEDIES = {
     **dict.fromkeys(DISK_FULL, "make room and run the same command again"),
@@ -151,6 +154,11 @@ def remarks(*parts: Problem | str | None) -> str:
 def as_problems(texts: Iterable[str]) -> tuple[Problem, ...]:
     """Return a problem with no remedy for each remark that is not empty."""
     return tuple(Problem(text) for text in texts if text)
+
+
+def without_folders(text: str) -> str:
+    """Return a message for a page that is mailed: each whole path in it is cut down to its last name."""
+    return FOLDERS_OF_PATH.sub("", text)
 
 
 def one_line(error: object, limit: int | None = None) -> str:

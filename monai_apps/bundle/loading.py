@@ -28,6 +28,7 @@ from monai_apps.bundle import format1
 from monai_apps.bundle.config import LIBRARIES, Config, map_values, needed_by, texts_in
 from monai_apps.bundle.trained import (
     AS_TRAINED_CONFIG,
+    COHORT_SUMMARY,
     INFERENCE_CONFIG,
     TUMORNET_FOLDER,
     Trained,
@@ -38,8 +39,9 @@ from monai_apps.bundle.trained import (
 )
 from monai_apps.cohort.seen import Seen
 from monai_apps.networks.export import ensemble_weights
-from monai_apps.networks.pretrained import Weights, read_weights
+from monai_apps.networks.pretrained import Weights, as_arrays, read_weights
 from monai_apps.runtime.devices import usable_device
+from monai_apps.stats.batch_shift import CohortSummary
 
 GIVEN_IDS = ("bundle", "device")
 """The ids that whoever runs the config supplies. They are no part of its settings."""
@@ -86,6 +88,15 @@ class Bundle:
                 return ensemble_weights([read_weights(file) for file in fold_files])
         return read_weights(self.root / f"models/{name}.pt")
 
+    def holds(self, name: str) -> bool:
+        return f"models/{name}.pt" in self.trained.checksums
+
+    def cohort_summary(self) -> CohortSummary | None:
+        """Return the summary of the patients that the rule was fitted on. With few of them, a bundle has none."""
+        if not self.holds(COHORT_SUMMARY):
+            return None
+        return CohortSummary.from_stored(as_arrays(self.weights(COHORT_SUMMARY)))
+
     def load(self, network: nn.Module | None, name: str) -> nn.Module | None:
         """Fill `network` with the weights `name`, and return it. A model with no head gives None for its head."""
         if network is None:
@@ -127,6 +138,9 @@ class BundleInMemory(Bundle):
 
     def weights(self, name: str) -> Weights:
         return self.tensors[name]
+
+    def holds(self, name: str) -> bool:
+        return name in self.tensors
 
     def tumornet(self, device: torch.device, plain: bool = False) -> Any:
         if self.tumornet_root is None:

@@ -13,7 +13,7 @@ from monai_apps.base.errors import Problem, UserError, as_problems, one_line
 from monai_apps.bundle import format1
 from monai_apps.bundle.config import NUCLEI, Config, shipped_folder
 from monai_apps.evaluation.chance import chance_doubts
-from monai_apps.results.conversion import convert_summary
+from monai_apps.results.conversion import convert_bundle_summary
 from monai_apps.slides.formats.decoders import ICC_POLICY
 from monai_apps.stats.fusion import Fusion
 from monai_apps.tasks.answer import SYNTHETIC_NOTE
@@ -28,9 +28,12 @@ AS_TRAINED_CONFIG = "configs/inference.json"
 """The inference config as training left it, whatever is done to the YAML. `monai.bundle.load` reads only JSON."""
 TRAINING_CONFIG = "configs/train.yaml"
 SUMMARY = "docs/summary.json"
+COHORT_SUMMARY = "cohort_summary"
+"""The name, among the weights, of the summary of the patients that the rule was fitted on."""
 TUMORNET_FOLDER = "models/tumornet"
 SEGMENTER_FOLDER = "models/segmenter"
 """A fused bundle's own segmenter. A fused bundle that has none finds nuclei by the paper's recipe."""
+LICENCE = "docs/LICENCE.md"
 WRITTEN_FOLDERS = ("configs", "models", "docs")
 SHAREABLE_FOLDERS = (*WRITTEN_FOLDERS, "scripts")
 """Every folder but `eval`, which names patients. `scripts` holds a user's own steps."""
@@ -233,12 +236,24 @@ def read_summary(root: Path) -> dict[str, Any]:
     summary = json.loads((root / SUMMARY).read_bytes())
     if summary and read_trained(root).format_version == 1:
         summary = format1.convert_summary(summary)
-    return convert_summary(summary)
+    return convert_bundle_summary(summary)
 
 
 def doubts_about(trained: Trained, summary: dict[str, Any]) -> tuple[Problem, ...]:
     """Return the doubts that must stand beside each of a model's calls."""
-    return (*chance_doubts(trained.task, summary.get("results", [])), *as_problems([trained.caution]))
+    chance = chance_doubts(trained.task, summary.get("results", []))
+    return (*chance, *as_problems([summary.get("site_doubt", ""), trained.caution]))
+
+
+def licence_notice(root: Path) -> str:
+    """Return what must be said wherever a bundle goes, if it holds weights that come with a licence."""
+    if not (root / SEGMENTER_FOLDER / LICENCE).is_file():
+        return ""
+    return (
+        f"The model {read_trained(root).model} holds weights that find nuclei, under the licence in its "
+        f"{SEGMENTER_FOLDER}/{LICENCE}. Those that come with melapath, and any trained from them, are under "
+        "CC BY-NC-SA 4.0, which allows no commercial use"
+    )
 
 
 def refuse_segmenter(root: Path, trained: Trained) -> None:

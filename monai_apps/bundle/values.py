@@ -49,7 +49,7 @@ def refuse_wrong_value(key: str, value: Any, default: Any) -> None:
     is_count = KEY_KINDS.get(key) is KeyKind.COUNT
     if isinstance(default, bool) and value not in (True, False):
         raise UserError(cause, "give True or False")
-    if is_count and value is None:
+    if (is_count and value is None) or (key == "folds" and value == "auto"):
         return
     must_be_positive = is_count or (type(default) is int and default > 0)
     if must_be_positive and not (is_whole and value > 0):

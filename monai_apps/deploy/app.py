@@ -142,7 +142,7 @@ def serve(source: Path, out: Path, models: Path, mpp: float | None, sdk_options:
             raise RuntimeError("the pipeline stopped before the last slide")
         if app.loader.passed_over:
             app.done = runner.work_through(entries)  # This skips all that is finished.
-    answers = answers_in(app.done)
+    answers = answers_in(runner.as_reviewed(app.done))
     say(batch_summary(answers, len(runner.folder.listed), out))
 
     failures = failures_in(answers)

@@ -2,6 +2,7 @@
 
 app/        the part of melapath that prediction needs, its pinned requirements, and the files of `staged/`
 models/     a shareable copy of each trained bundle
+NOTICE      the licence of any weights that come with one; it is also in app/, and so in the image
 final/      the Dockerfile of the image's last layer
 SHA256SUMS  the checksum of each file in app/ and models/
 """
@@ -17,6 +18,7 @@ import yaml
 
 from monai_apps.base.digests import file_digest
 from monai_apps.base.errors import UserError
+from monai_apps.base.progress import say
 from monai_apps.base.version import code_version
 from monai_apps.bundle.config import shipped_folder
 from monai_apps.bundle.sharing import copy_shareable
@@ -27,6 +29,7 @@ from monai_apps.bundle.trained import (
     TUMORNET_FOLDER,
     Trained,
     bundle_parts,
+    licence_notice,
     read_config,
     read_finished,
 )
@@ -47,7 +50,8 @@ TRAINING_RECORDS = tuple(
 )
 """The files that tell how a bundle, and each bundle inside it, was trained. The app does without them."""
 CHECKSUMS_FILE = "SHA256SUMS"
-PACKAGE_FILES = ("app/**", "models/**", "final/**", CHECKSUMS_FILE)
+NOTICE = "NOTICE"
+PACKAGE_FILES = ("app/**", "models/**", "final/**", CHECKSUMS_FILE, NOTICE)
 IMAGE_USER = "holoscan"
 # The packager installs into its user's home, and its COPY keeps the modes that files had here.
 FINAL_LAYER = f"""ARG BASE
@@ -80,6 +84,10 @@ def stage(bundles: Sequence[Path], out: Path) -> None:
         write_app(out / "app", requirements)
         for root, trained in models.items():
             copy_shareable(root, out / "models" / trained.model, leave_out=TRAINING_RECORDS)
+        if notices := "".join(f"{notice}.\n" for notice in map(licence_notice, bundles) if notice):
+            write_text(out / NOTICE, notices)
+            write_text(out / "app" / NOTICE, notices)
+            say(notices.strip())
         write_text(out / "final/Dockerfile", FINAL_LAYER)
         write_checksums(out)
 

@@ -8,7 +8,8 @@ from monai_apps.tasks.task import Task
 
 NOT_SHOWN = "this model has not been shown to beat chance"
 UNBIASED_SPLITS = ("test", "crossval", "calibration")
-"""The first of these that has an interval counts. Validation patients chose the weights, so they show nothing."""
+"""The first of these that has an interval counts. Validation patients chose the weights, so they show nothing
+unless their result is marked `is_unbiased`."""
 
 
 def chance_doubts(task: Task, results: Sequence[Mapping[str, Any]]) -> tuple[Problem, ...]:
@@ -18,7 +19,8 @@ def chance_doubts(task: Task, results: Sequence[Mapping[str, Any]]) -> tuple[Pro
     judge = task.judge
     lower_end = f"{judge.headline}_low"
     with_interval = {result["split"]: result for result in results if result[lower_end] is not None}
-    held_out = next((with_interval[split] for split in UNBIASED_SPLITS if split in with_interval), None)
+    unbiased = [*UNBIASED_SPLITS, *(result["split"] for result in results if result.get("is_unbiased"))]
+    held_out = next((with_interval[split] for split in unbiased if split in with_interval), None)
     if held_out is None:
         return (Problem(f"{NOT_SHOWN}: too few held-out patients have tested it"),)
     if held_out[lower_end] <= judge.chance:

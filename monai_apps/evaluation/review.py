@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Any, Self
 
 import pandas as pd
+from scipy.special import bdtrc
 
 from monai_apps.base.errors import UserError
 from monai_apps.cohort.entry import SlideEntry
@@ -19,6 +20,7 @@ from monai_apps.tasks.scores import Level, Scores
 from monai_apps.tasks.task import Task
 
 NOT_STATED = "not stated"
+MAX_P = 0.05
 
 
 class Grouping(StrEnum):
@@ -39,6 +41,11 @@ class Questions:
     """For each column that was asked about, each patient's subgroup."""
     time: str = ""
     event: str = ""
+
+    @property
+    def columns(self) -> list[str]:
+        """The manifest's columns that were asked about, less the time, which is censored and so has no median."""
+        return [*(str(values.name) for values in self.groups), *filter(None, [self.event])]
 
     @classmethod
     def read(
@@ -90,6 +97,19 @@ class CalledPatients:
             patients = self.rows[(self.rows.label == label) & (self.rows.lead == lead)]
             counts = {"patients": len(patients), "indeterminate": int(patients.close.sum())}
             rows.append({"label": self.classes[label], "call": self.classes[lead]} | counts)
+        return pd.DataFrame(rows)
+
+    def wrong_calls(self) -> pd.DataFrame:
+        """Count each class's wrong calls, and test whether they are more than the promise allows."""
+        promised = self.scores.promised_error_rate
+        rows = []
+        for label, name in enumerate(self.classes):
+            patients = self.rows[self.rows.label == label]
+            wrong = int((~patients.close & (patients.lead != label)).sum())
+            p = float(bdtrc(wrong - 1, len(patients), promised)) if promised and wrong else None
+            counts = {"patients": len(patients), "wrong": wrong, "indeterminate": int(patients.close.sum())}
+            test = {"promised": promised, "p": p, "promise_failed": p is not None and p < MAX_P / len(self.classes)}
+            rows.append({"label": name} | counts | test)
         return pd.DataFrame(rows)
 
     def thresholds(self) -> pd.DataFrame:
@@ -163,6 +183,7 @@ def review_tables(all_scores: Sequence[Scores], questions: Questions) -> dict[st
 
     for called in CalledPatients.in_scores(all_scores):
         add("confusion", called.confusion(), called.scores, called.split)
+        add("wrong_calls", called.wrong_calls(), called.scores, called.split)
         add("thresholds", called.thresholds(), called.scores, called.split)
         add("decision_curve", called.decision_curves(), called.scores, called.split)
         if questions.outcomes is not None:

@@ -1,16 +1,18 @@
 """From rows of predictions and a labelled cohort to the `Scores` that a task's judge takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from monai_apps.base.cells import as_number
 from monai_apps.base.errors import NoCall, SlideError, Status
 from monai_apps.base.progress import say
 from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.seen import CROSSVAL, SEEN_SPLITS
+from monai_apps.results.conversion import promise_in
 from monai_apps.results.tile_scores import TileScores
 from monai_apps.tasks.scores import NOT_PREDICTED, Level, Scores, empty_tile_table
 from monai_apps.tasks.task import Task
@@ -52,9 +54,21 @@ def cohort_scores(
         rule=rule,
         note=next((row["note"] for row in rows.values() if row.get("note")), ""),
         rules_by_patient={patient: other for patient, other in rules.items() if other != rule},
+        promised_error_rate=promised_error_rate(rows.values()),
     )
     variants = sorted({variant for scores in scored.values() for variant in scores.variants})
     return [model_scores, *(variant_scores(model_scores, variant, scored, truths) for variant in variants)]
+
+
+def promised_error_rate(rows: Iterable[Row]) -> float | None:
+    """Return the largest share of wrong calls that any of the rows was promised."""
+    rates = []
+    for row in rows:
+        if "error_rate" in row:
+            rates.append(as_number(str(row["error_rate"])))
+        elif (promise := promise_in(row.get("guarantee", ""))) and promise.bounds_wrong_calls:  # A release's table.
+            rates.append(promise.error_rate)
+    return max(filter(np.isfinite, rates), default=None)
 
 
 def slide_row(task: Task, entry: SlideEntry, row: Row) -> dict[str, Any]:
@@ -68,6 +82,7 @@ def slide_row(task: Task, entry: SlideEntry, row: Row) -> dict[str, Any]:
         "status": str(row["status"]),
         "label": task.judge.slide_label(entry),
         "seen": row.get("seen") in SEEN_SPLITS,
+        "tiles": np.fmax(1, as_number(str(row.get("tiles", "")))),  # Another tool's slides weigh the same.
     }
     for column in ("score", *task.estimate_columns):
         cells[column] = np.nan if row.get(column) is None else row[column]

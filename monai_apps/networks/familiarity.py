@@ -9,6 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 import torch.nn.functional as F
 
+from monai_apps.networks.pretrained import as_arrays, as_tensors
+from monai_apps.stats.signature import EncoderSignature
+
 # Tiles are shrunk to about this side, and then halved from one scale to the next.
 WORKING_PX = 64
 SCALES = 4
@@ -112,6 +115,7 @@ class Familiarities:
 
     appearance: Familiarity | None
     features: FeatureFamiliarity | None = None
+    signature: EncoderSignature | None = None
 
     @classmethod
     def from_tensors(cls, stored: dict[str, torch.Tensor]) -> "Familiarities":
@@ -122,7 +126,7 @@ class Familiarities:
         features = None
         if "feature_mean" in stored:
             features = FeatureFamiliarity(stored["feature_mean"], stored["feature_scale"])
-        return cls(appearance, features)
+        return cls(appearance, features, EncoderSignature.from_stored(as_arrays(stored)))
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -132,6 +136,8 @@ class Familiarities:
             tensors |= vars(self.appearance)
         if self.features:
             tensors |= vars(self.features)
+        if self.signature:
+            tensors |= as_tensors(self.signature.to_stored())
         return tensors
 
     def strangeness(self, appearance: torch.Tensor, features: torch.Tensor) -> torch.Tensor:

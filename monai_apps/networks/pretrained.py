@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import timm
 import torch
@@ -89,6 +90,14 @@ def read_weights(path: Path) -> Weights:
         raise UserError("no such weights", "check the path", path) from error
     except (pickle.UnpicklingError, safetensors.SafetensorError, RuntimeError, EOFError, AttributeError) as error:
         raise UserError("damaged, or more than plain weights", "give a state dict or safetensors", path) from error
+
+
+def as_tensors(arrays: Mapping[str, np.ndarray]) -> Weights:
+    return {name: torch.tensor(np.array(array)) for name, array in arrays.items()}
+
+
+def as_arrays(tensors: Weights) -> dict[str, np.ndarray]:
+    return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
 def save_tensors(state: Mapping[str, Any], path: Path) -> None:

@@ -1,25 +1,28 @@
 """`predict` as a job for the runner: one slide through trained bundles, and the files and pages of its answers."""
 
 import glob
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from monai_apps.base.errors import NoCall, SlideError, Status
+from monai_apps.base.errors import Busy, NoCall, SlideError, Status, UserError
 from monai_apps.base.progress import say
 from monai_apps.bundle.trained import bundle_parts
 from monai_apps.cohort.companions import possible_stain
 from monai_apps.cohort.entry import SlideEntry
 from monai_apps.cohort.identity import id_as_given
 from monai_apps.output.ownership import in_folders
+from monai_apps.pipeline.batch_check import BATCH_KEY, batch_content, checked_records, lab_number
 from monai_apps.pipeline.model import SlideModel
 from monai_apps.pipeline.tumor_finder import TumorFinder, sharing_tumornet
 from monai_apps.reports.slide.index import FolderViews
 from monai_apps.reports.slide.page import SlidePage, write_report
+from monai_apps.reports.slide.restating import restate_files
 from monai_apps.reports.slide.summary import batch_summary
 from monai_apps.results.corrections import CORRECTIONS, Corrections, refresh_manifest
 from monai_apps.results.earlier import write_earlier
@@ -36,6 +39,7 @@ from monai_apps.runner.loop import Loop, SlideRecords
 from monai_apps.runner.runner import Runner
 from monai_apps.runtime import ranks
 from monai_apps.tasks.answer import Answer
+from monai_apps.tasks.promise import Checked
 from monai_apps.tiling.selection import TumorSource
 
 
@@ -95,12 +99,18 @@ class Batch(Job):
         ranks.join()
         with ranks.together():
             if out is None:
-                return slide_table(answers_in(ranks.gather_shares(Loop(self).work_through(ranks.my_share(entries)))))
+                return slide_table(self.predict_in_memory(entries))
             runner = self.runner_for(out)
             answers = answers_in(runner.run(entries, ranks))
         if ranks.is_writer():
             say(batch_summary(answers, len(runner.folder.listed), out))
         return slide_table(answers)
+
+    def predict_in_memory(self, entries: Sequence[SlideEntry]) -> list[Answer]:
+        slides = ranks.gather_shares(Loop(self).work_through(ranks.my_share(entries)))
+        records = [record for records in slides for record in records]
+        changed = {(record.slide_id, record.model): record for record in self.with_verdicts(records, this_run=())}
+        return [changed.get((record.slide_id, record.model), record).answer for record in records]
 
     # What shapes an answer, and which files belong to it.
 
@@ -118,10 +128,13 @@ class Batch(Job):
         return Corrections(out / entry.slide_id).apply(entry)
 
     def restated(self, record: Record, entry: SlideEntry) -> dict[str, Any]:
+        content = record.content
+        if BATCH_KEY in content and entry.site not in ("", content[BATCH_KEY]["site"]):
+            lab = lab_number(entry.site, record.answer.scanner)
+            content = content | {BATCH_KEY: content[BATCH_KEY] | {"site": entry.site, "lab": lab, "is_compared": False}}
         if not entry.slide.exists():  # Whether the model has seen this scan can no longer be told.
-            return record.content
-        seen = self.seen[record.model].verdict(entry)
-        return record.content | {"answer": record.content["answer"] | {"seen": seen}}
+            return content
+        return content | {"answer": content["answer"] | {"seen": self.seen[record.model].verdict(entry)}}
 
     # One slide's three stages.
 
@@ -166,13 +179,21 @@ class Batch(Job):
         uses_outline = prediction.answer.depends_on_outline and prediction.answer.status != Status.FAILED
         if work.out and uses_outline and may_end_drawing(work):
             prediction = prediction.with_remark(corrections_of(work).lapse(work.entry_before_correction))
+        if stays_withdrawn(work, prediction.answer):
+            assert prediction.answer.promise
+            prediction = prediction.with_answer(promise=replace(prediction.answer.promise, checked=Checked.DIFFERS))
         work.predictions[prediction.model] = prediction
-        return self.outcome_of(prediction.answer)
+        return self.outcome_of(work, prediction)
 
-    def outcome_of(self, answer: Answer) -> Outcome:
+    def outcome_of(self, work: Work, prediction: Prediction) -> Outcome:
+        answer = prediction.answer
+        content = {"answer": answer_to_stored(answer), "facts": self.facts[answer.model]}
+        if answer.is_ok and answer.promise and self.by_name[answer.model].cohort_summary:
+            is_compared = answer.promise.checked == Checked.DIFFERS
+            content[BATCH_KEY] = batch_content(prediction, site_of(work)) | {"is_compared": is_compared}
         return Outcome(
             status=answer.status,
-            content={"answer": answer_to_stored(answer), "facts": self.facts[answer.model]},
+            content=content,
             mpp=answer.mpp,
             rests_on_outline=answer.tumor_from == TumorSource.OUTLINES,
             is_complete=not answer.has_unwritten_files,
@@ -181,7 +202,8 @@ class Batch(Job):
     def write(self, work: Work) -> None:
         for model, prediction in work.predictions.items():
             files = SlideFiles(work.staging, work.entry.slide_id, model)
-            work.outcomes[model] = self.outcome_of(files.write(prediction, work.survey, self.by_name[model].writers))
+            answer = files.write(prediction, work.survey, self.by_name[model].writers)
+            work.outcomes[model] = self.outcome_of(work, replace(prediction, answer=answer))
 
     def write_views(self, work: Work, history: History) -> None:
         assert work.out
@@ -208,12 +230,61 @@ class Batch(Job):
         manifest = corrections.folder.parent / CORRECTIONS
         self.has_new_corrections = entry.manifest is None or entry.manifest.resolve() != manifest.resolve()
 
+    # The whole batch.
+
+    def with_verdicts(self, records: Sequence[Record], this_run: Collection[str]) -> list[Record]:
+        """Check each model's promise on these records, and return new ones for those whose verdict changes."""
+        changed = []
+        for name, model in self.by_name.items():
+            if model.cohort_summary:
+                version = model.version
+                own = [record for record in records if record.model == name and record.answer.model_version == version]
+                changed += checked_records(model.cohort_summary, own, this_run)
+        return changed
+
+    def review(self, folder: RecordFolder, slide_ids: Sequence[str]) -> None:
+        if not slide_ids or not any(model.cohort_summary for model in self.by_name.values()):
+            return
+        records = [record for history in folder.listed.values() for record in history.current.values()]
+        for record in self.with_verdicts(records, set(slide_ids)):
+            # A slide that another run is working on waits for that run's check.
+            with suppress(Busy), folder.slide_lock(record.slide_id):
+                folder.read_slide(record.slide_id)
+                history = folder.history(record.slide_id)
+                current = history.result_of(record.model)
+                if current and current.time == record.time:
+                    with folder.adding([with_restated_files(folder.out, history, record)]):
+                        pass
+
     def write_tables(self, folder: RecordFolder) -> None:
         self.views.write(folder)
         add_model_folders(folder.out, {model.version: bundle_folders(model) for model in self.by_name.values()})
         if self.has_new_corrections:
             refresh_manifest(folder.out)
             self.has_new_corrections = False
+
+
+def with_restated_files(out: Path, history: History, record: Record) -> Record:
+    try:
+        return restate_files(out, history, record)
+    except UserError as error:  # Someone has edited one of them. The tables must have the verdict all the same.
+        say(f"{record.slide_id}: its files may still show the promise as it was: {error}")
+        return record
+
+
+def site_of(work: Work) -> str:
+    """Return the slide's site. One that an earlier run was given stays with it."""
+    earlier = [record.content[BATCH_KEY]["site"] for record in work.history.records if BATCH_KEY in record.content]
+    return work.entry.site or (earlier[-1] if earlier and not work.is_rescan else "")
+
+
+def stays_withdrawn(work: Work, answer: Answer) -> bool:
+    """Return whether the same model found this scan's batch to differ. Scoring it again does not change its lab."""
+    earlier = None if work.is_rescan else work.history.result_of(answer.model)
+    if earlier is None or BATCH_KEY not in earlier.content or earlier.answer.model_version != answer.model_version:
+        return False
+    is_same_lab = earlier.content[BATCH_KEY]["lab"] == lab_number(site_of(work), answer.scanner)
+    return is_same_lab and bool(earlier.answer.promise and earlier.answer.promise.doubt)
 
 
 def corrections_of(work: Work) -> Corrections:

@@ -17,7 +17,7 @@ from monai_apps.evaluation.review import Questions
 from monai_apps.evaluation.score_tables import PredictionsFile
 from monai_apps.output.ownership import claim
 from monai_apps.reports.cohort.evaluation import evaluation_files, write_evaluation
-from monai_apps.reports.cohort.review import review_files, survival_lines, write_review
+from monai_apps.reports.cohort.review import failed_promises, review_files, survival_lines, write_review
 from monai_apps.results.folder import model_folders, refuse_study
 from monai_apps.tasks.scores import NOT_PREDICTED, Scores
 
@@ -63,6 +63,7 @@ def evaluate(
     questions = Questions.read(entries, [scores.task for scores in all_scores], time, event, by)
 
     bundles = bundles_behind(file, models)
+    all_scores = [with_promise_of(scores, bundles.get(scores.model, [])) for scores in all_scores]
     seen_by = {scores.model: Seen.read(bundles.get(scores.model, [])) for scores in all_scores}
     unchecked = []
     if not independent and not rows_say_who_was_seen(file, entries):
@@ -81,7 +82,7 @@ def evaluate(
         figures = write_evaluation(out, all_scores, entries)
 
     lines = [UNCHECKED.format(some(unchecked))] if unchecked else []
-    lines += [figures.summary(seen_splits), *survival_lines(review, seen_splits)]
+    lines += [figures.summary(seen_splits), *survival_lines(review, seen_splits), *failed_promises(review)]
     if seen_patients:
         lines.append(f"The model has seen {some(sorted(seen_patients))}. If these are namesakes, give --independent")
     return "\n".join(lines)
@@ -101,6 +102,16 @@ def bundles_behind(file: PredictionsFile, given: Sequence[Path]) -> dict[str, li
             if version.startswith(trained.version):
                 bundles[trained.model] += map(Path, folders)
     return bundles
+
+
+def with_promise_of(scores: Scores, bundles: Sequence[Path]) -> Scores:
+    """Return the scores with the error rate that their bundle promises. A row whose promise is withdrawn has none."""
+    if scores.promised_error_rate or not bundles or not scores.task.judge.makes_calls:
+        return scores
+    promise = scores.task.promise(scores.rule)  # A table's rule tells whether it has a band, and not for which rate.
+    if promise is None or not promise.bounds_wrong_calls:
+        return scores
+    return replace(scores, promised_error_rate=getattr(read_trained(bundles[0]).calibration, "error_rate", None))
 
 
 def rows_say_who_was_seen(file: PredictionsFile, entries: Sequence[SlideEntry]) -> bool:

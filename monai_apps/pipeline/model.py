@@ -64,6 +64,7 @@ class SlideModel(ABC):
         self.task = self.trained.task
         self.name = self.task.name
         self.doubts = doubts_about(self.trained, self.bundle.summary)
+        self.cohort_summary = self.bundle.cohort_summary()
         self.scorer.applies_softmax = self.task.gives_probabilities
         if self.tiling:
             self.require_as_trained("tile_um", self.tiling.tile_um, self.trained.tile_um)
@@ -91,7 +92,8 @@ class SlideModel(ABC):
         if survey is None:
             return prediction
         slide = survey.slide
-        return prediction.with_answer(mpp=slide.mpp, file_mpp=slide.file_mpp).with_remark(slide.remark)
+        prediction = prediction.with_answer(mpp=slide.mpp, file_mpp=slide.file_mpp, scanner=slide.scanner)
+        return prediction.with_remark(slide.remark)
 
     def blank_prediction(self, entry: SlideEntry) -> Prediction:
         """Return a prediction that holds all that is known before the slide is read."""
@@ -218,7 +220,7 @@ class SlideModel(ABC):
     def facts(self) -> dict[str, Any]:
         """What a slide's page says about the model."""
         version = f"{self.version} (melapath {self.trained.code_version})"
-        return self.bundle.summary | {"version": version, "tile_um": self.trained.tile_um}
+        return self.bundle.summary | {"version": version, "tile_um": self.trained.tile_um, "folds": self.trained.folds}
 
     def seen(self) -> Seen:
         """Return whom this model and its TumorNet were fitted on."""

@@ -20,6 +20,8 @@ from monai_apps.tasks.answer import Answer
 from monai_apps.tasks.task import Rule
 from monai_apps.tiling.selection import TumorSource
 
+SAME_ENCODER = "extract its features with the model's encoder, and do not rescale them"
+
 
 @dataclass(kw_only=True, eq=False)
 class SlidePredictor(SlideModel):
@@ -57,8 +59,10 @@ class SlidePredictor(SlideModel):
             fused_scores = self.fuse(slide_scores, entry, scored)
         except NoCall as error:
             return prediction.declined(error)
+        profile = scored.bag.features[:, 0] if self.imported else scored.bag.appearance
+        prediction = replace(prediction, slide_scores=slide_scores, profile=profile.mean(0).numpy())
         # The task's rule calibrates the scores, and makes the call.
-        return replace(prediction, slide_scores=slide_scores).decided(self.rule, calibrated_from=fused_scores)
+        return prediction.decided(self.rule, calibrated_from=fused_scores)
 
     def with_basis(self, prediction: Prediction, entry: SlideEntry, scored: ScoredSlide) -> Prediction:
         """Return the prediction with the tissue that it rests on, and the remarks on that."""
@@ -87,13 +91,23 @@ class SlidePredictor(SlideModel):
         is_imported = isinstance(scored.tiles, ImportedTiles)
         needed = 1 if is_imported else self.min_tiles  # Another tool's tile may be millimetres wide.
         if answer.tiles < needed:
-            raise too_few_tiles(answer, needed)
+            raise too_few_tiles(answer, needed, scored)
+        if is_imported:
+            self.require_own_features(scored.bag.features[:, 0].numpy())
 
         if strangeness := describe_strangeness(scored.scores):
             if is_imported:
-                raise NoCall(strangeness, "check that its features are by the same encoder")
+                raise NoCall(strangeness, SAME_ENCODER)
             remedy = "check the stain and the scan, and if they are as usual here, train the model on such slides"
             raise NoCall(strangeness, remedy)
+
+    def require_own_features(self, features: np.ndarray) -> None:
+        signature = self.scorer.familiarity.signature
+        objection = signature.objection(features) if signature else ""
+        if not features.any():
+            objection = "they are all zero"
+        if objection:
+            raise NoCall(f"its features are not like those that the model takes: {objection}", SAME_ENCODER)
 
     def fuse(self, slide_scores: np.ndarray, entry: SlideEntry, scored: ScoredSlide) -> np.ndarray:
         """Return the scores with the clinical values added or, for a model that is not fused, as they are."""
@@ -105,7 +119,7 @@ class SlidePredictor(SlideModel):
         return np.array([1 - finding, finding])
 
 
-def too_few_tiles(answer: Answer, needed: int) -> NoCall:
+def too_few_tiles(answer: Answer, needed: int, scored: ScoredSlide) -> NoCall:
     """Return the refusal to call. It keeps the remarks so far, since they may say where the other tiles went."""
     if answer.tumor_from == TumorSource.TISSUE:
         tissue = "tissue"
@@ -113,6 +127,11 @@ def too_few_tiles(answer: Answer, needed: int) -> NoCall:
     else:
         tissue = "tumour"
         remedy = "outline any tumour that was missed, or use another block"
+    left_out = 0 if scored.bag.left_out is None else len(scored.bag.left_out)
+    if answer.tiles + left_out >= needed:  # There was enough, and ink, blur or damage took it away.
+        remedy = "clean the slide of any ink, and scan it again"
+    elif isinstance(scored.tiles, ImportedTiles) and scored.tiles.file.tiles == 0:
+        remedy = "extract its features again, since the file holds none"
     cause = f"too little {tissue}: {answer.tiles} {tissue} tiles, and a call takes {needed}"
     earlier_remedies = [problem.remedy for problem in answer.problems]
     return NoCall(remarks(cause, answer.cause), remarks(*earlier_remedies, remedy))

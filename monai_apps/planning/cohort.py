@@ -23,6 +23,9 @@ from monai_apps.tasks.task import Task
 from monai_apps.tiling.selection import TISSUE_REGION
 from monai_apps.tracking.registry import model_folder
 
+FEWEST_FOLDS = 3
+MOST_FOLDS = 8
+
 
 class PlannedCohort:
     """The manifest's labelled slides, each with its split. The arguments are the keys of `cohort` in train.yaml.
@@ -41,7 +44,7 @@ class PlannedCohort:
         tumornet: str | None = None,
         pretrained: bool | str = False,
         independent: bool = False,
-        folds: int | None = None,
+        folds: int | str | None = None,
         fold: int | None = None,
         mpp: float | None = None,
         tumor_label: str | None = None,
@@ -86,9 +89,10 @@ class PlannedCohort:
         """The fold in which each patient is validated."""
         self.folds: list[int] = []
         """The folds that are trained. There are none without an ensemble."""
-        if folds:
-            self.fold_of = self.deal_folds(folds, fold)
-            self.folds = list(range(folds)) if fold is None else [fold]
+        self.fold_count = self.folds_that_fill() if isinstance(folds, str) else folds
+        if self.fold_count:
+            self.fold_of = self.deal_folds(self.fold_count, fold)
+            self.folds = list(range(self.fold_count)) if fold is None else [fold]
         self.fits: list[int | None] = [*self.folds] or [None]
         """An item for each network that is fitted: its fold, or None."""
 
@@ -155,6 +159,18 @@ class PlannedCohort:
             kept = max(1, round(share * len(patients)))
             set_aside.update(patients[kept:])
         return set_aside
+
+    def folds_that_fill(self) -> int:
+        """Return the size of an ensemble with `folds: auto`.
+
+        The rule is fitted on single folds' scores, and applied to their mean. With few folds those scores scatter
+        more than the mean does, and the band of close cases comes out too wide.
+        """
+        counts = Counter(self.strata_in(FITTED_SPLITS).values())
+        limits = [MOST_FOLDS, counts.total(), *(counts[name] for name in self.task.required_strata)]
+        if self.keep_sites_apart:
+            return FEWEST_FOLDS  # More would leave some folds' sites without a class.
+        return max(FEWEST_FOLDS, min(limits))
 
     def deal_folds(self, folds: int, fold: int | None) -> dict[str, int]:
         """Return the fold in which each patient of `train` and `val` is validated."""

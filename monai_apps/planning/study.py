@@ -122,14 +122,23 @@ class StudyPatients:
 
     @cached_property
     def all_folds(self) -> list[Fold]:
-        """The folds of every repeat."""
+        """The folds of every repeat. Few sites can be dealt in few ways, and the same folds again are no repeat."""
         folds = []
+        drawn = set()
         for repeat in range(self.repeats):
             fold_of = self.deal_patients(self.seed + SEED_STEP * repeat)
-            for number in range(self.folds):
-                tested = [entry for entry in self.entries if fold_of[entry.patient] == number]
-                folds.append(Fold(repeat, number, tested))
+            tested = [
+                [entry for entry in self.entries if fold_of[entry.patient] == number] for number in range(self.folds)
+            ]
+            partition = frozenset(frozenset(entry.patient for entry in entries) for entries in tested)
+            if partition not in drawn:
+                drawn.add(partition)
+                folds += [Fold(repeat, number, entries) for number, entries in enumerate(tested)]
         return folds
+
+    @property
+    def drawn_repeats(self) -> int:
+        return len(self.all_folds) // self.folds
 
     def deal_patients(self, seed: int) -> dict[str, int]:
         """Return the number of each patient's fold."""

@@ -52,6 +52,21 @@ def save_png(path: Path, image: Image.Image) -> None:
         image.save(partial, compress_level=1, pnginfo=mark)
 
 
+def wrapped(caption: Sequence[str], width: int) -> list[str]:
+    return [line for paragraph in caption for line in textwrap.wrap(paragraph, (width - 2 * MARGIN) // CHARACTER_PX)]
+
+
+def add_caption(path: Path, paragraph: str) -> None:
+    """Add a paragraph below a saved picture's caption."""
+    with Image.open(path) as picture:
+        lines = wrapped([paragraph], picture.width)
+        page = Image.new("RGB", (picture.width, picture.height + LINE * len(lines)), "white")
+        page.paste(picture)
+        for number, line in enumerate(lines):
+            ImageDraw.Draw(page).text((MARGIN, picture.height - MARGIN + number * LINE), line, "black", font())
+    save_png(path, page)
+
+
 class SlidePicture:
     """The slide fills the picture's top left corner. The methods that draw on it take level-0 pixels."""
 
@@ -89,9 +104,7 @@ class SlidePicture:
     def save(self, path: Path, caption: Sequence[str], legend: Legend | None = None) -> None:
         """Save the picture. Below it come two lines for the legend and the scale bar, and then the caption."""
         width = max(self.image.width, MIN_WIDTH_PX)
-        lines = []
-        for paragraph in caption:
-            lines += textwrap.wrap(paragraph, (width - 2 * MARGIN) // CHARACTER_PX)
+        lines = wrapped(caption, width)
         height = self.image.height + 2 * MARGIN + LINE * (len(lines) + 2)
         page = Image.new("RGB", (width, height), "white")
         page.paste(self.image)

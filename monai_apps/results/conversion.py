@@ -49,6 +49,8 @@ PROMISES = {
     r"approximate: at most (?P<percent>[\d.]+)%": (PromiseKind.APPROXIMATE, FittedOn.VALIDATION),
 }
 """How each kind of promise began in the column `guarantee`. The first that fits counts."""
+SITE_WARNING = re.compile(r"the site alone predicts the label .*")
+NO_WIDTH = re.compile(r" \(([\d.]+) to \1\)")
 OVERVIEW_IN_REPORT = re.compile(r'id="slide"[^>]* src="(data:image/jpeg;base64,[\w+/=]+)"')
 WIDTH_IN_REPORT = re.compile(r'data-microns="([\d.]+)"')
 
@@ -137,6 +139,18 @@ def convert_summary(summary: dict[str, Any]) -> dict[str, Any]:
         return summary
     results = [{"has_gaps": result.get("gaps") != "0 no call, 0 failed"} | result for result in summary["results"]]
     return summary | {"results": results}
+
+
+def convert_bundle_summary(summary: dict[str, Any]) -> dict[str, Any]:
+    """Return a bundle's summary with the site's warning as a doubt, and without any interval that has no width."""
+    if not summary or "site_doubt" in summary:
+        return summary
+    summary = convert_summary(summary)
+    warnings = summary.get("warnings", [])
+    of_site = [match[0] for match in map(SITE_WARNING.search, warnings) if match]
+    results = [result | {"auc": NO_WIDTH.sub("", result["auc"])} for result in summary.get("results", [])]
+    others = [warning for warning in warnings if not SITE_WARNING.search(warning)]
+    return summary | {"site_doubt": next(iter(of_site), ""), "warnings": others, "results": results}
 
 
 def released_records(out: Path, known: Container[str]) -> list[Record]:

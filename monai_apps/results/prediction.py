@@ -29,6 +29,8 @@ class Prediction:
     """The tumour that a biomarker's tiles were chosen in."""
     left_out: pd.DataFrame | None = None
     """The tiles that were not fit to score, each with its `reason`."""
+    profile: np.ndarray | None = None
+    """The mean of the tiles' features, or else of their appearance. A batch is compared with a cohort by these."""
 
     @property
     def slide_id(self) -> str:

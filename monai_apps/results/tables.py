@@ -16,6 +16,7 @@ from monai_apps.output.files import write_csv
 from monai_apps.output.growing_table import GrowingTable
 from monai_apps.stats.calibration import DECIMALS
 from monai_apps.tasks.answer import Answer
+from monai_apps.tasks.promise import Checked
 from monai_apps.tasks.task import Cells
 
 PREDICTIONS = "predictions.csv"
@@ -25,14 +26,14 @@ TABLE_FILES = (PREDICTIONS, PATIENTS)
 SLIDE_COLUMNS = [
     *("slide_id", "patient", "model", "status", "reason", "call", "probability", "tiles", "tumor_mm2", "score"),
     *("tumor_from", "threshold", "indeterminate_from", "indeterminate_to", "guarantee", "note", "caution"),
-    *("mpp", "file_mpp", "model_version", "classes", "seen", "scan"),
+    *("mpp", "file_mpp", "model_version", "classes", "seen", "scan", "promise", "error_rate"),
 ]
 """The columns that every table of slides has. A task's further columns come last."""
 NUMBER_COLUMNS = ["tumor_mm2", "score", "mpp", "file_mpp", "probability", "threshold"]
-NUMBER_COLUMNS += ["indeterminate_from", "indeterminate_to"]
+NUMBER_COLUMNS += ["indeterminate_from", "indeterminate_to", "error_rate"]
 PATIENT_COLUMNS = [
     *("patient", "model", "status", "reason", "call", "probability", "slides", "tumor_mm2", "note"),
-    *("threshold", "caution"),
+    *("threshold", "caution", "guarantee", "promise"),
 ]
 
 
@@ -63,6 +64,8 @@ def row_of(answer: Answer) -> Cells:
         "model_version": answer.model_version,
         "seen": answer.seen,
         "scan": answer.scan,
+        "promise": answer.promise.word if answer.promise else "",
+        "error_rate": answer.promise.error_rate if answer.promise and answer.promise.bounds_wrong_calls else None,
     }
     return row | answer.task.identity_cells | number_cells(answer)
 
@@ -80,7 +83,7 @@ def slide_table(answers: Sequence[Answer], **extra_columns: Sequence[Any]) -> pd
 
 
 def patient_row(slides: Sequence[Answer]) -> Cells:
-    """Return one model's row for one patient, from the mean over those of their slides that got an answer."""
+    """Return one model's row for one patient, from their answered slides, which weigh by their tiles."""
     answered = [answer for answer in slides if answer.is_ok]
     row: Cells = {
         "patient": slides[0].patient,
@@ -99,18 +102,23 @@ def patient_row(slides: Sequence[Answer]) -> Cells:
         reason = "different bundles scored its slides; predict them all with one"
         return row | {"status": Status.NO_CALL, "reason": reason}
 
-    pooled = answered[0]
+    pooled = min(answered, key=trust_in)
     if pooled.estimate is not None:
-        pooled = pooled.with_estimate(mean_estimate(answered))
+        pooled = pooled.with_estimate(mean_estimate(answered, weights=[max(1, answer.tiles) for answer in answered]))
     areas = [answer.tumor_mm2 for answer in answered if answer.tumor_mm2 is not None]
     pooled = replace(pooled, tumor_mm2=float(np.round(sum(areas), DECIMALS)) if areas else None)
     cells = row_of(pooled)
-    shown = ["call", "tumor_mm2", "threshold", "caution", *pooled.task.estimate_cells(pooled)]
+    shown = ["call", "tumor_mm2", "threshold", "caution", "guarantee", "promise", *pooled.task.estimate_cells(pooled)]
     return row | {column: cells[column] for column in shown}
 
 
-def mean_estimate(answers: Sequence[Answer]) -> np.ndarray:
-    return np.array([answer.estimate for answer in answers]).mean(axis=0).round(DECIMALS)
+def trust_in(answer: Answer) -> int:
+    """A patient's promise is that of their least trusted slide."""
+    return [Checked.DIFFERS, Checked.NOT_YET, Checked.ALIKE].index(answer.promise.checked) if answer.promise else 0
+
+
+def mean_estimate(answers: Sequence[Answer], weights: Sequence[int] | None = None) -> np.ndarray:
+    return np.average(np.array([answer.estimate for answer in answers]), axis=0, weights=weights).round(DECIMALS)
 
 
 def patient_rows(slides: Sequence[Answer]) -> list[Cells]:

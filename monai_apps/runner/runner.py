@@ -19,6 +19,7 @@ from monai_apps.cohort.identity import id_as_given
 from monai_apps.output.ledger import Ledger
 from monai_apps.output.ownership import Output, claim
 from monai_apps.output.partials import partial_folder
+from monai_apps.results.record import Record
 from monai_apps.results.record_folder import RecordFolder, key_of
 from monai_apps.runner.commit import Commit
 from monai_apps.runner.identity import place_of
@@ -78,7 +79,16 @@ class Runner(Loop):
                 slides = ranks.gather_shares(slides)
                 self.order = [records[0].slide_id for records in slides]
                 self.folder.read()
-        return slides
+        return self.as_reviewed(slides)
+
+    def as_reviewed(self, slides: Sequence[SlideRecords]) -> list[SlideRecords]:
+        """Return each slide's records as the job has restated them since."""
+
+        def restated(record: Record) -> Record:
+            current = self.folder.history(record.slide_id).current.get(record.model)
+            return current if current and current.time == record.time else record
+
+        return [[restated(record) for record in records] for records in slides]
 
     def work_through(self, entries: Sequence[SlideEntry]) -> list[SlideRecords]:
         slides = super().work_through(entries)
@@ -100,12 +110,16 @@ class Runner(Loop):
             folder.save_what_was_found()
             if output.follows_a_kill:  # That run's slides are in no table yet.
                 folder.read()
+            has_ended_well = False
             try:
                 yield output
+                has_ended_well = True
             finally:
                 while self.held:
                     self.held.popitem()[1].resources.close()
                 with folder.writing_tables(self.order):
+                    if has_ended_well:
+                        self.job.review(folder, self.order)
                     self.job.write_tables(folder)
                 self.say_notices()
 

@@ -118,6 +118,11 @@ class Slide:
             width = max(BLOCK_PX, min(level.size[0], area // MIN_BLOCK_ROWS))
         return np.array([width, area / width]) * min(level.downsample)
 
+    @property
+    def scanner(self) -> str:
+        """The format and the scale. Where no site is given, these tell one lab's slides from another's."""
+        return f"{self.vendor} {self.mpp:.2g}"
+
     def fingerprint(self) -> str:
         """Return a digest that changes with the slide's files, its scale, its scene and its focal plane."""
         # Users' caches are named by this digest, so the text must stay as it is, whatever becomes of `Level`.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import brentq
 from scipy.special import ndtr, ndtri
 
 Z_95 = float(ndtri(0.975))
@@ -72,6 +73,30 @@ def delong_interval(labels: np.ndarray, scores: np.ndarray) -> tuple[float, floa
     margin = Z_95 * delong_variance(positive, negative) ** 0.5
     area = positive.mean()
     return max(0.0, float(area - margin)), min(1.0, float(area + margin))
+
+
+def score_interval(area: float, positives: int, negatives: int) -> tuple[float, float]:
+    """Return Newcombe's 95% score interval (2006, method 5), which keeps its width where the classes separate."""
+    mean_size = (positives + negatives) / 2
+
+    def excess(true_area: float) -> float:
+        shape = (1 - true_area) / (2 - true_area) + true_area / (1 + true_area)
+        variance = true_area * (1 - true_area) * (1 + (mean_size - 1) * shape) / (positives * negatives)
+        return abs(area - true_area) - Z_95 * variance**0.5
+
+    margin = 1e-9
+    low = brentq(excess, 0, area - margin) if area > margin else 0.0
+    high = brentq(excess, area + margin, 1) if area < 1 - margin else 1.0
+    return low, high
+
+
+def kept_wide(interval: tuple[float, float], area: float, positives: int, negatives: int) -> tuple[float, float]:
+    """Return an interval that rests on the patients' own spread, widened where they show too little of it."""
+    low, high = interval
+    if ROUNDING_ERROR < low < high - ROUNDING_ERROR and high < 1 - ROUNDING_ERROR:
+        return interval
+    score_low, score_high = score_interval(area, positives, negatives)
+    return min(low, score_low), max(high, score_high)
 
 
 def paired_delong(labels: np.ndarray, first: np.ndarray, second: np.ndarray) -> PairedTest:

@@ -93,33 +93,55 @@ def conformal_rank(error_rate: float, patients: int) -> int:
 
 
 def fit_calibration(slides: pd.DataFrame, error_rate: float, fitted_on: str) -> Calibration:
-    """Fit as much of the rule as there are patients for. `slides` has the columns patient, label and score."""
-    negative = slides[slides.label == 0].groupby("patient").score
-    positive = slides[slides.label == 1].groupby("patient").score
-    fewest_patients = min(negative.ngroups, positive.ngroups)
+    """Fit as much of the rule as there are patients for. `slides` has patient, label, score and tiles."""
+    negatives = slides.patient[slides.label == 0].nunique()
+    positives = slides.patient[slides.label == 1].nunique()
+    fewest_patients = min(negatives, positives)
     rule = Calibration(error_rate=error_rate)
     if fewest_patients == 0:
         return rule
 
     is_calibrated = fewest_patients >= MIN_PATIENTS_PER_CLASS
     if is_calibrated:
-        slope, intercept = platt_scaling(slides, negatives=negative.ngroups, positives=positive.ngroups)
+        slope, intercept = platt_scaling(slides, negatives, positives)
         rule = replace(rule, slope=slope, intercept=intercept, fitted_on=fitted_on)
     rule = replace(rule, threshold=max(rule.probability(equal_error_score(slides)), SMALLEST_THRESHOLD))
     if not is_calibrated or conformal_rank(error_rate, fewest_patients) < 1:
         return rule
 
-    # Each patient counts with their worst slide, so that the bound holds for slides and for patients' means.
-    low_positive = np.sort(positive.min())[conformal_rank(error_rate, positive.ngroups) - 1]
-    high_negative = np.sort(negative.max())[-conformal_rank(error_rate, negative.ngroups)]
-    low = min(rule.threshold, rule.probability(low_positive))
-    high = max(rule.threshold, rule.probability(high_negative))
-    return replace(rule, low=low, high=high)
+    probabilities = np.array([rule.probability(score) for score in slides.score])
+    is_positive = slides.label.to_numpy() == 1
+    low = conformal_bound(slides[is_positive], probabilities[is_positive], error_rate, fitted_on)
+    high = -conformal_bound(slides[~is_positive], -probabilities[~is_positive], error_rate, fitted_on)
+    return replace(rule, low=min(rule.threshold, low), high=max(rule.threshold, high))
+
+
+def conformal_bound(slides: pd.DataFrame, values: np.ndarray, error_rate: float, fitted_on: str) -> float:
+    """Return the value below which `error_rate` of new patients of these slides' class will lie, on average.
+
+    A whole rank makes that a bound that is proven, but with few patients it is far too cautious: with 26, it allows
+    7% and not 10%. A promise that is approximate anyway lies between two ranks.
+    """
+    patients = slides.patient.nunique()
+    is_proven = fitted_on == FittedOn.CALIBRATION
+    rank = conformal_rank(error_rate, patients) if is_proven else error_rate * (patients + 1)
+    return value_at_rank(slides, values, rank)
+
+
+def value_at_rank(slides: pd.DataFrame, values: np.ndarray, rank: float) -> float:
+    """Return the value at a rank among the patients, from the lowest. It holds for their means and for their slides."""
+    weights = slide_weights(slides)
+    means = np.sort(pd.Series(weights * values).groupby(slides.patient.to_numpy()).sum())
+    among_means = np.interp(rank, np.arange(1, len(means) + 1), means)
+    order = np.argsort(values)
+    among_slides = np.interp(rank, weights[order].cumsum(), values[order])
+    return round(float(min(among_means, among_slides)), DECIMALS)
 
 
 def slide_weights(slides: pd.DataFrame) -> np.ndarray:
-    """Return a weight for each slide, so that each patient counts once."""
-    return 1 / slides.groupby("patient").label.transform("size").to_numpy()
+    """Return each slide's share of its patient: by its `tiles` if the table has them, and otherwise an equal one."""
+    tiles = slides.tiles if "tiles" in slides else pd.Series(1, slides.index)
+    return (tiles / tiles.groupby(slides.patient).transform("sum")).to_numpy(float)
 
 
 def equal_error_score(slides: pd.DataFrame) -> float:

@@ -15,6 +15,7 @@ from monai_apps.stats.calibration import (
     MIN_PATIENTS_PER_CLASS,
     SLOPE_PRIOR,
     FittedOn,
+    conformal_bound,
     conformal_rank,
     slide_weights,
 )
@@ -72,14 +73,15 @@ def fit_class_calibration(
     rule = ClassCalibration(
         slope=slope, intercepts=intercepts, thresholds=shares, error_rate=error_rate, fitted_on=fitted_on
     )
-    ranks = [conformal_rank(error_rate, count) for count in patients]
-    if min(ranks) < 1:
+    if conformal_rank(error_rate, patients.min()) < 1:
         return rule
 
-    # Each patient counts with their worst slide, so that the bound holds for slides and for patients' means.
-    of_true_class = rule.probabilities(scores)[np.arange(len(labels)), labels]
-    worst = slides.assign(probability=of_true_class).groupby(["label", "patient"]).probability.min()
-    return replace(rule, limits=[float(np.sort(worst[label])[ranks[label] - 1]) for label in classes])
+    probabilities = rule.probabilities(scores)
+    limits = []
+    for label in classes:
+        in_class = labels == label
+        limits.append(conformal_bound(slides[in_class], probabilities[in_class, label], error_rate, fitted_on))
+    return replace(rule, limits=limits)
 
 
 def temperature_scaling(

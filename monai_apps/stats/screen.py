@@ -8,22 +8,33 @@ import numpy as np
 import pandas as pd
 from scipy.special import betaincinv
 
-from monai_apps.stats.calibration import SMALLEST_THRESHOLD, Calibration, conformal_rank, patients_needed
+from monai_apps.stats.calibration import (
+    SMALLEST_THRESHOLD,
+    Calibration,
+    conformal_rank,
+    patients_needed,
+    slide_weights,
+    value_at_rank,
+)
+
+WITHOUT_GUARANTEE = "a screen: no guarantee"
+"""A stored rule has only its statement, which begins so if there were too few patients."""
 
 
 def as_screen(rule: Calibration, slides: pd.DataFrame, sensitivity: float, classes: Sequence[str]) -> Calibration:
     """Return the rule with the highest threshold that finds `sensitivity` of the positive patients on average.
 
-    `slides` has the columns patient, label and score. Each patient counts with their worst slide.
+    `slides` has the columns patient, label, score and tiles.
     """
-    positive_scores = np.sort(slides[slides.label == 1].groupby("patient").score.min())
-    negative_scores = slides[slides.label == 0].groupby("patient").score.max()
-    positives = len(positive_scores)
+    probabilities = np.array([rule.probability(score) for score in slides.score])
+    is_positive = slides.label.to_numpy() == 1
+    positives = slides.patient[is_positive].nunique()
     has_enough_patients = conformal_rank(1 - sensitivity, positives) >= 1
     rank = max(conformal_rank(1 - sensitivity, positives), 1)
-    threshold = max(rule.probability(positive_scores[rank - 1]), SMALLEST_THRESHOLD)
+    threshold = max(value_at_rank(slides[is_positive], probabilities[is_positive], rank), SMALLEST_THRESHOLD)
 
-    false_alarms = np.mean([rule.probability(score) >= threshold for score in negative_scores])
+    weighted = pd.Series(probabilities * slide_weights(slides))[~is_positive]
+    false_alarms = (weighted.groupby(slides.patient.to_numpy()[~is_positive]).sum() >= threshold).mean()
     lowest_sensitivity = betaincinv(positives + 1 - rank, rank, 0.05)
     other, finding = classes
     aim = f"{sensitivity * 100:g}%"

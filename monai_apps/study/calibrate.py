@@ -73,7 +73,7 @@ def fit_decision(
     require_enough(task, [entry for entry in slides if entry.slide_id in uncalibrated], "got an answer")
 
     fitting = [(entry, uncalibrated.get(entry.slide_id)) for entry in slides if entry.split == CALIBRATION]
-    labels, scores = labelled_scores(task, fitting)
+    labels, scores = labelled_scores(task, fitting, predictions)
     rule = task.fit_rule(labels, scores, CALIBRATION, error_rate)
     if sensitivity:
         rule = as_screen(rule, labels.assign(score=scores[:, 1]), sensitivity, task.output_names)
@@ -102,7 +102,16 @@ def write_calibrated(
         write_csv(out / SPLITS_FILE, extended_splits(model.root, entries))
 
     caution = TO_CONFIRM if sensitivity else ""
-    write_derived(model, out, entries, rule, mlflow_run=run.id, caution=caution, settings_digest=digest(model.identity))
+    write_derived(
+        model,
+        out,
+        entries,
+        predictions,
+        rule,
+        mlflow_run=run.id,
+        caution=caution,
+        settings_digest=digest(model.identity),
+    )
     settings = inherited_settings(model)
     settings |= {"model": model.name, "calibrated_from": model.trained.version, "sensitivity": sensitivity}
     new_splits = pd.DataFrame(

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import pandas as pd
 
-from monai_apps.base.errors import Problem, UserError, remarks
+from monai_apps.base.errors import Problem, UserError, as_problems, remarks
 from monai_apps.base.progress import Activity, doing, say
 from monai_apps.bundle.config import Config
 from monai_apps.bundle.loading import with_scripts
@@ -32,7 +32,7 @@ from monai_apps.planning.held_out import without_outlines
 from monai_apps.planning.study import Fold
 from monai_apps.reports.cohort.evaluation import Evaluation, evaluation_files, write_evaluation
 from monai_apps.reports.cohort.model_card import headline_results
-from monai_apps.reports.cohort.review import review_files, survival_lines, write_review
+from monai_apps.reports.cohort.review import failed_promises, review_files, survival_lines, write_review
 from monai_apps.reports.cohort.study import STUDY_PAGE, Design, write_study
 from monai_apps.results.conversion import answer_from_row
 from monai_apps.results.folder import STUDY_RECORD
@@ -104,8 +104,11 @@ class Study:
         if any(entry.split for entry in plan.all_entries):
             say(f"{plan.manifest}: its split column is not used, since every labelled patient is cross-validated")
         with claim(self.out, self.files_written(), self.inputs()):
+            plan = self.plan = self.plan_of_folder()
             self.digest = plan.digest
             folds = plan.all_folds  # Drawn before the run starts, since they may be refused.
+            if plan.drawn_repeats < plan.repeats:
+                say(f"The sites give only {plan.drawn_repeats} of the {plan.repeats} repeats folds of their own")
             self.parent_run = self.start_parent_run()
             trainings = doing("The study's trainings", len(folds) + 1)
             with self.parent_run, with_scripts(plan.settings.scripts.parent), trainings as progress:
@@ -124,6 +127,15 @@ class Study:
     def inputs(self) -> list[Path]:
         given_bundles = [self.plan.given_tumornet.root] if self.plan.given_tumornet else []
         return [*inputs_of(self.plan.all_entries), *bundle_parts(given_bundles)]
+
+    def plan_of_folder(self) -> Plan:
+        """Return the plan. A study that release 0.2.0 began in this folder goes on with that release's defaults."""
+        folds = self.folds_of_0_2()
+        if not folds or not (self.out / STUDY_RECORD).is_file():
+            return self.plan
+        as_released = self.plan.with_defaults_of_0_2()
+        stored_digest = json.loads((self.out / STUDY_RECORD).read_bytes())["digest"]
+        return as_released if as_released.digest_in_0_2(folds) == stored_digest else self.plan
 
     def start_parent_run(self) -> Run:
         """Start the study's MLflow run, or resume it. A folder that holds other results is refused."""
@@ -215,13 +227,19 @@ class Study:
 
         judges_tiles = plan.task.judge.headline_level == Level.TILE
         levels = list(Level) if judges_tiles else [Level.SLIDE, Level.PATIENT]
-        figures = write_evaluation(out, scores, [replace(entry, split="") for entry in plan.entries], levels)
+        has_sites = any(entry.site for entry in plan.entries)
+        sited = [
+            replace(entry, split="", site=entry.site if has_sites else pooled[entry.slide_id].answer.scanner)
+            for entry in plan.entries
+        ]
+        figures = write_evaluation(out, scores, sited, levels)
         write_csv(out / PAIRED_SCORES, nameless_scores(scores[0]))
         review = write_review(out, scores, self.questions)
 
         doubts = chance_doubts(plan.task, headline_results(plan.task, figures))
+        all_doubts = (*doubts, *as_problems([figures.site_doubt]))
         version = f"{CROSSVAL}-{self.digest[:8]}"
-        answers = [replace(slide.answer, doubts=doubts, model_version=version) for slide in pooled.values()]
+        answers = [replace(slide.answer, doubts=all_doubts, model_version=version) for slide in pooled.values()]
         folds = [" ".join(slide.folds) for slide in pooled.values()]
         write_tables(out, answers, fold=folds, split=[CROSSVAL] * len(answers))
 
@@ -229,7 +247,7 @@ class Study:
             out,
             task=plan.task,
             design=Design(
-                plan.folds, plan.repeats, plan.seed, plan.sites_apart, plan.trains_tumornet, self.label_source
+                plan.folds, plan.drawn_repeats, plan.seed, plan.sites_apart, plan.trains_tumornet, self.label_source
             ),
             settings=results[0].parameters,
             everyone=plan.all_entries,
@@ -241,14 +259,14 @@ class Study:
         )
         self.record(results, figures)
         cautions = [f"Caution: {doubt}" for doubt in doubts]
-        return figures, [figures.summary(), *survival_lines(review), *cautions]
+        return figures, [figures.summary(), *survival_lines(review), *failed_promises(review), *cautions]
 
     def record(self, results: Sequence[FoldResult], figures: Evaluation) -> None:
         """Send the figures to MLflow. Survival and subgroups rest on clinical values, which it does not receive."""
         plan = self.plan
         run = self.parent_run
         parameters = {key: value for key, value in results[0].parameters.items() if key not in PARAMETERS_OF_ONE_FOLD}
-        parameters |= {"study_folds": plan.folds, "repeats": plan.repeats, "keep_sites_apart": plan.sites_apart}
+        parameters |= {"study_folds": plan.folds, "repeats": plan.drawn_repeats, "keep_sites_apart": plan.sites_apart}
         run.log(params=parameters, tags={"model": plan.task.name, "study": self.digest}, metrics=figures.flat())
         for file in (*figures.files, self.out / PAIRED_SCORES):
             run.upload(file, RESULTS_ARTIFACT)

@@ -11,10 +11,12 @@ from monai_apps.base.digests import digest
 from monai_apps.base.progress import say, track
 from monai_apps.bundle.loading import load_model
 from monai_apps.bundle.sharing import copy_shareable
-from monai_apps.bundle.trained import SEGMENTER_FOLDER, SUMMARY, bundle_parts
+from monai_apps.bundle.trained import SEGMENTER_FOLDER, SUMMARY, bundle_parts, licence_notice
 from monai_apps.cohort.entry import SlideEntry, inputs_of
 from monai_apps.cohort.seen import SPLITS_FILE, Seen
+from monai_apps.evaluation.chance import chance_doubts
 from monai_apps.evaluation.comparison import RunResults, paired_tests
+from monai_apps.evaluation.metrics import overall
 from monai_apps.evaluation.pairing import PAIRED_SCORES, nameless_scores
 from monai_apps.nuclei.network_segmenter import NucleusFinder
 from monai_apps.nuclei.segmenter import Segmenter
@@ -24,6 +26,7 @@ from monai_apps.pipeline.model import SlideModel
 from monai_apps.planning.fusion import UNFINISHED, FusionPlan
 from monai_apps.reports.cohort.evaluation import Evaluation, write_evaluation
 from monai_apps.reports.cohort.model_card import write_summary
+from monai_apps.stats.calibration import FittedOn
 from monai_apps.stats.fusion import IMAGE, NUCLEAR_PREFIX
 from monai_apps.study.derived import extended_splits, inherited_settings, write_derived
 from monai_apps.study.fusion_fit import FusedModel, FusionSlide, fit_fused_model, score_slide
@@ -76,7 +79,15 @@ class FusedBundle:
         self.write_model(fused, run)
 
         settings = self.settings()
-        write_summary(out / SUMMARY, self.image_model.task, settings, splits, figures)
+        write_summary(
+            out / SUMMARY,
+            self.image_model.task,
+            settings,
+            splits,
+            figures,
+            unbiased_splits=["val"] if self.is_fairly_tested_on_val(figures) else [],
+            inherited_site_doubt=self.image_model.bundle.summary.get("site_doubt", ""),
+        )
         for variant, predictions in variants.items():
             fields = {} if variant == "image" else published_fields(out)  # The image's answers are the first bundle's.
             write_held_out_tables(out / "eval" / variant, self.entries, predictions, Seen.read([out]), **fields)
@@ -85,8 +96,26 @@ class FusedBundle:
         record_bundle(out, run, settings, splits, figures)
         run.upload(out / PAIRED_TESTS, RESULTS_ARTIFACT)
         discard([out / UNFINISHED])
-        say("\n".join([*closing_lines(figures, fused, tests), f"Trained bundle: {out}"]))
+        licence = licence_notice(out)
+        say(
+            "\n".join(
+                [*closing_lines(figures, fused, tests), *([licence] if licence else []), f"Trained bundle: {out}"]
+            )
+        )
         return int(figures.metrics.failed.any())
+
+    def is_fairly_tested_on_val(self, figures: Evaluation) -> bool:
+        """Return whether the figure on `val` can show that the fusion beats chance.
+
+        The fusion scores each of those patients without having been fitted on them. But if they chose the network's
+        epoch, its score flatters, and so one of the two parts must have beaten chance by itself.
+        """
+        model = self.image_model
+        if model.rule.fitted_on == FittedOn.HELD_OUT:
+            return True
+        clinical = overall(figures.metrics).query("variant == 'clinical' and level == 'patient' and split == 'val'")
+        image_beats_chance = not chance_doubts(model.task, model.bundle.summary.get("results", []))
+        return image_beats_chance or bool((clinical.auc_low > model.task.judge.chance).any())
 
     def variants(self, fused: FusedModel) -> dict[str, Predictions]:
         """Return the predictions of the fusion, of the image alone, and of the added values alone."""
@@ -120,12 +149,14 @@ class FusedBundle:
         for column, weights in fused.fusion.categories.items():
             categories += [(column, value, weight) for value, weight in weights.items()]
         write_csv(self.out / "eval/categories.csv", pd.DataFrame(categories, columns=["column", "value", "weight"]))
-        if isinstance(self.segmenter, NucleusFinder):
+        uses_nuclei = any(column.startswith(NUCLEAR_PREFIX) for column in self.added)
+        if uses_nuclei and isinstance(self.segmenter, NucleusFinder):
             copy_shareable(self.segmenter.root, self.out / SEGMENTER_FOLDER)
         write_derived(
             self.image_model,
             self.out,
             self.entries,
+            {prediction.slide_id: prediction for prediction in fused.predictions},
             fused.rule,
             mlflow_run=run.id,
             fusion=fused.fusion.with_hashed_categories(),

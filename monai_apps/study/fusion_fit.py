@@ -103,6 +103,7 @@ def calibrate_fusion(slides: Sequence[FusionSlide], scores: dict[str, float], er
     rows = []
     for slide in slides:
         if slide.entry.split == split and slide.entry.slide_id in scores:
-            rows.append((slide.entry.patient, slide.label, scores[slide.entry.slide_id]))
-    table = pd.DataFrame(rows, columns=["patient", "label", "score"]).astype({"score": float})
+            tiles = slide.image_prediction.answer.tiles
+            rows.append((slide.entry.patient, slide.label, scores[slide.entry.slide_id], tiles))
+    table = pd.DataFrame(rows, columns=["patient", "label", "score", "tiles"]).astype({"score": float})
     return fit_calibration(table, error_rate, fitted_on.value)

@@ -12,7 +12,7 @@ import pandas as pd
 from monai_apps.cohort.seen import CROSSVAL
 from monai_apps.evaluation.scores import Row, cohort_scores
 from monai_apps.results.slide_files import SlideFiles
-from monai_apps.results.tables import mean_estimate, row_of
+from monai_apps.results.tables import mean_estimate, row_of, trust_in
 from monai_apps.results.tile_scores import TileScores
 from monai_apps.stats.calibration import DECIMALS
 from monai_apps.study.plan import Plan
@@ -52,8 +52,8 @@ def mean_answer(repeats: Sequence[Answer]) -> Answer:
     if len(repeats) == 1:
         return first
     # If any repeat promises nothing, neither does their mean.
-    promises = [answer.promise for answer in repeats]
-    promise = next((promise for promise in promises if promise and promise.kind == PromiseKind.NONE), first.promise)
+    promises = [answer.promise for answer in sorted(repeats, key=trust_in)]
+    promise = next((promise for promise in promises if promise and promise.kind == PromiseKind.NONE), promises[0])
     # Where a task has several columns, the repeats may have shown the scores of different ones.
     has_one_score = len(first.task.estimate_columns) == 1
     score = float(np.mean([answer.score or 0 for answer in repeats]).round(DECIMALS)) if has_one_score else None
@@ -76,7 +76,7 @@ def study_scores(plan: Plan, pooled: Mapping[str, PooledAnswer], by_fold: Answer
     by_variant: dict[str, list[Answer]] = defaultdict(list)
     for fold in plan.all_folds:
         by_variant[fold.name] += by_fold[fold.name]
-        if plan.repeats > 1:
+        if plan.drawn_repeats > 1:
             by_variant[f"repeat{fold.repeat}"] += by_fold[fold.name]
     variants = []
     for variant, answers in by_variant.items():

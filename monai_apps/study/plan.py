@@ -11,7 +11,7 @@ from monai_apps.base.errors import UserError
 from monai_apps.bundle.config import top_level_key
 from monai_apps.bundle.loading import Parts
 from monai_apps.planning.keys import TUMOR_REGION
-from monai_apps.planning.study import Recipe, StudyPatients
+from monai_apps.planning.study import DEFAULT_BUNDLE, Recipe, StudyPatients
 from monai_apps.training import release_0_2
 from monai_apps.training.launch import checked_settings
 from monai_apps.training.settings import Settings
@@ -28,6 +28,7 @@ class Plan(StudyPatients):
         self, manifest: Path, recipe: Recipe, tumornet_recipe: Recipe, folds: int, repeats: int, seed: int
     ) -> None:
         self.recipe = recipe
+        self.given_tumornet_recipe = tumornet_recipe
         self.settings = settings_of(recipe, manifest=manifest, seed=seed)
         self.config = self.settings.config
         parts = Parts(self.config)
@@ -63,6 +64,12 @@ class Plan(StudyPatients):
         """What tells this study from any other. It is the same wherever the study's files lie."""
         configs = [settings.config_digest() for settings in self.all_settings]
         return digest(configs, self.describe_slides(), self.folds, self.repeats)
+
+    def with_defaults_of_0_2(self) -> "Plan":
+        if self.recipe.bundle != DEFAULT_BUNDLE:
+            return self
+        recipe = replace(self.recipe, keys={**release_0_2.STUDY_DEFAULTS, **self.recipe.keys})
+        return Plan(self.manifest, recipe, self.given_tumornet_recipe, self.folds, self.repeats, self.seed)
 
     def digest_in_0_2(self, trained_roots: Sequence[Path]) -> str | None:
         """Return the digest under which release 0.2.0 would have stored this study, or None if its scripts differ.

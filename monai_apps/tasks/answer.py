@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 SYNTHETIC_NOTE = "trained on synthetic data: not for real slides"
 USUAL_NEXT_STEP = "look at the slide, and test the case in the usual way"
+NEXT_STEP_AFTER_FAILURE = "mend what is named above, and run melapath predict again"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,8 @@ class Answer:
     tumor_from: TumorSource = TumorSource.UNKNOWN
     mpp: float | None = None
     file_mpp: float | None = None
+    scanner: str = ""
+    """The slide's format and scale, which stand for its scanner."""
 
     model_version: str = ""
     note: str = ""
@@ -74,12 +77,15 @@ class Answer:
 
     @property
     def next_step(self) -> str:
-        return remarks(*(problem.remedy for problem in self.problems)) or USUAL_NEXT_STEP
+        usual = NEXT_STEP_AFTER_FAILURE if self.status == Status.FAILED else USUAL_NEXT_STEP
+        return remarks(*(problem.remedy for problem in self.problems)) or usual
 
     @property
     def caution(self) -> str:
         """The doubts on one line, where there is an estimate to doubt."""
-        return "" if self.estimate is None else remarks(*self.doubts)
+        if self.estimate is None:
+            return ""
+        return remarks(*self.doubts, self.promise.doubt if self.promise else None)
 
     @property
     def depends_on_outline(self) -> bool:

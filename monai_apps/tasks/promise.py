@@ -4,9 +4,15 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Self
 
+from monai_apps.base.errors import Problem
 from monai_apps.stats.calibration import FittedOn, patients_needed
+from monai_apps.stats.screen import WITHOUT_GUARANTEE
 
 TOO_FEW_PATIENTS = "too few patients were available to know how often this model is wrong"
+BATCH_DIFFERS = Problem(
+    "this batch differs from the patients that the model's calls were set on, as another lab's would",
+    "run melapath calibrate on labelled patients of this lab",
+)
 PATIENTS_LIKE = {
     FittedOn.CALIBRATION: "the calibration split",
     FittedOn.HELD_OUT: "its training, who were held out to fit the rule",
@@ -26,6 +32,14 @@ class PromiseKind(StrEnum):
     NONE = "none"
 
 
+class Checked(StrEnum):
+    """What came of comparing a slide's batch with the patients that the rule was fitted on."""
+
+    NOT_YET = "not yet"
+    ALIKE = "alike"
+    DIFFERS = "differs"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Promise:
     """How often a model's calls are wrong, and among whom."""
@@ -37,6 +51,7 @@ class Promise:
     """Where the calls divide, for a model of two classes that promises nothing."""
     statement: str = ""
     """The promise in words that were fixed when it was made, as a screen's are. It replaces the usual words."""
+    checked: Checked = Checked.NOT_YET
 
     @classmethod
     def of_conformal_rule(cls, fitted_on: FittedOn, error_rate: float) -> Self:
@@ -52,6 +67,7 @@ class Promise:
             error_rate=stored["error_rate"],
             threshold=stored["threshold"],
             statement=stored["statement"],
+            checked=Checked(stored.get("checked", Checked.NOT_YET)),
         )
 
     def to_stored(self) -> dict[str, Any]:
@@ -61,14 +77,39 @@ class Promise:
             "error_rate": self.error_rate,
             "threshold": self.threshold,
             "statement": self.statement,
+            "checked": self.checked,
         }
 
     @property
+    def is_made(self) -> bool:
+        """Whether anything was promised for patients like those that the rule was fitted on."""
+        return self.kind != PromiseKind.NONE and not self.statement.startswith(WITHOUT_GUARANTEE)
+
+    @property
+    def is_withdrawn(self) -> bool:
+        return self.is_made and self.checked == Checked.DIFFERS
+
+    @property
+    def doubt(self) -> Problem | None:
+        return BATCH_DIFFERS if self.checked == Checked.DIFFERS else None
+
+    @property
+    def word(self) -> str:
+        """The cell of the column `promise`."""
+        if not self.is_made:
+            return "none"
+        if self.checked != Checked.ALIKE:
+            return "withdrawn" if self.is_withdrawn else "unchecked"
+        return "approximate" if self.kind == PromiseKind.APPROXIMATE else "holds"
+
+    @property
     def bounds_wrong_calls(self) -> bool:
-        return self.kind in (PromiseKind.HOLDS, PromiseKind.APPROXIMATE)
+        return self.kind in (PromiseKind.HOLDS, PromiseKind.APPROXIMATE) and not self.is_withdrawn
 
     def __str__(self) -> str:
         """Return the words of the column `guarantee`."""
+        if self.is_withdrawn:
+            return "no guarantee: it is withdrawn, since this batch differs from the patients that it was made for"
         if self.statement:
             return self.statement
         if self.fitted_on == FittedOn.BY_HAND:
@@ -92,6 +133,17 @@ class Promise:
 
     def in_plain_words(self) -> str:
         """Return the promise for a pathologist, who has not met the splits that the column's words name."""
+        if self.is_withdrawn:
+            return "It is not known how often this model is wrong on such slides."
+        sentences = [self.as_made()]
+        if self.is_made and self.checked == Checked.NOT_YET:
+            sentences.append(
+                "That rate is known only for the lab that it was fitted in, and this batch has not been compared "
+                "with that lab's slides."
+            )
+        return " ".join(sentences)
+
+    def as_made(self) -> str:
         if self.fitted_on == FittedOn.BY_HAND:
             return "The dividing line was set by hand, so it is not known how often this model is wrong."
         if self.kind == PromiseKind.SCREEN:

@@ -32,13 +32,14 @@ class Scores:
     variant: str
     """Empty for the model itself. Otherwise it names a part of it, such as one fold."""
     slides: pd.DataFrame
-    """A row for each slide, with slide_id, patient, split, site, status and label, and perhaps score and seen."""
+    """A row for each slide: slide_id, patient, split, site, status and label, and perhaps score, tiles and seen."""
     tiles: pd.DataFrame
     """A row for each tile of the slides that are ok, with slide_id, label and cover. It may have no rows."""
     rule: "Rule"
     note: str
     rules_by_patient: Mapping[str, "Rule"] = field(default_factory=dict)
     """The patients who were not called by `rule`. Each fold of a cross-validation has its own."""
+    promised_error_rate: float | None = None
 
     @property
     def model(self) -> str:
@@ -59,7 +60,12 @@ class Scores:
         by_slide = self.task.judge.slide_units(self, answered)
         if level == Level.SLIDE:
             return by_slide
-        return by_slide.groupby(["patient", "label"], as_index=False)[self.task.estimate_columns].mean()
+        # As in patients.csv, a patient's slides weigh by their tiles.
+        columns = self.task.estimate_columns
+        tiles = by_slide.tiles if "tiles" in by_slide else pd.Series(1, by_slide.index)
+        shares = tiles / tiles.groupby([by_slide.patient, by_slide.label]).transform("sum")
+        weighted = by_slide.assign(**{column: by_slide[column] * shares for column in columns})
+        return weighted.groupby(["patient", "label"], as_index=False)[columns].sum(min_count=1)
 
 
 def empty_tile_table(task: "Task") -> pd.DataFrame:

@@ -131,7 +131,7 @@ class Task(ABC):
 
     @abstractmethod
     def fit_rule(self, slides: pd.DataFrame, scores: np.ndarray, fitted_on: str, error_rate: float) -> Rule:
-        """Fit the rule on held-out slides. `slides` has `patient` and the encoded `label`; `scores` has a row each."""
+        """Fit the rule on held-out slides. `slides` has `patient`, `tiles` and the encoded `label`."""
 
     def rule_to_stored(self, rule: Rule) -> dict[str, Any]:
         """Return a rule as plain data. A model's version is a digest of this, so its keys must never change."""

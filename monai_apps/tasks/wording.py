@@ -21,12 +21,26 @@ class CardKind(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Scale:
+    """A probability on a line from 0 to 1, with the rule that called it."""
+
+    label: str
+    value: float
+    threshold: float
+    band: tuple[float, float] | None
+    """The stretch that is shaded."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Card:
     """One answer as a slide's page shows it."""
 
     title: str
     kind: CardKind
     headline: str
+    scales: list[Scale] = field(default_factory=list)
+    scale_key: str = ""
+    """What the marks on the scales mean."""
     sentences: list[str] = field(default_factory=list)
     next_step: str = ""
     warnings: list[str] = field(default_factory=list)
@@ -45,6 +59,8 @@ class ListCell:
     """The page counts and filters the slides by this."""
     order: float
     """The page sorts the slides by this."""
+    figure: str = ""
+    """The number behind the answer. The filter does not search it, since it names a class that need not be the call."""
     detail: str = ""
     mark: str = ""
     """A shape, so that colour is never the only difference between groups."""
@@ -80,6 +96,17 @@ def percent(probability: float) -> str:
     if probability < 0.01:
         return "under 1%"
     return f"{probability:.0%}"
+
+
+def percents(*probabilities: float | None) -> list[str]:
+    """Return probabilities that a sentence compares, with enough decimals that no two different ones read the same."""
+    numbers = {probability for probability in probabilities if probability is not None}
+    for decimals in range(5):
+        texts = {probability: f"{probability:.{decimals}%}" for probability in numbers}
+        looks_certain = any(0 < number < 1 and float(text[:-1]) in (0, 100) for number, text in texts.items())
+        if len(set(texts.values())) == len(numbers) and not looks_certain:
+            break
+    return ["" if probability is None else texts[probability] for probability in probabilities]
 
 
 def basis_of(answer: Answer) -> str:

@@ -4,6 +4,7 @@ import torch
 
 from monai_apps.base.parallel import map_ahead
 from monai_apps.networks.familiarity import Familiarities, Familiarity, FeatureFamiliarity, appearance_of
+from monai_apps.stats.signature import EncoderSignature
 from monai_apps.training.features import sample_of_tiles
 from monai_apps.training.tiles import CohortTiles, SlideTiles
 from monai_apps.transforms.stain import RandStain
@@ -29,10 +30,12 @@ def fit_familiarity(tiles: CohortTiles, stain_augmentation: float = 0) -> Famili
         augment = RandStain(stain_augmentation)
         augment.set_random_state(0)
         appearance = Familiarity.fit(sample_appearance(tiles, train, augment), sample_appearance(tiles, val, augment))
-    features = None
-    if tiles.imported:
-        features = FeatureFamiliarity.fit(sample_features(train), sample_features(val))
-    return Familiarities(appearance, features)
+    if not tiles.imported:
+        return Familiarities(appearance)
+    train_features = sample_features(train)
+    val_features = sample_features(val)
+    signature = EncoderSignature.fit(train_features.numpy(), val_features.numpy())
+    return Familiarities(appearance, FeatureFamiliarity.fit(train_features, val_features), signature)
 
 
 def tiles_per_slide(slides: list[SlideTiles]) -> int:

@@ -12,9 +12,10 @@ import pandas as pd
 from monai_apps.base.version import code_version
 from monai_apps.bundle.config import Config
 from monai_apps.bundle.loading import BundleInMemory, assemble, expanded
-from monai_apps.bundle.trained import Trained
+from monai_apps.bundle.trained import COHORT_SUMMARY, Trained
 from monai_apps.networks.export import ensemble_weights
-from monai_apps.networks.pretrained import Weights, read_weights
+from monai_apps.networks.pretrained import Weights, as_tensors, read_weights
+from monai_apps.pipeline.batch_check import summarize
 from monai_apps.pipeline.model import SlideModel
 from monai_apps.runtime import ranks
 from monai_apps.runtime.devices import usable_device
@@ -50,6 +51,9 @@ def finalize(training: Training) -> Fitted:
         return Fitted(model, calibration_predictions={})
 
     rule, predictions = calibrate(training, model)
+    calibrating = [entry for entry in training.tiles.used_entries if entry.slide_id in predictions]
+    if summary := summarize(cohort.task, calibrating, predictions):
+        bundle.tensors[COHORT_SUMMARY] = as_tensors(summary.to_stored())
     bundle = replace(bundle, trained=bundle.trained.with_rule(rule))
     return Fitted(build_model(training, bundle, ready=reusable_steps(model)), predictions)
 
@@ -136,7 +140,7 @@ def calibrate(training: Training, model: SlideModel) -> tuple[Rule, Predictions]
     slides = [slide for slide in held_out_slides(tiles) if slide.entry.split == split]
     predictions = predict_all(model, slides, "Calibrating")
     scored = [(slide.entry, predictions[slide.entry.slide_id].slide_scores) for slide in slides]
-    labels, scores = labelled_scores(model.task, scored)
+    labels, scores = labelled_scores(model.task, scored, predictions)
     calibration_step = training.parts["calibration"]
     return calibration_step(labels, scores, fitted_on.value), predictions
 

@@ -64,16 +64,17 @@ def pools_tiles(model: SlideModel, entry: SlideEntry) -> bool:
 
 
 def labelled_scores(
-    task: Task, scored: Sequence[tuple[SlideEntry, np.ndarray | None]]
+    task: Task, scored: Sequence[tuple[SlideEntry, np.ndarray | None]], predictions: Predictions
 ) -> tuple[pd.DataFrame, np.ndarray]:
-    """Return the patients and labels of the slides that have scores, and those scores, as `fit_rule` takes them."""
+    """Return the slides that have scores, and those scores, as `fit_rule` takes them."""
     labels = []
     scores = []
     for entry, slide_scores in scored:
         if slide_scores is not None:
-            labels.append((entry.patient, entry.label(task)))
+            labels.append((entry.patient, entry.label(task), predictions[entry.slide_id].answer.tiles))
             scores.append(slide_scores)
-    return pd.DataFrame(labels, columns=["patient", "label"]), np.reshape(scores, (-1, len(task.output_names)))
+    slides = pd.DataFrame(labels, columns=["patient", "label", "tiles"])
+    return slides, np.reshape(scores, (-1, len(task.output_names)))
 
 
 def as_scores(entries: Sequence[SlideEntry], predictions: Predictions, with_tiles: bool = True) -> list[Scores]:

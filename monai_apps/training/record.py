@@ -69,7 +69,8 @@ def closing_words(root: Path, figures: Evaluation, seen_splits: Collection[str])
     lines = [figures.summary(seen_splits)]
     if trained.calibration and (promise := trained.task.promise(trained.calibration)):
         lines.append(f"Calls: {promise}")
-    if caution := remarks(*doubts_about(trained, read_summary(root))):
+    doubts = doubts_about(trained, read_summary(root))
+    if caution := remarks(*(doubt for doubt in doubts if doubt.cause != figures.site_doubt)):  # That is said above.
         lines.append(f"Caution: {caution}")
     lines.append(f"Trained bundle: {root}")
     return "\n".join(lines)

@@ -121,6 +121,10 @@ def segmenter_digest(config: Config, recipe_root: Path, root: Path, pictures_dig
     return digest(settings_as_released(config), pictures_digest)
 
 
+STUDY_DEFAULTS = {"epochs": 20, "folds": 3}
+"""The keys of the default study whose defaults have changed since."""
+
+
 def study_digest(
     configs: Sequence[Config], slides: Sequence[object], tumornet_identity: str | None, folds: int, repeats: int
 ) -> str:

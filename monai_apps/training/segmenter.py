@@ -17,7 +17,7 @@ from monai_apps.bundle.handover import Request, output_folder
 from monai_apps.bundle.loading import Parts, load_segmenter
 from monai_apps.bundle.saving import with_checksums, write_configs, write_json
 from monai_apps.bundle.sharing import shareable_files
-from monai_apps.bundle.trained import METADATA, SUMMARY, TRAINING_CONFIG, Trained, read_trained
+from monai_apps.bundle.trained import LICENCE, METADATA, SUMMARY, TRAINING_CONFIG, Trained, read_trained
 from monai_apps.cohort.seen import SCANS_FILE, SPLITS_FILE, Seen, scans_of
 from monai_apps.nuclei.matching import count_matches, detection_metrics
 from monai_apps.nuclei.measurement import TILING
@@ -36,7 +36,6 @@ from monai_apps.training.record import record_curves
 from monai_apps.training.settings import Settings
 from monai_apps.training.used_keys import used_by
 
-LICENCE = "docs/LICENCE.md"
 METRICS = "eval/metrics.csv"
 CARRIED_IDS = ("network_def", "preprocessing", "inferer")
 """These travel from train.yaml into the trained bundle's inference.yaml."""

@@ -77,6 +77,8 @@ class Settings:
             is_setting = key in used and not str(used[key]).startswith(COMPONENT_STARTS)
             if is_setting and not is_incidental(key) and key not in NOT_PARAMETERS:
                 parameters[key] = parts[key]
+        if cohort.fold_count:
+            parameters["folds"] = cohort.fold_count
         if cohort.on_tissue:
             parameters.pop("tumor_cover", None)
         if tiles.imported:

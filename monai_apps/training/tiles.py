@@ -170,8 +170,7 @@ class CohortTiles:
             return self.cohort.entries
         entries = []
         for tiles in self.slides:
-            scanner = f"{tiles.slide.vendor} {tiles.slide.mpp:.2g}" if tiles.slide else ""
-            entries.append(replace(tiles.entry, site=scanner))
+            entries.append(replace(tiles.entry, site=tiles.slide.scanner if tiles.slide else ""))
         return entries
 
     # Listing the tiles.

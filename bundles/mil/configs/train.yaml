@@ -31,7 +31,7 @@ region: "@default_region"  # tumor; with neither outlines nor a TumorNet, tissue
 feature_cache: melapath-features  # a folder that later runs reuse
 tile_um: 112.0          # 224 px at 0.5 µm, as the presets were trained
 tile_px: 224
-epochs: 20
+epochs: 12
 patience: null          # the last epoch is kept; with a patience, the best one
 slides_per_step: 16     # of an attention head; a U-Net takes one
 tiles_per_slide: 512    # drawn anew for each step of an attention head; prediction takes all
@@ -46,7 +46,7 @@ max_background: 0.5     # the share of glass that a tile may hold
 min_focus: 0.2          # tiles and slides below this are blurred; 0 keeps them
 tumor_cover: 0.5        # a tile must be more than this much tumour
 use_outlines: true      # false trains and validates on TumorNet's tiles even where there are outlines
-folds: 3                # an ensemble whose folds cover train and val together, so that all their patients calibrate it
+folds: auto             # an ensemble whose folds cover train and val together; auto is 8, or from 3 if a class is small
 fold: null              # one fold alone, counted from 0
 train_share: 1.0        # of the training patients
 one_slide_per_patient: false  # true keeps each patient's slide with the most tiles

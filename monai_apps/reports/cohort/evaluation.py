@@ -49,6 +49,11 @@ class Evaluation:
     def warnings(self) -> list[str]:
         return [f"{row.model}, {row.split or 'all'} patients: {row.note}" for row in first_flags(self.sites)]
 
+    @property
+    def site_doubt(self) -> str:
+        """The site's warning as it stands beside each call, for an evaluation of one model."""
+        return next((row.note for row in first_flags(self.sites)), "")
+
     def flat(self) -> dict[str, float]:
         """Return the figures as MLflow logs them."""
         return flat_metrics(self.metrics) | {"site_only_auc": float(self.sites.auc[self.sites.split == ""].max())}

@@ -1,7 +1,7 @@
 """A trained bundle's docs: its model card, and the summary that each slide's page repeats. Neither names a patient."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,6 @@ def write_model_card(
         task=task,
         promise=task.promise(trained.calibration) if trained.calibration else None,
         caution=caution,
-        warnings=figures.warnings,
         scores_all_tissue=settings.get("region") == TISSUE_REGION,
         settings={key: value for key, value in settings.items() if value is not None},
         splits=split_sizes(splits),
@@ -73,16 +72,25 @@ def headline_results(task: Task, figures: Evaluation) -> list[dict[str, Any]]:
 
 
 def write_summary(
-    path: Path, task: Task, settings: Mapping[str, Any], splits: pd.DataFrame, figures: Evaluation
+    path: Path,
+    task: Task,
+    settings: Mapping[str, Any],
+    splits: pd.DataFrame,
+    figures: Evaluation,
+    unbiased_splits: Collection[str] = (),
+    inherited_site_doubt: str = "",
 ) -> None:
-    warnings = figures.warnings
-    if settings.get("max_steps"):
-        warnings.append(f"training was cut short at {settings['max_steps']} steps")
+    """Write the summary. `unbiased_splits` are those that count as a test here, besides the usual ones."""
+    results = headline_results(task, figures)
+    max_steps = settings.get("max_steps")
     summary = {
         "backbone": Path(settings["backbone"]).name,
         "splits": split_sizes(splits),
-        "results": headline_results(task, figures),
+        "results": [
+            result | {"is_unbiased": True} if result["split"] in unbiased_splits else result for result in results
+        ],
         **{key: settings.get(key) for key in INHERITED},
-        "warnings": warnings,
+        "site_doubt": figures.site_doubt or inherited_site_doubt,
+        "warnings": [f"training was cut short at {max_steps} steps"] if max_steps else [],
     }
     write_text(path, json.dumps(summary, indent=2) + "\n")

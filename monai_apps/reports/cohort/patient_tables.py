@@ -16,6 +16,7 @@ from monai_apps.tasks.task import Task
 MAX_CATEGORIES = 12
 MIN_PATIENTS_TO_NAME = 3
 """A value that fewer patients share may identify one of them."""
+MIN_PATIENTS_FOR_QUARTILES = 10
 
 
 class FlowStep(NamedTuple):
@@ -57,19 +58,22 @@ def patient_flow(everyone: Sequence[SlideEntry], answers: Mapping[str, Answer]) 
     ]
 
 
-def characteristics(task: Task, entries: Sequence[SlideEntry], time_column: str) -> Characteristics:
-    """Describe each clinical column in each group of the label, by each patient's first slide."""
+def characteristics(task: Task, entries: Sequence[SlideEntry], asked_for: Sequence[str]) -> Characteristics:
+    """Describe the site and the columns that were asked for, in each group of the label, by each patient's first slide.
+
+    No other column is shown, since a manifest may hold names, record numbers and dates of birth.
+    """
     first_slides = {entry.patient: entry for entry in reversed(entries)}
     table = pd.DataFrame({patient: columns_of(entry) for patient, entry in first_slides.items()}).T.fillna("")
     group_of = pd.Series(task.patient_strata(first_slides))
     groups = list(task.required_strata or sorted(set(group_of)))
     members = [group_of.index[group_of == group] for group in groups]
 
-    # Censored times have no plain median.
-    skipped = {name_for(column).casefold() for column in (*task.label_columns, time_column)}
+    shown = {name_for(column).casefold() for column in ("site", *asked_for)}
+    shown -= {name_for(column).casefold() for column in task.label_columns}
     lines = [["Patients", *(str(len(patients)) for patients in members)]]
     for column in table:
-        if name_for(column) not in skipped:
+        if name_for(column).casefold() in shown:
             lines += column_lines(str(column), table[column], members)
     return Characteristics(groups, lines)
 
@@ -92,7 +96,7 @@ def column_lines(column: str, cells: pd.Series, members: Sequence[pd.Index]) -> 
 
 
 def quartiles(numbers: pd.Series) -> str:
-    if numbers.isna().all():
+    if numbers.count() < MIN_PATIENTS_FOR_QUARTILES:
         return ""
     lower, median, upper = numbers.quantile([0.25, 0.5, 0.75])
     return f"{median:g} ({lower:g} to {upper:g})"

@@ -18,11 +18,11 @@ from monai_apps.reports.plots import save_figure
 from monai_apps.stats.survival import kaplan_meier
 from monai_apps.tasks.scores import Scores
 
-TABLES = ("confusion", "thresholds", "decision_curve", "subgroups", "survival")
+TABLES = ("confusion", "wrong_calls", "thresholds", "decision_curve", "subgroups", "survival")
 REVIEW_PLOTS = ("decision_curve", "survival")
 GROUPING_TITLES = {
-    Grouping.BY_CALL: "By call, close cases included",
-    Grouping.BY_FIRM_CALL: "By call, firm calls only",
+    Grouping.BY_CALL: "By leading class, close cases included",
+    Grouping.BY_FIRM_CALL: "By call, without close cases",
     Grouping.BY_LABEL: "By true label",
 }
 # The numbers at risk stand below the axis, in points.
@@ -51,6 +51,21 @@ def write_review(out: Path, all_scores: Sequence[Scores], questions: Questions) 
             tests = tables["survival"][tables["survival"].model == model]
             plot_survival(out / f"{model}_survival.png", splits, questions, tests)
     return tables
+
+
+def failed_promises(tables: Mapping[str, pd.DataFrame]) -> list[str]:
+    """Return a sentence for each class that got more wrong calls than chance can explain under the promise."""
+    if "wrong_calls" not in tables:
+        return []
+    sentences = []
+    for row in tables["wrong_calls"].query("promise_failed").itertuples():
+        where = ", ".join(filter(None, [row.model, row.split]))
+        sentences.append(
+            f"The promise failed ({where}): {row.wrong} of {row.patients} {row.label} patients "
+            f"({row.wrong / row.patients:.0%}) got the wrong call, where the rule was set for at most "
+            f"{row.promised * 100:g}%. Before the model is used in another lab, run melapath calibrate there"
+        )
+    return sentences
 
 
 def plot_decision_curves(path: Path, splits: Sequence[CalledPatients]) -> None:

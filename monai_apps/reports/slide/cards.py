@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import PurePath
 
-from monai_apps.base.errors import Status
+from monai_apps.base.errors import Status, remarks, without_folders
 from monai_apps.cohort.seen import SEEN_SPLITS
 from monai_apps.results.earlier import Change, ReplacedAnswer
 from monai_apps.tasks.answer import Answer
@@ -57,16 +58,18 @@ def card_of(answer: Answer, model_warnings: Sequence[str] = ()) -> Card:
             title=answer.task.title,
             kind=CardKind(answer.status),
             headline=HEADLINES_WITHOUT_ANSWER[answer.status],
-            sentences=[f"Why: {answer.cause}."],
-            next_step=f"{answer.next_step}.",
+            sentences=[f"Why: {mailable_cause(answer)}."],
+            next_step=f"{without_folders(answer.next_step)}.",
         )
     card = answer.task.card(answer)
     sentences = list(card.sentences)
     if answer.reason:
-        sentences.append(f"Note: {answer.reason}.")
+        sentences.append(f"Note: {without_folders(answer.reason)}.")
     warnings = list(card.warnings)
-    if answer.caution:
-        warnings.append(f"Caution: {answer.caution}.")
+    if answer.estimate is not None and answer.doubts:
+        warnings.append(f"Caution: {remarks(*answer.doubts)}.")
+    if answer.promise and answer.promise.doubt:  # Its remedy is the card's next step.
+        warnings.append(f"Caution: {answer.promise.doubt.cause}.")
     if answer.seen in SEEN_SPLITS:
         warnings.append("The model was fitted on this patient, so this answer is no test of it.")
     warnings += [f"Warning: {warning}." for warning in model_warnings]
@@ -86,7 +89,13 @@ def earlier_sentences(model: str, replaced: Sequence[ReplacedAnswer]) -> dict[st
 def recap(answer: Answer) -> str:
     if answer.is_ok:
         return answer.task.recap(answer)
-    return f"{HEADLINES_WITHOUT_ANSWER[answer.status]}: {answer.cause}"
+    return f"{HEADLINES_WITHOUT_ANSWER[answer.status]}: {mailable_cause(answer)}"
+
+
+def mailable_cause(answer: Answer) -> str:
+    """Return why there is no answer, without the folders of the server, which may be named after people."""
+    problems = [replace(problem, path=PurePath(problem.path).name) for problem in answer.problems]
+    return without_folders(replace(answer, problems=tuple(problems)).cause)
 
 
 def why_areas_differ(answers: Sequence[Answer], in_different_tumors: bool) -> str:

@@ -1,11 +1,16 @@
 """An answer as a DICOM structured report. Slim shows one only if it names a specimen, and a region of the slide."""
 
+from collections.abc import Iterator
+from pathlib import Path
+
 import highdicom as hd
 import numpy as np
 import pydicom
 import shapely
 from pydicom.sr.codedict import codes
 
+from monai_apps.base.errors import without_folders
+from monai_apps.output.ownership import replacing
 from monai_apps.reports.slide.dicom_series import ResultSeries, concept, dicom_text, measure_concept, series_arguments
 from monai_apps.results.prediction import Prediction
 from monai_apps.slides.slide import Slide
@@ -24,8 +29,7 @@ def structured_report(source: pydicom.Dataset, prediction: Prediction, slide: Sl
         qualitative_evaluations=evaluations(answer),
         referenced_region=image_region(source, prediction, slide),
     )
-    for comment in comments(answer):
-        group[0].ContentSequence.append(hd.sr.TextContentItem(codes.DCM.Comment, dicom_text(comment), "CONTAINS"))
+    group[0].ContentSequence.extend(comment_items(answer))
     device = hd.sr.DeviceObserverIdentifyingAttributes(hd.UID(), "melapath", model_name=model)
     report = hd.sr.MeasurementReport(
         observation_context=hd.sr.ObservationContext(
@@ -37,6 +41,33 @@ def structured_report(source: pydicom.Dataset, prediction: Prediction, slide: Sl
     )
     series = series_arguments(ResultSeries.REPORT, answer, "call")
     return hd.sr.Comprehensive3DSR([source], report, is_complete=True, **series)
+
+
+def restate_structured_report(path: Path, answer: Answer) -> None:
+    """Give a saved report the answer's comments. It becomes a new instance, or an archive would keep the old one."""
+    report = pydicom.dcmread(path)
+    group = next(group for group in containers_in(report) if any(map(is_comment, group.ContentSequence)))
+    group.ContentSequence = [*(item for item in group.ContentSequence if not is_comment(item)), *comment_items(answer)]
+    report.SOPInstanceUID = report.file_meta.MediaStorageSOPInstanceUID = hd.UID()
+    report.InstanceNumber += 1
+    with replacing(path) as partial:
+        report.save_as(partial)
+
+
+def containers_in(item: pydicom.Dataset) -> Iterator[pydicom.Dataset]:
+    if "ContentSequence" in item:
+        yield item
+        for inner in item.ContentSequence:
+            yield from containers_in(inner)
+
+
+def is_comment(item: pydicom.Dataset) -> bool:
+    return any(name.CodeValue == codes.DCM.Comment.value for name in item.get("ConceptNameCodeSequence", []))
+
+
+def comment_items(answer: Answer) -> list[hd.sr.TextContentItem]:
+    texts = [dicom_text(without_folders(comment)) for comment in comments(answer)]
+    return [hd.sr.TextContentItem(codes.DCM.Comment, text, "CONTAINS") for text in texts]
 
 
 def measurements(answer: Answer) -> list[hd.sr.Measurement]:

@@ -10,10 +10,11 @@ from urllib.parse import quote
 
 from markupsafe import Markup
 
-from monai_apps.base.errors import Status, remarks
+from monai_apps.base.errors import Status, remarks, without_folders
 from monai_apps.output.files import write_text
 from monai_apps.output.growing_table import Remembered
 from monai_apps.output.ownership import discard
+from monai_apps.reports.slide.cards import mailable_cause
 from monai_apps.reports.templating import render
 from monai_apps.results.folder import INDEX
 from monai_apps.results.history import History
@@ -21,8 +22,10 @@ from monai_apps.results.record_folder import RecordFolder
 from monai_apps.results.slide_files import REPORT
 from monai_apps.results.tables import TABLE_FILES, AnswerTables
 from monai_apps.tasks.answer import Answer
+from monai_apps.tasks.promise import Checked
 from monai_apps.tasks.wording import CardKind, ListCell
 
+NOT_COMPARED = "the error rate is known only for the lab that it was fitted in, and has not been checked for this batch"
 # Their `order` is below that of any answer, so they come first when the page is sorted.
 CELLS_WITHOUT_ANSWER = {
     Status.NO_CALL: ListCell(kind=CardKind.NO_CALL, text="no call", group="no call", mark="–", order=-1),
@@ -37,7 +40,7 @@ class Tally(NamedTuple):
     title: str
     mark: str
     group: str
-    caution: str
+    cautions: tuple[str, ...]
     note: str
 
 
@@ -66,27 +69,35 @@ class ModelColumn:
     title: str
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)
     """By the mark and the name of each group."""
-    cautions: list[str] = field(default_factory=list)
+    cautions: Counter[str] = field(default_factory=Counter)
+    """How many answers each is true of."""
 
     def add(self, tally: Tally, count: int) -> None:
         self.counts[tally.mark, tally.group] += count
-        if tally.caution and tally.caution not in self.cautions:
-            self.cautions.append(tally.caution)
+        for caution in tally.cautions:
+            self.cautions[caution] += count
 
 
 def cell_of(answer: Answer) -> ListCell:
     """Return an answer's cell. Without an answer only the cause is shown, since the slide's page has the remedy."""
     if not answer.is_ok:
-        return replace(CELLS_WITHOUT_ANSWER[answer.status], detail=answer.cause)
+        return replace(CELLS_WITHOUT_ANSWER[answer.status], detail=mailable_cause(answer))
     cell = answer.task.list_cell(answer)
-    return replace(cell, detail=remarks(cell.detail, answer.reason))
+    return replace(cell, detail=remarks(cell.detail, without_folders(answer.reason)))
 
 
 def tally_of(answer: Answer, cell: ListCell) -> Tally:
-    caution = answer.caution
-    if not caution and cell.kind == CardKind.UNPROVEN:
-        caution = "it is not known how often this model is wrong"
-    return Tally(answer.model, answer.task.title, cell.mark, cell.group, caution, answer.note)
+    cautions = []
+    if answer.estimate is not None:
+        cautions = [str(doubt) for doubt in answer.doubts]
+        promise = answer.promise
+        if promise and promise.doubt:
+            cautions.append(str(promise.doubt))
+        elif promise and promise.is_made and promise.checked == Checked.NOT_YET:
+            cautions.append(NOT_COMPARED)
+        if not answer.caution and cell.kind == CardKind.UNPROVEN:
+            cautions.append("it is not known how often this model is wrong")
+    return Tally(answer.model, answer.task.title, cell.mark, cell.group, tuple(cautions), answer.note)
 
 
 class IndexPage:

@@ -55,6 +55,17 @@ class ModelSection:
     facts: Mapping[str, Any]
     telling: dict[str, list[TellingTile]]
 
+    @property
+    def patients(self) -> str:
+        """How many patients served for what. Each of an ensemble's `train` and `val` patients served for both."""
+        counts = {split["split"]: split["patients"] for split in self.facts.get("splits", [])}
+        sentences = []
+        folds = self.facts.get("folds", [])
+        if len(folds) > 1 and (learnt := counts.pop("train", 0) + counts.pop("val", 0)):
+            sentences.append(f"Learnt from {learnt} patients, as {len(folds)} models that each left some of them out.")
+        sentences += [f"{words} {counts[name]} patients." for name, words in SPLIT_PHRASES.items() if name in counts]
+        return " ".join(sentences)
+
 
 @dataclass(kw_only=True)
 class SlidePage:
@@ -143,20 +154,28 @@ class SlidePage:
 
     def html(self, live: Mapping[str, Any] | None = None) -> str:
         """Return the page. `live` holds what the viewer adds to it."""
-        model_warnings = {model: facts.get("warnings", []) for model, facts in self.model_facts.items()}
         return render(
             "report.html",
             page=self,
             answers=self.answers,
-            cards=cards_of(self.answers, model_warnings, self.replaced),
+            cards=cards_of(self.answers, warnings_in(self.model_facts), self.replaced),
             areas=why_areas_differ(self.answers, in_different_tumors=bool(self.differing_tumors)),
             sections=[self.section(answer) for answer in self.answers],
-            split_phrases=SPLIT_PHRASES,
             data=self.map_data(self.slide) if self.slide else None,
             quoted_id=quote(self.slide_id, safe=""),
             leaflet=leaflet_source,
             live=live,
         )
+
+
+def warnings_in(model_facts: Mapping[str, Mapping[str, Any]]) -> dict[str, Sequence[str]]:
+    return {model: facts.get("warnings", []) for model, facts in model_facts.items()}
+
+
+def cards_html(history: History) -> str:
+    """Return the cards of a slide's page, as its records now give them."""
+    warnings = warnings_in({model: record.content["facts"] for model, record in history.current.items()})
+    return render("cards.html", cards=cards_of(biomarkers_first(history.answers), warnings, replaced_answers(history)))
 
 
 @cache

@@ -9,6 +9,7 @@ from monai_apps.cohort.seen import SEEN_SPLITS
 from monai_apps.results.folder import INDEX
 from monai_apps.results.tables import PREDICTIONS
 from monai_apps.tasks.answer import Answer
+from monai_apps.tasks.promise import BATCH_DIFFERS
 from monai_apps.tasks.wording import in_words
 
 MAX_SHOWN_ANSWERS = 12
@@ -32,6 +33,9 @@ def batch_summary(answers: Sequence[Answer], listed_count: int, out: Path) -> st
     counts = ", ".join(f"{count} {status}" for status, count in statuses.items())
     lines.append(f"{counts}: {out / PREDICTIONS}, {out / INDEX}")
     lines += sorted({f"{answer.model} was {answer.note}" for answer in answers if answer.note})
+
+    doubted = Counter(answer.model for answer in answers if answer.promise and answer.promise.doubt)
+    lines += [f"{model}: {count} calls are unproven: {BATCH_DIFFERS}" for model, count in doubted.items()]
 
     other_slides = listed_count - len({answer.slide_id for answer in answers})
     if other_slides:

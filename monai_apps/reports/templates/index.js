@@ -1,9 +1,15 @@
 // Sorting and filtering, kept in the history so that Back finds the list as it was left.
 const body = document.querySelector("tbody");
-const rows = [...body.rows].map((row) => ({ row, text: row.textContent.toLowerCase(), link: row.querySelector("a") }));
+// A wild type's figure reads "4% for mutant", and must not be found by that word.
+const searched = (row) => [...row.cells].flatMap((cell) => [...cell.childNodes]).filter((node) => node.className !== "figure");
+const textOf = (row) => searched(row).map((node) => node.textContent).join(" ").toLowerCase();
+const rows = [...body.rows].map((row) => ({ row, text: textOf(row), link: row.querySelector("a") }));
 const [heads, groups] = ["th", "[data-column]"].map((selector) => [...document.querySelectorAll(selector)]);
 const [filter, shown] = ["filter", "shown"].map((id) => document.getElementById(id));
 const state = { words: "", groups: {}, column: null, sign: 1, ...history.state };
+// The batch may have changed since, and a group that has no button could never be turned off.
+const hasButton = ([column, group]) => groups.some(({ dataset }) => dataset.column === column && dataset.group === group);
+state.groups = Object.fromEntries(Object.entries(state.groups).filter(hasButton));
 const names = new Intl.Collator(undefined, { numeric: true });
 
 function sort() {
@@ -22,7 +28,10 @@ function show(change = {}) {
   }
   groups.forEach((button) => button.setAttribute("aria-pressed", state.groups[button.dataset.column] === button.dataset.group));
   if (filter.value !== state.words) filter.value = state.words;
-  shown.textContent = `${rows.filter(({ row }) => !row.hidden).length} of ${rows.length} shown. A count filters, and a heading sorts.`;
+  const filters = [...wanted.map(([column, group]) => `${heads[column].textContent}: ${group}`), state.words.trim()].filter(Boolean);
+  const count = `${rows.filter(({ row }) => !row.hidden).length} of ${rows.length} shown`;
+  const hint = Object.assign(document.createElement("span"), { className: "screen", textContent: " A count filters, and a heading sorts." });
+  shown.replaceChildren(filters.length ? `${count}, filtered by ${filters.join("; ")}.` : `${count}.`, hint);
 }
 
 filter.addEventListener("input", () => show({ words: filter.value }));

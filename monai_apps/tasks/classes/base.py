@@ -12,7 +12,7 @@ import pandas as pd
 from monai_apps.tasks.answer import Answer
 from monai_apps.tasks.classes.spelling import plain, read_class
 from monai_apps.tasks.task import Cells, Label, Rule, Task
-from monai_apps.tasks.wording import Card, CardKind, ListCell, Measure, basis_of, percent
+from monai_apps.tasks.wording import Card, CardKind, ListCell, Measure, Scale, basis_of, percent
 from monai_apps.tiling.selection import TumorSource
 
 INDETERMINATE = "indeterminate"
@@ -58,8 +58,16 @@ class Classes(Task):
         """Return the probabilities behind a call, for the terminal."""
 
     @abstractmethod
+    def probability_in_words(self, answer: Answer) -> str:
+        """Return the shown probability, as exactly as it takes to see on which side of the rule it lies."""
+
+    @abstractmethod
     def why_called(self, answer: Answer) -> list[str]:
-        """Return the sentences that say why the call need not be the likeliest class."""
+        """Return the sentences that state the rule which was applied."""
+
+    @abstractmethod
+    def scales(self, answer: Answer) -> tuple[list[Scale], str]:
+        """Return the scales that show the probabilities against the rule, and what their marks mean."""
 
     # Storing.
 
@@ -164,7 +172,7 @@ class Classes(Task):
     def card_kind(self, answer: Answer) -> CardKind:
         if answer.call == INDETERMINATE:
             return CardKind.INDETERMINATE
-        is_proven = answer.promise is not None and answer.promise.bounds_wrong_calls and not answer.doubts
+        is_proven = answer.promise is not None and answer.promise.bounds_wrong_calls and not answer.caution
         return CardKind.FIRM if is_proven else CardKind.UNPROVEN
 
     def headline(self, answer: Answer) -> str:
@@ -174,17 +182,25 @@ class Classes(Task):
 
     def card(self, answer: Answer) -> Card:
         finding = self.phrase(self.shown_class(answer))
-        chance = f"The probability of {finding} is {percent(self.shown_probability(answer))}, from {basis_of(answer)}."
+        chance = f"The probability of {finding} is {self.probability_in_words(answer)}, from {basis_of(answer)}."
         sentences = [" ".join([chance, *self.why_called(answer)])]
         if answer.promise:
             sentences.append(answer.promise.in_plain_words())
+        scales, scale_key = self.scales(answer)
         return Card(
             title=self.title,
             kind=self.card_kind(answer),
             headline=self.headline(answer),
+            scales=scales,
+            scale_key=scale_key,
             sentences=sentences,
-            next_step="test the case in the usual way." if answer.call == INDETERMINATE else "",
+            next_step=self.next_step(answer),
         )
+
+    def next_step(self, answer: Answer) -> str:
+        if answer.promise and answer.promise.doubt:
+            return f"test the case in the usual way. Before you rely on this model, {answer.promise.doubt.remedy}."
+        return "test the case in the usual way." if answer.call == INDETERMINATE else ""
 
     def recap(self, answer: Answer) -> str:
         chance = f"probability of {self.phrase(self.shown_class(answer))} {percent(self.shown_probability(answer))}"
@@ -192,12 +208,13 @@ class Classes(Task):
 
     def list_cell(self, answer: Answer) -> ListCell:
         probability = self.shown_probability(answer)
+        kind = self.card_kind(answer)
         return ListCell(
-            kind=self.card_kind(answer),
+            kind=kind,
             text=answer.call,
-            group=answer.call,
+            group=f"{answer.call}, unproven" if kind == CardKind.UNPROVEN else answer.call,
             order=probability,
-            detail=f"{percent(probability)} for {self.classes[self.shown_class(answer)]}",
+            figure=f"{percent(probability)} for {self.classes[self.shown_class(answer)]}",
             mark="≈" if answer.call == INDETERMINATE else self.class_mark(self.classes.index(answer.call)),
         )
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from monai_apps.base.errors import remarks
-from monai_apps.stats.auc import auc, delong_interval, mean_auc
+from monai_apps.stats.auc import auc, delong_interval, kept_wide, mean_auc
 from monai_apps.stats.bootstrap import cluster_interval
 from monai_apps.stats.calibration import MIN_PATIENTS_PER_CLASS
 from monai_apps.stats.call_metrics import CALIBRATION_LINE_COLUMNS, calibration_line, rate_intervals
@@ -25,7 +25,6 @@ FIGURES = [
     *("npv", *CALIBRATION_LINE_COLUMNS, *INTERVALS),
 ]
 TOO_FEW_PATIENTS = f"too few patients for an interval (it takes {MIN_PATIENTS_PER_CLASS} in each class)"
-NO_WIDTH = "an interval of no width understates the uncertainty"
 
 
 @dataclass(frozen=True)
@@ -171,11 +170,12 @@ class ManyClassJudge(ClassJudge):
         if np.isnan(mean["auc_low"]):
             return mean | {"note": TOO_FEW_PATIENTS}
         interval = cluster_interval(units.label.to_numpy(int), self.task.as_matrix(units), units.patient.to_numpy())
-        return mean | auc_interval_cells(*interval)
+        fewest, next_fewest, *_ = sorted(units.groupby("label").patient.nunique())
+        return mean | auc_interval_cells(*kept_wide(interval, mean["auc"], fewest, next_fewest))
 
 
 def auc_interval_cells(low: float, high: float) -> Figures:
-    return {"auc_low": low, "auc_high": high, "note": NO_WIDTH if high - low < 1e-9 else ""}
+    return {"auc_low": low, "auc_high": high, "note": ""}
 
 
 def discrimination(units: pd.DataFrame, level: Level, names: Sequence[str]) -> Figures:
@@ -194,8 +194,10 @@ def discrimination(units: pd.DataFrame, level: Level, names: Sequence[str]) -> F
     if min(negatives, positives) < MIN_PATIENTS_PER_CLASS:
         return figures | {"note": TOO_FEW_PATIENTS}
     if level == Level.PATIENT and units.patient.is_unique:
-        return figures | auc_interval_cells(*delong_interval(labels, probabilities))
-    return figures | auc_interval_cells(*cluster_interval(labels, probabilities, units.patient.to_numpy()))
+        interval = delong_interval(labels, probabilities)
+    else:
+        interval = cluster_interval(labels, probabilities, units.patient.to_numpy())
+    return figures | auc_interval_cells(*kept_wide(interval, figures["auc"], positives, negatives))
 
 
 def rates_at_threshold(labels: np.ndarray, is_called: np.ndarray) -> Figures:

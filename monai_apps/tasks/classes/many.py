@@ -14,7 +14,7 @@ from monai_apps.tasks.classes.base import Classes, numbers_in
 from monai_apps.tasks.classes.judge import ManyClassJudge
 from monai_apps.tasks.promise import Promise, PromiseKind
 from monai_apps.tasks.task import Cells
-from monai_apps.tasks.wording import ListCell, TileSides, percent
+from monai_apps.tasks.wording import ListCell, Scale, TileSides, percents
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,14 +97,39 @@ class ManyClasses(Classes):
     def figures_in_words(self, answer: Answer) -> str:
         return ", ".join(f"{name} {probability:.2f}" for name, probability in self.by_class(answer).items())
 
+    def numbers_in_words(self, answer: Answer) -> dict[str, list[str]]:
+        """Return each class's probability, and the one from which it cannot be ruled out."""
+        limits = answer.rule.limits or [None] * len(self.classes)
+        pairs = zip(self.classes, answer.estimate or (), limits, strict=True)
+        return {name: percents(probability, limit) for name, probability, limit in pairs}
+
+    def probability_in_words(self, answer: Answer) -> str:
+        return self.numbers_in_words(answer)[self.classes[self.shown_class(answer)]][0]
+
     def why_called(self, answer: Answer) -> list[str]:
         probabilities = self.by_class(answer)
-        chances = ", ".join(f"{name} {percent(probability)}" for name, probability in probabilities.items())
+        in_words = self.numbers_in_words(answer)
+        leader = self.classes[self.shown_class(answer)]
+        chances = ", ".join(f"{name} {probability}" for name, (probability, _) in in_words.items())
         sentences = [f"By class: {chances}."]
         if max(probabilities.values()) > self.shown_probability(answer):
-            leader = self.classes[self.shown_class(answer)]
             sentences.append(f"{leader} leads because it is likeliest compared with how common each class is.")
+        for name, limit in zip(self.classes, answer.rule.limits or (), strict=False):
+            if name != leader and probabilities[name] >= limit:
+                sentences.append(f"{name} cannot be ruled out, which takes under {in_words[name][1]}.")
         return sentences
+
+    def scales(self, answer: Answer) -> tuple[list[Scale], str]:
+        rule = answer.rule
+        in_words = self.numbers_in_words(answer)
+        scales = []
+        for number, (name, probability) in enumerate(self.by_class(answer).items()):
+            is_rival = rule.limits is not None and number != self.shown_class(answer)
+            band = (rule.limits[number], 1.0) if is_rival else None
+            label = f"{name}: {in_words[name][0]}"
+            scales.append(Scale(label=label, value=probability, threshold=rule.thresholds[number], band=band))
+        key = "Each dot is this slide, and each line is how common the class is."
+        return scales, f"{key} A dot in a shaded band makes it too close to call." if rule.limits else key
 
     def list_cell(self, answer: Answer) -> ListCell:
         """Sort by the leading class first, and then by its probability."""

@@ -9,11 +9,11 @@ import pandas as pd
 
 from monai_apps.stats.calibration import CALL_THRESHOLD, Calibration, FittedOn, fit_calibration
 from monai_apps.tasks.answer import Answer
-from monai_apps.tasks.classes.base import Classes, numbers_in
+from monai_apps.tasks.classes.base import INDETERMINATE, Classes, numbers_in
 from monai_apps.tasks.classes.judge import TwoClassJudge
 from monai_apps.tasks.promise import Promise, PromiseKind
 from monai_apps.tasks.task import Cells
-from monai_apps.tasks.wording import ListCell, TileSides
+from monai_apps.tasks.wording import ListCell, Scale, TileSides, percent, percents
 
 FINDING = 1
 
@@ -106,16 +106,42 @@ class TwoClasses(Classes):
         advice = "test for" if answer.call == self.classes[FINDING] else "unlikely to be"
         return f"Screen: {advice} {self.phrase(FINDING)}"
 
+    def numbers_in_words(self, answer: Answer) -> list[str]:
+        """Return the probability, the threshold and the two ends of the band."""
+        rule = answer.rule
+        return percents(self.shown_probability(answer), rule.threshold, rule.low, rule.high)
+
+    def probability_in_words(self, answer: Answer) -> str:
+        probability = self.shown_probability(answer)
+        rule = answer.rule
+        is_rule_extreme = not all(
+            0.015 < edge < 0.985 for edge in (rule.threshold, rule.low, rule.high) if edge is not None
+        )
+        if 0.01 <= probability <= 0.99 or is_rule_extreme:
+            return self.numbers_in_words(answer)[0]
+        return percent(probability)
+
     def why_called(self, answer: Answer) -> list[str]:
-        threshold = answer.rule.threshold
-        division = f"The model calls it {self.phrase(FINDING)} at {threshold:.0%} or more"
-        if is_screen(answer):
-            return [f"{division}, so as to miss few that are."]
-        if answer.promise and answer.promise.fitted_on == FittedOn.BY_HAND:
-            return [f"{division}."]
-        if abs(threshold - CALL_THRESHOLD) >= 0.005:
-            return [f"{division}, which balanced its two kinds of mistake during training."]
-        return []
+        _, threshold, low, high = self.numbers_in_words(answer)
+        finding = self.phrase(FINDING)
+        if answer.rule.low is not None:
+            rule = f"The model calls it {self.phrase(0)} below {low}, and {finding} above {high}."
+            return (
+                [rule]
+                if low == high and answer.call != INDETERMINATE
+                else [rule, f"From {low} to {high} it is too close to call."]
+            )
+        division = f"The model calls it {finding} at {threshold} or more"
+        return [f"{division}, so as to miss few that are." if is_screen(answer) else f"{division}."]
+
+    def scales(self, answer: Answer) -> tuple[list[Scale], str]:
+        rule = answer.rule
+        _, threshold, _, _ = self.numbers_in_words(answer)
+        band = None if rule.low is None else (rule.low, rule.high)
+        label = f"{self.phrase(FINDING)}: {self.probability_in_words(answer)}"
+        scale = Scale(label=label, value=self.shown_probability(answer), threshold=rule.threshold, band=band)
+        key = f"The dot is this slide, and the line is the threshold, at {threshold}."
+        return [scale], f"{key} The shaded band is too close to call." if band else key
 
     def list_cell(self, answer: Answer) -> ListCell:
         return replace(super().list_cell(answer), is_finding=answer.call == self.classes[FINDING])
