@@ -385,6 +385,7 @@ def study(once, bags):
     def fill(out):
         words = ["--target", "nras", "--classes", "wildtype,mutant", "--folds", "3", "--out", out, "--by", "age"]
         words += ["--time", "days", "--event", "event", "--label-source", "<b>planted</b>"]
+        words += ["--set", "folds=8"]  # As by default; see `small_ensembles`.
         assert not app(["crossval", str(bags), *map(str, words)], standalone_mode=False)
 
     return once("study", fill)

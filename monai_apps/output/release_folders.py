@@ -75,12 +75,23 @@ PREDICT = Folder(
         f"{ANSWER},split",
         *(
             f"{ANSWER},caution,mpp,file_mpp,model_version,classes,seen{since_0_2}{last}"
-            for since_0_2 in ("", ",scan")  # Today's folders are copied without their hidden files too.
+            for since_0_2 in (
+                "",
+                ",scan,promise,error_rate",
+            )  # Today's folders are copied without their hidden files too.
             for last in ("", ",split", ",probability_...", ",split,probability_...")
         ),
     ),
     others=(
-        table("patients.csv", PATIENT, f"{PATIENT},threshold,caution", f"{PATIENT},threshold,caution,probability_..."),
+        table(
+            "patients.csv",
+            PATIENT,
+            *(
+                f"{PATIENT},threshold,caution{since_0_2}{last}"
+                for since_0_2 in ("", ",guarantee,promise")
+                for last in ("", ",probability_...")
+            ),
+        ),
         document("index.html", PAGE),
     ),
 )

@@ -148,7 +148,10 @@ def convert_bundle_summary(summary: dict[str, Any]) -> dict[str, Any]:
     summary = convert_summary(summary)
     warnings = summary.get("warnings", [])
     of_site = [match[0] for match in map(SITE_WARNING.search, warnings) if match]
-    results = [result | {"auc": NO_WIDTH.sub("", result["auc"])} for result in summary.get("results", [])]
+    results = [
+        result | {"auc": NO_WIDTH.sub("", result["auc"])} if "auc" in result else result
+        for result in summary.get("results", [])
+    ]
     others = [warning for warning in warnings if not SITE_WARNING.search(warning)]
     return summary | {"site_doubt": next(iter(of_site), ""), "warnings": others, "results": results}
 

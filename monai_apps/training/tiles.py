@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -168,10 +169,7 @@ class CohortTiles:
         """The cohort for the site check. With no site column, the slides of one format and scale count as a site."""
         if any(entry.site for entry in self.cohort.entries):
             return self.cohort.entries
-        entries = []
-        for tiles in self.slides:
-            entries.append(replace(tiles.entry, site=tiles.slide.scanner if tiles.slide else ""))
-        return entries
+        return [replace(tiles.entry, site=scanner_of(tiles)) for tiles in self.slides]
 
     # Listing the tiles.
 
@@ -283,3 +281,11 @@ class CohortTiles:
         labels = self.cohort.task.tile_labels(entry, survey, tiles.grid.boxes(table.to_numpy()))
         table["label"] = labels.tolist()
         return SlideTiles(entry, survey.slide, table, stain=tiles.stain, features=features)
+
+
+def scanner_of(tiles: SlideTiles) -> str:
+    """Return a slide's format and scale. One that is given as features has not been opened yet."""
+    with suppress(SlideError):
+        if tiles.entry.has_pixels:
+            return (tiles.slide or tiles.entry.open()).scanner
+    return ""

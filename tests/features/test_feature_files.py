@@ -119,7 +119,7 @@ def test_a_wrong_file_fails_its_slide_alone_and_by_name(melapath, on_features, s
 
 def test_an_unnamed_encoder_of_the_same_width_gets_no_call(on_features, tmp_path):
     (row,) = monai_apps.load(on_features).predict(write_npy(tmp_path / "a.npy", MUTANT[:, ::-1])).itertuples()
-    assert (row.status, "same encoder" in row.reason) == ("no_call", True)
+    assert (row.status, "model's encoder" in row.reason) == ("no_call", True)
 
 
 def test_each_model_takes_what_it_can_of_a_row(melapath, on_features, tumornet, case, tmp_path):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,7 @@ from monai_apps.base.errors import SlideError, UserError
 from monai_apps.bundle.loading import load_model, load_segmenter
 from monai_apps.bundle.trained import read_trained, segmenter_folder
 from monai_apps.cohort.entry import SlideEntry
+from monai_apps.deploy.staging import stage
 from monai_apps.nuclei.labelled_pictures import read_labelled_pictures
 from monai_apps.nuclei.matching import count_matches, detection_metrics
 from monai_apps.nuclei.segmenter import Window
@@ -253,7 +255,11 @@ def test_a_fused_bundle_keeps_the_segmenter_that_it_was_fitted_with(
     manifest, mine = edited(lambda table: table[4:]), shutil.copytree(own, tmp_path / "mine")
     words = ["--model", untaught, "--manifest", manifest, "--nuclear-features", "area_um2", "--segmenter", mine]
     fused = tmp_path / "fused"
-    assert melapath("fuse", *words, "--out", fused).status == 0
+    shutil.copy(segmenter_folder(None) / "docs/LICENCE.md", mine / "docs")
+    done = melapath("fuse", *words, "--out", fused)
+    assert (done.status, "no commercial use" in done.err) == (0, True)
+    stage([fused, Path(__file__).parents[1] / "stored/format2/bundles/tumornet"], tmp_path / "package")
+    assert "no commercial use" in (tmp_path / "package/NOTICE").read_text()
     shutil.rmtree(mine)
     expected = pd.read_csv(fused / "eval/predictions.csv", index_col="slide_id").probability[case.slide_id]
     assert (model := load_model(fused)).predict(case).row()["probability"] == pytest.approx(expected, abs=1e-4)

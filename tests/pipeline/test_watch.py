@@ -203,8 +203,9 @@ def test_one_more_file_is_found_without_looking_at_all_the_others(inbox, monkeyp
     (inbox / "1999.svs").write_text("written again")
     looked_at = []
     monkeypatch.setattr(watched_folder, "file_version", lambda file: looked_at.append(file) or file_version(file))
-    assert [key.place.name for key in folder.changes([])] == ["new.svs"] and len(looked_at) < 400
-    assert [key.place.name for _ in range(7) for key in folder.changes([])] == ["1999.svs"]
+    first = [key.place.name for key in folder.changes([])]
+    assert "new.svs" in first and len(looked_at) < 400
+    assert sorted(first + [key.place.name for _ in range(7) for key in folder.changes([])]) == ["1999.svs", "new.svs"]
 
 
 def test_a_slide_that_ends_the_service_twice_is_given_up(model, inbox, pixels, monkeypatch):

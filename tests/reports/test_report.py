@@ -22,6 +22,7 @@ from monai_apps.reports.slide.telling_tiles import telling_groups
 from monai_apps.results.folder import RESULTS, listed_answers
 from monai_apps.results.record_folder import RecordFolder
 from monai_apps.tasks.answer import USUAL_NEXT_STEP
+from monai_apps.tasks.promise import PromiseKind
 
 HOSTILE = "<img src=x onerror=alert(1)> & \"é' #1 {{7}} <!--<script>"
 
@@ -171,6 +172,8 @@ def test_a_tile_is_headed_by_the_side_that_its_score_is_on(results):
 def test_a_batch_of_2000_is_counted_sorted_and_filtered(page, results, tmp_path):
     answer = next(answer for answer in listed_answers(RecordFolder(results, RESULTS)) if answer.model == "braf")
     calls = ["wildtype", "indeterminate", "mutant", "mutant"]
+    promise = replace(answer.promise, kind=PromiseKind.HOLDS)
+    answer = replace(answer, doubts=(), promise=promise)
     answers = [
         replace(answer, slide_id=f"s{n}", call=calls[n // 500], estimate=(1 - n / 2000, n / 2000)) for n in range(2000)
     ]
@@ -189,3 +192,9 @@ def test_a_batch_of_2000_is_counted_sorted_and_filtered(page, results, tmp_path)
     assert shown.all_inner_texts() == [f"s{n}" for n in range(990, 1000)]
     page.reload()
     assert shown.count() == 10 and page.input_value("#filter") == "S99"
+    page.emulate_media(media="print")
+    assert page.inner_text("#shown") == "10 of 2000 shown, filtered by BRAF: indeterminate; S99."
+    page.emulate_media(media="screen")
+    page.click("text=500 indeterminate")
+    page.fill("#filter", "mutant")  # Every row's figure has that word.
+    assert shown.count() == 1000

@@ -36,7 +36,11 @@ def test_a_stored_study_takes_another_question_with_no_training(melapath):
     assert done.status == 0, done.err
     for table in ("predictions.csv", "patients.csv", "metrics.csv", "thresholds.csv"):
         stored = pd.read_csv(STORED / "study" / table)
-        pd.testing.assert_frame_equal(pd.read_csv(f"study/{table}")[stored.columns], stored)
+        again = pd.read_csv(f"study/{table}")[stored.columns]
+        if table == "metrics.csv":  # An interval that reached 1 is now wider, and needs no note.
+            assert (again.auc_low <= stored.auc_low).all()
+            again, stored = (rows.drop(columns=["auc_low", "note"]) for rows in (again, stored))
+        pd.testing.assert_frame_equal(again, stored)
     assert len(pd.read_csv("study/subgroups.csv")) > 1
     for file in ("configs/metadata.json", "models/head.pt"):
         assert Path("study/model", file).read_bytes() == (STORED / "study/model" / file).read_bytes()

@@ -10,7 +10,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import monai_apps
-from builders import snapshot
+from builders import snapshot, tissue, write_slide
 from feature_builder import bag, feature_cohort, grid, write_npy, write_trident
 from monai_apps.evaluation.metrics import overall, read_metrics
 from monai_apps.features import files as feature_files
@@ -70,7 +70,7 @@ def test_the_page_says_what_ran(study):
     text = " ".join(html.unescape(re.sub("<[^>]*>", " ", page)).split())
     for words in (
         *("Cross-validated 60 72", "age: median (quartiles) 59 (44.5 to 73.5) 60 (45.5 to 74.5)", "3-fold"),
-        *("24 features of uni_v2", "All tissue was used", "for 20 epochs", "Site check", "Log-rank p", "over 59.5"),
+        *("24 features of uni_v2", "All tissue was used", "for 12 epochs", "Site check", "Log-rank p", "over 59.5"),
         f"AUC {headline(study).auc:.2f}",
     ):
         assert words in text
@@ -136,18 +136,17 @@ def test_it_resumes_to_the_same_result_and_compares(melapath, study, bags, tmp_p
     assert "one kind" in melapath("compare", study, study / "model", "--out", tmp_path / "c").err
 
 
-def test_three_classes_by_site_and_repeated_with_a_bad_slide(melapath, tmp_path):
+def test_three_classes_repeated_with_a_bad_slide(melapath, tmp_path):
     cohort, out = feature_cohort(tmp_path / "in", classes="abc", strength=4), tmp_path / "out"
     table = pd.read_csv(cohort)
     table.loc[2, "features"] = str(write_npy(tmp_path / "bad.npy", np.full((4, 24), np.nan)))
     table.loc[3, "nras"] = None
     table.to_csv(cohort, index=False)
-    words = ["--target", "nras", "--classes", "a,b,c", "--repeats", 2, "--keep-sites-apart", "--folds", 2]
+    words = ["--target", "nras", "--classes", "a,b,c", "--repeats", 2, "--folds", 2]
     words += ["--set", "folds=2"]
     done = melapath("crossval", cohort, *words, "--time", "days", "--event", "event", "--out", out)
     rows = assert_out_of_fold(out).set_index("slide_id")
     assert (done.status, rows.status.bad, (rows.status == "ok").sum()) == (1, "failed", 70)
-    assert (rows.join(table.groupby("patient").site.first(), "patient").groupby("site").fold.nunique() == 1).all()
     each = pd.concat(map(pd.read_csv, out.glob("folds/*/results/predictions.csv"))).groupby("slide_id").probability_b
     assert set(each.size()) == {2} and np.allclose(
         each.mean()[rows.index], rows.probability_b, atol=1e-6, equal_nan=True
@@ -155,6 +154,47 @@ def test_three_classes_by_site_and_repeated_with_a_bad_slide(melapath, tmp_path)
     assert headline(out).auc > 0.85 and {"repeat0", "repeat1"} < set(read_metrics(out / "metrics.csv").variant)
     text = " ".join(re.sub("<[^>]*>", " ", (out / "study.html").read_text()).split())
     assert "no label 1 1 Cross-validated 59 71 Left out: could not be used 1 1" in text
+    assert "most exceeded its share of the patients" in text
+
+
+def test_sites_stay_whole_and_the_same_folds_again_are_no_repeat(melapath, tmp_path):
+    cohort, out = feature_cohort(tmp_path / "in", patients=40), tmp_path / "out"
+    table = pd.read_csv(cohort)
+    number = table.patient.str[-3:].astype(int)
+    table = table.assign(site=np.where(number < 20, "Leeds", "York"), surname=number.floordiv(4).map("Smith{}".format))
+    table.assign(site=table.site.mask(number == 39, "Hull"), ward=number % 2 + 71000).to_csv(cohort, index=False)
+    words = ["--target", "nras", "--classes", "wildtype,mutant", "--repeats", 6, "--keep-sites-apart", "--folds", 2]
+    assert melapath("crossval", cohort, *words, "--set", "folds=2", "--set", "epochs=1", "--out", out).status == 0
+    rows = pd.read_csv(out / "predictions.csv").merge(pd.read_csv(cohort)[["patient", "site"]])
+    assert (rows.groupby("site").fold.nunique() == 1).all()
+    tested = [frozenset(pd.read_csv(file).patient) for file in out.glob("folds/*/results/predictions.csv")]
+    assert len(tested) == len(set(tested)) <= 4
+
+    # The page shows no column that nobody asked for, and no site of one patient.
+    text = re.sub('base64,[^"]*', "", (out / "study.html").read_text())
+    assert "Leeds" in text and not re.search("Smith|7100[01]|Hull|age:|repeated 6", text)
+
+
+def test_a_label_that_follows_the_scanner_is_doubted_beside_every_call(melapath, tmp_path):
+    random, rows = np.random.default_rng(0), []
+    for number in range(16):
+        slide = write_slide(tmp_path / f"{number}.svs", tissue(64 + number, 64), mpp=(0.25, 0.5)[number % 2])
+        features = write_npy(tmp_path / f"{number}.npy", bag(random, number % 2))
+        rows.append(
+            {"slide": slide, "features": features, "patient": number, "braf": ("wildtype", "mutant")[number % 2]}
+        )
+    pd.DataFrame(rows).to_csv(manifest := tmp_path / "m.csv", index=False)
+    words = ["--target", "braf", "--folds", 2, "--set", "folds=2", "--set", "epochs=1"]
+    assert melapath("crossval", manifest, *words, "--out", tmp_path / "study").status == 0
+    melapath("predict", manifest, "--model", tmp_path / "study/model", "--out", tmp_path / "out")
+    for file in (
+        "study/study.html",
+        "study/predictions.csv",
+        "out/predictions.csv",
+        "out/patients.csv",
+        "out/index.html",
+    ):
+        assert "the site alone predicts the label" in (tmp_path / file).read_text(), file
 
 
 def test_training_reads_only_a_sample_of_each_large_bag(melapath, tmp_path, monkeypatch):
@@ -222,7 +262,7 @@ def test_a_mistake_is_refused_before_any_work(melapath, bags, tmp_path, words, m
 def test_an_overlay_of_ones_own_changes_the_default_recipe(tmp_path):
     (tmp_path / "mine.yaml").write_text("folds: 4\n")
     recipes = [recipe_for("braf", None, None, own, {}) for own in ([], [str(tmp_path / "mine.yaml")])]
-    assert [merged_config(one.bundle, one.overlays, one.keys)["folds"] for one in recipes] == [3, 4]
+    assert [merged_config(one.bundle, one.overlays, one.keys)["folds"] for one in recipes] == ["auto", 4]
 
 
 def test_a_missing_file_is_refused_before_any_fold(melapath, bags, tmp_path):

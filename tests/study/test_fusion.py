@@ -152,3 +152,9 @@ def test_no_name_and_no_folder_reaches_mlflow_the_registry_or_a_package(
     melapath("predict", STORED / "manifest.csv", "--model", sent / "registry/stored", "--out", tmp_path / "stored")
     expected = pd.read_csv(STORED / "predictions.csv").probability[2]
     assert pd.read_csv(tmp_path / "stored/predictions.csv").probability.item() == pytest.approx(expected, abs=2e-3)
+
+
+def test_a_fusion_of_a_studys_model_is_not_said_to_be_chance(melapath, on_features, bags, tmp_path):
+    words = ["--model", on_features, "--manifest", bags, "--columns", "age", "--out", tmp_path / "fused"]
+    assert melapath("fuse", *words).status == 0
+    assert pd.read_csv(tmp_path / "fused/eval/predictions.csv").caution.isna().all()

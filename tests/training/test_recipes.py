@@ -13,7 +13,7 @@ from monai_apps.bundle.overlays import config_files
 from monai_apps.experiments.plan import read_plan
 from monai_apps.planning.study import recipe_for
 from monai_apps.training.launch import checked_settings, merged_config
-from monai_apps.training.release_0_2 import as_braf_recipe
+from monai_apps.training.release_0_2 import STUDY_DEFAULTS, as_braf_recipe
 from monai_apps.training.used_keys import used_by
 
 MODELS = ["tumornet", "bap1", "braf"]
@@ -141,7 +141,7 @@ def test_the_folder_of_shared_lines_is_no_bundle():
 
 @pytest.mark.parametrize("overlays", [[], ["quick"], ["multi_gpu"]], ids=str)
 def test_mil_is_braf_with_the_overlays_foundation_and_ensemble(overlays):
-    mil = merged_config("mil", overlays, {})
+    mil = merged_config("mil", overlays, {"folds": 3} if "quick" in overlays else STUDY_DEFAULTS)
     braf = merged_config("braf", ["foundation", "ensemble", *overlays], {})
     assert used_by(as_braf_recipe(mil)) == used_by(braf)
 

@@ -368,8 +368,10 @@ def test_the_manifest_of_corrections_follows_later_predictions(serve, small, mod
     predict([replace(case, annotation=newer)], [model], results)
     assert not (results / "corrections.csv").exists()
     assert predict([case], [model], results).tiles[0] == 9
+    # The file's name may have gone to another slide's outline, so the viewer keeps to the one that was scored.
+    scored_outline = ViewedResults(results, []).entry("a").outline_digest
     write_qupath(outline, feature(square))
-    assert Client(serve(results)).live["stale"]
+    assert ViewedResults(results, []).entry("a").outline_digest == scored_outline
 
 
 def test_models_in_different_tumours_each_show_their_own(page, serve, small, model, bap1):
