@@ -19,13 +19,13 @@ MIN_PATIENTS = 10
 """It takes this many to make a summary, and this many to compare with one."""
 MIN_PATIENTS_OF_LAB = 3
 """The centre of a lab with fewer would come close to one patient's own values."""
-SMALLEST_SHIFT = 0.05
-FALSE_ALARM_SHARE = 0.005
+SMALLEST_SHIFT = 0.03
+DEVIATIONS = 3.3
+"""A batch differs if its shift is this many standard deviations of chance, and is not too small to matter."""
 CENTRE_ERROR_MARGIN = 1.5
 OWN_LAB_MARGIN = 2
 """One of the cohort's several labs is known only by some patients, so its batch must differ this much more."""
 FOLDS = 5
-TRIAL_BATCHES = 2000
 
 
 @dataclass(frozen=True)
@@ -48,18 +48,19 @@ class CohortSummary:
         """Return the summary of a cohort, given a row for each patient. Too few patients have none."""
         if len(profiles) < MIN_PATIENTS:
             return None
-        random = np.random.default_rng(0)
-        folds = random.permutation(len(profiles)) % FOLDS
+        folds = np.random.default_rng(0).permutation(len(profiles)) % FOLDS
         held_out = np.empty(profiles.shape)
         for fold in range(FOLDS):
             others = folds != fold
             summary = cls.without_limit(profiles[others], classes[others], labs[others])
             held_out[~others] = summary.positions(profiles[~others])
 
+        # By chance, a batch's mean cosine varies with that of single pairs, and with the errors of both centres.
         directions = unit_rows(held_out)
-        batches = [random.choice(len(profiles), MIN_PATIENTS, replace=False) for _ in range(TRIAL_BATCHES)]
-        by_chance = np.quantile([mean_cosine(directions[batch]) for batch in batches], 1 - FALSE_ALARM_SHARE)
-        return replace(cls.without_limit(profiles, classes, labs), limit=max(SMALLEST_SHIFT, float(by_chance)))
+        cosines = (directions @ directions.T)[np.triu_indices(len(profiles), 1)]
+        deviation = np.sqrt(2) * cosines.std() * (1 / MIN_PATIENTS + 1 / len(profiles))
+        limit = max(SMALLEST_SHIFT, DEVIATIONS * float(deviation))
+        return replace(cls.without_limit(profiles, classes, labs), limit=limit)
 
     @classmethod
     def without_limit(cls, profiles: np.ndarray, classes: np.ndarray, labs: np.ndarray) -> Self:
