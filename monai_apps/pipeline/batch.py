@@ -179,8 +179,7 @@ class Batch(Job):
         uses_outline = prediction.answer.depends_on_outline and prediction.answer.status != Status.FAILED
         if work.out and uses_outline and may_end_drawing(work):
             prediction = prediction.with_remark(corrections_of(work).lapse(work.entry_before_correction))
-        if stays_withdrawn(work, prediction.answer):
-            assert prediction.answer.promise
+        if prediction.answer.promise and stays_withdrawn(work, prediction.answer):
             prediction = prediction.with_answer(promise=replace(prediction.answer.promise, checked=Checked.DIFFERS))
         work.predictions[prediction.model] = prediction
         return self.outcome_of(work, prediction)

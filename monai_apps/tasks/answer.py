@@ -94,7 +94,7 @@ class Answer:
 
     def under_rule(self, rule: "Rule") -> Self:
         """Return this answer with another rule, and with the promise and the call that follow from it."""
-        answer = replace(self, rule=rule, promise=self.task.promise(rule))
+        answer = replace(self, rule=rule, promise=self.task.promise(rule) if self.is_ok else None)
         return answer if self.estimate is None else answer.with_estimate(np.array(self.estimate))
 
     def with_estimate(self, estimate: np.ndarray) -> Self:
@@ -105,5 +105,6 @@ class Answer:
         return replace(self, problems=(*self.problems, *problems))
 
     def declined(self, error: SlideError | NoCall) -> Self:
-        """Return the failure or the refusal to call that takes this answer's place."""
-        return replace(self, status=error.status, problems=(error.problem,), estimate=None, score=None, call="")
+        """Return the failure or the refusal to call that takes this answer's place. It promises nothing."""
+        without_call = replace(self, estimate=None, score=None, call="", promise=None)
+        return replace(without_call, status=error.status, problems=(error.problem,))

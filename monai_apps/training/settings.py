@@ -81,6 +81,7 @@ class Settings:
             parameters["folds"] = cohort.fold_count
         if cohort.on_tissue:
             parameters.pop("tumor_cover", None)
+            parameters.pop("use_outlines", None)
         if tiles.imported:
             parameters["features"] = str(tiles.imported)
             parameters["backbone"] = tiles.imported.encoder or "imported features"

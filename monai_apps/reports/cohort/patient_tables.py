@@ -111,7 +111,7 @@ def category_lines(column: str, categories: pd.Series, members: Sequence[pd.Inde
     masks = {value: categories == value for value in shown} | {"any other": ~categories.isin(shown)}
     lines = []
     for value, has_value in masks.items():
-        if has_value.any():
+        if has_value.sum() >= MIN_PATIENTS_TO_NAME:
             line = [f"{column}: {value}"]
             for patients in members:
                 count = has_value.reindex(patients, fill_value=False).sum()

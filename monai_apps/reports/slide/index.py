@@ -71,9 +71,12 @@ class ModelColumn:
     """By the mark and the name of each group."""
     cautions: Counter[str] = field(default_factory=Counter)
     """How many answers each is true of."""
+    answered: int = 0
 
     def add(self, tally: Tally, count: int) -> None:
         self.counts[tally.mark, tally.group] += count
+        if tally.group not in {cell.group for cell in CELLS_WITHOUT_ANSWER.values()}:
+            self.answered += count
         for caution in tally.cautions:
             self.cautions[caution] += count
 
