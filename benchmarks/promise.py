@@ -54,10 +54,20 @@ def share_withdrawn(model: SlideModel, records: Sequence[Record], size: int = BA
     flagged = []
     for _ in range(DRAWS):
         drawn = set(random.choice(patients, size, replace=False))
-        checked = batch.with_verdicts([record for record in records if record.patient in drawn], this_run=())
+        checked = batch.with_verdicts([record for record in records if record.patient in drawn])
         promises = [record.answer.promise for record in checked]
         flagged.append(any(promise and promise.checked == Checked.DIFFERS for promise in promises))
     return float(np.mean(flagged))
+
+
+def share_withdrawn_in_stream(model: SlideModel, records: Sequence[Record]) -> float:
+    """Return the share of the slides that lose their promise if they come one at a time, as under --watch."""
+    batch = Batch([model])
+    folder: dict[str, Record] = {}
+    for place in np.random.default_rng(0).permutation(len(records)):
+        folder[records[place].slide_id] = records[place]
+        folder |= {record.slide_id: record for record in batch.with_verdicts(list(folder.values()))}
+    return float(np.mean([bool(record.answer.promise and record.answer.promise.doubt) for record in folder.values()]))
 
 
 def share_refused(records: Sequence[Record]) -> float:
@@ -108,6 +118,8 @@ def sites(out: Out, only: str = "thca,skcm,uvm") -> None:
                     figures = {"withdrawn": share_withdrawn(model, records), "no call": share_refused(records)}
                     rows.append({"cohort": name, "batch": kind} | figures)
                 rows.append({"cohort": name, "batch": "40 of its own", "withdrawn": share_withdrawn(model, own, 40)})
+                streamed = share_withdrawn_in_stream(model, unsited)
+                rows.append({"cohort": name, "batch": "its own, one at a time", "withdrawn": streamed})
                 for site in new_sites:
                     records = scored(model, [entry for entry in entries.values() if entry.site == site])
                     figures = {"withdrawn": share_withdrawn(model, records), "no call": share_refused(records)}

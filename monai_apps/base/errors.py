@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Self
 
 SHOWN_PROBLEMS = 20
-FOLDERS_OF_PATH = re.compile(r"""(?<![^\s'"(=])(?:\.{0,2}|~)/(?:[^\s/][^/\n]*?(?<![\s:;,])/)+""")
+FOLDERS_OF_PATH = re.compile(r"""(?<![^\s'"(\[=:])(?:\.{0,2}|~)/(?:[^\s/](?:(?![:;] )[^/\n])*(?<!\s)/)+""")
 """From a slash that begins a word, through the last folder. A folder's name may have spaces in it."""
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 WRITE_REMEDIES = {

@@ -1,6 +1,7 @@
 """How well the site alone predicts the label. Where it does, a network can score well by recognising the site."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,13 @@ PERMUTATIONS = 500
 MAX_P = 0.05
 MIN_EXCESS_AUC = 0.1
 COLUMNS = ["model", "split", "patients", "sites", "auc", "auc_by_chance", "p", "flagged", "note"]
+
+
+def with_sites(entries: Sequence[SlideEntry], scanners: Mapping[str, str]) -> list[SlideEntry]:
+    """Return the cohort for the check. With no site column, each slide's scanner, by its id, stands for its site."""
+    if any(entry.site for entry in entries):
+        return list(entries)
+    return [replace(entry, site=scanners[entry.slide_id]) for entry in entries]
 
 
 def site_table(entries: Sequence[SlideEntry], tasks: Iterable[Task]) -> pd.DataFrame:

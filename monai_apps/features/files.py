@@ -141,7 +141,8 @@ def read_header(path: Path, version: object) -> FeatureFile:
             raise SlideError(f"{path.name} holds {contents}, and no table of decimal numbers", FORMAT_REMEDY)
         tiles, width = shape
         if tiles * width > MAX_VALUES:
-            raise SlideError(f"{path.name} holds {tiles:,} x {width:,} numbers, and the limit is {MAX_VALUES:,}")
+            cause = f"{path.name} holds {tiles:,} x {width:,} numbers, and the limit is {MAX_VALUES:,}"
+            raise SlideError(cause, "extract fewer tiles, or larger ones")
         provenance = read_provenance(features) if isinstance(features, h5py.Dataset) else Provenance()
     return FeatureFile(path=path, version=version, tiles=tiles, width=width, **asdict(provenance))
 

@@ -1,7 +1,7 @@
 """`predict` as a job for the runner: one slide through trained bundles, and the files and pages of its answers."""
 
 import glob
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -109,7 +109,7 @@ class Batch(Job):
     def predict_in_memory(self, entries: Sequence[SlideEntry]) -> list[Answer]:
         slides = ranks.gather_shares(Loop(self).work_through(ranks.my_share(entries)))
         records = [record for records in slides for record in records]
-        changed = {(record.slide_id, record.model): record for record in self.with_verdicts(records, this_run=())}
+        changed = {(record.slide_id, record.model): record for record in self.with_verdicts(records)}
         return [changed.get((record.slide_id, record.model), record).answer for record in records]
 
     # What shapes an answer, and which files belong to it.
@@ -231,21 +231,21 @@ class Batch(Job):
 
     # The whole batch.
 
-    def with_verdicts(self, records: Sequence[Record], this_run: Collection[str]) -> list[Record]:
+    def with_verdicts(self, records: Sequence[Record]) -> list[Record]:
         """Check each model's promise on these records, and return new ones for those whose verdict changes."""
         changed = []
         for name, model in self.by_name.items():
             if model.cohort_summary:
                 version = model.version
                 own = [record for record in records if record.model == name and record.answer.model_version == version]
-                changed += checked_records(model.cohort_summary, own, this_run)
+                changed += checked_records(model.cohort_summary, own)
         return changed
 
-    def review(self, folder: RecordFolder, slide_ids: Sequence[str]) -> None:
-        if not slide_ids or not any(model.cohort_summary for model in self.by_name.values()):
+    def review(self, folder: RecordFolder) -> None:
+        if not any(model.cohort_summary for model in self.by_name.values()):
             return
         records = [record for history in folder.listed.values() for record in history.current.values()]
-        for record in self.with_verdicts(records, set(slide_ids)):
+        for record in self.with_verdicts(records):
             # A slide that another run is working on waits for that run's check.
             with suppress(Busy), folder.slide_lock(record.slide_id):
                 folder.read_slide(record.slide_id)

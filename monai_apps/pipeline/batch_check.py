@@ -5,7 +5,7 @@ The comparison itself is in `stats.batch_shift`. A lab is a site with a scanner,
 
 import base64
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -21,7 +21,9 @@ from monai_apps.tasks.promise import Checked
 from monai_apps.tasks.task import Task
 
 RECENT_PATIENTS = 20
-"""A run with too few patients of a lab is filled up to this many, with the latest in the folder."""
+"""Too few new patients of a lab are filled up to this many, with the latest in the folder."""
+CLEAR_EXCESS = 2
+"""A change takes some patients to show, so a clear one also ends the promise of those that had just passed."""
 BATCH_KEY = "batch"
 """In a record's content, this holds what the check needs besides the answer."""
 
@@ -36,11 +38,11 @@ class Member:
     """It is decoded only for the few slides that are compared."""
     tiles: int
     is_due: bool = True
-    """Whether it is of this run, or has yet to be compared."""
+    """Whether it has yet to be compared."""
     is_withdrawn: bool = False
 
     @classmethod
-    def of(cls, record: Record, is_of_this_run: bool) -> Self:
+    def of(cls, record: Record) -> Self:
         stored = record.content[BATCH_KEY]
         answer = record.answer
         assert answer.promise
@@ -49,7 +51,7 @@ class Member:
             lab=stored["lab"],
             profile=stored["profile"],
             tiles=answer.tiles,
-            is_due=is_of_this_run or not stored["is_compared"],
+            is_due=not stored["is_compared"],
             is_withdrawn=stored["is_compared"] and answer.promise.checked == Checked.DIFFERS,
         )
 
@@ -128,8 +130,10 @@ def verdicts(summary: CohortSummary, members: Sequence[Member]) -> dict[Member, 
     for lab, of_lab in by_lab.items():
         due = [member for member in of_lab if member.is_due]
         if due and (chosen := with_recent(due, of_lab)):
-            differs = summary.differs(patient_profiles(chosen), lab)
-            found |= dict.fromkeys(chosen, Checked.DIFFERS if differs else Checked.ALIKE)
+            excess = summary.excess(patient_profiles(chosen), lab)
+            found |= dict.fromkeys(due, Checked.DIFFERS if excess > 1 else Checked.ALIKE)
+            if excess > CLEAR_EXCESS:
+                found |= dict.fromkeys(chosen, Checked.DIFFERS)
         else:
             too_few += due
     found |= dict.fromkeys(too_few, Checked.NOT_YET)
@@ -148,11 +152,9 @@ def verdicts(summary: CohortSummary, members: Sequence[Member]) -> dict[Member, 
     return {member: verdict for member, verdict in found.items() if not member.is_withdrawn}
 
 
-def checked_records(summary: CohortSummary, records: Iterable[Record], this_run: Collection[str]) -> list[Record]:
-    """Return a new record for each of one model's whose verdict changes. `this_run` holds the ids of its slides."""
-    record_of = {
-        Member.of(record, record.slide_id in this_run): record for record in records if BATCH_KEY in record.content
-    }
+def checked_records(summary: CohortSummary, records: Iterable[Record]) -> list[Record]:
+    """Return a new record for each of one model's whose verdict changes."""
+    record_of = {Member.of(record): record for record in records if BATCH_KEY in record.content}
     changed = []
     for member, verdict in verdicts(summary, list(record_of)).items():
         record = record_of[member]

@@ -173,9 +173,8 @@ class SlideModel(ABC):
     def pixel_encoder(self) -> TileEncoder:
         """The encoder, for work that cannot do without pixels."""
         if self.encoder is None:
-            raise SlideError(
-                f"this model reads no slides: it takes {self.imported}, from the manifest's features column"
-            )
+            cause = f"this model reads no slides: it takes {self.imported}"
+            raise SlideError(cause, "extract those, and give them in the manifest's features column")
         return self.encoder
 
     @property

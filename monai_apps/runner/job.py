@@ -125,8 +125,8 @@ class Job(ABC):
     def write_views(self, work: Work, history: History) -> None:  # noqa: B027
         """Write the files that show a slide's history, as it is about to be."""
 
-    def review(self, folder: RecordFolder, slide_ids: Sequence[str]) -> None:  # noqa: B027
-        """Restate results in the light of the whole batch, before the tables are written. The ids are this run's."""
+    def review(self, folder: RecordFolder) -> None:  # noqa: B027
+        """Restate results in the light of the whole batch, before the tables are written."""
 
     def finished(self, work: Work) -> None:  # noqa: B027
         """Do what is left once the slide's records are in force."""

@@ -119,7 +119,7 @@ class Runner(Loop):
                     self.held.popitem()[1].resources.close()
                 with folder.writing_tables(self.order):
                     if has_ended_well:
-                        self.job.review(folder, self.order)
+                        self.job.review(folder)
                     self.job.write_tables(folder)
                 self.say_notices()
 

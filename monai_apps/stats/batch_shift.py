@@ -68,7 +68,7 @@ class CohortSummary:
         whitened = pd.DataFrame(whitening(profiles))
         class_centres = large_groups(whitened, classes).mean().to_numpy()
         class_axes = orth((class_centres[1:] - class_centres[:1]).T)
-        by_lab = large_groups(whitened, labs)
+        by_lab = large_groups(whitened, without_lone_patients(labs))
         centres = np.vstack([whitened.mean(), by_lab.mean()])
         return cls(
             whitening=whitening,
@@ -90,10 +90,13 @@ class CohortSummary:
         from_error_of_centres = CENTRE_ERROR_MARGIN * (shares**2 / self.lab_sizes).sum()
         return mean_cosine(unit_rows(positions - shares @ self.lab_centres)) - from_error_of_centres
 
-    def differs(self, profiles: np.ndarray, lab: int | None = None) -> bool:
-        """Return whether a batch differs. `lab` is given if all its patients are of that one."""
+    def excess(self, profiles: np.ndarray, lab: int | None = None) -> float:
+        """Return a batch's shift as a multiple of the limit. `lab` is given if all its patients are of that one."""
         is_one_of_several = len(self.labs) > 1 and lab in self.labs.tolist()
-        return self.shift(profiles) > self.limit * (OWN_LAB_MARGIN if is_one_of_several else 1)
+        return self.shift(profiles) / self.limit / (OWN_LAB_MARGIN if is_one_of_several else 1)
+
+    def differs(self, profiles: np.ndarray) -> bool:
+        return self.excess(profiles) > 1
 
     def to_stored(self) -> dict[str, np.ndarray]:
         return self.whitening.to_stored() | {
@@ -120,6 +123,15 @@ def large_groups(rows: pd.DataFrame, groups: np.ndarray) -> "pd.api.typing.DataF
     """Return the rows by their groups, without the groups that have only one or two."""
     is_large = rows.groupby(groups).transform("size").to_numpy() >= MIN_PATIENTS_OF_LAB
     return rows[is_large].groupby(groups[is_large])
+
+
+def without_lone_patients(labs: np.ndarray) -> np.ndarray:
+    """Put one or two patients of small labs with the largest. Subtracting the centres would give their values away."""
+    names, numbers, sizes = np.unique(labs, return_inverse=True, return_counts=True)
+    is_of_small_lab = sizes[numbers] < MIN_PATIENTS_OF_LAB
+    if is_of_small_lab.sum() >= MIN_PATIENTS_OF_LAB:
+        return labs
+    return np.where(is_of_small_lab, names[sizes.argmax()], labs)
 
 
 def nearest_mixture(centres: np.ndarray, point: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from monai_apps.bundle.trained import SUMMARY, bundle_parts
 from monai_apps.cohort.entry import SlideEntry, inputs_of
 from monai_apps.cohort.seen import SPLITS_FILE, Seen
 from monai_apps.evaluation.pairing import PAIRED_SCORES, nameless_scores
+from monai_apps.evaluation.site_check import with_sites
 from monai_apps.output.files import write_csv, write_text
 from monai_apps.output.ownership import claim, discard
 from monai_apps.pipeline.predictor import SlidePredictor
@@ -95,7 +96,10 @@ def write_calibrated(
     """Write the new bundle with its evaluation, record it in MLflow, and print its figures."""
     write_text(out / UNFINISHED, "")
     scores = as_scores(entries, predictions, with_tiles=False)[0]
-    figures = write_evaluation(out / "eval", [scores], entries, levels=(Level.SLIDE, Level.PATIENT))
+    scanners = {slide_id: prediction.answer.scanner for slide_id, prediction in predictions.items()}
+    figures = write_evaluation(
+        out / "eval", [scores], with_sites(entries, scanners), levels=(Level.SLIDE, Level.PATIENT)
+    )
     write_csv(out / "eval" / PAIRED_SCORES, nameless_scores(scores))
     # Without the first bundle's table, a new one would pass for that of everyone whom the model has seen.
     if Seen.read([model.root]).has_names:

@@ -23,6 +23,7 @@ from monai_apps.evaluation.chance import chance_doubts
 from monai_apps.evaluation.metrics import flat_metrics
 from monai_apps.evaluation.pairing import PAIRED_SCORES, nameless_scores
 from monai_apps.evaluation.review import Questions
+from monai_apps.evaluation.site_check import with_sites
 from monai_apps.output.files import write_csv, write_text
 from monai_apps.output.ownership import claim
 from monai_apps.output.receipt import Receipt
@@ -227,11 +228,8 @@ class Study:
 
         judges_tiles = plan.task.judge.headline_level == Level.TILE
         levels = list(Level) if judges_tiles else [Level.SLIDE, Level.PATIENT]
-        has_sites = any(entry.site for entry in plan.entries)
-        sited = [
-            replace(entry, split="", site=entry.site if has_sites else pooled[entry.slide_id].answer.scanner)
-            for entry in plan.entries
-        ]
+        scanners = {slide_id: slide.answer.scanner for slide_id, slide in pooled.items()}
+        sited = with_sites([replace(entry, split="") for entry in plan.entries], scanners)
         figures = write_evaluation(out, scores, sited, levels)
         write_csv(out / PAIRED_SCORES, nameless_scores(scores[0]))
         review = write_review(out, scores, self.questions)

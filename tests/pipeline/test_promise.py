@@ -87,6 +87,11 @@ def test_labs_in_one_folder_do_not_hide_each_other(model):
     assert promises(run(model, *labs)) == expected
 
 
+def test_new_slides_are_not_hidden_by_old_ones_that_the_run_names_again(model):
+    run(model, usual := lab("usual", 60))
+    assert promises(run(model, usual, lab("new", 12, OTHER_LAB))) == {"usual": {"approximate"}, "new": {"withdrawn"}}
+
+
 def test_a_watched_folder_goes_by_its_recent_patients(model):
     lab("in", 40)
     watcher = Watcher(Batch([model]), lambda: [Path("in")], Path("out"), 0)

@@ -99,3 +99,4 @@ def test_a_card_names_no_folder(error):
 def test_a_slash_that_is_no_path_stays():
     text = "0.5 µm/px, and/or models:/braf@champion; 3 / 4"
     assert without_folders(text) == text
+    assert without_folders("[/srv/a b/x.svs]: 3/4 is bad") == "[x.svs]: 3/4 is bad"

@@ -44,6 +44,12 @@ def test_a_new_sites_features_are_taken_and_shuffled_or_rescaled_ones_are_not(th
         assert all(map(signature.objection, (bag[:, shuffled], bag * 0.7, bag * 1.5)))
 
 
+def test_subtracting_the_labs_centres_leaves_no_lone_patient():
+    labs = np.repeat([0, 1, 2], [20, 20, 1])
+    summary = CohortSummary.fit(np.random.default_rng(0).normal(size=(41, 100)), np.arange(41) % 2, labs)
+    assert np.abs(summary.lab_sizes[1:] @ summary.lab_centres[1:]).max() < 1e-6
+
+
 def test_an_interval_keeps_its_width_where_the_classes_separate():
     low, high = kept_wide((1.0, 1.0), 1.0, positives=6, negatives=6)
     # By Newcombe's equation with an area of 1: (1 - low)² = z² V(low).

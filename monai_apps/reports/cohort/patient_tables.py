@@ -89,7 +89,7 @@ def column_lines(column: str, cells: pd.Series, members: Sequence[pd.Index]) -> 
         lines = category_lines(column, as_groups(values), members)
     else:
         lines = [[f"{column}: median (quartiles)", *(quartiles(numbers.reindex(patients)) for patients in members)]]
-    if lines and len(values) < len(cells):
+    if lines and len(cells) - len(values) >= MIN_PATIENTS_TO_NAME:
         unknown_counts = [str(len(patients.difference(values.index))) for patients in members]
         lines.append([f"{column}: {NOT_STATED}", *unknown_counts])
     return lines

@@ -97,7 +97,11 @@ def comments(answer: Answer) -> list[str]:
     texts = [answer.reason]
     if answer.tumor_from == TumorSource.TISSUE:
         texts.append("Scored on all tissue, with no tumour marked")
-    texts += [answer.caution, str(answer.promise or ""), answer.note, "For research use only"]
+    texts += [answer.caution, str(answer.promise or "")]
+    if answer.promise and answer.promise.is_made and not answer.promise.is_withdrawn:
+        # This holds whatever the batch's check finds later, so an archive gets a second report only for a withdrawal.
+        texts.append("That rate is known only for the lab that it was fitted in")
+    texts += [answer.note, "For research use only"]
     return [text for text in texts if text]
 
 
