@@ -22,8 +22,6 @@ from monai_apps.tasks.task import Task
 
 RECENT_PATIENTS = 20
 """Too few new patients of a lab are filled up to this many, with the latest in the folder."""
-CLEAR_EXCESS = 2
-"""A change takes some patients to show, so a clear one also ends the promise of those that had just passed."""
 BATCH_KEY = "batch"
 """In a record's content, this holds what the check needs besides the answer."""
 
@@ -115,6 +113,19 @@ def with_recent(due: Sequence[Member], members: Sequence[Member]) -> list[Member
     return list(chosen) if len(patients) >= MIN_PATIENTS else []
 
 
+def since_the_change(summary: CohortSummary, chosen: Sequence[Member], new_count: int) -> Sequence[Member]:
+    """Return the latest slides, as far back as a shift most likely began. It takes some patients to show.
+
+    `chosen` starts with the new slides, and goes on with ever older ones.
+    """
+
+    def evidence(count: int) -> float:
+        profiles = patient_profiles(chosen[:count])
+        return len(profiles) * summary.shift(profiles) if len(profiles) > 1 else 0
+
+    return chosen[: max(range(new_count, len(chosen) + 1), key=evidence)]
+
+
 def verdicts(summary: CohortSummary, members: Sequence[Member]) -> dict[Member, Checked]:
     """Compare each lab's patients with the cohort. `members` run from the oldest to the newest.
 
@@ -130,10 +141,10 @@ def verdicts(summary: CohortSummary, members: Sequence[Member]) -> dict[Member, 
     for lab, of_lab in by_lab.items():
         due = [member for member in of_lab if member.is_due]
         if due and (chosen := with_recent(due, of_lab)):
-            excess = summary.excess(patient_profiles(chosen), lab)
-            found |= dict.fromkeys(due, Checked.DIFFERS if excess > 1 else Checked.ALIKE)
-            if excess > CLEAR_EXCESS:
-                found |= dict.fromkeys(chosen, Checked.DIFFERS)
+            if summary.excess(patient_profiles(chosen), lab) > 1:
+                found |= dict.fromkeys([*due, *since_the_change(summary, chosen, len(due))], Checked.DIFFERS)
+            else:
+                found |= dict.fromkeys(due, Checked.ALIKE)
         else:
             too_few += due
     found |= dict.fromkeys(too_few, Checked.NOT_YET)

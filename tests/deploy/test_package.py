@@ -131,6 +131,7 @@ def test_the_app_runs_alone_offline_and_equals_predict(melapath, package, skin, 
         assert len(ours) > 10
         pd.testing.assert_frame_equal(ours, theirs, atol=1e-4)
     app_files, command_files = (
-        {file.relative_to(folder) for file in folder.rglob("[!.]*")} for folder in (out, tmp_path)
+        {file.relative_to(folder) for file in folder.rglob("[!.]*") if ".records" not in file.parts}
+        for folder in (out, tmp_path)
     )
     assert app_files == command_files | {Path("status.json")}

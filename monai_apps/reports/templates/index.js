@@ -21,7 +21,8 @@ function sort() {
 }
 
 function show(change = {}) {
-  history.replaceState(Object.assign(state, change), "");
+  // Writing the history as the page appears could land on the entry that a quick Forward is going to.
+  if (Object.keys(change).length) history.replaceState(Object.assign(state, change), "");
   const [words, wanted] = [state.words.toLowerCase().split(/\s+/), Object.entries(state.groups).filter(([, group]) => group)];
   for (const { row, text } of rows) {
     row.hidden = !words.every((word) => text.includes(word)) || wanted.some(([column, group]) => row.cells[column].dataset.group !== group);
