@@ -9,6 +9,8 @@ from scipy.special import ndtr, ndtri
 
 Z_95 = float(ndtri(0.975))
 ROUNDING_ERROR = 1e-12
+NEAR_END = 0.0005
+"""An end of an interval that is this near 0 or 1 is printed as that."""
 
 
 class Placements(NamedTuple):
@@ -93,7 +95,7 @@ def score_interval(area: float, positives: int, negatives: int) -> tuple[float, 
 def kept_wide(interval: tuple[float, float], area: float, positives: int, negatives: int) -> tuple[float, float]:
     """Return an interval that rests on the patients' own spread, widened where they show too little of it."""
     low, high = interval
-    if ROUNDING_ERROR < low < high - ROUNDING_ERROR and high < 1 - ROUNDING_ERROR:
+    if NEAR_END < low < high - NEAR_END and high < 1 - NEAR_END:
         return interval
     score_low, score_high = score_interval(area, positives, negatives)
     return min(low, score_low), max(high, score_high)

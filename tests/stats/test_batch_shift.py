@@ -56,6 +56,7 @@ def test_an_interval_keeps_its_width_where_the_classes_separate():
     variance = low * (1 - low) * (1 + 5 * ((1 - low) / (2 - low) + low / (1 + low))) / 36
     assert high == 1 and (1 - low) ** 2 == pytest.approx(1.959964**2 * variance) and 0.6 < low < 0.8
     assert score_interval(1.0, 100, 100)[0] > 0.97 and kept_wide((0.7, 0.9), 0.8, 6, 6) == (0.7, 0.9)
+    assert kept_wide((0.9996, 0.9999), 0.9998, 6, 6)[0] < 0.8
 
 
 def test_an_approximate_rule_uses_its_whole_error_rate_and_a_scrap_does_not_widen_it():
