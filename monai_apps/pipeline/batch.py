@@ -32,6 +32,7 @@ from monai_apps.results.prediction import Prediction
 from monai_apps.results.record import Record
 from monai_apps.results.record_folder import RecordFolder
 from monai_apps.results.slide_files import EARLIER_TABLE, REPORT, SlideFiles
+from monai_apps.results.slide_table import current_records
 from monai_apps.results.stored_answers import answer_to_stored
 from monai_apps.results.tables import TABLE_FILES, slide_table
 from monai_apps.runner.job import Job, Outcome, Work
@@ -188,8 +189,7 @@ class Batch(Job):
         answer = prediction.answer
         content = {"answer": answer_to_stored(answer), "facts": self.facts[answer.model]}
         if answer.is_ok and answer.promise and self.by_name[answer.model].cohort_summary:
-            is_compared = answer.promise.checked == Checked.DIFFERS
-            content[BATCH_KEY] = batch_content(prediction, site_of(work)) | {"is_compared": is_compared}
+            content[BATCH_KEY] = batch_content(prediction, site_of(work))
         return Outcome(
             status=answer.status,
             content=content,
@@ -244,16 +244,14 @@ class Batch(Job):
     def review(self, folder: RecordFolder) -> None:
         if not any(model.cohort_summary for model in self.by_name.values()):
             return
-        records = [record for history in folder.listed.values() for record in history.current.values()]
-        for record in self.with_verdicts(records):
+        for record in self.with_verdicts(current_records(folder)):
             # A slide that another run is working on waits for that run's check.
             with suppress(Busy), folder.slide_lock(record.slide_id):
                 folder.read_slide(record.slide_id)
                 history = folder.history(record.slide_id)
                 current = history.result_of(record.model)
                 if current and current.time == record.time:
-                    with folder.adding([with_restated_files(folder.out, history, record)]):
-                        pass
+                    folder.add([with_restated_files(folder.out, history, record)])
 
     def write_tables(self, folder: RecordFolder) -> None:
         self.views.write(folder)

@@ -67,7 +67,9 @@ def batch_content(prediction: Prediction, site: str) -> dict[str, Any]:
     """Return what a record keeps for the check, under `BATCH_KEY`."""
     assert prediction.profile is not None
     lab = lab_number(site, prediction.answer.scanner)
-    return {"profile": as_text(prediction.profile), "site": site, "lab": lab, "is_compared": False}
+    promise = prediction.answer.promise
+    is_compared = promise is not None and promise.checked == Checked.DIFFERS  # A withdrawal outlasts a new scoring.
+    return {"profile": as_text(prediction.profile), "site": site, "lab": lab, "is_compared": is_compared}
 
 
 def patient_profiles(members: Iterable[Member]) -> np.ndarray:

@@ -24,7 +24,10 @@ from monai_apps.tracking.registry import model_folder
 
 DEFAULT_BUNDLE = "mil"
 MIL_AS_OVERLAYS = ("foundation", "ensemble")
-"""`braf` with these overlays is the same model as `mil`. So `--overlay 10x`, which `mil` lacks, can still be obeyed."""
+"""`braf` with these overlays has the network of `mil`, but its own number of folds and epochs.
+
+So `--overlay 10x`, which `mil` lacks, can still be obeyed.
+"""
 SET_BY_THE_STUDY = ("manifest", "output_dir", "target", "classes", "seed", "study_splits", "parent_run", "fold")
 """The keys that `--set` may not give."""
 INNER_SHARES = {"train": 0.8, "val": 0.2}

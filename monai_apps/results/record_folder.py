@@ -221,6 +221,11 @@ class RecordFolder:
             yield
         self.read_slide(records[0].slide_id)
 
+    def add(self, records: Sequence[Record]) -> None:
+        """Write one slide's records, where no other file has to change together with them."""
+        with self.adding(records):
+            pass
+
     def keep_outline(self, slide_id: str, outline: Path) -> str:
         """Keep a copy of an outline beside a slide's records, and return its path within the output folder."""
         copy = self.root / key_of(slide_id) / file_digest(outline)[:DIGEST_LENGTH] / outline.name
@@ -254,8 +259,7 @@ class RecordFolder:
                 self.read_key(key)  # Another run may have saved them since they were read.
                 for slide_id, records in by_slide.items():
                     if slide_id not in self.listed:
-                        with self.adding(records):
-                            pass
+                        self.add(records)
 
     @contextmanager
     def writing_tables(self, slide_ids: Iterable[str]) -> Iterator[None]:
